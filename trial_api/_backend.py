@@ -1,0 +1,39 @@
+"""What the context needs from whichever backend runs the trial."""
+
+from typing import Protocol, TypeVar
+
+import torch
+
+_Value = TypeVar("_Value")
+
+
+class Distributed(Protocol):
+    """This process's place among the trial's ranks. The `_local` collectives span one machine."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    cross_rank: int
+    cross_size: int
+
+    def get_rank(self) -> int: ...
+    def get_size(self) -> int: ...
+    def get_local_rank(self) -> int: ...
+    def get_num_agents(self) -> int: ...
+    def gather(self, stuff: _Value) -> list[_Value] | None: ...
+    def gather_local(self, stuff: _Value) -> list[_Value] | None: ...
+    def allgather(self, stuff: _Value) -> list[_Value]: ...
+    def allgather_local(self, stuff: _Value) -> list[_Value]: ...
+    def broadcast(self, stuff: _Value) -> _Value: ...
+    def broadcast_local(self, stuff: _Value) -> _Value: ...
+
+
+class Backend(Protocol):
+    name: str
+    device: torch.device
+    distributed: Distributed
+
+    def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        """The model that the trial is to call, on its device."""
+        ...

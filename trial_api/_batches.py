@@ -1,0 +1,48 @@
+"""Measuring and moving batches of any structure."""
+
+import copy
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+_Array: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
+TorchData: TypeAlias = "Mapping[str, _Array] | Sequence[_Array] | _Array"
+
+_log = logging.getLogger("trial_api")
+
+
+def data_length(data: Any) -> int:
+    """The first dimension of the first array in `data`."""
+    if isinstance(data, torch.Tensor | np.ndarray):
+        return len(data)
+    if isinstance(data, Mapping | list | tuple) and data:
+        return data_length(next(iter(data.values() if isinstance(data, Mapping) else data)))
+    raise TypeError(f"Cannot count the records in a {type(data).__name__}. Override get_batch_length.")
+
+
+def to_device(data: Any, device: torch.device, warned_types: set[type] | None = None) -> Any:
+    """`data` in the same structure, with its tensors and numeric arrays on `device`."""
+    if isinstance(data, torch.Tensor):
+        return data.to(device)
+    warned_types = set() if warned_types is None else warned_types
+    if type(data) in (list, tuple):
+        return type(data)([to_device(item, device, warned_types) for item in data])
+    if callable(getattr(data, "to", None)):
+        return data.to(device)
+    if isinstance(data, dict):
+        moved = copy.copy(data)
+        for key, item in data.items():
+            moved[key] = to_device(item, device, warned_types)
+        return moved
+    if isinstance(data, list | tuple):
+        items = [to_device(item, device, warned_types) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    if isinstance(data, np.ndarray) and data.dtype.kind in "biufc":
+        return torch.from_numpy(np.require(data, requirements=["C", "W"])).to(device)
+    if type(data) not in warned_types:
+        warned_types.add(type(data))
+        _log.warning("A batch holds a %s, which has no .to() and stays where it is.", type(data).__name__)
+    return data

@@ -1,0 +1,54 @@
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch.utils.data
+
+from trial_api import samplers
+from trial_api._errors import TrialError
+
+_Record = TypeVar("_Record")
+
+
+class DataLoader(torch.utils.data.DataLoader[_Record]):
+    """torch's `DataLoader`, with the same arguments, plus Determined's `get_data_loader`."""
+
+    def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
+        # Trials written for older torch pass its then default, which torch now refuses without workers.
+        if not kwargs.get("num_workers", args[4] if len(args) > 4 else 0):
+            kwargs.pop("prefetch_factor", None)
+        super().__init__(dataset, *args, **kwargs)
+
+    def get_data_loader(
+        self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
+    ) -> torch.utils.data.DataLoader[_Record]:
+        """A loader over these batches: repeated, then shared out among ranks, then skipped."""
+        if not repeat and not skip and num_replicas == 1:
+            return self
+        if isinstance(self.dataset, torch.utils.data.IterableDataset) or self.batch_sampler is None:
+            raise TrialError(
+                "get_data_loader can repeat, shard and skip only batches of indices. "
+                "Return this loader as it is, and the runtime resumes it."
+            )
+        batches: Iterable[list[int]] = self.batch_sampler
+        if repeat:
+            batches = samplers.RepeatBatchSampler(batches)
+        batches = samplers.DistributedBatchSampler(batches, num_replicas, rank)
+        batches = samplers.SkipBatchSampler(batches, skip)
+        return rebuilt(self, batch_sampler=batches)
+
+
+def rebuilt(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
+    """A plain torch loader that fetches as `loader` does. `changes` say what it samples."""
+    kept = (
+        "dataset",
+        "num_workers",
+        "collate_fn",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "generator",
+        "prefetch_factor",
+        "persistent_workers",
+    )
+    return torch.utils.data.DataLoader(**({name: getattr(loader, name) for name in kept} | changes))

@@ -1,0 +1,108 @@
+"""Autocast and loss scaling."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.amp.grad_scaler import GradScaler
+
+from trial_api._errors import TrialError
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_AS_IT_IS = contextlib.nullcontext()
+
+
+class _AutocastForward:
+    # A class, not a closure, so that a deep copy of the module calls the copy's weights.
+    def __init__(self, forward: Callable[..., Any], device_type: str, dtype: torch.dtype) -> None:
+        self.__wrapped__ = forward
+        self._device_type = device_type
+        self._dtype = dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(self._device_type, self._dtype):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.scaler: GradScaler | None = None
+        self.scales_automatically = False  # false when the trial drives its own scaler
+        self.autocasts_models = False
+        self._device_type = device.type
+        self._dtype = _DTYPES[name]
+        self._has_scaled = False
+        self._stepping = False
+        self._stepped = False
+        if self._dtype is torch.float16:
+            self._start_scaling()
+
+    def use_amp(self) -> None:
+        if self.scaler is not None and not self.scales_automatically:
+            raise TrialError("use_amp() brings its own scaler. Remove either it or wrap_scaler().")
+        self.autocasts_models = True
+        if self.scaler is None and self._dtype is not torch.bfloat16:
+            self._start_scaling()
+
+    def use_own_scaler(self, scaler: GradScaler) -> None:
+        if self.autocasts_models or (self.scaler is not None and not self.scales_automatically):
+            raise TrialError("A trial has one scaler. Call wrap_scaler() once, and not with use_amp().")
+        self.scaler, self.scales_automatically = scaler, False
+
+    def _start_scaling(self) -> None:
+        self.scaler, self.scales_automatically = GradScaler(self._device_type), True
+
+    def autocast_forward(self, module: torch.nn.Module) -> None:
+        if not isinstance(module.forward, _AutocastForward):
+            module.forward = _AutocastForward(module.forward, self._device_type, self._dtype or torch.float16)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Around a whole batch, for `runtime.precision`."""
+        if self._dtype is None:
+            return _AS_IT_IS
+        # Cached casts would go stale when an optimizer steps in mid-batch, as a GAN's does.
+        return torch.autocast(self._device_type, self._dtype, cache_enabled=False)
+
+    def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return _AS_IT_IS if self._dtype is None else torch.autocast(self._device_type, enabled=False)
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        if self.scaler is None or not self.scales_automatically:
+            return loss
+        self._has_scaled = True
+        return self.scaler.scale(loss)
+
+    def step(self, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None, scaler: Any) -> None:
+        """Unscale where that is our job, clip, and step."""
+        if self.scaler is None or not self.scales_automatically:
+            if clip is not None:
+                clip()
+            if scaler is None:
+                optimizer.step()
+            else:
+                scaler.step(optimizer)
+            return
+        if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+            return  # the scaler refuses an optimizer that has nothing to do
+        if not self._has_scaled:
+            raise TrialError("In fp16 the loss has to be scaled. Call context.backward(loss), not loss.backward().")
+        if clip is not None:
+            self.scaler.unscale_(optimizer)
+            clip()
+        self._stepping = True
+        self.scaler.step(optimizer)
+        self._stepping, self._stepped = False, True
+
+    def refuse_direct_step(self, *_: Any) -> None:
+        """An optimizer's pre-step hook: stepping past the scaler would apply scaled gradients."""
+        if self.scales_automatically and not self._stepping:
+            raise TrialError(
+                "optimizer.step() was called directly while the loss is scaled for fp16. "
+                "Use context.backward(loss) and context.step_optimizer(optimizer)."
+            )
+
+    def finish_batch(self) -> None:
+        if self._stepped and self.scaler is not None:
+            self.scaler.update()
+            self._stepped = False

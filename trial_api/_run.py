@@ -1,0 +1,81 @@
+"""What a context and the runtime behind it share: the trial's settings, what it wrapped, and where it is."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from trial_api._backend import Backend
+from trial_api._errors import TrialError
+from trial_api._lr_scheduler import LRScheduler
+from trial_api._precision import Precision
+from trial_api._reducers import WrappedReducer
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard.writer import SummaryWriter
+
+
+@dataclass
+class Run:
+    backend: Backend
+    precision: Precision
+    config: dict[str, Any]
+    hparams: dict[str, Any]
+    seed: int
+    trial_id: int
+    experiment_id: int
+    tensorboard_path: Path
+    aggregation_frequency: int
+    average_aggregated_gradients: bool
+    initial_batch: int
+
+    models: list[torch.nn.Module] = field(default_factory=list)
+    optimizers: list[torch.optim.Optimizer] = field(default_factory=list)
+    lr_schedulers: list[LRScheduler] = field(default_factory=list)
+    reducers: list[WrappedReducer] = field(default_factory=list)
+    objects: dict[str, Any] = field(default_factory=dict)
+    averaging_by_optimizer: dict[int, bool] = field(default_factory=dict)
+    wrapping_is_over: bool = False
+
+    batch_idx: int | None = None
+    epoch_length: int | None = None  # None before the loader is built, and for one without a length
+    stop_requested: bool = False
+
+    moves_batches: bool = True
+    logs_to_tensorboard: bool = True
+    reproducibility_checks: bool = True
+    initial_batch_was_read: bool = False
+    profiler: torch.profiler.profile | None = None
+    tensorboard_writer: "SummaryWriter | None" = None
+
+    def epoch_of(self, batch_idx: int) -> int:
+        return batch_idx // self.epoch_length if self.epoch_length else 0
+
+    def starts_epoch(self, batch_idx: int) -> bool:
+        return (batch_idx % self.epoch_length if self.epoch_length else batch_idx) == 0
+
+    def ends_epoch(self, batch_idx: int) -> bool:
+        return self.starts_epoch(batch_idx + 1)
+
+    def ends_accumulation(self, batch_idx: int) -> bool:
+        return (batch_idx + 1) % self.aggregation_frequency == 0
+
+    def current_batch(self, asker: str) -> int:
+        if self.batch_idx is None:
+            raise TrialError(f"{asker}() was called before the first batch. Call it from train_batch or later.")
+        return self.batch_idx
+
+    def check_can_wrap(self, asker: str) -> None:
+        if self.wrapping_is_over:
+            raise TrialError(
+                f"{asker}() was called after training began, so a resume would have nothing to restore into. "
+                "Call it in the trial's __init__."
+            )
+
+    def open_tensorboard(self) -> "SummaryWriter":
+        from torch.utils.tensorboard.writer import SummaryWriter  # slow to import
+
+        if self.tensorboard_writer is None:
+            self.tensorboard_writer = SummaryWriter(str(self.tensorboard_path))
+        return self.tensorboard_writer
