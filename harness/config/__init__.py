@@ -1,0 +1,1 @@
+"""From an experiment's YAML file to a typed `ExperimentConfig`. Imports no torch."""

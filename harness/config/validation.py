@@ -1,0 +1,177 @@
+"""Checks a document against the models, and words every finding for the person who wrote it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from harness.config.experiment import ExperimentConfig, Length
+from harness.config.hyperparameters import KINDS, leaves
+from harness.config.problems import ConfigError, KeyPath, Problem, dotted, shortened
+from harness.config.section import whole_number
+from harness.config.yaml_reader import Document
+from harness.errors import nearest
+
+_Finding = tuple[KeyPath, str]
+
+_EXPECTED = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "string_type": "text",
+    "string_too_short": "text that is not empty",
+    "list_type": "a list",
+    "too_short": "at least one item",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "greater_than": "more than {gt}",
+    "greater_than_equal": "at least {ge}",
+    "less_than_equal": "at most {le}",
+    "literal_error": "{expected}",
+}
+_EXAMPLES = {
+    "entrypoint": "entrypoint: model_def:MyTrial",
+    "searcher": "searcher: {name: single, metric: loss, max_length: {batches: 1000}}",
+    "searcher.name": "name: single",
+    "searcher.metric": "metric: validation_loss",
+    "searcher.max_length": "max_length: {batches: 1000}",
+}
+_LENGTHS: tuple[KeyPath, ...] = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
+
+
+def validate(document: Document) -> ExperimentConfig:
+    """The config, or a ConfigError with everything that is wrong."""
+    raw = document.value
+    if isinstance(raw, dict):
+        findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw), *_check_batch_size(raw)]
+    else:
+        findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
+    problems = [Problem(document.place_of(path), path, message) for path, message in findings]
+    if problems or document.problems:
+        raise ConfigError([*document.problems, *problems])
+    return ExperimentConfig.model_validate(raw)
+
+
+def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Finding]:
+    try:
+        model.model_validate(raw)
+        return
+    except ValidationError as error:
+        details = [(_path_of(detail), detail) for detail in error.errors()]
+    meant = {path: _meant_key(model, path) for path, detail in details if detail["type"] == "extra_forbidden"}
+    for path, detail in details:
+        if path in meant:
+            yield (*prefix, *path), _unknown_key(model, path, meant[path])
+        elif detail["type"] != "missing":
+            yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
+        elif path not in meant.values():  # a misspelt key is one mistake, not two
+            example = _EXAMPLES.get(dotted((*prefix, *path)))
+            yield (*prefix, *path), f"is required. Add it{f', as in `{example}`' if example else ''}."
+
+
+def _path_of(detail: ErrorDetails) -> KeyPath:
+    return tuple(step for step in detail["loc"] if step not in ("<list>", "<mapping>"))
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _section_at(model: type[BaseModel] | None, path: KeyPath) -> type[BaseModel] | None:
+    for step in path:
+        field = model.model_fields.get(str(step)) if model else None
+        model = _section_in(field.annotation) if field else None
+    return model
+
+
+def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
+    section = _section_at(model, path)
+    return list(section.model_fields) if section else []
+
+
+def _all_keys(model: type[BaseModel], path: KeyPath = ()) -> Iterator[KeyPath]:
+    for key in _keys_at(model, path):
+        yield (*path, key)
+        yield from _all_keys(model, (*path, key))
+
+
+def _meant_key(model: type[BaseModel], path: KeyPath) -> KeyPath | None:
+    """The same key in its right section, or else a similar key in this one."""
+    elsewhere = [known for known in _all_keys(model) if known[-1] == path[-1]]
+    if len(elsewhere) == 1:
+        return elsewhere[0]
+    similar = nearest(str(path[-1]), _keys_at(model, path[:-1]))
+    return (*path[:-1], similar) if similar else None
+
+
+def _unknown_key(model: type[BaseModel], path: KeyPath, meant: KeyPath | None) -> str:
+    if meant and meant[:-1] != path[:-1]:
+        return f"unknown key here. It belongs at `{dotted(meant)}`; check the indentation."
+    if meant:
+        return f"unknown key. Did you mean `{meant[-1]}`?"
+    keys = sorted(_keys_at(model, path[:-1]), key=lambda key: key != nearest(str(path[-1]), [key], 0.4))
+    return f"unknown key. Remove it, or use one of: {', '.join(keys)}."
+
+
+def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
+    kind, value, context = detail["type"], detail["input"], detail.get("ctx", {})
+    if kind == "value_error":
+        return str(context["error"])
+    if section is Length:
+        count = value if type(value) is int else 100
+        return f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {_shown(value)}."
+    if kind not in _EXPECTED:
+        return f"{detail['msg']}, got {_shown(value)}."
+    message = f"expected {_EXPECTED[kind].format(**context)}, got {_shown(value)}."
+    if kind == "string_type" and isinstance(value, int | float):
+        return f"{message} Put it in quotes."
+    if kind == "literal_error" and (meant := nearest(str(value), context["expected"].split("'")[1::2])):
+        return f"{message} Did you mean `{meant}`?"
+    return message
+
+
+def _check_hyperparameters(raw: dict[str, Any]) -> Iterator[_Finding]:
+    section = raw.get("hyperparameters")
+    for path, leaf in leaves(section if isinstance(section, dict) else {}, ("hyperparameters",)):
+        if not isinstance(leaf, dict):
+            continue
+        if str(leaf["type"]) in KINDS:
+            yield from _check(KINDS[leaf["type"]], leaf, path)
+            continue
+        meant = nearest(str(leaf["type"]), KINDS)
+        fix = f"Did you mean `{meant}`?" if meant else "For a `type` of your own, write {type: const, val: {...}}."
+        yield (*path, "type"), f"expected one of {', '.join(KINDS)}, got {_shown(leaf['type'])}. {fix}"
+
+
+def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("hyperparameters", "global_batch_size")
+    size = _value_at(raw, path)
+    if size is None:
+        for length in _LENGTHS:
+            if _value_at(raw, (*length, "records")):
+                yield ((*length, "records"), f"counting records needs `{dotted(path)}`. Add it, or count batches.")
+        return
+    candidates = [size]
+    if isinstance(size, dict) and "type" in size:
+        candidates = [size[key] for key in ("val", "minval") if key in size and size["type"] != "log"]
+        candidates += size["vals"] if isinstance(size.get("vals"), list) else []
+        if size["type"] in ("double", "log"):
+            yield ((*path, "type"), f"a batch size is whole, so it cannot be {size['type']}. Use int or categorical.")
+    for candidate in map(whole_number, candidates):
+        if type(candidate) is not int or candidate < 1:
+            yield path, f"expected a whole number of at least 1, got {_shown(candidate)}."
+
+
+def _value_at(raw: Any, path: KeyPath) -> Any:
+    for step in path:
+        raw = raw.get(step) if isinstance(raw, dict) else None
+    return raw
+
+
+def _shown(value: Any) -> str:
+    return "nothing" if value is None else shortened(json.dumps(value, ensure_ascii=False))
