@@ -1,0 +1,22 @@
+from pathlib import Path
+
+from harness.errors import HarnessError
+
+
+class CheckpointError(HarnessError):
+    """A checkpoint cannot be made or used, and trying again would not help."""
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are missing or are not as they were written."""
+
+    def __init__(self, path: Path, fault: str) -> None:
+        super().__init__(f"{path} {fault}")
+
+
+class UntrustedPickle(CheckpointError):
+    """State that only pickle could store, from a checkpoint that nobody vouched for."""
+
+
+class StorageError(HarnessError):
+    """The storage failed, and may work again later."""

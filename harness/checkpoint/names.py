@@ -1,0 +1,55 @@
+"""Names of a model's tensors that stay the same however the model is wrapped."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import torch
+from torch.nn import Module
+
+_Value = TypeVar("_Value")
+_WRAPPER_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+
+def bare_name(model: Module, name: str) -> str:
+    """`name` without the steps that wrappers add. It is read off the live model, where `module` may be real."""
+    kept = []
+    module: Module | None = model
+    for step in name.split("."):
+        # Some wrappers already hide their step from `state_dict`.
+        while module is not None and step not in module._modules and (inner := _wrapped_child(module)):
+            module = module._modules[inner]
+        if module is None or step != _wrapped_child(module):
+            kept.append(step)
+        module = module._modules[step] if module is not None and step in module._modules else None
+    return ".".join(kept)
+
+
+def _wrapped_child(module: Module) -> str | None:
+    if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
+        return "module"
+    return next((name for name in _WRAPPER_CHILDREN if name in module._modules), None)
+
+
+def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
+    return {bare_name(model, name): value for name, value in items}
+
+
+def loose_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
+    """What the optimizers train outside any wrapped model, such as a learned temperature."""
+    seen = {id(parameter) for model in models for parameter in model.parameters()}
+    loose: dict[str, torch.Tensor] = {}
+    for optimizer in optimizers:
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if id(parameter) not in seen:
+                seen.add(id(parameter))
+                loose[f"loose_parameters/{len(loose)}"] = parameter
+    return loose
+
+
+def named_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
+    """Every parameter of a trial, once, under the first name that it has."""
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for index, model in enumerate(models):
+        for name, parameter in model.named_parameters():
+            first.setdefault(id(parameter), (f"models/{index}/{bare_name(model, name)}", parameter))
+    return dict(first.values()) | loose_parameters(models, optimizers)

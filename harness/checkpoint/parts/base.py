@@ -1,0 +1,22 @@
+import abc
+from collections.abc import Callable
+from typing import Any
+
+from harness.checkpoint.report import RestoreReport
+
+Apply = Callable[[], object]
+
+
+class Part(abc.ABC):
+    """One entry of a trial's named state."""
+
+    per_rank = False
+    required = False  # whether a checkpoint without it is a mismatch
+
+    @abc.abstractmethod
+    def capture(self) -> Any:
+        """The state now. Its tensors may be the live ones."""
+
+    @abc.abstractmethod
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        """Note how `saved` differs from the live object, changing nothing, and return what would restore it."""

@@ -1,0 +1,166 @@
+"""Weights, and the state of a model that `state_dict` leaves out."""
+
+import collections
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from harness.checkpoint.encoding import dtype_name
+from harness.checkpoint.names import bare_name, by_bare_name
+from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.report import RestoreReport
+
+NamedTensors = Callable[[], dict[str, torch.Tensor]]
+
+
+class ModelWeights(Part):
+    required = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        return by_bare_name(self._model, self._model.state_dict().items())
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        live = self.capture()
+        # A buffer may be filled in or grow as training goes, so it takes the saved shape.
+        slots = _buffer_slots(self._model, persistent=True)
+        reshaped = [key for key in slots if key in saved and _shape(live.get(key)) != _shape(saved[key])]
+        if reshaped:
+            report.adapted.append(f"These buffers of {name} take their saved shape: {', '.join(reshaped)}.")
+        _compare(name, live | {key: saved[key] for key in reshaped}, saved, report)
+
+        def apply() -> None:
+            for key in reshaped:
+                _replace_buffer(*slots[key], saved[key], _device_of(self._model))
+            current = self._model.state_dict()
+            state: Any = collections.OrderedDict((key, saved[bare_name(self._model, key)]) for key in current)
+            state._metadata = getattr(current, "_metadata", None)
+            self._model.load_state_dict(state)
+
+        return apply
+
+
+class ModelModes(Part):
+    """Which layers are in eval mode or frozen, and the buffers that are not persistent."""
+
+    per_rank = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        model = self._model
+        slots = _buffer_slots(model, persistent=False)
+        return {
+            "eval": [name for name, layer in by_bare_name(model, model.named_modules()).items() if not layer.training],
+            "frozen": [
+                name for name, p in by_bare_name(model, model.named_parameters()).items() if not p.requires_grad
+            ],
+            "buffers": {name: owner._buffers[key] for name, (owner, key) in slots.items()},
+        }
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        model = self._model
+        evaluating, frozen = set(saved["eval"]), set(saved["frozen"])
+        slots = _buffer_slots(model, persistent=False)
+        report.unused += [f"{name}/{key}" for key in saved["buffers"] if key not in slots]
+        if changed := sorted(frozen.symmetric_difference(self.capture()["frozen"])):
+            report.adapted.append(f"requires_grad is set as it was saved, not as it was built, for {_some(changed)}.")
+
+        def apply() -> None:
+            for key, layer in model.named_modules():
+                layer.training = bare_name(model, key) not in evaluating
+            for key, parameter in model.named_parameters():
+                parameter.requires_grad = bare_name(model, key) not in frozen
+            for key in saved["buffers"].keys() & slots.keys():
+                (owner, leaf), value = slots[key], saved["buffers"][key]
+                buffer = owner._buffers[leaf]
+                if buffer is None or _shape(buffer) != _shape(value) or buffer.dtype != value.dtype:
+                    _replace_buffer(owner, leaf, value, _device_of(model))
+                elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
+                    buffer.detach().copy_(value)
+
+        return apply
+
+
+class LooseParameters(Part):
+    required = True
+
+    def __init__(self, parameters: NamedTensors) -> None:
+        self._parameters = parameters
+
+    def capture(self) -> dict[str, torch.Tensor]:
+        return {name.rpartition("/")[2]: parameter.detach() for name, parameter in self._parameters().items()}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        live = self.capture()
+        _compare(name, live, saved, report)
+        return lambda: [parameter.copy_(saved[key]) for key, parameter in live.items()]
+
+
+class Gradients(Part):
+    """Those that are set: between the batches of one optimizer step, or kept by the trial."""
+
+    per_rank = True
+
+    def __init__(self, parameters: NamedTensors) -> None:
+        self._parameters = parameters
+
+    def capture(self) -> dict[str, torch.Tensor]:
+        return {name: p.grad for name, p in self._parameters().items() if p.grad is not None}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        def apply() -> None:
+            for key, parameter in self._parameters().items():
+                parameter.grad = saved[key].to(parameter.device, parameter.dtype) if key in saved else None
+
+        return apply
+
+
+def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], report: RestoreReport) -> None:
+    report.mismatches += [(f"{name}/{key}", "is not in the checkpoint") for key in live if key not in saved]
+    report.mismatches += [(f"{name}/{key}", "is only in the checkpoint") for key in saved if key not in live]
+    recast = []
+    for key, current in live.items():
+        if key not in saved or _shape(current) is None:
+            continue
+        if _shape(saved[key]) != _shape(current):
+            fault = f"has shape {_shape(saved[key])} in the checkpoint and {_shape(current)} here"
+            report.mismatches.append((f"{name}/{key}", fault))
+        elif saved[key].dtype != current.dtype:
+            report.recast.add(f"{name}/{key}")
+            recast.append(f"{key} ({dtype_name(saved[key].dtype)} to {dtype_name(current.dtype)})")
+    if recast:
+        report.adapted.append(f"Converted to the types that {name} has: {_some(recast)}.")
+
+
+def _shape(value: Any) -> list[int] | None:
+    return list(value.shape) if isinstance(value, torch.Tensor) and not is_lazy(value) else None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, str]]:
+    """Each buffer's owner and own name, including buffers that are None for now."""
+    return {
+        bare_name(model, f"{prefix}.{key}".lstrip(".")): (layer, key)
+        for prefix, layer in model.named_modules()
+        for key, buffer in layer._buffers.items()
+        if (key not in layer._non_persistent_buffers_set) == persistent and not is_lazy(buffer)
+    }
+
+
+def _replace_buffer(owner: Module, key: str, value: torch.Tensor | None, device: torch.device) -> None:
+    old = owner._buffers[key]
+    setattr(owner, key, None if value is None else value.to(device if old is None else old.device, copy=True))
+
+
+def _device_of(model: Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))

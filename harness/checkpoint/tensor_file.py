@@ -1,0 +1,80 @@
+"""Writes tensors as a safetensors file.
+
+The library's writer cannot stream, hash or fsync, so the few lines of the format are written here.
+"""
+
+import json
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+import xxhash
+
+from harness.checkpoint.encoding import dtype_name
+from harness.checkpoint.manifest import Chunk, FileEntry
+from harness.files import write_durably
+
+_SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+_ALIGNMENT = 64
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's elements in row-major order, without a copy where they already lie so."""
+    if tensor.numel() == 0:
+        return memoryview(b"")
+    dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def in_file_order(tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    """Widest elements first, which aligns every tensor in a format that allows no gaps."""
+    return sorted(tensors.items(), key=lambda item: -item[1].element_size())
+
+
+def write_tensor_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> tuple[FileEntry, dict[str, Chunk]]:
+    ordered = in_file_order(tensors)
+    head = _head(ordered)
+    chunks: dict[str, Chunk] = {}
+
+    def pieces() -> Iterator[bytes | memoryview]:
+        yield head
+        start = len(head)
+        for name, tensor in ordered:
+            raw = raw_bytes(tensor)
+            chunks[name] = Chunk(
+                file=path.name,
+                key=name,
+                start=start,
+                size=len(raw),
+                offsets=[0] * tensor.ndim,
+                shape=list(tensor.shape),
+                xxh3=xxhash.xxh3_64_hexdigest(raw),
+            )
+            start += len(raw)
+            yield raw
+
+    write_durably(path, pieces())
+    size = len(head) + sum(chunk.size for chunk in chunks.values())
+    return FileEntry(size=size, head_size=len(head), head_xxh3=xxhash.xxh3_64_hexdigest(head)), chunks
+
+
+def _head(ordered: list[tuple[str, torch.Tensor]]) -> bytes:
+    header, start = {}, 0
+    for name, tensor in ordered:
+        dtype = _SAFETENSORS_DTYPES.get(dtype_name(tensor.dtype))
+        # A type that safetensors lacks goes in as bytes; the manifest has the real one.
+        shape = list(tensor.shape) if dtype else [tensor.nbytes]
+        header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, start + tensor.nbytes]}
+        start += tensor.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % _ALIGNMENT)
+    return struct.pack("<Q", len(text)) + text
