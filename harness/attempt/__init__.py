@@ -1,0 +1,1 @@
+"""All that passes between the scheduler and a worker: the files in one attempt's folder. Imports no torch."""

@@ -1,0 +1,94 @@
+"""What a worker tells the scheduler: JSON lines, appended to a file that outlives both."""
+
+import dataclasses
+import json
+import os
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from harness.files import sync, write_all
+
+
+@dataclass(frozen=True)
+class Started:
+    """The trial is built and restored. Whatever earlier attempts reported past this point is superseded."""
+
+    checkpoint_uuid: str | None
+    batches: int
+    reports: int  # how many reports of metrics came before this point
+    total_batches: int
+    epoch_length: int | None
+
+
+@dataclass(frozen=True)
+class MetricsReported:
+    number: int
+    group: Literal["training", "validation"]
+    batches: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckpointSaved:
+    uuid: str
+    batches: int
+    size: int
+    reason: str
+
+
+# "failed" may go better next time; "broken" can only repeat.
+Outcome = Literal["completed", "paused", "invalid", "failed", "broken"]
+
+
+@dataclass(frozen=True)
+class Ended:
+    outcome: Outcome
+    message: str | None = None
+
+
+Event = Started | MetricsReported | CheckpointSaved | Ended
+
+_KINDS: dict[str, type[Event]] = {
+    "started": Started,
+    "metrics": MetricsReported,
+    "checkpoint": CheckpointSaved,
+    "ended": Ended,
+}
+_NAMES = {kind: name for name, kind in _KINDS.items()}
+
+
+class EventWriter:
+    def __init__(self, path: Path) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        self._lock = threading.Lock()  # the checkpoint writer reports from its own thread
+        for folder in list(path.absolute().parents)[:2]:
+            sync(folder)
+
+    def emit(self, event: Event) -> None:
+        line = json.dumps({"event": _NAMES[type(event)], **dataclasses.asdict(event)}) + "\n"
+        with self._lock:
+            write_all(self._descriptor, line.encode())
+        # Metrics need to be on disk only once a checkpoint after them is.
+        if not isinstance(event, MetricsReported):
+            os.fsync(self._descriptor)
+
+
+def read_events(path: Path, offset: int) -> tuple[list[Event], int]:
+    """The whole lines from `offset` on, and the offset after them."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            raw = file.read()
+    except FileNotFoundError:
+        return [], offset
+    whole = raw[: raw.rfind(b"\n") + 1]
+    events = []
+    for line in whole.splitlines():
+        try:
+            fields = json.loads(line)
+        except ValueError:
+            continue  # torn by a power cut or a full disk
+        events.append(_KINDS[fields.pop("event")](**fields))
+    return events, offset + len(whole)

@@ -1,0 +1,55 @@
+"""The files of one attempt at a trial."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+LOG_PREFIX = "harness: "  # sets our lines in a log apart from the trial's own
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+
+    @property
+    def spec(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def events(self) -> Path:
+        return self.path / "events.jsonl"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def lock(self) -> Path:
+        """Held by the worker for as long as it lives."""
+        return self.path / "worker.lock"
+
+    def request_stop(self) -> None:
+        (self.path / "stop").touch()
+
+    def stop_is_requested(self) -> bool:
+        return (self.path / "stop").exists()
+
+    def note(self, message: str) -> None:
+        with self.log.open("a", errors="replace") as log:
+            log.write(f"{LOG_PREFIX}{message}\n")
+
+    def write_progress(self, batches: int) -> None:
+        """For display only, so it is overwritten in place and kept out of the events."""
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self.path / "progress", os.O_WRONLY | os.O_CREAT, 0o600)
+            try:
+                os.write(descriptor, b"%020d" % batches)
+            finally:
+                os.close(descriptor)
+
+    def read_progress(self) -> int | None:
+        try:
+            return int((self.path / "progress").read_bytes())
+        except (OSError, ValueError):
+            return None

@@ -1,0 +1,34 @@
+"""What a worker is to do."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from harness.config.experiment import ExperimentConfig
+
+
+class AttemptSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    experiment_id: int
+    trial_id: int
+    attempt: int
+    config: ExperimentConfig
+    hparams: dict[str, Any]
+    seed: int
+    threads: int
+    on_gpu: bool
+    code: Path
+    code_archive: Path
+    storage: Path
+    tensorboard: Path
+    checkpoints: list[Path]  # to resume from, newest first
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(self.model_dump(), default=str))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate(json.loads(path.read_text()))

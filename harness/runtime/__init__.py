@@ -1,0 +1,1 @@
+"""Inside a worker: the controller that trains, validates and checkpoints one trial."""

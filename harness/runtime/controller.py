@@ -1,0 +1,203 @@
+"""Runs one trial: restores it, and then does what the sequencer says."""
+
+import contextlib
+import functools
+import logging
+import time
+
+from harness.attempt.events import Started
+from harness.checkpoint.formats.native import NativeCheckpoint
+from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
+from harness.checkpoint.parts.objects import ObjectState
+from harness.checkpoint.state_map import BEFORE_CLOSING
+from harness.runtime.attempt import Attempt
+from harness.runtime.data.loaders import Loaders
+from harness.runtime.live_trial import LiveTrial
+from harness.runtime.metrics import TrainingMetrics, on_host
+from harness.runtime.reporter import Reporter, supersede_tensorboard
+from harness.runtime.resuming import changed_circumstances
+from harness.runtime.saver import Saver
+from harness.runtime.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
+from harness.runtime.trial_state import training_state
+from harness.runtime.unwrapped import UnwrappedStateWarner
+from harness.runtime.validation import searcher_metric, validate
+from trial_api import InvalidHP, LRScheduler
+from trial_api._reducers import merge_metrics
+
+_log = logging.getLogger("harness")
+_POLL_SECONDS = 0.05
+_PROGRESS_LINE_SECONDS = 5
+
+
+class PyTorchTrialController:
+    def __init__(self, live: LiveTrial, attempt: Attempt) -> None:
+        self._live = live
+        self._run = live.run
+        self._attempt = attempt
+        self._loaders = Loaders(live.trial, live.run)
+        self._run.epoch_length = self._loaders.epoch_length
+        self._run.wrapping_is_over = True
+        self._sequencer = WorkloadSequencer(attempt.spec.config, live.run, attempt.requests)
+        self._metrics = TrainingMetrics()
+        self._reporter = Reporter(live.run, attempt.events)
+        runtime_parts = {
+            "sequencer": ObjectState(self._sequencer),
+            "reporter": ObjectState(self._reporter),
+            "metrics": ObjectState(self._metrics, per_rank=True),
+            "data": ObjectState(self._loaders.stream, per_rank=True),
+        }
+        self._state = training_state(live, runtime_parts)
+        self._saver = Saver(live, self._state, attempt.spec, attempt.events)
+        self._unwrapped = UnwrappedStateWarner(live, self._loaders)
+        self._next_poll = 0.0
+
+    def run(self, checkpoint: NativeCheckpoint | None) -> bool:
+        """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._saver.finish)
+            stack.callback(self._loaders.stream.close)
+            self._start(checkpoint)
+            if self._run.profiler is not None:
+                stack.enter_context(self._run.profiler)
+            try:
+                self._run_workloads()
+            except InvalidHP:
+                if self._sequencer.has_unsaved_work:
+                    self._save(Checkpoint("end", is_last=True))
+                raise
+        return self._sequencer.is_finished
+
+    def _run_workloads(self) -> None:
+        for workload in self._sequencer:
+            match workload:
+                case Train(until):
+                    self._train(until)
+                case Report():
+                    self._report_training()
+                case Validate():
+                    self._validate()
+                case Close():
+                    self._saver.remember_before_closing()
+                case Checkpoint():
+                    self._save(workload)
+            self._poll()
+
+    def _start(self, checkpoint: NativeCheckpoint | None) -> None:
+        run, sequencer = self._run, self._sequencer
+        for model in run.models:
+            model.train()
+        self._live.context.reset_reducers()
+        if checkpoint is None:
+            self._live.callbacks.call("on_training_start")
+        else:
+            self._load(checkpoint)
+            run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
+            with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
+                self._live.callbacks.call("on_training_start")
+        uuid = checkpoint.manifest.uuid if checkpoint else None
+        self._attempt.started(
+            Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
+        )
+        self._unwrapped.check()
+        by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
+        if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):
+            _log.warning("The training loader has no length, so STEP_EVERY_EPOCH never steps. Step by batches.")
+        if not sequencer.is_finished:
+            self._catch_up_with_data()
+
+    def _load(self, checkpoint: NativeCheckpoint) -> None:
+        """Restore the trial from a checkpoint, which has been detected and verified by opening it."""
+        callbacks, device = self._live.callbacks, self._run.backend.device
+        # Read. The trial wrote this checkpoint itself, so its pickles are its own.
+        read = functools.partial(
+            checkpoint.read_part, device=device, references=self._state.references, trust_pickle=True
+        )
+        saved = {name: read(name) for name in checkpoint.part_names if not name.startswith(BEFORE_CLOSING)}
+        # Let the hooks edit it.
+        if callbacks.any_overrides("on_checkpoint_load_start"):
+            saved = edit_through_hook_view(saved, functools.partial(callbacks.call, "on_checkpoint_load_start"))
+            saved.pop(EXTRAS, None)
+        # A trial that goes on past its old end undoes what only that end called for.
+        closing = [name for name in checkpoint.part_names if name.startswith(BEFORE_CLOSING)]
+        if closing and self._sequencer.total_batches > checkpoint.manifest.progress.batches:
+            saved |= {name.removeprefix(BEFORE_CLOSING): read(name) for name in closing}
+            if saved["sequencer"]["reported_at"] < saved["sequencer"]["batches"]:
+                supersede_tensorboard(self._run, saved["sequencer"]["batches"])
+        # Match, then apply. The generators are set once more, since a `load_state_dict` may draw from them.
+        report = self._state.restore(saved, checkpoint.path)
+        if "rng" in saved:
+            self._live.rng.load_state_dict(saved["rng"])
+        # Report.
+        _log.info("Resuming at batch %d from %s", self._sequencer.batches, checkpoint.path)
+        circumstances = changed_circumstances(checkpoint.manifest, saved["sequencer"], self._attempt.spec, self._run)
+        for caveat in (*report.caveats(), *circumstances):
+            _log.warning("%s", caveat)
+
+    def _catch_up_with_data(self) -> None:
+        next_line = 0.0
+        for progress in self._loaders.stream.catch_up():
+            if time.monotonic() >= next_line:
+                _log.info("%s", progress)
+                next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+            self._poll()
+            if self._attempt.requests.pause:
+                return
+
+    def _train(self, until: int) -> None:
+        while True:
+            self._train_batch(self._sequencer.batches)
+            self._poll()
+            if self._sequencer.batches >= until or self._sequencer.is_interrupted():
+                return
+
+    def _train_batch(self, batch_idx: int) -> None:
+        live, run = self._live, self._run
+        run.batch_idx = batch_idx
+        epoch_idx = run.epoch_of(batch_idx)
+        if run.starts_epoch(batch_idx):
+            live.callbacks.epoch_start(epoch_idx)
+        batch = self._loaders.stream.next_batch()
+        if run.moves_batches:
+            batch = live.context.to_device(batch)
+        with run.precision.autocast():
+            result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+        self._metrics.add(result)
+        run.precision.finish_batch()
+        if run.ends_accumulation(batch_idx):
+            for scheduler in run.lr_schedulers:
+                for _ in range(scheduler._steps_due(batch_idx, run.aggregation_frequency, run.epoch_length)):
+                    scheduler.step()
+        if run.profiler is not None:
+            run.profiler.step()
+        self._sequencer.record_batch()
+        if run.ends_epoch(batch_idx):
+            live.callbacks.call("on_training_epoch_end", epoch_idx)
+
+    def _poll(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_poll:
+            self._next_poll = now + _POLL_SECONDS
+            self._attempt.poll(self._sequencer.batches)
+            self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
+
+    def _report_training(self) -> None:
+        live = self._live
+        averages, batches = self._metrics.take()
+        with live.rng.preserved():  # how often we report must not change the weights
+            metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
+            self._reporter.report("training", self._sequencer.batches, metrics)
+            self._sequencer.record_report()
+            live.callbacks.call("on_training_workload_end", avg_metrics=metrics, batch_metrics=batches)
+            live.context.reset_reducers()
+
+    def _validate(self) -> None:
+        with self._loaders.validation() as loader:
+            metrics = validate(self._live, loader, self._sequencer.batches)
+        self._reporter.report("validation", self._sequencer.batches, metrics)
+        name = self._attempt.spec.config.searcher.metric
+        self._sequencer.record_validation(searcher_metric(metrics, name, self._run.experiment_id))
+
+    def _save(self, workload: Checkpoint) -> None:
+        self._unwrapped.check()  # again, for attributes that were made during training
+        self._saver.save(workload, self._sequencer.batches)
+        self._sequencer.record_checkpoint()

@@ -1,0 +1,189 @@
+"""Batches from a dataset with indices. A resume skips indices and fetches none of their records."""
+
+import copy
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from harness.runtime.data.fingerprint import fingerprint
+from harness.runtime.data.loader_workers import WorkerInit
+from harness.runtime.data.stream import TrainingStream, tell_pass, warn_data_differs
+from harness.runtime.rng import GlobalRng, PrivateRng
+from harness.seeds import derive_seed
+from trial_api._data_loader import rebuilt
+from trial_api._stateful import has_state_dict
+
+_END = object()
+_READ_AHEAD = 256
+
+
+def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
+    """The loader's sampler and those that it wraps, outermost first."""
+    chain = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while True:
+        inner = getattr(chain[-1], "batch_sampler", None)
+        inner = getattr(chain[-1], "sampler", None) if inner is None else inner
+        if inner is None or any(inner is sampler for sampler in chain):
+            return chain
+        chain.append(inner)
+
+
+def _seed_and_return(seed: int, indices: Any) -> Any:
+    GlobalRng().seed(seed)
+    return indices
+
+
+class _SeededIndices:
+    """Reseeds the loader worker that unpickles it, which it does just before fetching.
+
+    Wrapping the dataset would do the same, but `get_worker_info().dataset` would no longer be the trial's.
+    """
+
+    def __init__(self, seed: int, indices: Any) -> None:
+        self._arguments = seed, indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _seed_and_return, self._arguments
+
+
+class _Feed:
+    """The sampler that torch sees. Swapping its contents lets persistent workers outlive a pass."""
+
+    items: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.items
+
+
+class IndexedStream(TrainingStream):
+    def __init__(self, loader: DataLoader[Any], seed: int, positions_itself: bool) -> None:
+        super().__init__(seed, positions_itself)
+        self._samplers = sampler_chain(loader)
+        self._stateful = [sampler for sampler in self._samplers if has_state_dict(sampler)]
+        self._is_batched = loader.batch_sampler is not None
+        # Swapping generators costs more than a small batch. Only torch's samplers are safe to run ahead.
+        all_torch = all(type(sampler).__module__.startswith("torch.") for sampler in self._samplers)
+        self._read_ahead = _READ_AHEAD if all_torch else 1
+        self._feed = _Feed()
+        sampling = {"batch_sampler": self._feed} if self._is_batched else {"sampler": self._feed, "batch_size": None}
+        # With a generator of its own, starting a pass draws nothing from training's.
+        self._loader = rebuilt(
+            loader, generator=torch.Generator(), worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling
+        )
+        self._batches: Iterator[Any] | None = None
+        self._requested: deque[tuple[int, Any]] = deque()  # each batch's size and last index
+        self._records = 0
+        self._last_index: Any = None
+        self._saved_last_index: str | None = None
+        self._pass_start: dict[str, Any] = {}
+
+    def next_batch(self) -> Any:
+        while True:
+            if self._batches is None:
+                indices, rng = self._begin_pass(self._pass)
+                self._batches = self._fetch(indices, rng)
+            batch = next(self._batches, _END)
+            if batch is not _END:
+                size, self._last_index = self._requested.popleft()
+                self._records += size
+                self._saved_last_index = None
+                return batch
+            if self._records == 0:
+                raise self._ran_dry()
+            self._pass, self._records, self._batches = self._pass + 1, 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "kind": "indexed",
+            "pass": self._pass,
+            "records": self._records,
+            "pass_start": self._pass_start,
+            "last_index": self._saved_last_index or fingerprint(self._last_index),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass = state["pass"]
+        if state["kind"] != "indexed":
+            self._restart_pass("The checkpoint was saved with an iterable dataset")
+            return
+        self._records, self._pass_start = state["records"], state["pass_start"]
+        self._saved_last_index = state["last_index"]
+
+    def catch_up(self) -> Iterator[str]:
+        if self._records == 0 or self._positions_itself:
+            return
+        saved_start = self._pass_start
+        self._tell_pass(self._pass)
+        if self._sampler_fingerprint() != saved_start["fingerprint"]:
+            # The sampler remembers earlier passes, as one with its own generator does.
+            for earlier in range(self._pass):
+                yield f"Drawing the sampler's earlier passes again: {earlier} of {self._pass}."
+                indices, rng = self._begin_pass(earlier)
+                with rng.in_use():
+                    deque(indices, maxlen=0)
+        for sampler, state in zip(self._stateful, saved_start["samplers"], strict=False):
+            sampler.load_state_dict(state)
+        indices, rng = self._begin_pass(self._pass)
+        with rng.in_use():
+            indices = self._skip(indices)
+        self._batches = self._fetch(indices, rng)
+
+    def owned(self) -> list[object]:
+        return [*self._samplers, *(getattr(sampler, "generator", None) for sampler in self._samplers)]
+
+    def close(self) -> None:
+        self._batches = self._loader._iterator = None
+
+    def _tell_pass(self, pass_index: int) -> None:
+        for sampler in self._samplers:
+            tell_pass(sampler, pass_index)
+
+    def _sampler_fingerprint(self) -> str:
+        return fingerprint(self._samplers, ignoring=[self._loader.dataset, *self._stateful])
+
+    def _begin_pass(self, pass_index: int) -> tuple[Iterator[Any], PrivateRng]:
+        self._tell_pass(pass_index)
+        self._pass_start = {
+            "fingerprint": self._sampler_fingerprint(),
+            "samplers": [copy.deepcopy(sampler.state_dict()) for sampler in self._stateful],
+        }
+        rng = PrivateRng(derive_seed(self._seed, "order", pass_index))
+        with rng.in_use():
+            return iter(self._samplers[0]), rng
+
+    def _skip(self, indices: Iterator[Any]) -> Iterator[Any]:
+        remaining = self._records
+        for batch in indices:
+            records = batch if self._is_batched else [batch]
+            if len(records) >= remaining:
+                if fingerprint(records[remaining - 1]) != self._saved_last_index:
+                    warn_data_differs("sampler")
+                # With another batch size, the position may fall inside a batch.
+                return itertools.chain([records[remaining:]], indices) if len(records) > remaining else indices
+            remaining -= len(records)
+        warn_data_differs("sampler")
+        return indices
+
+    def _fetch(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
+        self._feed.items = self._requests(indices, rng)
+        return iter(self._loader)
+
+    def _requests(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
+        records = self._records
+        while True:
+            with rng.in_use():
+                drawn = list(itertools.islice(indices, self._read_ahead))
+            for batch in drawn:
+                size, last = (len(batch), batch[-1]) if self._is_batched else (1, batch)
+                self._requested.append((size, last))
+                if self._loader.num_workers:
+                    yield _SeededIndices(derive_seed(self._seed, "batch", self._pass, records), batch)
+                else:
+                    yield batch  # fetched here and now, from the generators that a checkpoint saves
+                records += size
+            if len(drawn) < self._read_ahead:
+                return

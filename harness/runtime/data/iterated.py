@@ -1,0 +1,143 @@
+"""Batches from anything that can only be iterated. A resume uses its `state_dict`, or else reads up to the spot."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from harness.runtime.data.iterable_reader import Header, IterableReader, Position, Signal
+from harness.runtime.data.loader_workers import WorkerInit
+from harness.runtime.data.stream import TrainingStream, is_plain_loader, warn_data_differs
+from harness.seeds import derive_seed
+from trial_api._data_loader import rebuilt
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class _ReaderInit(WorkerInit):
+    def __call__(self, worker_id: int) -> None:
+        # Datasets and init functions shard through `get_worker_info().dataset`, so that must be the trial's.
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        super().__call__(worker_id)
+
+
+class IteratedStream(TrainingStream):
+    def __init__(self, loader: Iterable[Any], seed: int, positions_itself: bool, device: torch.device) -> None:
+        super().__init__(seed, positions_itself)
+        self._generator = torch.Generator()
+        self._source: Iterable[Any]
+        if is_plain_loader(loader):
+            dataset: Any = loader.dataset
+            self._workers = loader.num_workers
+            outlives = loader.persistent_workers or not loader.num_workers
+            self._reader = IterableReader(
+                dataset, loader.batch_size, loader.drop_last, loader.collate_fn, seed, device, outlives
+            )
+            self._source = rebuilt(
+                loader,
+                dataset=self._reader,
+                batch_size=None,
+                collate_fn=_unchanged,
+                generator=self._generator,
+                worker_init_fn=_ReaderInit(loader.worker_init_fn),
+            )
+        else:
+            self._workers = 0
+            self._source = self._reader = IterableReader(loader, None, False, _unchanged, seed, device, True)
+        self._messages: Iterator[Any] | None = None
+        self._inboxes: list[deque[Any]] = [deque() for _ in range(self._workers or 1)]
+        self._turns: deque[int] = deque()  # the workers with batches left, next one first
+        self._positions: dict[int, Position] = {}
+        self._saved: dict[str, Any] | None = None
+
+    def next_batch(self) -> Any:
+        while True:
+            if self._messages is None:
+                deque(self._begin_pass(), maxlen=0)
+            while self._turns:
+                header, batch = self._receive(self._turns[0])
+                self._positions[header.worker] = header.position
+                if header.signal is Signal.BATCH:
+                    self._turns.rotate(-1)
+                    return batch
+                self._turns.popleft()
+            deque(self._messages or (), maxlen=0)  # lets torch end the pass
+            if not any(position.batches for position in self._positions.values()):
+                raise self._ran_dry()
+            self._pass, self._messages = self._pass + 1, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved or {
+            "kind": "iterated",
+            "pass": self._pass,
+            "workers": self._workers,
+            "turns": list(self._turns),
+            "positions": [position.as_dict() for _, position in sorted(self._positions.items())],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass = state["pass"]
+        if state["kind"] != "iterated":
+            self._restart_pass("The checkpoint was saved with an indexed dataset")
+        elif len(state["positions"]) not in (0, len(self._inboxes)):
+            self._restart_pass(f"The iterable dataset was read by {state['workers']} workers, not {self._workers}")
+        elif state["positions"] and not self._positions_itself:
+            self._saved = state
+
+    def catch_up(self) -> Iterator[str]:
+        if self._saved is not None:
+            total = sum(position["batches"] for position in self._saved["positions"])
+            for replayed in self._begin_pass():
+                goal = f" of {total:,}" if replayed <= total else ""
+                yield f"Replaying the iterable dataset, which has no state_dict: {replayed:,}{goal} batches."
+
+    def owned(self) -> list[object]:
+        return [self._reader.dataset]
+
+    def close(self) -> None:
+        self._messages = None
+        if is_plain_loader(self._source):
+            self._source._iterator = None
+
+    def _begin_pass(self) -> Iterator[int]:
+        """Start the workers and wait until each is in place, yielding the count of batches replayed."""
+        self._reader.pass_index = self._pass
+        self._reader.resume_at = self._saved["positions"] if self._saved else None
+        # `get_worker_info().seed` comes from this, once in a worker's life.
+        self._generator.manual_seed(
+            derive_seed(self._seed, "workers", 0 if self._reader.outlives_passes else self._pass)
+        )
+        self._messages = iter(self._source)
+        waiting, replayed = deque(range(len(self._inboxes))), 0
+        while waiting:
+            header, _ = self._receive(waiting.popleft())
+            if header.signal is Signal.READY:
+                self._positions[header.worker] = header.position
+                continue
+            waiting.append(header.worker)
+            if header.signal is Signal.DIFFERS:
+                warn_data_differs("iterable dataset")
+            else:
+                replayed += 1
+                yield replayed
+        self._turns = deque(range(len(self._inboxes)))
+        if self._saved:
+            ended = [worker for worker in self._turns if worker not in self._saved["turns"]]
+            for worker in ended:
+                while self._receive(worker)[0].signal is not Signal.END:
+                    pass
+            self._turns, self._saved = deque(self._saved["turns"]), None
+
+    def _receive(self, worker: int) -> tuple[Header, Any]:
+        # torch always starts with worker 0, while a resume may have to start with another.
+        assert self._messages is not None
+        while not self._inboxes[worker]:
+            header, batch = next(self._messages)
+            self._inboxes[header.worker].append((header, batch))
+        message: tuple[Header, Any] = self._inboxes[worker].popleft()
+        return message

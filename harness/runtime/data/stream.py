@@ -1,0 +1,74 @@
+import abc
+import logging
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from torch.utils.data import DataLoader
+
+from trial_api import TrialError
+
+_log = logging.getLogger("harness")
+
+
+class TrainingStream(abc.ABC):
+    """A loader's batches, pass after pass. Nothing of a pass is read before the last one has been trained on."""
+
+    def __init__(self, seed: int, positions_itself: bool) -> None:
+        self._seed = seed
+        self._positions_itself = positions_itself
+        self._pass = 0
+
+    @abc.abstractmethod
+    def next_batch(self) -> Any: ...
+
+    @abc.abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, however far workers have read ahead."""
+
+    @abc.abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def catch_up(self) -> Iterator[str]:
+        """Move to the loaded position, saying now and then how far that has got."""
+
+    @abc.abstractmethod
+    def owned(self) -> list[object]:
+        """The trial's objects whose state this stream looks after."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def _ran_dry(self) -> TrialError:
+        if self._pass == 0:
+            return TrialError("The training loader yields no batch. Check its dataset, batch size and drop_last.")
+        return TrialError(
+            f"The training loader yields no batch on pass {self._pass + 1}. "
+            "Return something that can be iterated again and again, not a generator."
+        )
+
+    def _restart_pass(self, reason: str) -> None:
+        _log.warning("%s, so the data starts again from the beginning of its pass.", reason)
+
+
+def is_plain_loader(loader: Any) -> TypeGuard[DataLoader[Any]]:
+    """Whether torch's own code iterates it, so that an equal loader can be built from its attributes."""
+    kind = type(loader)
+    return (
+        issubclass(kind, DataLoader)
+        and kind.__iter__ is DataLoader.__iter__
+        and kind._get_iterator is DataLoader._get_iterator
+    )
+
+
+def warn_data_differs(culprit: str) -> None:
+    _log.warning(
+        "This resume is not exact: the %s does not repeat what it gave before. Have it draw only from "
+        "the global generators or a seeded one, or give it state_dict and load_state_dict.",
+        culprit,
+    )
+
+
+def tell_pass(thing: Any, pass_index: int) -> None:
+    if callable(getattr(thing, "set_epoch", None)):
+        thing.set_epoch(pass_index)

@@ -1,0 +1,47 @@
+"""Turns an exception into what the user reads and what the scheduler does next."""
+
+import traceback
+from pathlib import Path
+
+import harness
+import trial_api
+from harness.attempt.events import Ended
+from harness.checkpoint.errors import CheckpointError
+from harness.errors import HarnessError
+from trial_api import InvalidHP, TrialError
+
+_OUR_FOLDERS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (harness, trial_api))
+_ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
+# Later on, these may come from one bad read of the data.
+_REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
+
+
+def ending_for(error: BaseException, has_started: bool) -> Ended:
+    if isinstance(error, InvalidHP):
+        return Ended("invalid", str(error))
+    repeats = isinstance(error, _ALWAYS_REPEAT) or (not has_started and isinstance(error, _REPEAT_WHILE_BUILDING))
+    if isinstance(error, HarnessError | TrialError):
+        message = str(error)
+    else:
+        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+    return Ended("broken" if repeats else "failed", message)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the trial's first frame on. Empty for our own errors, unless the trial's code met them."""
+    summary = traceback.TracebackException.from_exception(error)
+    theirs = [i for i, frame in enumerate(summary.stack) if not _is_plumbing(frame.filename)]
+    is_ours = isinstance(error, HarnessError | TrialError | InvalidHP)
+    if isinstance(error, HarnessError | InvalidHP) or (is_ours and not theirs):
+        # A failed save may have come on top of the trial's own exception.
+        hidden = error.__context__
+        return users_traceback(hidden) if hidden is not None and not error.__suppress_context__ else ""
+    if theirs or isinstance(error, SyntaxError):
+        del summary.stack[: theirs[0] if theirs else None]
+    return "".join(summary.format())
+
+
+def _is_plumbing(filename: str) -> bool:
+    return filename.startswith((*_OUR_FOLDERS, "<frozen ")) or filename.endswith(
+        ("/importlib/__init__.py", "/contextlib.py")
+    )

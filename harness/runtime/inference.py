@@ -1,0 +1,134 @@
+"""`harness.load_trial`: a trained trial, outside any experiment."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from harness.checkpoint.errors import UntrustedPickle
+from harness.checkpoint.formats.native import NativeCheckpoint
+from harness.checkpoint.manifest import CODE_FILE
+from harness.checkpoint.state_map import StateMap
+from harness.config.experiment import ExperimentConfig
+from harness.runtime.live_trial import import_trial_class, new_run
+from harness.runtime.rng import GlobalRng
+from harness.runtime.trial_state import inference_parts, references_of
+from trial_api import PyTorchTrial, PyTorchTrialContext
+
+
+def load_trial(
+    path: str | os.PathLike[str],
+    trial_class: type[PyTorchTrial] | None = None,
+    *,
+    device: str | torch.device = "cpu",
+    trust_pickle: bool = False,
+) -> PyTorchTrial:
+    """The trial in the checkpoint folder `path`, with its models in eval mode and its `wrap_state` objects restored.
+
+    This runs the code stored in the checkpoint, unless `trial_class` is given. State that only pickle could
+    store is loaded only with `trust_pickle`.
+    """
+    checkpoint = NativeCheckpoint(Path(path).expanduser().absolute())
+    manifest, device = checkpoint.manifest, torch.device(device)
+    config = ExperimentConfig.model_validate(manifest.trial.config)
+    scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    run = new_run(
+        config,
+        manifest.hyperparameters,
+        device,
+        seed=manifest.trial.seed,
+        trial_id=manifest.trial.trial_id,
+        experiment_id=manifest.trial.experiment_id,
+        tensorboard=scratch / "tensorboard",
+        initial_batch=manifest.progress.batches,
+    )
+    context = PyTorchTrialContext(run)
+    with contextlib.ExitStack() as stack:
+        if trial_class is None:
+            stack.enter_context(_importing_from(_unpack_code(checkpoint, scratch / "code")))
+            trial_class = import_trial_class(config.entrypoint)
+        # Seeded as in training, so that what __init__ draws and does not save comes out the same.
+        stack.enter_context(GlobalRng(device).preserved(run.seed))
+        trial = trial_class(context)
+        _restore(checkpoint, StateMap(inference_parts(run), references_of(trial, context, run)), device, trust_pickle)
+    for model in (*run.models, *run.objects.values()):
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+    return trial
+
+
+def _restore(checkpoint: NativeCheckpoint, state: StateMap, device: torch.device, trust_pickle: bool) -> None:
+    saved = {}
+    for name in (name for name in checkpoint.part_names if name in state.parts):
+        try:
+            saved[name] = checkpoint.read_part(name, device, state.references, trust_pickle)
+        except UntrustedPickle as error:
+            if state.parts[name].required:
+                raise
+            warnings.warn(f"{name} was not restored. {error}", stacklevel=3)
+    report = state.restore(saved, checkpoint.path)
+    report.missing = [name for name in report.missing if name not in checkpoint.part_names]
+    for caveat in report.caveats():
+        warnings.warn(caveat, stacklevel=3)
+
+
+def _unpack_code(checkpoint: NativeCheckpoint, folder: Path) -> Path:
+    with zipfile.ZipFile(checkpoint.path / CODE_FILE) as archive:
+        archive.extractall(folder)
+    folder.mkdir(exist_ok=True)
+    _link_the_rest(Path(checkpoint.manifest.trial.code_folder), folder)
+    return folder
+
+
+def _link_the_rest(original: Path, folder: Path) -> None:
+    """Files too large for the archive stay reachable for as long as the experiment exists."""
+    with contextlib.suppress(OSError):
+        for entry in original.iterdir():
+            here = folder / entry.name
+            if here.is_dir():
+                _link_the_rest(entry, here)
+            elif not here.exists() and entry.name != "__pycache__":
+                here.symlink_to(entry)
+
+
+@contextlib.contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Two checkpoints, or the caller, may each have a `model_def`. None of them gets another's."""
+    provided = {path.stem for path in folder.glob("*.py")}
+    provided |= {path.parent.name for path in folder.glob("*/__init__.py")}
+    # A folder without __init__.py never shadows an installed package, so that package stays loaded.
+    provided |= {path.parent.name for path in folder.glob("*/*.py") if _is_no_installed_package(path.parent.name)}
+    provided -= {"harness", "trial_api", "__main__"}
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in provided}
+
+    callers = take_out()
+    sys.path.insert(0, str(folder))
+    try:
+        with contextlib.chdir(folder):
+            yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.path.append(str(folder))  # for imports inside the trial's methods
+        take_out()
+        sys.modules.update(callers)
+
+
+def _is_no_installed_package(name: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return spec is None or spec.origin is None

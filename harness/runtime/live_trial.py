@@ -1,0 +1,102 @@
+"""Imports a trial class and builds it on a context."""
+
+import copy
+import importlib
+import inspect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.hyperparameters import map_leaves
+from harness.errors import nearest
+from harness.runtime.backends.single import SingleProcess
+from harness.runtime.callbacks import Callbacks, overrides
+from harness.runtime.rng import GlobalRng
+from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
+from trial_api._precision import Precision
+from trial_api._run import Run
+
+
+@dataclass(frozen=True)
+class LiveTrial:
+    trial: PyTorchTrial
+    context: PyTorchTrialContext
+    run: Run
+    callbacks: Callbacks
+    rng: GlobalRng
+
+
+def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
+    """The class, from whichever folder the caller has put on `sys.path`."""
+    module_name, _, class_name = entrypoint.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        meant = nearest(module_name, [path.stem for path in Path().glob("*.py")])
+        fix = f"Did you mean {meant}?" if meant else "Fix the entrypoint, or give the code's folder after the config."
+        raise TrialError(f"entrypoint {entrypoint}: there is no {module_name.replace('.', '/')}.py. {fix}") from None
+    found = getattr(module, class_name, None)
+    if not _is_trial(found):
+        trials = [name for name, value in vars(module).items() if _is_trial(value) and value is not PyTorchTrial]
+        fault = f"{module_name} has no {class_name}" if found is None else f"{class_name} is no trial_api.PyTorchTrial"
+        fix = f"Its trials are: {', '.join(trials)}." if trials else "Define a subclass of PyTorchTrial there."
+        raise TrialError(f"entrypoint {entrypoint}: {fault}. {fix}")
+    trial_class: type[PyTorchTrial] = getattr(module, class_name)
+    if inspect.isabstract(trial_class):
+        raise TrialError(f"{class_name} lacks {', '.join(sorted(trial_class.__abstractmethods__))}. Define that.")
+    return trial_class
+
+
+def _is_trial(thing: object) -> bool:
+    return isinstance(thing, type) and issubclass(thing, PyTorchTrial)
+
+
+def new_run(
+    config: ExperimentConfig,
+    hparams: dict[str, Any],
+    device: torch.device,
+    *,
+    seed: int,
+    trial_id: int,
+    experiment_id: int,
+    tensorboard: Path,
+    initial_batch: int,
+) -> Run:
+    # Trials written for Determined expect every hyperparameter here in its long form.
+    long_form = map_leaves(config.hyperparameters, lambda _, leaf: leaf.model_dump(exclude_unset=True))
+    return Run(
+        backend=SingleProcess(device),
+        precision=Precision(config.runtime.precision, device),
+        config=config.as_dict() | {"hyperparameters": long_form},
+        hparams=copy.deepcopy(hparams),
+        seed=seed,
+        trial_id=trial_id,
+        experiment_id=experiment_id,
+        tensorboard_path=tensorboard,
+        aggregation_frequency=config.optimizations.aggregation_frequency,
+        average_aggregated_gradients=config.optimizations.average_aggregated_gradients,
+        initial_batch=initial_batch,
+    )
+
+
+def build_trial(trial_class: type[PyTorchTrial], run: Run) -> LiveTrial:
+    rng = GlobalRng(run.backend.device)
+    rng.seed(run.seed)
+    context = PyTorchTrialContext(run)
+    trial = trial_class(context)
+    name = trial_class.__name__
+    if not run.models or not run.optimizers:
+        kind = "optimizer" if run.models else "model"
+        raise TrialError(f"{name} wraps no {kind}. Call context.wrap_{kind}(...) in its __init__.")
+    if overrides(trial, PyTorchTrial, "evaluate_batch") == overrides(trial, PyTorchTrial, "evaluate_full_dataset"):
+        raise TrialError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
+    if run.precision.scales_automatically:
+        for optimizer in run.optimizers:
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
+                optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
+    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), rng)

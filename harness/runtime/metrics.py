@@ -1,0 +1,105 @@
+"""From what a trial returns for each batch to the numbers that are reported."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trial_api import Reducer, TrialError
+
+_REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
+    Reducer.AVG: np.mean,
+    Reducer.SUM: np.sum,
+    Reducer.MAX: np.max,
+    Reducer.MIN: np.min,
+}
+
+
+def kept(metrics: Any, source: str) -> dict[str, Any]:
+    """A batch's metrics, cut off from the graph and from later changes. They stay on the device, so nothing waits."""
+    if not isinstance(metrics, Mapping):
+        raise TrialError(f"{source} returned a {type(metrics).__name__}. Return a dict of metrics.")
+    return {name: v.detach().clone() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
+
+
+def on_host(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _to_numpy(value) for name, value in metrics.items()}
+
+
+def _to_numpy(value: Any) -> Any:
+    if isinstance(value, list) and all(isinstance(item, torch.Tensor) for item in value):
+        return [_to_numpy(item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_floating_point() and value.element_size() < 4:
+        value = value.float()
+    return value.numpy(force=True)[()]
+
+
+def _numbers(values: list[Any]) -> "np.ndarray[Any, Any] | None":
+    """All the numbers in `values`, with arrays flattened, or None if there is anything else."""
+    try:
+        numbers = np.concatenate([np.ravel(value) for value in values if value is not None])
+    except (ValueError, TypeError):
+        return None
+    return numbers if numbers.size and numbers.dtype.kind in "biuf" else None
+
+
+def reportable(value: Any) -> Any:
+    """`value` in JSON's types. What has no such form becomes None."""
+    value = _to_numpy(value)
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(name): reportable(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [reportable(item) for item in value]
+    return value if isinstance(value, int | float | str) else None
+
+
+class TrainingMetrics:
+    """The batches since the last report. They are saved, so that a pause does not split a report."""
+
+    def __init__(self) -> None:
+        self._batches: list[dict[str, Any]] = []
+
+    def add(self, result: Any) -> None:
+        self._batches.append(kept({"loss": result} if isinstance(result, torch.Tensor) else result, "train_batch"))
+
+    def take(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The averages, and each batch's values."""
+        batches = [on_host(metrics) for metrics in self._batches]
+        self._batches = []
+        averages = {}
+        for name in dict.fromkeys(name for metrics in batches for name in metrics):
+            numbers = _numbers([metrics.get(name) for metrics in batches])
+            averages[name] = None if numbers is None else np.mean(numbers)
+        return averages, batches
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"batches": [on_host(metrics) for metrics in self._batches]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._batches = state["batches"]
+
+
+def reduce_validation(batches: list[dict[str, Any]], reducers: Reducer | Mapping[str, Reducer]) -> dict[str, Any]:
+    names = batches[0].keys()
+    for index, metrics in enumerate(batches):
+        if metrics.keys() != names:
+            raise TrialError(
+                f"evaluate_batch returned {list(names)} for batch 0 and {list(metrics)} for batch {index}. "
+                "Return the same metrics for every batch."
+            )
+    by_name = reducers if isinstance(reducers, Mapping) else dict.fromkeys(names, reducers)
+    if by_name.keys() != names or not all(isinstance(reducer, Reducer) for reducer in by_name.values()):
+        raise TrialError(
+            f"evaluation_reducer returned {reducers!r}. "
+            f"Return one Reducer, or a dict with one for each of {list(names)}."
+        )
+    reduced = {}
+    for name in names:
+        numbers = _numbers([metrics[name] for metrics in batches])
+        reduced[name] = None if numbers is None else _REDUCTIONS[by_name[name]](numbers)
+    return reduced

@@ -1,0 +1,40 @@
+"""Sends metrics to the scheduler and to TensorBoard."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from harness.attempt.events import EventWriter, MetricsReported
+from harness.runtime.metrics import reportable
+from trial_api._run import Run
+
+
+def supersede_tensorboard(run: Run, from_batch: int) -> None:
+    """Have TensorBoard drop what earlier attempts wrote from this batch on, so that curves stay unbroken."""
+    marker = Event(session_log=SessionLog(status=SessionLog.START))
+    run.open_tensorboard()._get_file_writer().add_event(marker, step=from_batch)
+
+
+class Reporter:
+    def __init__(self, run: Run, events: EventWriter) -> None:
+        self._run = run
+        self._events = events
+        self.reports = 0
+
+    def report(self, group: Literal["training", "validation"], batches: int, metrics: Mapping[str, Any]) -> None:
+        values = reportable(metrics)
+        position = {"batches": batches, "epochs": self._run.epoch_of(batches)}
+        added = {name: value for name, value in position.items() if name not in values}
+        self._events.emit(MetricsReported(self.reports, group, batches, values | added))
+        self.reports += 1
+        if self._run.logs_to_tensorboard:
+            for name, value in values.items():
+                if isinstance(value, int | float):
+                    self._run.open_tensorboard().add_scalar(f"{group}/{name}", value, batches)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reports": self.reports}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reports = state["reports"]

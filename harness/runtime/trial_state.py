@@ -1,0 +1,55 @@
+"""Names every part of a live trial that a checkpoint holds."""
+
+import functools
+from collections.abc import Mapping
+
+from harness.checkpoint.encoding import References
+from harness.checkpoint.names import loose_parameters, named_parameters
+from harness.checkpoint.parts.base import Part
+from harness.checkpoint.parts.models import Gradients, LooseParameters, ModelModes, ModelWeights
+from harness.checkpoint.parts.objects import AttributeState, ObjectState, ScalerState
+from harness.checkpoint.parts.optimizers import OptimizerState
+from harness.checkpoint.state_map import StateMap
+from harness.runtime.live_trial import LiveTrial
+from trial_api import PyTorchTrial, PyTorchTrialContext
+from trial_api._run import Run
+from trial_api._stateful import has_state_dict
+
+
+def references_of(trial: PyTorchTrial, context: PyTorchTrialContext, run: Run) -> References:
+    """Live objects that other state may point to. Saving a copy would leave it pointing at the copy."""
+    return {
+        "trial": trial,
+        "context": context,
+        **{f"models/{index}": model for index, model in enumerate(run.models)},
+        **{f"optimizers/{index}": optimizer for index, optimizer in enumerate(run.optimizers)},
+    }
+
+
+def inference_parts(run: Run) -> dict[str, Part]:
+    parts: dict[str, Part] = {f"models/{index}": ModelWeights(model) for index, model in enumerate(run.models)}
+    parts |= {f"model_modes/{index}": ModelModes(model) for index, model in enumerate(run.models)}
+    parts["loose_parameters"] = LooseParameters(functools.partial(loose_parameters, run.models, run.optimizers))
+    parts |= {f"objects/{name}": ObjectState(thing, per_rank=True) for name, thing in run.objects.items()}
+    return parts
+
+
+def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateMap:
+    run = live.run
+    references = references_of(live.trial, live.context, run)
+    parameters = functools.partial(named_parameters, run.models, run.optimizers)
+    # The generators come first, so that they are captured before any `state_dict` can draw from them.
+    parts = {"rng": ObjectState(live.rng, per_rank=True)} | inference_parts(run)
+    parts |= {f"optimizers/{i}": OptimizerState(optimizer, parameters) for i, optimizer in enumerate(run.optimizers)}
+    parts |= {f"lr_schedulers/{i}": ObjectState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
+    if run.precision.scaler is not None:
+        parts["scaler"] = ScalerState(run.precision.scaler)
+    parts["gradients"] = Gradients(parameters)
+    parts |= {f"callbacks/{name}": ObjectState(c, per_rank=True) for name, c in live.callbacks.by_name.items()}
+    for index, wrapped in enumerate(run.reducers):
+        if has_state_dict(wrapped.reducer):
+            parts[f"reducers/{index}"] = ObjectState(wrapped.reducer, per_rank=True)
+        elif wrapped.for_training:
+            parts[f"reducers/{index}"] = AttributeState(wrapped.reducer, references)
+    parts |= runtime_parts
+    return StateMap(parts, references)
