@@ -1,0 +1,34 @@
+"""A command's link to the home."""
+
+import time
+from collections.abc import Iterator
+
+from harness.scheduler.home import Home
+from harness.scheduler.on_demand import SchedulerOnDemand
+from harness.scheduler.store.records import BUSY, ExperimentRecord
+from harness.scheduler.store.store import Store
+
+_POLL_SECONDS = 0.1
+
+
+class Connection:
+    def __init__(self) -> None:
+        self.store = Store(Home.open())
+        self.scheduler = SchedulerOnDemand(self.store)
+        self.scheduler.ensure_running()  # after a reboot, any command gets things moving again
+
+    def while_busy(self, experiment_id: int) -> Iterator[ExperimentRecord]:
+        """The experiment, again and again, ending with its first resting state."""
+        while (experiment := self.store.experiment(experiment_id)).state in BUSY:
+            self.scheduler.ensure_running()
+            yield experiment
+            time.sleep(_POLL_SECONDS)
+        self.scheduler.wait_until_gone_if_idle()
+        yield experiment
+
+    def wait(self, experiment_id: int, seconds: float = float("inf")) -> ExperimentRecord:
+        deadline = time.monotonic() + seconds
+        for experiment in self.while_busy(experiment_id):
+            if time.monotonic() > deadline:
+                return experiment
+        return experiment

@@ -1,0 +1,87 @@
+"""What `harness run` shows while a trial trains: a live bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column
+
+from harness.cli.output import metrics_text
+from harness.scheduler.store.records import MetricsRecord
+
+
+@contextlib.contextmanager
+def _surviving_a_closed_output() -> Iterator[None]:
+    """Ctrl-C also ends a `| tee`, and a hang-up takes the terminal. The pause must still be seen through."""
+    try:
+        yield
+    except (OSError, SystemExit):  # rich exits on a broken pipe
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
+class PlainDisplay:
+    def line(self, text: str) -> None:
+        with _surviving_a_closed_output():
+            click.echo(text)
+
+    def metrics(self, report: MetricsRecord, total: int | None) -> None:
+        total_text = str(total or "?")
+        self.line(
+            f"batch {report.batches:>{len(total_text)}}/{total_text}  {report.kind:<10}  {metrics_text(report.metrics)}"
+        )
+
+    def progress(self, status: str, batches: int, total: int | None) -> None:
+        """Plain output has the lines of metrics instead."""
+
+    def close(self) -> None:
+        pass
+
+
+class LiveDisplay(PlainDisplay):
+    def __init__(self) -> None:
+        self._bar = Progress(
+            TextColumn("{task.description}"),
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[metrics]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=Console(),
+            auto_refresh=False,
+            transient=True,
+            expand=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("starting", total=None, metrics="")
+        self._has_begun = False
+        self._bar.start()
+
+    def line(self, text: str) -> None:
+        with _surviving_a_closed_output():
+            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def metrics(self, report: MetricsRecord, total: int | None) -> None:
+        if report.kind == "training":
+            self._bar.update(self._task, metrics=metrics_text(report.metrics))
+        else:
+            super().metrics(report, total)
+
+    def progress(self, status: str, batches: int, total: int | None) -> None:
+        with _surviving_a_closed_output():
+            if total and not self._has_begun:  # batches from before a resume must not count as speed
+                self._bar.reset(self._task, total=total, completed=batches)
+                self._has_begun = True
+            self._bar.update(self._task, description=status, completed=batches, total=total, refresh=True)
+
+    def close(self) -> None:
+        with _surviving_a_closed_output():
+            self._bar.stop()
+
+
+def open_display() -> PlainDisplay:
+    return LiveDisplay() if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" else PlainDisplay()

@@ -1,0 +1,19 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+
+import click
+
+ID = click.IntRange(1, 2**63 - 1)
+ID.name = "id"
+
+experiment_id = click.argument("experiment_id", type=ID)
+trial_id = click.argument("trial_id", type=ID)
+config_file = click.argument("config", type=click.Path(path_type=Path, readable=False))
+code_folder = click.argument("code", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
+overrides = click.option(
+    "--config", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a config key, as in hyperparameters.lr=0.01."
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+with_metrics = click.option("--metrics", "with_metrics", is_flag=True, help="Include every report of metrics.")
+follow = click.option("-f", "--follow", is_flag=True, help="Keep printing until it stops running.")

@@ -1,0 +1,26 @@
+"""The scheduler's process: `python -m harness.scheduler HOME LOCK_DESCRIPTOR`."""
+
+import os
+import sys
+from pathlib import Path
+
+from harness.locks import sign, try_lock
+from harness.scheduler.executors.local import LocalExecutor
+from harness.scheduler.home import Home
+from harness.scheduler.loop import Scheduler
+from harness.scheduler.store.store import Store
+
+
+def serve(home: Home, lock: int | None) -> None:
+    store = Store(home)
+    while lock is not None:
+        sign(lock, os.getpid())
+        Scheduler(store, LocalExecutor()).run_until_idle()
+        os.close(lock)
+        # A command that added work a moment ago found the lock held, and started no scheduler.
+        lock = try_lock(home.scheduler_lock) if store.has_work() else None
+    store.close()
+
+
+if __name__ == "__main__":
+    serve(Home(Path(sys.argv[1])), int(sys.argv[2]))

@@ -1,0 +1,164 @@
+"""The copy of a code folder that a trial runs from. Small files are copied, and bulk data is linked."""
+
+import json
+import os
+import shutil
+import zipfile
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from harness.errors import InputError, cause_of
+from harness.scheduler.home import MARKER
+
+_SOURCE_SUFFIXES = {".py", ".pyx", ".pxd", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
+_LEFT_OUT = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_LARGEST_COPIED = 1 << 20
+_MOST_BYTES_COPIED = 64 << 20
+_MOST_FILES_COPIED = 2000
+_MOST_SOURCES = 20_000
+_BULK_ENTRIES = 1000  # a folder with this many entries and no Python among them is data
+_MOST_BYTES_ARCHIVED = 8 << 20  # the archive goes into every checkpoint
+
+
+@dataclass(frozen=True)
+class SnapshotFolder:
+    path: Path
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def archive(self) -> Path:
+        return self.path / "code.zip"
+
+    @property
+    def index(self) -> Path:
+        return self.path / "code.json"
+
+    def digests(self) -> dict[str, str]:
+        return dict(json.loads(self.index.read_text()))
+
+
+def is_source(name: str) -> bool:
+    path = Path(name)
+    return path.suffix in _SOURCE_SUFFIXES and not path.name.startswith(".")  # editors leave hidden copies
+
+
+def source_digest(digests: dict[str, str]) -> str:
+    return xxhash.xxh3_128_hexdigest(
+        json.dumps(sorted(item for item in digests.items() if is_source(item[0]))).encode()
+    )
+
+
+class CodeFolder:
+    """A code folder as it is now: what a snapshot would copy, and what it would link."""
+
+    def __init__(self, root: Path, excluded: Collection[Path]) -> None:
+        self.root = root
+        self._excluded = excluded
+        self._copied: dict[str, bytes] = {}
+        self._linked: list[str] = []
+        self._folders: list[str] = []
+        self._sources = self._other_files = self._other_bytes = 0
+        # Breadth first, so that the budget goes to the files nearest the code.
+        folders: deque[tuple[Path, tuple[Path, ...]]] = deque([(root, (root,))])
+        while folders:
+            folder, lineage = folders.popleft()
+            folders.extend((inner, (*lineage, inner.resolve())) for inner in self._visit(folder, lineage))
+        self.digests = {name: xxhash.xxh3_64_hexdigest(content) for name, content in self._copied.items()}
+        self.digests |= dict.fromkeys(self._linked, "link")
+
+    def write(self, snapshot: SnapshotFolder) -> None:
+        for name in ("", *self._folders):
+            (snapshot.code / name).mkdir(parents=True)
+        for name, content in self._copied.items():
+            (snapshot.code / name).write_bytes(content)
+            if os.access(self.root / name, os.X_OK):
+                shutil.copymode(self.root / name, snapshot.code / name)
+        for name in self._linked:
+            (snapshot.code / name).symlink_to(self.root / name)
+        snapshot.index.write_text(json.dumps(self.digests))
+        self._write_archive(snapshot.archive)
+
+    def _write_archive(self, path: Path) -> None:
+        room = _MOST_BYTES_ARCHIVED
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, content in sorted(self._copied.items(), key=lambda item: len(item[1])):
+                # Checkpoints get passed around, and hidden files such as `.env` hold secrets.
+                is_private = Path(name).name.startswith(".") or not name.isprintable()
+                if is_source(name) or (len(content) <= room and not is_private):
+                    archive.writestr(name, content)
+                    room -= 0 if is_source(name) else len(content)
+
+    def _visit(self, folder: Path, lineage: tuple[Path, ...]) -> list[Path]:
+        """Sort one folder's entries, and return the folders to look into."""
+        try:
+            entries = sorted(folder.iterdir())
+        except OSError as error:
+            raise InputError(f"Cannot read the code folder {folder}: {cause_of(error)}.") from None
+        inner = []
+        for path in entries:
+            name = str(path.relative_to(self.root))
+            if os.path.isfile(path):  # noqa: PTH113 (Path's raises where permission is lacking)
+                self._add_file(path, name)
+            elif not os.path.isdir(path) or self._is_left_out(path):  # noqa: PTH112
+                continue
+            elif path.resolve() in lineage or _is_data(path):
+                self._linked.append(name)
+            else:
+                self._folders.append(name)
+                inner.append(path)
+        return inner
+
+    def _is_left_out(self, folder: Path) -> bool:
+        return folder.name in _LEFT_OUT or folder.resolve() in self._excluded or os.path.lexists(folder / MARKER)
+
+    def _add_file(self, path: Path, name: str) -> None:
+        try:
+            if is_source(name):
+                self._count_source()
+                self._copied[name] = path.read_bytes()
+            elif self._has_room_for(size := path.stat().st_size):
+                self._copied[name] = path.read_bytes()
+                self._other_files, self._other_bytes = self._other_files + 1, self._other_bytes + size
+            else:
+                self._linked.append(name)
+        except OSError:
+            self._linked.append(name)  # a trial that needs it then gets the real reason
+
+    def _has_room_for(self, size: int) -> bool:
+        within_budget = self._other_files < _MOST_FILES_COPIED and self._other_bytes + size <= _MOST_BYTES_COPIED
+        return size <= _LARGEST_COPIED and within_budget
+
+    def _count_source(self) -> None:
+        self._sources += 1
+        if self._sources > _MOST_SOURCES:
+            raise InputError(
+                f"{self.root} holds more than {_MOST_SOURCES:,} source files. "
+                "Give the folder of the trial's own code after the config."
+            )
+
+
+def _is_data(folder: Path) -> bool:
+    """Whether to link a folder whole: it is hidden, unreadable, an environment, or bulk without Python."""
+    if folder.name.startswith(".") or not os.access(folder, os.R_OK | os.X_OK):
+        return True
+    if any(os.path.lexists(folder / mark) for mark in _ENVIRONMENT_MARKS):
+        return True
+    seen, pending = 0, deque([str(folder)])
+    while pending and seen < _BULK_ENTRIES:
+        try:
+            entries = list(os.scandir(pending.popleft()))
+        except OSError:
+            continue
+        if any(entry.name.endswith(".py") or entry.name == MARKER for entry in entries):
+            return False
+        seen += len(entries)
+        pending.extend(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
+    return seen >= _BULK_ENTRIES

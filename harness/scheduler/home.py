@@ -1,0 +1,74 @@
+"""The folder that holds all state, and where each thing lies in it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+from harness.attempt.folder import AttemptFolder
+from harness.errors import InputError, cause_of
+
+MARKER = ".trial-harness"  # in every folder of ours, so that no snapshot of code takes it in
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def open(cls) -> Self:
+        chosen = os.environ.get("HARNESS_HOME") or platformdirs.user_data_dir("trial-harness")
+        home = cls(Path(chosen).expanduser().resolve())
+        try:
+            # Private: it holds code, logs, and the environment that trials run in.
+            home.root.mkdir(0o700, parents=True, exist_ok=True)
+            home.experiments.mkdir(0o700, exist_ok=True)
+            for file in (home.root / MARKER, home.database, home.scheduler_log):
+                if not file.exists():
+                    file.touch(0o600)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {home.root} as the home: {cause_of(error)}. Set HARNESS_HOME to a writable folder."
+            ) from None
+        return home
+
+    @property
+    def database(self) -> Path:
+        return self.root / "harness.db"
+
+    @property
+    def scheduler_lock(self) -> Path:
+        return self.root / "scheduler.lock"
+
+    @property
+    def scheduler_log(self) -> Path:
+        return self.root / "scheduler.log"
+
+    @property
+    def submission_lock(self) -> Path:
+        return self.root / "submission.lock"
+
+    @property
+    def experiments(self) -> Path:
+        return self.root / "experiments"
+
+    def experiment(self, experiment_id: int) -> Path:
+        return self.experiments / str(experiment_id)
+
+    def followers_lock(self, experiment_id: int) -> Path:
+        return self.experiment(experiment_id) / "followers.lock"
+
+    def trial(self, experiment_id: int, trial_id: int) -> Path:
+        return self.experiment(experiment_id) / f"trial-{trial_id}"
+
+    def tensorboard(self, experiment_id: int, trial_id: int) -> Path:
+        return self.trial(experiment_id, trial_id) / "tensorboard"
+
+    def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
+        return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")
+
+    def to_stored(self, path: Path) -> str:
+        """Relative where it can be, so that a home may be moved. `root / stored` gives it back."""
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)

@@ -1,0 +1,72 @@
+"""Brings a worker's events into the store. Each batch commits with its file offset, so none counts twice."""
+
+from harness.attempt.events import CheckpointSaved, Ended, Event, MetricsReported, Started, read_events
+from harness.attempt.folder import AttemptFolder
+from harness.scheduler.retention import expendable
+from harness.scheduler.store.database import now
+from harness.scheduler.store.records import (
+    AttemptRecord,
+    CheckpointRecord,
+    CheckpointState,
+    MetricsRecord,
+    State,
+    TrialRecord,
+)
+from harness.scheduler.store.store import Store
+
+
+def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+    events, offset = read_events(folder.events, attempt.events_read)
+    if offset == attempt.events_read:
+        return
+    with store.transaction():
+        for event in events:
+            _record(store, attempt, event)
+        store.update(attempt, events_read=offset)
+        if any(isinstance(event, CheckpointSaved) for event in events):
+            apply_retention(store, store.trial(attempt.trial_id))
+
+
+def apply_retention(store: Store, trial: TrialRecord) -> None:
+    """Only marks. The files go once this has committed."""
+    is_completed = trial.state is State.COMPLETED
+    doomed = expendable(store.checkpoints(trial.id), store.experiment(trial.experiment_id).config, is_completed)
+    if is_completed:
+        doomed += store.checkpoints(trial.id, CheckpointState.DAMAGED)
+    for checkpoint in doomed:
+        store.update(checkpoint, state=CheckpointState.DELETING)
+
+
+def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
+    trial_id = attempt.trial_id
+    match event:
+        case Started():
+            _supersede(store, store.trial(trial_id), event)
+        case MetricsReported():
+            values = {"number": event.number, "kind": event.group, "batches": event.batches, "metrics": event.metrics}
+            store.insert(MetricsRecord, trial_id=trial_id, **values)
+        case CheckpointSaved():
+            store.insert(
+                CheckpointRecord,
+                uuid=event.uuid,
+                trial_id=trial_id,
+                state=CheckpointState.COMPLETED,
+                batches=event.batches,
+                storage=attempt.storage,
+                size=event.size,
+                reason=event.reason,
+                created_at=now(),
+            )
+        case Ended():
+            store.update(attempt, outcome=event.outcome, message=event.message)
+    if isinstance(event, MetricsReported | CheckpointSaved):
+        store.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", event.batches, trial_id)
+
+
+def _supersede(store: Store, trial: TrialRecord, start: Started) -> None:
+    store.execute("DELETE FROM metrics WHERE trial_id = ? AND number >= ?", trial.id, start.reports)
+    for checkpoint in store.checkpoints(trial.id):
+        if checkpoint.uuid == start.checkpoint_uuid:
+            break
+        store.update(checkpoint, state=CheckpointState.DAMAGED)  # the worker tried it first, and passed it over
+    store.update(trial, batches=start.batches, total_batches=start.total_batches, epoch_length=start.epoch_length)

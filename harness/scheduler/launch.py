@@ -1,0 +1,56 @@
+"""What a trial takes over from the command that submitted it: its Python, its environment and its slots."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from harness.errors import InputError
+
+_MOST_SLOTS = 4096
+
+
+@dataclass(frozen=True)
+class Launch:
+    python: str
+    environment: dict[str, str]
+    slots: list[str]  # "cpu/3", or "gpu/0/<device>" where the number tells apart slots on one device
+    cores: int
+
+    @classmethod
+    def from_this_process(cls) -> Self:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        gpus = _visible_gpus()
+        count = _slot_count(default=len(gpus) or cores)
+        slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
+        return cls(sys.executable, dict(os.environ), slots, cores)
+
+    def threads(self, variables: dict[str, str]) -> int:
+        """A slot's share of the cores, unless OMP_NUM_THREADS says otherwise."""
+        asked = (self.environment | variables).get("OMP_NUM_THREADS", "")
+        return int(asked) if asked.isdecimal() and int(asked) else max(self.cores // len(self.slots), 1)
+
+
+def gpu_of(slot: str | None) -> str | None:
+    return slot.split("/", 2)[2] if slot and slot.startswith("gpu/") else None
+
+
+def _slot_count(default: int) -> int:
+    text = os.environ.get("HARNESS_SLOTS", "").strip() or str(default)
+    if not (text.isdecimal() and 1 <= int(text) <= _MOST_SLOTS):
+        raise InputError(f"HARNESS_SLOTS is {text!r}. Set it to a whole number from 1 to {_MOST_SLOTS}, or unset it.")
+    return int(text)
+
+
+def _visible_gpus() -> list[str]:
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=30, check=False).stdout
+        count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    except (OSError, subprocess.TimeoutExpired):
+        count = len(list(Path("/dev").glob("nvidia[0-9]*")))
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if chosen is None or not count:
+        return [str(index) for index in range(count)]
+    return [device for device in map(str.strip, chosen.split(",")) if device not in ("", "-1")]

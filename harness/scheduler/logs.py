@@ -1,0 +1,46 @@
+"""Reads trials' logs, across their attempts and as they grow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.scheduler.store.records import TrialRecord
+from harness.scheduler.store.store import Store
+
+_LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its line
+
+
+@dataclass(frozen=True)
+class LogLine:
+    trial_id: int
+    attempt: int
+    text: str
+
+
+class LogReader:
+    def __init__(self, store: Store, trials: Sequence[TrialRecord]) -> None:
+        self._store = store
+        self._trials = trials
+        self._offsets: dict[Path, int] = {}
+
+    def skip_to_end(self) -> None:
+        for _, _, path, _ in self._logs():
+            self._offsets[path] = path.stat().st_size
+
+    def new_lines(self) -> Iterator[LogLine]:
+        for trial_id, attempt, path, is_growing in self._logs():
+            with path.open("rb") as file:
+                file.seek(self._offsets.get(path, 0))
+                while raw := file.readline(_LONGEST_LINE):
+                    if is_growing and not raw.endswith(b"\n") and len(raw) < _LONGEST_LINE:
+                        break
+                    self._offsets[path] = file.tell()
+                    # Of a line that was redrawn, only its last state.
+                    yield LogLine(trial_id, attempt, raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
+
+    def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:
+        for trial in self._trials:
+            for attempt in self._store.attempts(trial.id):
+                path = self._store.home.attempt(trial.experiment_id, trial.id, attempt.number).log
+                if path.exists():
+                    yield trial.id, attempt.number, path, attempt.is_running

@@ -1,0 +1,60 @@
+"""Starts the home's one scheduler when there is work and none is running."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import time
+
+import psutil
+
+from harness.errors import HarnessError
+from harness.locks import holder_of, try_lock
+from harness.scheduler.store.store import Store
+
+_EXIT_SECONDS = 3
+
+
+class SchedulerOnDemand:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def ensure_running(self) -> None:
+        home = self._store.home
+        # One that was killed is replaced. One that failed would only fail again.
+        if self._child is not None and (self._child.poll() or 0) > 0:
+            last_line = home.scheduler_log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise HarnessError(f"The scheduler failed: {last_line}\nSee {home.scheduler_log}. Any command restarts it.")
+        if not self._store.has_work() or (lock := try_lock(home.scheduler_lock)) is None:
+            return
+        try:
+            with home.scheduler_log.open("ab") as log:
+                self._child = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "harness.scheduler", str(home.root), str(lock)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    cwd=home.root,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                )
+        finally:
+            os.close(lock)
+
+    def wait_until_gone_if_idle(self) -> None:
+        """So that a command which saw the last work end leaves no process behind."""
+        pid = holder_of(self._store.home.scheduler_lock)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while pid and _is_scheduler(pid) and not self._store.has_work() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if self._child is not None and not self._store.has_work():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(_EXIT_SECONDS)
+
+
+def _is_scheduler(pid: int) -> bool:
+    try:
+        return "harness.scheduler" in psutil.Process(pid).cmdline()
+    except psutil.Error:
+        return False

@@ -1,0 +1,87 @@
+"""Starts a trial's next attempt."""
+
+import shutil
+from pathlib import Path
+
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.spec import AttemptSpec
+from harness.errors import cause_of
+from harness.files import make_folder_durably
+from harness.scheduler.code_snapshot import SnapshotFolder
+from harness.scheduler.executors.local import LocalExecutor
+from harness.scheduler.home import MARKER
+from harness.scheduler.launch import gpu_of
+from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.store import Store
+
+
+def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slot: str | None) -> None:
+    """Recorded before it is started, so that a scheduler which dies here leaves no unknown worker."""
+    home = store.home
+    with store.transaction():
+        experiment = store.experiment(trial.experiment_id)
+        if experiment.state is not State.ACTIVE:
+            return
+        trial = store.trial(trial.id)
+        variables = experiment.config.environment.variables(on_gpu=gpu_of(slot) is not None)
+        threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
+        spec = _spec(store, experiment, trial, slot, threads)
+        store.update(trial, threads=threads)
+        storage = home.to_stored(spec.storage)
+        store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
+    folder = home.attempt(experiment.id, trial.id, spec.attempt)
+    try:
+        _prepare(folder, spec, experiment)
+        executor.start(folder, experiment.launch.python, _environment(experiment, variables, spec, slot))
+    except OSError as error:
+        message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
+        store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
+
+
+def _spec(
+    store: Store, experiment: ExperimentRecord, trial: TrialRecord, slot: str | None, threads: int
+) -> AttemptSpec:
+    home = store.home
+    snapshot = SnapshotFolder(home.experiment(experiment.id))
+    in_home = home.trial(experiment.id, trial.id) / "checkpoints"
+    return AttemptSpec(
+        experiment_id=experiment.id,
+        trial_id=trial.id,
+        attempt=len(store.attempts(trial.id)) + 1,
+        config=experiment.config,
+        hparams=trial.hparams,
+        seed=trial.seed,
+        threads=threads,
+        on_gpu=gpu_of(slot) is not None,
+        code=snapshot.code,
+        code_archive=snapshot.archive,
+        storage=Path(experiment.storage, f"trial-{trial.id}") if experiment.storage else in_home,
+        tensorboard=home.tensorboard(experiment.id, trial.id),
+        checkpoints=[store.path_of(checkpoint) for checkpoint in store.checkpoints(trial.id)],
+    )
+
+
+def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRecord) -> None:
+    shutil.rmtree(folder.path, ignore_errors=True)
+    make_folder_durably(folder.path)
+    spec.write(folder.spec)
+    if experiment.storage:
+        make_folder_durably(Path(experiment.storage))
+        Path(experiment.storage, MARKER).touch()
+
+
+def _environment(
+    experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, slot: str | None
+) -> dict[str, str]:
+    return {
+        # With Python's random hashing, a vocabulary built from a set would differ after every resume.
+        "PYTHONHASHSEED": "0",
+        **experiment.launch.environment,
+        "PYTHONUNBUFFERED": "1",
+        "PWD": str(spec.code),
+        "CUDA_VISIBLE_DEVICES": gpu_of(slot) or "",
+        "MKL_NUM_THREADS": str(spec.threads),
+        "OPENBLAS_NUM_THREADS": str(spec.threads),
+        **variables,
+        "OMP_NUM_THREADS": str(spec.threads),
+    }

@@ -1,0 +1,108 @@
+"""The rows of each table."""
+
+import enum
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from harness.attempt.events import Outcome
+from harness.config.experiment import ExperimentConfig
+from harness.scheduler.launch import Launch
+
+
+class State(enum.StrEnum):
+    """Of an experiment. A trial is only ever ACTIVE or in one of the states that end it."""
+
+    ACTIVE = "ACTIVE"
+    STOPPING_PAUSED = "STOPPING_PAUSED"
+    STOPPING_CANCELED = "STOPPING_CANCELED"
+    STOPPING_KILLED = "STOPPING_KILLED"
+    PAUSED = "PAUSED"
+    COMPLETED = "COMPLETED"
+    CANCELED = "CANCELED"
+    ERROR = "ERROR"
+    DELETING = "DELETING"
+
+
+BUSY = (State.ACTIVE, State.STOPPING_PAUSED, State.STOPPING_CANCELED, State.STOPPING_KILLED)
+ENDED = (State.COMPLETED, State.CANCELED, State.ERROR)
+
+
+class CheckpointState(enum.StrEnum):
+    COMPLETED = "COMPLETED"
+    DAMAGED = "DAMAGED"
+    DELETING = "DELETING"
+    DELETED = "DELETED"
+
+
+@dataclass(frozen=True)
+class Record:
+    table: ClassVar[str]
+    id: int
+
+
+@dataclass(frozen=True)
+class ExperimentRecord(Record):
+    table = "experiments"
+    state: State
+    in_foreground: bool  # it pauses when no `harness run` follows it any more
+    config: ExperimentConfig
+    submitted_config: ExperimentConfig  # before the seed was filled in, and before any `continue`
+    config_path: str
+    code_path: str
+    source_digest: str
+    storage: str | None  # its own folder in checkpoint_storage, or None for the home
+    launch: Launch
+    created_at: str
+    ended_at: str | None
+
+
+@dataclass(frozen=True)
+class TrialRecord(Record):
+    table = "trials"
+    experiment_id: int
+    state: State
+    seed: int
+    hparams: dict[str, Any]
+    threads: int | None
+    restarts: int
+    batches: int
+    total_batches: int | None
+    epoch_length: int | None
+    message: str | None
+
+
+@dataclass(frozen=True)
+class AttemptRecord(Record):
+    table = "attempts"
+    trial_id: int
+    number: int
+    is_running: bool
+    slot: str | None
+    storage: str
+    events_read: int
+    outcome: Outcome | None
+    message: str | None
+
+
+@dataclass(frozen=True)
+class MetricsRecord(Record):
+    table = "metrics"
+    trial_id: int
+    number: int
+    kind: str
+    batches: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckpointRecord(Record):
+    table = "checkpoints"
+    uuid: str
+    trial_id: int
+    state: CheckpointState
+    batches: int
+    storage: str
+    size: int
+    reason: str
+    created_at: str
+    metrics: dict[str, Any] | None  # of the validation at the same batch, if there was one

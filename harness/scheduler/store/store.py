@@ -1,0 +1,86 @@
+"""The questions that the scheduler and the commands ask of the database."""
+
+from pathlib import Path
+
+from harness.checkpoint.storage import Storage
+from harness.errors import InputError
+from harness.scheduler.home import Home
+from harness.scheduler.store.database import Database
+from harness.scheduler.store.records import (
+    BUSY,
+    AttemptRecord,
+    CheckpointRecord,
+    CheckpointState,
+    ExperimentRecord,
+    MetricsRecord,
+    TrialRecord,
+)
+
+_IS_BUSY = f"state IN ({', '.join('?' * len(BUSY))})"
+_CHECKPOINTS = """
+    SELECT c.*, m.metrics FROM checkpoints c
+    LEFT JOIN metrics m ON m.trial_id = c.trial_id AND m.kind = 'validation' AND m.batches = c.batches
+"""
+
+
+class Store(Database):
+    def __init__(self, home: Home) -> None:
+        super().__init__(home.database)
+        self.home = home
+
+    def experiment(self, experiment_id: int) -> ExperimentRecord:
+        for experiment in self.select(ExperimentRecord, "SELECT * FROM experiments WHERE id = ?", experiment_id):
+            return experiment
+        raise InputError(f"There is no experiment {experiment_id} in {self.home.root}. See `harness experiment list`.")
+
+    def experiments(self) -> list[ExperimentRecord]:
+        return self.select(ExperimentRecord, "SELECT * FROM experiments ORDER BY id")
+
+    def busy_experiments(self) -> list[ExperimentRecord]:
+        return self.select(ExperimentRecord, f"SELECT * FROM experiments WHERE {_IS_BUSY} ORDER BY id", *BUSY)
+
+    def experiments_from(self, code_path: Path) -> list[ExperimentRecord]:
+        """Newest first."""
+        sql = "SELECT * FROM experiments WHERE code_path = ? ORDER BY id DESC"
+        return self.select(ExperimentRecord, sql, str(code_path))
+
+    def has_work(self) -> bool:
+        return self.execute(f"SELECT 1 FROM experiments WHERE {_IS_BUSY} LIMIT 1", *BUSY).fetchone() is not None
+
+    def trial(self, trial_id: int) -> TrialRecord:
+        for trial in self.select(TrialRecord, "SELECT * FROM trials WHERE id = ?", trial_id):
+            return trial
+        raise InputError(f"There is no trial {trial_id} in {self.home.root}. `harness experiment describe` lists them.")
+
+    def trials(self, experiment_id: int) -> list[TrialRecord]:
+        return self.select(TrialRecord, "SELECT * FROM trials WHERE experiment_id = ? ORDER BY id", experiment_id)
+
+    def attempts(self, trial_id: int) -> list[AttemptRecord]:
+        return self.select(AttemptRecord, "SELECT * FROM attempts WHERE trial_id = ? ORDER BY number", trial_id)
+
+    def running_attempts(self) -> list[AttemptRecord]:
+        return self.select(AttemptRecord, "SELECT * FROM attempts WHERE is_running = 1")
+
+    def metrics(self, trial_id: int, kind: str) -> list[MetricsRecord]:
+        sql = "SELECT * FROM metrics WHERE trial_id = ? AND kind = ? ORDER BY batches"
+        return self.select(MetricsRecord, sql, trial_id, kind)
+
+    def last_metrics_id(self) -> int:
+        return int(self.execute("SELECT coalesce(max(id), 0) FROM metrics").fetchone()[0])
+
+    def metrics_after(self, metrics_id: int) -> list[MetricsRecord]:
+        return self.select(MetricsRecord, "SELECT * FROM metrics WHERE id > ? ORDER BY id", metrics_id)
+
+    def checkpoints(self, trial_id: int, state: CheckpointState = CheckpointState.COMPLETED) -> list[CheckpointRecord]:
+        """Newest first."""
+        sql = f"{_CHECKPOINTS} WHERE c.trial_id = ? AND c.state = ? ORDER BY c.id DESC"
+        return self.select(CheckpointRecord, sql, trial_id, state)
+
+    def checkpoints_being_deleted(self) -> list[CheckpointRecord]:
+        return self.select(CheckpointRecord, f"{_CHECKPOINTS} WHERE c.state = ?", CheckpointState.DELETING)
+
+    def storage_of(self, record: AttemptRecord | CheckpointRecord) -> Storage:
+        return Storage(self.home.root / record.storage)
+
+    def path_of(self, checkpoint: CheckpointRecord) -> Path:
+        return self.storage_of(checkpoint).path_of(checkpoint.uuid)

@@ -1,0 +1,183 @@
+"""Turns a config and a code folder into an experiment, or finds the one that they already are."""
+
+import json
+import shutil
+import time
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checkpoint.errors import StorageError
+from harness.checkpoint.storage import Storage
+from harness.config.experiment import ExperimentConfig, Reproducibility
+from harness.config.loading import load_config
+from harness.errors import InputError
+from harness.files import sync, sync_tree
+from harness.locks import holding
+from harness.scheduler.code_snapshot import CodeFolder, SnapshotFolder, is_source, source_digest
+from harness.scheduler.home import Home
+from harness.scheduler.launch import Launch
+from harness.scheduler.sampling import sample_hyperparameters, trial_seed
+from harness.scheduler.store.database import now
+from harness.scheduler.store.records import BUSY, ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.store import Store
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: ExperimentConfig
+    config_path: Path
+    code: CodeFolder
+    launch: Launch
+
+
+def read_submission(config_path: Path, code_path: Path | None, overrides: Sequence[str]) -> Submission:
+    """Raises InputError for whatever is wrong with them, before anything is stored."""
+    config = load_config(config_path, overrides)
+    config_path = config_path.parent.resolve() / config_path.name
+    code_path = (code_path or config_path.parent).resolve()
+    if not code_path.is_dir():
+        raise InputError(f"The code folder {code_path} is not a folder. Give the one that holds the trial's module.")
+    home = Home.open()
+    storage = checked_storage(config, config_path)
+    code = CodeFolder(code_path, excluded={home.root, home.experiments, *([storage] if storage else [])})
+    return Submission(config, config_path, code, Launch.from_this_process())
+
+
+def checked_storage(config: ExperimentConfig, config_path: Path) -> Path | None:
+    try:
+        root = config.checkpoint_storage.folder(relative_to=config_path.parent)
+        if root is not None:
+            Storage(root).check_writable()
+    except (StorageError, RuntimeError) as error:  # pathlib's, for `~nobody` or a loop of links
+        raise InputError(f"checkpoint_storage: {error}") from None
+    return root
+
+
+def storage_folder(config: ExperimentConfig, config_path: Path, experiment_id: int) -> str | None:
+    """Several homes may share one storage, so the id alone would not do."""
+    root = checked_storage(config, config_path)
+    return None if root is None else str(root / f"experiment-{experiment_id}-{uuid.uuid4().hex[:8]}")
+
+
+def create(store: Store, submission: Submission) -> ExperimentRecord:
+    with holding(store.home.submission_lock):
+        return _create(store, submission, State.ACTIVE)
+
+
+def find_or_create(store: Store, submission: Submission, fresh: bool) -> tuple[ExperimentRecord, bool, list[str]]:
+    """The experiment that `harness run` means, whether it is new (and paused), and what to tell the user."""
+    with holding(store.home.submission_lock):
+        earlier = [e for e in store.experiments_from(submission.code.root) if e.state is not State.DELETING]
+        same = next((experiment for experiment in earlier if not _what_changed(experiment, submission)), None)
+        if same is not None and not fresh and _can_go_on(store, same, submission):
+            return same, False, _stale_files_notice(store, same, submission)
+        previous = same or next((e for e in earlier if _is_predecessor(e, submission)), None)
+        notices = _how_to_resume(store, previous, submission) if previous else []
+        return _create(store, submission, State.PAUSED), True, notices
+
+
+def _create(store: Store, submission: Submission, state: State) -> ExperimentRecord:
+    config = submission.config
+    seed = config.reproducibility.experiment_seed
+    filled_in = {
+        "name": config.name or config.entrypoint.partition(":")[2],
+        "reproducibility": Reproducibility(experiment_seed=int(time.time()) if seed is None else seed),
+    }
+    config = config.model_copy(update=filled_in)
+    incoming = SnapshotFolder(store.home.experiments / "incoming")
+    shutil.rmtree(incoming.path, ignore_errors=True)
+    submission.code.write(incoming)
+    sync_tree(incoming.path)
+    with store.transaction():
+        experiment_id = store.insert(
+            ExperimentRecord,
+            state=state,
+            in_foreground=False,
+            config=config,
+            submitted_config=submission.config,
+            config_path=str(submission.config_path),
+            code_path=str(submission.code.root),
+            source_digest=source_digest(submission.code.digests),
+            launch=submission.launch,
+            created_at=now(),
+        )
+        storage = storage_folder(config, submission.config_path, experiment_id)
+        store.update(store.experiment(experiment_id), storage=storage)
+        seed = trial_seed(config, trial_index=0)
+        hparams = sample_hyperparameters(config, seed)
+        store.insert(TrialRecord, experiment_id=experiment_id, state=State.ACTIVE, seed=seed, hparams=hparams)
+        _claim(store.home.experiment(experiment_id), incoming.path)
+    return store.experiment(experiment_id)
+
+
+def _claim(folder: Path, incoming: Path) -> None:
+    if folder.exists():
+        # Left by a submission that died, or by a database that was lost. The second holds checkpoints.
+        folder.rename(folder.with_name(f"{folder.name}-unrecorded-{uuid.uuid4().hex[:8]}"))
+    incoming.rename(folder)
+    sync(folder.parent)
+
+
+def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
+    # Through JSON, where NaN equals itself.
+    old, new = (json.dumps(c.as_dict(), sort_keys=True) for c in (experiment.submitted_config, submission.config))
+    return old == new
+
+
+def _what_changed(experiment: ExperimentRecord, submission: Submission) -> list[str]:
+    changed = [] if _same_config(experiment, submission) else ["config"]
+    return changed if experiment.source_digest == source_digest(submission.code.digests) else [*changed, "source"]
+
+
+def _is_predecessor(experiment: ExperimentRecord, submission: Submission) -> bool:
+    return experiment.config_path == str(submission.config_path) or _same_config(experiment, submission)
+
+
+def _has_checkpoints(store: Store, experiment: ExperimentRecord) -> bool:
+    return any(store.checkpoints(trial.id) for trial in store.trials(experiment.id))
+
+
+def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
+    if experiment.state in (State.CANCELED, State.STOPPING_CANCELED, State.STOPPING_KILLED):
+        return False
+    if experiment.state in BUSY or _has_checkpoints(store, experiment):
+        return True
+    # With nothing to lose, a data file that was added or mended should reach the trial.
+    return SnapshotFolder(store.home.experiment(experiment.id)).digests() == submission.code.digests
+
+
+def _changed_files(store: Store, experiment: ExperimentRecord, submission: Submission, sources: bool) -> str:
+    old, new = SnapshotFolder(store.home.experiment(experiment.id)).digests(), submission.code.digests
+    names = sorted(
+        name
+        for name in (old | new if sources else old)
+        if old.get(name) != new.get(name)
+        and is_source(name) == sources
+        and not name.endswith((".log", ".out"))
+        and submission.code.root / name != submission.config_path
+    )
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _stale_files_notice(store: Store, experiment: ExperimentRecord, submission: Submission) -> list[str]:
+    if files := _changed_files(store, experiment, submission, sources=False):
+        return [f"Experiment {experiment.id} keeps its own copy of {files}, which changed. --fresh starts anew."]
+    return []
+
+
+def _how_to_resume(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
+    notices = []
+    if changed := _what_changed(previous, submission):
+        files = f" ({_changed_files(store, previous, submission, sources=True)})" if "source" in changed else ""
+        notices.append(
+            f"The {' and '.join(changed)}{files} changed since experiment {previous.id}, so this is a new one."
+        )
+    if previous.state is State.ACTIVE and not previous.in_foreground:
+        notices.append(f"Experiment {previous.id} is still running. To stop it: harness experiment pause {previous.id}")
+    elif previous.state in (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED):
+        notices.append(f"To resume the old one: harness experiment activate {previous.id}")
+    elif previous.state is not State.COMPLETED and _has_checkpoints(store, previous):
+        notices.append(f"To resume the old one: harness experiment continue {previous.id}")
+    return notices
