@@ -17,7 +17,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-_PASTED_INDENT = re.compile("^ *\u00a0[ \u00a0]*", re.MULTILINE)
+_STRUCTURE = re.compile(r"^[ \u00a0]*(?:-[ \u00a0]+)*(?:[\w.-]+:[ \u00a0]+)?", re.MULTILINE)  # a line up to its value
 
 
 def read_text(path: Path) -> str:
@@ -42,8 +42,8 @@ def read_text(path: Path) -> str:
     if control := _CONTROL.search(text):
         line = text.count("\n", 0, control.start()) + 1
         raise refuse(f"holds the control character {control[0]!a}. Remove it.", line)
-    # Web pages indent with no-break spaces, which YAML would take for part of the key.
-    return _PASTED_INDENT.sub(lambda indent: " " * len(indent[0]), text)
+    # Text pasted from a web page has no-break spaces, which YAML would take for part of the key.
+    return _STRUCTURE.sub(lambda start: start[0].replace("\u00a0", " "), text)
 
 
 def _encoding_of(raw: bytes) -> str:

@@ -12,6 +12,7 @@ from harness.config.hyperparameters import KINDS, leaves
 from harness.config.problems import ConfigError, KeyPath, Problem, dotted, shortened
 from harness.config.section import whole_number
 from harness.config.yaml_reader import Document
+from harness.config.yaml_scalars import plain_scalar
 from harness.errors import nearest
 
 _Finding = tuple[KeyPath, str]
@@ -130,6 +131,8 @@ def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
     message = f"expected {_EXPECTED[kind].format(**context)}, got {_shown(value)}."
     if kind == "string_type" and isinstance(value, int | float):
         return f"{message} Put it in quotes."
+    if kind in ("int_type", "float_type", "bool_type") and isinstance(value, str) and plain_scalar(value) != value:
+        return f"{message} Remove the quotes."
     if kind == "literal_error" and (meant := nearest(str(value), context["expected"].split("'")[1::2])):
         return f"{message} Did you mean `{meant}`?"
     return message

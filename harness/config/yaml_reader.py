@@ -16,6 +16,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4 << 20
 
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -162,8 +163,7 @@ class _Composer:
         self._values += node.values
         self._characters += node.characters
         if len(path) + node.depth > MAX_DEPTH:
-            message = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
-            raise self._fatal(node.line, path[:1], message)
+            raise self._fatal(node.line, path[:1], _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             message = (
                 f"with aliases expanded, the file passes the limit of {MAX_VALUES:,} values or "
@@ -192,11 +192,15 @@ def _syntax_problem(error: yaml.YAMLError, text: str, source: str) -> Problem:
         return Problem(Place(source), (), f"not valid YAML: {' '.join(str(error).split())}")
     lines = text.removesuffix("\n").split("\n")
     index = min(error.problem_mark.line, len(lines) - 1)
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet its own limit first
+        return Problem(Place(source, index + 1), (), _TOO_DEEP)
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line != index:
         message += f" ({error.context} from line {error.context_mark.line + 1})"
     if lines[index].lstrip(" ").startswith("\t"):
         fix = "Indent with spaces, not tabs."
+    elif lines[index].startswith("```"):
+        fix = "Remove the Markdown fence."
     elif "escape" in message or "hexdecimal" in message:  # libyaml's spelling
         fix = "Put text with backslashes in single quotes."
     else:

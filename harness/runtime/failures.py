@@ -1,7 +1,11 @@
 """Turns an exception into what the user reads and what the scheduler does next."""
 
+import contextlib
+import importlib
 import traceback
 from pathlib import Path
+
+import torch
 
 import harness
 import trial_api
@@ -10,7 +14,11 @@ from harness.checkpoint.errors import CheckpointError
 from harness.errors import HarnessError
 from trial_api import InvalidHP, TrialError
 
-_OUR_FOLDERS = tuple(f"{Path(package.__file__ or '').parent}/" for package in (harness, trial_api))
+_PLUMBING = (
+    "<frozen ",
+    contextlib.__file__,
+    *(f"{Path(package.__file__ or '').parent}/" for package in (harness, trial_api, torch, importlib)),
+)
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
@@ -30,7 +38,7 @@ def ending_for(error: BaseException, has_started: bool) -> Ended:
 def users_traceback(error: BaseException) -> str:
     """The traceback from the trial's first frame on. Empty for our own errors, unless the trial's code met them."""
     summary = traceback.TracebackException.from_exception(error)
-    theirs = [i for i, frame in enumerate(summary.stack) if not _is_plumbing(frame.filename)]
+    theirs = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(_PLUMBING)]
     is_ours = isinstance(error, HarnessError | TrialError | InvalidHP)
     if isinstance(error, HarnessError | InvalidHP) or (is_ours and not theirs):
         # A failed save may have come on top of the trial's own exception.
@@ -39,9 +47,3 @@ def users_traceback(error: BaseException) -> str:
     if theirs or isinstance(error, SyntaxError):
         del summary.stack[: theirs[0] if theirs else None]
     return "".join(summary.format())
-
-
-def _is_plumbing(filename: str) -> bool:
-    return filename.startswith((*_OUR_FOLDERS, "<frozen ")) or filename.endswith(
-        ("/importlib/__init__.py", "/contextlib.py")
-    )

@@ -148,7 +148,7 @@ class IndexedStream(TrainingStream):
     def _begin_pass(self, pass_index: int) -> tuple[Iterator[Any], PrivateRng]:
         self._tell_pass(pass_index)
         self._pass_start = {
-            "fingerprint": self._sampler_fingerprint(),
+            "fingerprint": None if self._positions_itself else self._sampler_fingerprint(),
             "samplers": [copy.deepcopy(sampler.state_dict()) for sampler in self._stateful],
         }
         rng = PrivateRng(derive_seed(self._seed, "order", pass_index))

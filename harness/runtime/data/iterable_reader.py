@@ -78,6 +78,7 @@ class _Pass:
         self._rng = GlobalRng(None if self._in_worker else reader.device)
         self._records: Any = None
         self._position = Position()
+        self._final_state: dict[str, Any] = {}  # of a pass that had ended before the resume
 
     def messages(self, saved: dict[str, Any] | None) -> Iterator[tuple[Header, Any]]:
         if saved is None:
@@ -103,11 +104,13 @@ class _Pass:
                 while earlier._read(collate=False):
                     yield Signal.REPLAYED
         if state:
-            if not saved["exhausted"]:
+            if saved["exhausted"]:
+                self._final_state = state
+            else:
                 self._open()
                 if "iterator" in state:
                     self._records.load_state_dict(state["iterator"])
-            self._position = Position(saved["batches"], saved["exhausted"], saved["start"])
+            self._position = Position(saved["batches"], saved["exhausted"], saved["start"], saved["probe"])
             return
         self._open()
         while self._position.batches < saved["batches"] and self._read(collate=False):
@@ -150,7 +153,7 @@ class _Pass:
         stateful = {name: holder for name, holder in holders.items() if has_state_dict(holder)}
 
         def capture() -> dict[str, Any]:
-            return {name: holder.state_dict() for name, holder in stateful.items()}
+            return self._final_state | {name: holder.state_dict() for name, holder in stateful.items()}
 
         # A worker reads ahead, so its state is copied now. This process does not, so it can wait for a save.
         state = functools.partial(pickle.loads, pickle.dumps(capture())) if self._in_worker else capture

@@ -66,7 +66,8 @@ class IteratedStream(TrainingStream):
                     self._turns.rotate(-1)
                     return batch
                 self._turns.popleft()
-            deque(self._messages or (), maxlen=0)  # lets torch end the pass
+            assert self._messages is not None
+            deque(self._messages, maxlen=0)  # lets torch end the pass
             if not any(position.batches for position in self._positions.values()):
                 raise self._ran_dry()
             self._pass, self._messages = self._pass + 1, None
