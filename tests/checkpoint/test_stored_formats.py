@@ -1,0 +1,45 @@
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.checkpoint.manifest import FORMAT_VERSION
+from harness.scheduler.home import Home
+from harness.scheduler.store.schema import MIGRATIONS
+from harness.scheduler.store.store import Store
+from tests.checkpoint.test_format import EVERYTHING, exactly, read
+from tests.support.lab import Result
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+def test_every_kind_of_value_in_each_format():
+    for version in range(1, FORMAT_VERSION + 1):
+        assert exactly(read(SAMPLES / f"values-{version}")) == exactly(EVERYTHING)
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+def test_a_stored_home_opens_where_it_is_moved_and_its_experiment_continues(lab, version, monkeypatch):
+    home = shutil.copytree(SAMPLES / f"home-{version}", lab.folder / "moved")
+    monkeypatch.setenv("HARNESS_HOME", str(home))
+    lab.store = Store(Home.open())
+    stored = Result(lab, 1)
+    assert (stored.state, [batches for batches, _ in stored.history()]) == ("COMPLETED", [4, 5])
+    trial = harness.load_trial(stored.final)
+    loss = trial.evaluate_batch(*trial.build_validation_data_loader())["loss"].item()
+    assert loss == pytest.approx(stored.trial["best_validation"]["value"])
+
+    continued = lab.resume(stored, "searcher.max_length.batches=12")
+    shutil.copy(stored.code / "sample.py", lab.code)
+    straight = lab.run("sample:Sample", optimizations={"aggregation_frequency": 2})
+    assert len(continued.history()) == 3
+    for ours, theirs in zip(continued.trial["metrics"]["training"], straight.trial["metrics"]["training"], strict=True):
+        assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-5)  # the sample is from another machine
+
+
+def test_a_home_from_a_later_release_is_refused(tmp_path):
+    sqlite3.connect(tmp_path / "harness.db").execute("PRAGMA user_version = 99")
+    with pytest.raises(harness.HarnessError, match="schema version 99"):
+        Store(Home(tmp_path))

@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.validation import _all_keys
+from harness.config.yaml_reader import read_yaml
+from schemas.generate import SCHEMAS
+
+ROOT = Path(__file__).parents[2]
+
+
+def published(name):
+    return json.loads((ROOT / "schemas" / name).read_text())
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_the_published_schema_is_current(name):
+    assert published(name) == SCHEMAS[name](), "run `make schemas`"
+
+
+def test_an_editor_accepts_the_example_and_flags_mistakes():
+    validator = jsonschema.Draft202012Validator(published("experiment.schema.json"))
+    example = read_yaml((ROOT / "examples/digits/const.yaml").read_text(), "").value
+    ranged = {"inner": {"lr": {"type": "log", "base": 10, "minval": -4, "maxval": -1}}}
+    assert validator.is_valid(example)
+    assert validator.is_valid(example | {"hyperparameters": ranged})
+    for mistake in ({"max_restart": 1}, {"max_restarts": -1}, {"hyperparameters": {"lr": {"type": "log"}}}):
+        assert not validator.is_valid(example | mistake)
+
+
+def test_the_reference_names_every_key():
+    reference = (ROOT / "docs/config.md").read_text()
+    assert [key for key in _all_keys(ExperimentConfig) if f"{key[-1]}`" not in reference] == []

@@ -1,0 +1,126 @@
+"""Runs experiments through the real store and scheduler, with every attempt in a new process."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+
+from harness.scheduler import control, submission, views
+from harness.scheduler.home import Home
+from harness.scheduler.logs import LogReader
+from harness.scheduler.loop import Scheduler
+from harness.scheduler.store.store import Store
+from tests.support.warm import WarmExecutor
+
+TRIALS = Path(__file__).parents[1] / "trials"
+BASE_CONFIG = {
+    "entrypoint": "noisy:Noisy",
+    "hyperparameters": {"global_batch_size": 4},
+    "searcher": {"name": "single", "metric": "loss", "max_length": {"batches": 12}},
+    "scheduling_unit": 4,
+    "max_restarts": 0,
+    "reproducibility": {"experiment_seed": 7},
+}
+
+
+def make_config(trial=None, batches=None, hparams=None, data=None, **keys):
+    config = copy.deepcopy(BASE_CONFIG) | {"data": data or {}}
+    config["entrypoint"] = trial or config["entrypoint"]
+    config["hyperparameters"] |= hparams or {}
+    config["searcher"] |= keys.pop("searcher", {})
+    if batches:
+        config["searcher"]["max_length"] = {"batches": batches}
+    return config | keys
+
+
+def copy_trials(folder):
+    return shutil.copytree(TRIALS, folder, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def saved_state(checkpoint, only=None):
+    """All that a checkpoint holds, with checksums standing in for the tensors."""
+    manifest = json.loads((Path(checkpoint) / "manifest.json").read_text())
+    state = manifest["state"] | manifest["rank_state"][0]
+    for name, tensor in manifest["tensors"].items():
+        state[f"{name.removeprefix('ranks/0/')} tensor"] = tensor["dtype"], [c["xxh3"] for c in tensor["chunks"]]
+    return {name: value for name, value in state.items() if only is None or name.startswith(only)}
+
+
+LEARNED = ("models/", "optimizers/", "lr_schedulers/", "scaler", "objects/", "loose_parameters", "gradients", "rng")
+
+
+class Result:
+    def __init__(self, lab, experiment_id):
+        store = lab.store
+        (trial,) = store.trials(experiment_id)
+        self.id = experiment_id
+        self.trial = views.trial_details(store, trial, with_metrics=True)
+        self.state = store.experiment(experiment_id).state
+        self.checkpoints = views.checkpoint_list(store, trial, with_deleted=True)
+        self.log = "\n".join(line.text for line in LogReader(store, [trial]).new_lines())
+        self.code = store.home.experiment(experiment_id) / "code"
+
+    @property
+    def final(self):
+        return Path(self.trial["latest_checkpoint"]["path"])
+
+    def learned(self):
+        return saved_state(self.final, only=LEARNED)
+
+    def history(self, name="loss", group="training"):
+        return [(row["batches"], row["metrics"].get(name)) for row in self.trial["metrics"][group]]
+
+    def journal(self, kind=None):
+        """What the trial noted, as lists that start with their kind, or as the details of one kind."""
+        path = self.code / "journal.jsonl"
+        notes = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+        return notes if kind is None else [note[1] if len(note) == 2 else note[1:] for note in notes if note[0] == kind]
+
+    def saved_at(self, reason=None):
+        return [c["batches"] for c in self.checkpoints if reason in (None, c["reason"])]
+
+    def assert_equals(self, other):
+        assert saved_state(self.final) == saved_state(other.final)
+        assert json.dumps(self.trial["metrics"]) == json.dumps(other.trial["metrics"])
+
+
+class Lab:
+    def __init__(self, folder):
+        self.folder = folder
+        self.code = copy_trials(folder / "code")
+        self.store = Store(Home.open())
+        self._executor = WarmExecutor()
+
+    def write(self, name, text):
+        (self.code / name).write_text(text)
+
+    def submit(self, *args, **keys):
+        path = self.folder / "experiment.yaml"
+        path.write_text(json.dumps(make_config(*args, **keys)))
+        return submission.create(self.store, submission.read_submission(path, self.code, ())).id
+
+    def finish(self, experiment_id, expect="COMPLETED"):
+        Scheduler(self.store, self._executor).run_until_idle()
+        result = Result(self, experiment_id)
+        assert result.state == expect, f"{result.trial['message']}\n{result.log}"
+        return result
+
+    def run(self, *args, expect="COMPLETED", **keys):
+        return self.finish(self.submit(*args, **keys), expect)
+
+    def resume(self, result, *overrides, expect="COMPLETED"):
+        control.continue_(self.store, result.id, overrides)
+        return self.finish(result.id, expect)
+
+    def check_exact(self, *args, pause_at, data=None, **keys):
+        """Run straight through, and again with pauses, and compare everything. Returns both."""
+        straight = self.run(*args, data=data, **keys)
+        paused = self.run(*args, data=(data or {}) | {"pause_at": list(pause_at)}, **keys)
+        assert paused.trial["attempts"] == len(pause_at) + 1
+        assert "not exact" not in paused.log
+        paused.assert_equals(straight)
+        return straight, paused
+
+    def close(self):
+        self._executor.close()
+        self.store.close()

@@ -1,0 +1,51 @@
+"""Workers forked from a process that has imported torch, which saves four seconds an attempt."""
+
+import multiprocessing
+import os
+import sys
+
+from harness.scheduler.executors.local import Exit
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard"])
+
+
+def _work(folder, environment):
+    from harness.runtime.worker import work
+
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    with folder.log.open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    work(folder)
+
+
+class WarmExecutor:
+    def __init__(self):
+        self._workers = {}
+
+    def start(self, folder, python, environment):
+        self._workers[folder] = _context.Process(target=_work, args=(folder, environment))
+        self._workers[folder].start()
+
+    def is_alive(self, folder):
+        return folder in self._workers and self._workers[folder].is_alive()
+
+    def kill(self, folder):
+        self._workers[folder].kill()
+
+    def clean_up(self, folder):
+        if folder not in self._workers:
+            return Exit(None, was_witnessed=False)
+        worker = self._workers.pop(folder)
+        worker.join()
+        return Exit(worker.exitcode, was_witnessed=True)
+
+    def close(self):
+        for folder in list(self._workers):
+            self.kill(folder)
+            self.clean_up(folder)

@@ -1,0 +1,51 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PREDICT = """
+import sys, harness, torch
+trial = harness.load_trial(sys.argv[1])
+batches = list(trial.build_validation_data_loader())
+print(float(torch.cat([trial.model(images).argmax(1) == labels for images, labels in batches]).float().mean()))
+"""
+
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
+
+
+def output_of(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("environment")
+    output_of(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_digits_example_trains_outside_the_checkout(source, environment, tmp_path):
+    if source == "wheel":
+        output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
+        url = next(tmp_path.glob("*.whl")).as_uri()
+    else:
+        url = f"git+{ROOT.as_uri()}"
+    output_of(environment / "pip", "uninstall", "--yes", "trial-harness")
+    output_of(environment / "pip", "install", "-c", ROOT / "constraints.txt", f"trial-harness[examples] @ {url}")
+    assert list(environment.parent.glob("lib/*/site-packages/trial_api/py.typed"))
+
+    shutil.copytree(ROOT / "examples/digits", tmp_path / "digits")
+    outside = {"cwd": tmp_path, "env": os.environ | {"HARNESS_HOME": str(tmp_path / "home")}}
+    output_of(environment / "harness", "run", "digits/const.yaml", **outside)
+    trial = json.loads(output_of(environment / "harness", "trial", "describe", "1", "--json", **outside))
+    assert trial["metrics"]["validation"][-1]["metrics"]["accuracy"] >= 0.97
+    accuracy = output_of(environment / "python", "-c", PREDICT, trial["best_checkpoint"]["path"], **outside)
+    assert float(accuracy) == pytest.approx(trial["best_validation"]["value"])
