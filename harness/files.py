@@ -1,5 +1,6 @@
 """File operations that hold across a crash or a power cut."""
 
+import errno
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -41,6 +42,8 @@ def sync_tree(folder: Path) -> None:
 
 
 def make_folder_durably(folder: Path) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file", str(folder))
     if not folder.is_dir():
         make_folder_durably(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -34,7 +34,7 @@ class Precision:
         self._dtype = _DTYPES[name]
         self._has_scaled = False
         self._stepping = False
-        self._stepped = False
+        self._stepped: set[int] = set()  # the optimizers, in this batch
         if self._dtype is torch.float16:
             self._start_scaling()
 
@@ -87,12 +87,18 @@ class Precision:
             return  # the scaler refuses an optimizer that has nothing to do
         if not self._has_scaled:
             raise TrialError("In fp16 the loss has to be scaled. Call context.backward(loss), not loss.backward().")
+        if id(optimizer) in self._stepped:
+            raise TrialError(
+                "Automatic fp16 scaling allows each optimizer one step in a batch. "
+                "Use bf16, or drive a scaler yourself with wrap_scaler."
+            )
         if clip is not None:
             self.scaler.unscale_(optimizer)
             clip()
         self._stepping = True
         self.scaler.step(optimizer)
-        self._stepping, self._stepped = False, True
+        self._stepping = False
+        self._stepped.add(id(optimizer))
 
     def refuse_direct_step(self, *_: Any) -> None:
         """An optimizer's pre-step hook: stepping past the scaler would apply scaled gradients."""
@@ -105,4 +111,4 @@ class Precision:
     def finish_batch(self) -> None:
         if self._stepped and self.scaler is not None:
             self.scaler.update()
-            self._stepped = False
+            self._stepped.clear()

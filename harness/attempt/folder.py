@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-LOG_PREFIX = "harness: "  # sets our lines in a log apart from the trial's own
+from harness.attempt.log_lines import LOG_PREFIX
 
 
 @dataclass(frozen=True)

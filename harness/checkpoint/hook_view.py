@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from harness.checkpoint.parts.optimizers import parameter_keys, rekeyed
+from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 
 EXTRAS = "extras"  # the part that holds the keys which hooks have added
 
@@ -23,18 +23,17 @@ def edit_through_hook_view(state: Mapping[str, Any], hooks: Callable[[dict[str, 
         view[key] = list(_take(hidden, kind).values())
     view["callbacks"] = _take(hidden, "callbacks")
     view |= {key: hidden.pop(name) for name, key in _SINGLES.items() if name in hidden}
-    names = [parameter_keys(optimizer) for optimizer in view["optimizers_state_dict"]]
-    view["optimizers_state_dict"] = [
-        rekeyed(optimizer, range(len(keys)))
-        for optimizer, keys in zip(view["optimizers_state_dict"], names, strict=True)
-    ]
+    optimizers = view["optimizers_state_dict"]
+    names = {index: parameter_keys(each) for index, each in enumerate(optimizers) if has_torchs_shape(each)}
+    for index, keys in names.items():
+        optimizers[index] = rekeyed(optimizers[index], range(len(keys)))
 
     hooks(view)
 
     edited = {f"{kind}/{i}": value for kind, key in _LISTS.items() for i, value in enumerate(view.pop(key, ()))}
-    for index, keys in enumerate(names):
-        optimizer = edited.get(f"optimizers/{index}")
-        if optimizer is not None and len(parameter_keys(optimizer)) == len(keys):
+    for index, keys in names.items():
+        optimizer: Any = edited.get(f"optimizers/{index}")
+        if has_torchs_shape(optimizer) and len(parameter_keys(optimizer)) == len(keys):
             edited[f"optimizers/{index}"] = rekeyed(optimizer, keys)
     edited |= {f"callbacks/{name}": value for name, value in view.pop("callbacks", {}).items()}
     edited |= {name: view.pop(key) for name, key in _SINGLES.items() if key in view}

@@ -4,8 +4,9 @@ import dataclasses
 
 import click
 
+from harness.attempt.log_lines import metrics_text, shown
 from harness.cli.connection import Connection
-from harness.cli.output import metrics_text, print_json, print_table, shown
+from harness.cli.output import print_json, print_table
 from harness.errors import InputError
 from harness.scheduler.logs import LogReader
 from harness.scheduler.store.records import TrialRecord
@@ -15,6 +16,13 @@ from harness.scheduler.views import View
 def best_text(trial: View) -> str | None:
     best = trial["best_validation"]
     return f"{best['metric']}={shown(best['value'])} at batch {best['batches']}" if best else None
+
+
+def result_lines(trial: View) -> list[str]:
+    lines = [f"Best validation: {best_text(trial)}"] if trial["best_validation"] else []
+    if checkpoint := trial["best_checkpoint"] or trial["latest_checkpoint"]:
+        lines.append(f"Checkpoint at batch {checkpoint['batches']}: {checkpoint['path']}")
+    return lines
 
 
 def print_trial(trial: View) -> None:

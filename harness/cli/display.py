@@ -10,8 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
 
-from harness.cli.output import metrics_text
-from harness.scheduler.store.records import MetricsRecord
+from harness.attempt.log_lines import training_metrics_in
 
 
 @contextlib.contextmanager
@@ -29,12 +28,6 @@ class PlainDisplay:
         with _surviving_a_closed_output():
             click.echo(text)
 
-    def metrics(self, report: MetricsRecord, total: int | None) -> None:
-        total_text = str(total or "?")
-        self.line(
-            f"batch {report.batches:>{len(total_text)}}/{total_text}  {report.kind:<10}  {metrics_text(report.metrics)}"
-        )
-
     def progress(self, status: str, batches: int, total: int | None) -> None:
         """Plain output has the lines of metrics instead."""
 
@@ -50,7 +43,7 @@ class LiveDisplay(PlainDisplay):
             MofNCompleteColumn(),
             TimeRemainingColumn(),
             TextColumn("{task.fields[metrics]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
-            console=Console(),
+            console=Console(width=Console().width - 3),  # room for an echoed ^C, which would wrap the line
             auto_refresh=False,
             transient=True,
             expand=True,
@@ -63,13 +56,10 @@ class LiveDisplay(PlainDisplay):
 
     def line(self, text: str) -> None:
         with _surviving_a_closed_output():
-            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-    def metrics(self, report: MetricsRecord, total: int | None) -> None:
-        if report.kind == "training":
-            self._bar.update(self._task, metrics=metrics_text(report.metrics))
-        else:
-            super().metrics(report, total)
+            if (metrics := training_metrics_in(text)) is not None:
+                self._bar.update(self._task, metrics=metrics)
+            else:
+                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
     def progress(self, status: str, batches: int, total: int | None) -> None:
         with _surviving_a_closed_output():

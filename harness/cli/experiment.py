@@ -5,7 +5,7 @@ import click
 
 from harness.cli import options
 from harness.cli.connection import Connection
-from harness.cli.describing import print_logs, print_trial
+from harness.cli.describing import print_logs, print_trial, result_lines
 from harness.cli.output import local_time, print_json, print_table
 from harness.errors import InputError
 from harness.scheduler import control, submission, views
@@ -129,9 +129,9 @@ def wait(experiment_id: int, as_json: bool) -> int:
         print_json(views.experiment_summary(connection.store, record))
     else:
         click.echo(f"Experiment {experiment_id} is {record.state}")
-        for trial in connection.store.trials(experiment_id):
-            if trial.message:
-                click.echo(trial.message, err=True)
+        for trial in views.experiment_details(connection.store, record, with_metrics=False)["trials"]:
+            for line in [trial["message"]] if trial["message"] else result_lines(trial):
+                click.echo(line)
     return 0 if record.state is State.COMPLETED else 1
 
 
@@ -144,6 +144,8 @@ def continue_(experiment_id: int, overrides: tuple[str, ...]) -> None:
     control.continue_(connection.store, experiment_id, overrides)
     connection.scheduler.ensure_running()
     click.echo(f"Continued experiment {experiment_id}")
+    if any(override.strip().startswith("hyperparameters") for override in overrides):
+        click.echo("Optimizers and schedulers keep their saved settings, the learning rate included.", err=True)
 
 
 @experiment.command()

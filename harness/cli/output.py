@@ -2,11 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
 import click
+
+from harness.attempt.log_lines import shown
 
 
 def _strict(value: Any) -> Any:
@@ -20,20 +22,6 @@ def _strict(value: Any) -> Any:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(_strict(value), indent=2))
-
-
-def shown(value: Any) -> str:
-    if value is None:
-        return "-"
-    if isinstance(value, float):
-        return f"{value:.6g}"
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
-def metrics_text(metrics: Mapping[str, Any]) -> str:
-    pairs = {name: value for name, value in metrics.items() if name not in ("batches", "epochs")}
-    return "  ".join(f"{name}={shown(value)[:60]}" for name, value in pairs.items())
 
 
 def local_time(timestamp: str | None) -> str | None:

@@ -9,7 +9,7 @@ import click
 
 from harness.cli import options
 from harness.cli.connection import Connection
-from harness.cli.describing import best_text
+from harness.cli.describing import result_lines
 from harness.cli.display import PlainDisplay, open_display
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, 
 class _Signals:
     def __init__(self) -> None:
         self.first: int | None = None
-        self.gave_up = False
+        self.was_repeated = self.gave_up = False
         self._first_at = 0.0
         hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup
         for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
@@ -32,8 +32,9 @@ class _Signals:
     def _note(self, number: int, _: object) -> None:
         if self.first is None:
             self.first, self._first_at = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._first_at > _PATIENCE_SECONDS:
-            self.gave_up = True
+        elif number == signal.SIGINT:
+            self.was_repeated = True
+            self.gave_up = time.monotonic() - self._first_at > _PATIENCE_SECONDS
 
 
 @click.command()
@@ -77,7 +78,6 @@ class _Follower:
         (self._trial,) = self._store.trials(experiment_id)
         self._logs = LogReader(self._store, [self._trial])
         self._logs.skip_to_end()
-        self._last_report = self._store.last_metrics_id()
         self._said_queued = False
 
     def follow(self, signals: _Signals) -> ExperimentRecord:
@@ -89,6 +89,9 @@ class _Follower:
                 self._display.line("Pausing at the next optimizer step...")
                 with contextlib.suppress(InputError):  # it has just ended
                     control.pause(self._store, experiment.id)
+            if signals.was_repeated and experiment.state in BUSY:
+                signals.was_repeated = False
+                self._display.line(f"Still pausing. To end it unsaved: harness experiment kill {experiment.id}")
             if signals.gave_up:
                 break
         return experiment
@@ -97,10 +100,6 @@ class _Follower:
         store, trial = self._store, self._store.trial(self._trial.id)
         for line in self._logs.new_lines():
             self._display.line(line.text)
-        for report in store.metrics_after(self._last_report):
-            self._last_report = report.id
-            if report.trial_id == trial.id:
-                self._display.metrics(report, trial.total_batches)
         state = views.shown_state(store, experiment, [trial])
         taken = {attempt.slot for attempt in store.running_attempts()}
         if state == "QUEUED" and taken.issuperset(experiment.launch.slots) and not self._said_queued:
@@ -117,14 +116,13 @@ def _conclude(connection: Connection, experiment: ExperimentRecord, signals: _Si
     (trial,) = views.experiment_details(connection.store, experiment, with_metrics=False)["trials"]
     latest = trial["latest_checkpoint"]
     if experiment.state is State.ERROR:
-        saved = f"\nBatch {latest['batches']} is saved, and the same command tries again from there." if latest else ""
+        may_help = latest and connection.store.attempts(trial["id"])[-1].outcome == "failed"
+        saved = (
+            f"\nBatch {latest['batches']} is saved, and the same command tries again from there." if may_help else ""
+        )
         raise HarnessError(f"Experiment {number} failed. {trial['message']}{saved}")
     if experiment.state is State.COMPLETED:
-        say(f"Experiment {number} completed after {trial['batches']} batches.")
-        if trial["best_validation"]:
-            say(f"Best validation: {best_text(trial)}")
-        if checkpoint := trial["best_checkpoint"] or latest:
-            say(f"Checkpoint at batch {checkpoint['batches']}: {checkpoint['path']}")
+        say("\n".join([f"Experiment {number} completed after {trial['batches']} batches.", *result_lines(trial)]))
         return 0
     if experiment.state is State.PAUSED:
         batch = latest["batches"] if latest else 0

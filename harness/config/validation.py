@@ -115,8 +115,11 @@ def _unknown_key(model: type[BaseModel], path: KeyPath, meant: KeyPath | None) -
         return f"unknown key here. It belongs at `{dotted(meant)}`; check the indentation."
     if meant:
         return f"unknown key. Did you mean `{meant[-1]}`?"
-    keys = sorted(_keys_at(model, path[:-1]), key=lambda key: key != nearest(str(path[-1]), [key], 0.4))
-    return f"unknown key. Remove it, or use one of: {', '.join(keys)}."
+    if path[:-1] == ("environment", "environment_variables"):
+        return f"unknown key. Variables are a list, so write `- {shortened(str(path[-1]))}=value`."
+    keys = _keys_at(model, path[:-1])
+    own = " A setting of your own goes under `hyperparameters` or `data`." if model is ExperimentConfig else ""
+    return f"unknown key. The nearest valid one is `{nearest(str(path[-1]), keys, cutoff=0)}`.{own}"
 
 
 def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:

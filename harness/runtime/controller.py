@@ -23,6 +23,7 @@ from harness.runtime.unwrapped import UnwrappedStateWarner
 from harness.runtime.validation import searcher_metric, validate
 from trial_api import InvalidHP, LRScheduler
 from trial_api._reducers import merge_metrics
+from trial_api._stateful import has_state_dict
 
 _log = logging.getLogger("harness")
 _POLL_SECONDS = 0.05
@@ -39,13 +40,15 @@ class PyTorchTrialController:
         self._run.wrapping_is_over = True
         self._sequencer = WorkloadSequencer(attempt.spec.config, live.run, attempt.requests)
         self._metrics = TrainingMetrics()
-        self._reporter = Reporter(live.run, attempt.events)
+        self._reporter = Reporter(live.run, attempt.events, self._sequencer.total_batches)
         runtime_parts = {
             "sequencer": ObjectState(self._sequencer),
             "reporter": ObjectState(self._reporter),
             "metrics": ObjectState(self._metrics, per_rank=True),
             "data": ObjectState(self._loaders.stream, per_rank=True),
         }
+        if has_state_dict(self._loaders.indexed_dataset) and not self._loaders.fetches_in_workers:
+            runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
         self._state = training_state(live, runtime_parts)
         self._saver = Saver(live, self._state, attempt.spec, attempt.events)
         self._unwrapped = UnwrappedStateWarner(live, self._loaders)
@@ -155,7 +158,8 @@ class PyTorchTrialController:
         run.batch_idx = batch_idx
         epoch_idx = run.epoch_of(batch_idx)
         if run.starts_epoch(batch_idx):
-            live.callbacks.epoch_start(epoch_idx)
+            with self._unwrapped.watching_dataset():
+                live.callbacks.epoch_start(epoch_idx)
         batch = self._loaders.stream.next_batch()
         if run.moves_batches:
             batch = live.context.to_device(batch)

@@ -31,8 +31,16 @@ def ending_for(error: BaseException, has_started: bool) -> Ended:
     if isinstance(error, HarnessError | TrialError):
         message = str(error)
     else:
-        message = f"{type(error).__name__}: {error}".removesuffix(": ")
+        message = f"{type(error).__name__}: {error}".removesuffix(": ") + _hint(error)
     return Ended("broken" if repeats else "failed", message)
+
+
+def _hint(error: BaseException) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == "determined":
+        return ". Import the same names from trial_api."
+    if isinstance(error, FileNotFoundError) and str(error.filename).startswith(".."):
+        return ". A trial runs in a copy of its folder, so a path that leads out of it must be absolute."
+    return ""
 
 
 def users_traceback(error: BaseException) -> str:

@@ -87,18 +87,19 @@ def _unpack_code(checkpoint: NativeCheckpoint, folder: Path) -> Path:
     with zipfile.ZipFile(checkpoint.path / CODE_FILE) as archive:
         archive.extractall(folder)
     folder.mkdir(exist_ok=True)
-    _link_the_rest(Path(checkpoint.manifest.trial.code_folder), folder)
+    for original in (Path(checkpoint.manifest.trial.code_folder), Path.cwd()):
+        _link_the_rest(original, folder)
     return folder
 
 
 def _link_the_rest(original: Path, folder: Path) -> None:
-    """Files too large for the archive stay reachable for as long as the experiment exists."""
+    """Files too large for the archive are looked for where the trial ran, and then where the caller is."""
     with contextlib.suppress(OSError):
         for entry in original.iterdir():
             here = folder / entry.name
             if here.is_dir():
                 _link_the_rest(entry, here)
-            elif not here.exists() and entry.name != "__pycache__":
+            elif entry.exists() and not here.exists() and entry.suffix != ".py" and entry.name != "__pycache__":
                 here.symlink_to(entry)
 
 
@@ -106,9 +107,9 @@ def _link_the_rest(original: Path, folder: Path) -> None:
 def _importing_from(folder: Path) -> Iterator[None]:
     """Two checkpoints, or the caller, may each have a `model_def`. None of them gets another's."""
     provided = {path.stem for path in folder.glob("*.py")}
-    provided |= {path.parent.name for path in folder.glob("*/__init__.py")}
+    packages = [entry for entry in folder.iterdir() if not entry.is_symlink() and any(entry.glob("*.py"))]
     # A folder without __init__.py never shadows an installed package, so that package stays loaded.
-    provided |= {path.parent.name for path in folder.glob("*/*.py") if _is_no_installed_package(path.parent.name)}
+    provided |= {p.name for p in packages if (p / "__init__.py").exists() or _is_no_installed_package(p.name)}
     provided -= {"harness", "trial_api", "__main__"}
 
     def take_out() -> dict[str, ModuleType]:

@@ -1,11 +1,13 @@
 """Sends metrics to the scheduler and to TensorBoard."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from harness.attempt.events import EventWriter, MetricsReported
+from harness.attempt.log_lines import metrics_line
 from harness.runtime.metrics import reportable
 from trial_api._run import Run
 
@@ -17,9 +19,10 @@ def supersede_tensorboard(run: Run, from_batch: int) -> None:
 
 
 class Reporter:
-    def __init__(self, run: Run, events: EventWriter) -> None:
+    def __init__(self, run: Run, events: EventWriter, total_batches: int) -> None:
         self._run = run
         self._events = events
+        self._total_batches = total_batches
         self.reports = 0
 
     def report(self, group: Literal["training", "validation"], batches: int, metrics: Mapping[str, Any]) -> None:
@@ -28,6 +31,7 @@ class Reporter:
         added = {name: value for name, value in position.items() if name not in values}
         self._events.emit(MetricsReported(self.reports, group, batches, values | added))
         self.reports += 1
+        print(metrics_line(group, batches, self._total_batches, values), file=sys.stderr)
         if self._run.logs_to_tensorboard:
             for name, value in values.items():
                 if isinstance(value, int | float):

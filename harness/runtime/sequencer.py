@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig, Length
+from harness.config.section import LARGEST_COUNT
 from trial_api import TrialError
 from trial_api._run import Run
 
@@ -161,7 +162,7 @@ class WorkloadSequencer:
 
     def _in_batches(self, length: Length, key: str) -> int:
         batches = length.in_batches(self._run.hparams.get("global_batch_size"), self._run.epoch_length)
-        if batches is None:
-            fault = "is empty" if self._run.epoch_length == 0 else "has no length"
+        if batches is None or batches > LARGEST_COUNT:
+            fault = {0: "is empty", None: "has no length"}.get(self._run.epoch_length, "is all but endless")
             raise TrialError(f"{key} is {length.epochs} epochs, but the training loader {fault}. Count batches.")
         return batches

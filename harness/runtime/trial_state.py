@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Mapping
 
+import torch
+
 from harness.checkpoint.encoding import References
 from harness.checkpoint.names import loose_parameters, named_parameters
 from harness.checkpoint.parts.base import Part
 from harness.checkpoint.parts.models import Gradients, LooseParameters, ModelModes, ModelWeights
-from harness.checkpoint.parts.objects import AttributeState, ObjectState, ScalerState
-from harness.checkpoint.parts.optimizers import OptimizerState
+from harness.checkpoint.parts.objects import AttributeState, ObjectState, ScalerState, SchedulerState
+from harness.checkpoint.parts.optimizers import OptimizerState, inner_optimizers
 from harness.checkpoint.state_map import StateMap
 from harness.runtime.live_trial import LiveTrial
 from trial_api import PyTorchTrial, PyTorchTrialContext
@@ -31,6 +33,7 @@ def inference_parts(run: Run) -> dict[str, Part]:
     parts |= {f"model_modes/{index}": ModelModes(model) for index, model in enumerate(run.models)}
     parts["loose_parameters"] = LooseParameters(functools.partial(loose_parameters, run.models, run.optimizers))
     parts |= {f"objects/{name}": ObjectState(thing, per_rank=True) for name, thing in run.objects.items()}
+    parts |= {f"object_modes/{n}": ModelModes(t) for n, t in run.objects.items() if isinstance(t, torch.nn.Module)}
     return parts
 
 
@@ -41,7 +44,11 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
     # The generators come first, so that they are captured before any `state_dict` can draw from them.
     parts = {"rng": ObjectState(live.rng, per_rank=True)} | inference_parts(run)
     parts |= {f"optimizers/{i}": OptimizerState(optimizer, parameters) for i, optimizer in enumerate(run.optimizers)}
-    parts |= {f"lr_schedulers/{i}": ObjectState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
+    for index, optimizer in enumerate(run.optimizers):
+        for name, inner in inner_optimizers(optimizer).items():
+            if inner not in run.optimizers and inner.state is not getattr(optimizer, "state", None):
+                parts[f"inner_optimizers/{index}/{name}"] = OptimizerState(inner, parameters)
+    parts |= {f"lr_schedulers/{i}": SchedulerState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
     if run.precision.scaler is not None:
         parts["scaler"] = ScalerState(run.precision.scaler)
     parts["gradients"] = Gradients(parameters)

@@ -1,21 +1,27 @@
 """Warns of state that a trial holds and a checkpoint would not."""
 
+import contextlib
+import inspect
 import itertools
 import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from harness.checkpoint.names import named_parameters
 from harness.runtime.callbacks import overrides
+from harness.runtime.data.fingerprint import fingerprint
 from harness.runtime.data.loaders import Loaders
 from harness.runtime.live_trial import LiveTrial
 from trial_api import LRScheduler, PyTorchCallback
-from trial_api._stateful import has_state_dict, is_stateful
+from trial_api._stateful import GENERATORS, has_state_dict, is_stateful
 
 _log = logging.getLogger("harness")
-_ITEMS_SEARCHED = 64
+_ITEMS_SEARCHED = 16
+_OBJECTS_SEARCHED = 2000
 
 
 class UnwrappedStateWarner:
@@ -23,48 +29,106 @@ class UnwrappedStateWarner:
         self._live = live
         self._loaders = loaders
         self._warned: set[str] = set()
+        self._first_seen: dict[str, str] = {}
+        self._built_with = set(named_parameters(live.run.models, []))
 
     def check(self) -> None:
         saved = self._saved_ids()
-        for label, thing, fix in self._candidates():
-            if label not in self._warned and _is_unsaved(thing, saved):
-                self._warned.add(label)
-                _log.warning("%s (%s) is not saved, so a resume would reset it. %s", label, type(thing).__name__, fix)
+        self._check_trial(saved)
+        self._check_data(saved)
+        for name in set(named_parameters(self._live.run.models, [])) ^ self._built_with:
+            self._say(
+                "built", f"The model's parameters are not those that __init__ built ({name}). A resume will fail."
+            )
 
-    def _candidates(self) -> Iterator[tuple[str, Any, str]]:
-        for label, thing in _attributes(self._live.trial):
-            name = label.partition(".")[2].partition("[")[0]
-            yield label, thing, f'Wrap it in __init__: context.wrap_state("{name}", ...).'
-        for callback in self._live.callbacks.by_name.values():
+    def _check_trial(self, saved: set[int]) -> None:
+        live = self._live
+        for label, thing in _reachable(live.trial, depth=2, stop_at=saved):
+            name = label.split(".")[1].partition("[")[0]
+            if _is_unsaved(thing, saved):
+                self._warn(label, thing, f'Wrap it in __init__: context.wrap_state("{name}", ...).')
+            elif isinstance(thing, torch.Tensor) and label.count(".") == 1 and self._has_changed(label, thing):
+                self._warn(label, thing, "It changes during training, so make it a buffer of a wrapped model.")
+        for callback in live.callbacks.by_name.values():
             if not overrides(callback, PyTorchCallback, "state_dict"):
-                for label, thing in _attributes(callback):
-                    yield label, thing, "Save it in the callback's state_dict."
-        dataset = self._loaders.training_dataset
-        if not any(dataset is thing for thing in self._loaders.stream.owned()) and not has_state_dict(dataset):
-            for label, thing in _attributes(dataset):
-                if not has_state_dict(thing):
-                    yield label, thing, "Draw from the global generators, which are seeded for each batch."
+                for label, thing in _reachable(callback, depth=2, stop_at=saved):
+                    if _is_unsaved(thing, saved):
+                        self._warn(label, thing, "Save it in the callback's state_dict.")
+
+    def _check_data(self, saved: set[int]) -> None:
+        loaders = self._loaders
+        if has_state_dict(loaders.indexed_dataset) and loaders.fetches_in_workers:
+            self._warn("The training dataset", loaders.indexed_dataset, "Its state lies in workers; use num_workers=0.")
+        for owner in (loaders.indexed_dataset, loaders.collate_fn):
+            for label, thing in () if has_state_dict(owner) else _reachable(owner, depth=5, stop_at=saved):
+                if isinstance(thing, GENERATORS):
+                    self._warn(label, thing, "Draw from the global generators, which are seeded for each batch.")
+
+    @contextlib.contextmanager
+    def watching_dataset(self) -> Iterator[None]:
+        """Around `on_training_epoch_start`, which a resume in mid-epoch does not repeat."""
+        dataset = self._loaders.indexed_dataset
+        watches = self._live.callbacks.any_overrides("on_training_epoch_start") and not has_state_dict(dataset)
+        before = _settings(dataset) if watches else {}
+        yield
+        for label, value in _settings(dataset).items() if watches else ():
+            if before.get(label) != value and id(dataset) not in self._saved_ids():
+                self._warn(label, value, "An epoch hook sets it, so set it in on_training_start as well.")
+
+    def _has_changed(self, label: str, tensor: torch.Tensor) -> bool:
+        now = fingerprint(tensor)
+        return self._first_seen.setdefault(label, now) != now
+
+    def _warn(self, label: str, thing: Any, fix: str) -> None:
+        self._say(label, f"{label} ({type(thing).__name__}) is not saved, so a resume would reset it. {fix}")
+
+    def _say(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            _log.warning("%s", message)
 
     def _saved_ids(self) -> set[int]:
-        run = self._live.run
+        live, run = self._live, self._live.run
         saved: list[Any] = [*run.models, *run.optimizers, *run.objects.values(), run.precision.scaler]
-        saved += [*self._live.callbacks.by_name.values(), *(w.reducer for w in run.reducers)]
+        saved += [*live.callbacks.by_name.values(), *(wrapped.reducer for wrapped in run.reducers)]
         saved += [*self._loaders.stream.owned(), torch.default_generator]
-        saved += [p for optimizer in run.optimizers for group in optimizer.param_groups for p in group["params"]]
         saved += [wrapper._scheduler for wrapper in run.lr_schedulers]
+        if not self._loaders.fetches_in_workers and has_state_dict(self._loaders.indexed_dataset):
+            saved.append(self._loaders.indexed_dataset)
         # What a saved object holds is taken to be in its state, as a SequentialLR's schedulers are.
-        saved += [inner for thing in saved if is_stateful(thing) for _, inner in _attributes(thing)]
-        saved += [t for thing in saved if isinstance(thing, torch.nn.Module) for t in _tensors_of(thing)]
-        return {id(thing) for thing in saved}
+        saved += [inner for thing in saved if is_stateful(thing) for _, inner in _children(thing)]
+        saved += [tensor for thing in saved if isinstance(thing, torch.nn.Module) for tensor in _tensors_of(thing)]
+        for group in (group for optimizer in run.optimizers for group in optimizer.param_groups):
+            saved += [*group["params"], *group.values()]
+        return {id(thing) for thing in (*saved, live.trial, live.context)}
 
 
-def _attributes(owner: object) -> Iterator[tuple[str, Any]]:
+def _children(owner: object) -> Iterator[tuple[str, Any]]:
+    if inspect.ismodule(owner) or inspect.isclass(owner) or inspect.isroutine(owner):
+        return
     for name, value in getattr(owner, "__dict__", {}).items():
-        label = f"{type(owner).__name__}.{name}"
-        yield label, value
+        yield name, value
         if type(value) in (list, tuple, dict):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            yield from ((f"{label}[{key!r}]", item) for key, item in itertools.islice(items, _ITEMS_SEARCHED))
+            yield from ((f"{name}[{key!r}]", item) for key, item in itertools.islice(items, _ITEMS_SEARCHED))
+
+
+def _reachable(root: object, depth: int, stop_at: Container[int]) -> Iterator[tuple[str, Any]]:
+    """Attributes, and theirs in turn, nearest first. What has a state of its own is not looked into."""
+    pending = deque([(type(root).__name__, root, depth)])
+    for _ in range(_OBJECTS_SEARCHED):
+        if not pending:
+            return
+        path, owner, levels = pending.popleft()
+        for name, thing in _children(owner):
+            if id(thing) not in stop_at:
+                yield f"{path}.{name}", thing
+                if levels > 1 and hasattr(thing, "__dict__") and not is_stateful(thing):
+                    pending.append((f"{path}.{name}", thing, levels - 1))
+
+
+def _settings(dataset: object) -> dict[str, Any]:
+    return {label: thing for label, thing in _reachable(dataset, 3, ()) if isinstance(thing, int | float | str)}
 
 
 def _tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
@@ -73,9 +137,7 @@ def _tensors_of(module: torch.nn.Module) -> list[torch.Tensor]:
 
 def _is_unsaved(thing: Any, saved: set[int]) -> bool:
     if isinstance(thing, LRScheduler):
-        thing = thing._scheduler
-    if id(thing) in saved:
-        return False
+        return id(thing._scheduler) not in saved
     if isinstance(thing, torch.nn.Module):
         # A loss's class weights and the like are constants.
         is_loss = isinstance(thing, torch.nn.modules.loss._Loss) and not list(thing.parameters())

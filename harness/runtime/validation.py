@@ -20,7 +20,7 @@ def validate(live: LiveTrial, loader: Iterable[Any], batches_trained: int) -> di
     seed = derive_seed(live.run.seed, "validation", batches_trained)
     with live.rng.preserved(seed), torch.no_grad():
         live.context.reset_reducers()
-        with _eval_mode(live.run.models):
+        with _eval_mode(live.run.models, live.run.objects.values()):
             live.callbacks.call("on_validation_start")
             if overrides(live.trial, PyTorchTrial, "evaluate_batch"):
                 metrics = _evaluate_batches(live, loader)
@@ -66,8 +66,9 @@ def _evaluate_batches(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _eval_mode(models: Sequence[torch.nn.Module]) -> Iterator[None]:
-    modes = [(layer, layer.training) for model in models for layer in model.modules()]
+def _eval_mode(models: Sequence[torch.nn.Module], objects: Iterable[Any]) -> Iterator[None]:
+    modules = [thing for thing in (*models, *objects) if isinstance(thing, torch.nn.Module)]
+    modes = [(layer, layer.training) for module in modules for layer in module.modules()]
     training = [model for model in models if model.training]
     for model in models:
         model.eval()

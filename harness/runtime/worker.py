@@ -9,11 +9,13 @@ from pathlib import Path
 import torch
 
 from harness.attempt.events import Ended
-from harness.attempt.folder import LOG_PREFIX, AttemptFolder
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.log_lines import LOG_PREFIX
 from harness.checkpoint.storage import Storage
 from harness.locks import sign
 from harness.runtime.attempt import Attempt
 from harness.runtime.controller import PyTorchTrialController
+from harness.runtime.data.loader_workers import end_leftover_workers
 from harness.runtime.failures import ending_for, users_traceback
 from harness.runtime.live_trial import build_trial, import_trial_class, new_run
 from harness.runtime.reporter import supersede_tensorboard
@@ -35,6 +37,7 @@ def work(folder: AttemptFolder) -> Ended:
     sys.stdout.flush()
     sys.stderr.flush()
     attempt.events.emit(ended)
+    end_leftover_workers()
     return ended
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import zipfile
 from collections import deque
 from collections.abc import Collection
@@ -22,6 +23,7 @@ _MOST_BYTES_COPIED = 64 << 20
 _MOST_FILES_COPIED = 2000
 _MOST_SOURCES = 20_000
 _BULK_ENTRIES = 1000  # a folder with this many entries and no Python among them is data
+_MOST_FOLDERS_SEARCHED = 500
 _MOST_BYTES_ARCHIVED = 8 << 20  # the archive goes into every checkpoint
 
 
@@ -72,7 +74,7 @@ class CodeFolder:
             folder, lineage = folders.popleft()
             folders.extend((inner, (*lineage, inner.resolve())) for inner in self._visit(folder, lineage))
         self.digests = {name: xxhash.xxh3_64_hexdigest(content) for name, content in self._copied.items()}
-        self.digests |= dict.fromkeys(self._linked, "link")
+        self.digests |= {name: _link_digest(root / name) for name in self._linked}
 
     def write(self, snapshot: SnapshotFolder) -> None:
         for name in ("", *self._folders):
@@ -145,6 +147,14 @@ class CodeFolder:
             )
 
 
+def _link_digest(path: Path) -> str:
+    try:
+        status = path.stat()
+    except OSError:
+        return "link"
+    return f"link {status.st_size} {status.st_mtime_ns}" if stat.S_ISREG(status.st_mode) else "link"
+
+
 def _is_data(folder: Path) -> bool:
     """Whether to link a folder whole: it is hidden, unreadable, an environment, or bulk without Python."""
     if folder.name.startswith(".") or not os.access(folder, os.R_OK | os.X_OK):
@@ -152,7 +162,9 @@ def _is_data(folder: Path) -> bool:
     if any(os.path.lexists(folder / mark) for mark in _ENVIRONMENT_MARKS):
         return True
     seen, pending = 0, deque([str(folder)])
-    while pending and seen < _BULK_ENTRIES:
+    for _ in range(_MOST_FOLDERS_SEARCHED):
+        if not pending or seen > 100 * _BULK_ENTRIES:
+            break
         try:
             entries = list(os.scandir(pending.popleft()))
         except OSError:
@@ -160,5 +172,6 @@ def _is_data(folder: Path) -> bool:
         if any(entry.name.endswith(".py") or entry.name == MARKER for entry in entries):
             return False
         seen += len(entries)
-        pending.extend(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
+        if len(entries) < _BULK_ENTRIES:  # a folder of data may lie beside one of code, but rarely above it
+            pending.extend(entry.path for entry in entries if entry.is_dir(follow_symlinks=False))
     return seen >= _BULK_ENTRIES

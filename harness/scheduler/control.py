@@ -22,7 +22,8 @@ _RESUMABLE = (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
 
 
 def _refusal(experiment: ExperimentRecord, verb: str, fix: str = "") -> InputError:
-    return InputError(f"Cannot {verb} experiment {experiment.id}: it is {experiment.state}. {fix}".strip())
+    state = "queued or running" if experiment.state is State.ACTIVE else experiment.state
+    return InputError(f"Cannot {verb} experiment {experiment.id}: it is {state}. {fix}".strip())
 
 
 def pause(store: Store, experiment_id: int) -> None:

@@ -24,6 +24,8 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
             store.update(trial, state=State.COMPLETED, message=message)
             apply_retention(store, store.trial(trial.id))
             return f"The trial raised InvalidHP: {message}" if outcome == "invalid" else None
+        # Whatever comes next starts from the newest checkpoint.
+        store.update(trial, batches=next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0))
         if outcome == "paused":
             return message
         if outcome == "failed" and trial.restarts < limit:
@@ -31,7 +33,11 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
             return f"Attempt {attempt.number} failed, using restart {trial.restarts + 1} of {limit}. {message}"
         store.update(trial, state=State.ERROR, message=message)
         why = "a restart would not help" if outcome == "broken" else f"max_restarts ({limit}) is used up"
-        return f"Attempt {attempt.number} failed, and {why}."
+        return f"Attempt {attempt.number} failed, and {why}. {_first_line(message)}"
+
+
+def _first_line(message: str | None) -> str:
+    return (message or "").partition("\n")[0]
 
 
 def _silent_outcome(exit_: Exit, was_killed: bool) -> tuple[Outcome, str]:

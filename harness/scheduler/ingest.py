@@ -55,6 +55,8 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
                 storage=attempt.storage,
                 size=event.size,
                 reason=event.reason,
+                # Its own copy: `continue` drops a closing validation from the history, but it stays true of this.
+                metrics=store.validation_at(trial_id, event.batches),
                 created_at=now(),
             )
         case Ended():

@@ -25,7 +25,10 @@ class Launch:
         gpus = _visible_gpus()
         count = _slot_count(default=len(gpus) or cores)
         slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
-        return cls(sys.executable, dict(os.environ), slots, cores)
+        environment = dict(os.environ)
+        if search_path := environment.get("PYTHONPATH"):  # a worker starts in another folder
+            environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in search_path.split(os.pathsep))
+        return cls(sys.executable, environment, slots, cores)
 
     def threads(self, variables: dict[str, str]) -> int:
         """A slot's share of the cores, unless OMP_NUM_THREADS says otherwise."""

@@ -1,7 +1,10 @@
 """The scheduler: moves the machine towards what the store asks for. It keeps nothing that a crash would lose."""
 
 import contextlib
+import sqlite3
 import time
+import traceback
+from collections.abc import Iterator
 
 from harness.attempt.folder import AttemptFolder
 from harness.locks import is_held
@@ -32,10 +35,26 @@ class Scheduler:
 
     def _tick(self) -> None:
         for attempt in self._store.running_attempts():
-            self._watch(attempt)
+            with self._failing_only(attempt.trial_id):
+                self._watch(attempt)
         self._delete_checkpoints()
         for experiment in self._store.busy_experiments():
             self._advance(experiment)
+
+    @contextlib.contextmanager
+    def _failing_only(self, trial_id: int) -> Iterator[None]:
+        """What cannot be handled for one trial would recur on every tick, and must not stop the others."""
+        try:
+            yield
+        except sqlite3.OperationalError:
+            raise  # the database itself is in trouble
+        except Exception as error:
+            traceback.print_exc()
+            message = f"The scheduler could not handle this trial: {error!r}. See {self._store.home.scheduler_log}."
+            for attempt in (attempt for attempt in self._store.attempts(trial_id) if attempt.is_running):
+                self._executor.kill(self._folder(attempt))
+                self._store.update(attempt, is_running=False, outcome="broken", message=message)
+            self._store.update(self._store.trial(trial_id), state=State.ERROR, message=message)
 
     def _folder(self, attempt: AttemptRecord) -> AttemptFolder:
         trial = self._store.trial(attempt.trial_id)
@@ -79,7 +98,8 @@ class Scheduler:
         if experiment.state is State.ACTIVE and unfinished:
             for trial_id in unfinished.keys() - {attempt.trial_id for attempt in running}:
                 for slot in self._free_slots(experiment)[:1]:
-                    start_attempt(store, self._executor, unfinished[trial_id], slot)
+                    with self._failing_only(trial_id):
+                        start_attempt(store, self._executor, unfinished[trial_id], slot)
         elif not running:
             self._settle(experiment)
         else:

@@ -1,5 +1,6 @@
 """Starts a trial's next attempt."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -73,10 +74,16 @@ def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRec
 def _environment(
     experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, slot: str | None
 ) -> dict[str, str]:
+    inherited = dict(experiment.launch.environment)
+    if "PYTHONPATH" in inherited:
+        folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
+        code = Path(experiment.code_path)
+        in_snapshot = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
+        inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_snapshot))
     return {
         # With Python's random hashing, a vocabulary built from a set would differ after every resume.
         "PYTHONHASHSEED": "0",
-        **experiment.launch.environment,
+        **inherited,
         "PYTHONUNBUFFERED": "1",
         "PWD": str(spec.code),
         "CUDA_VISIBLE_DEVICES": gpu_of(slot) or "",

@@ -73,8 +73,9 @@ def find_or_create(store: Store, submission: Submission, fresh: bool) -> tuple[E
         same = next((experiment for experiment in earlier if not _what_changed(experiment, submission)), None)
         if same is not None and not fresh and _can_go_on(store, same, submission):
             return same, False, _stale_files_notice(store, same, submission)
-        previous = same or next((e for e in earlier if _is_predecessor(e, submission)), None)
-        notices = _how_to_resume(store, previous, submission) if previous else []
+        predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
+        notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
+        notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
         return _create(store, submission, State.PAUSED), True, notices
 
 
@@ -121,9 +122,14 @@ def _claim(folder: Path, incoming: Path) -> None:
 
 
 def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
+    """As it was submitted, or as `continue` has left it."""
+    submitted = experiment.submitted_config
+    current = experiment.config.model_copy(
+        update={"name": submitted.name, "reproducibility": submitted.reproducibility}
+    )
     # Through JSON, where NaN equals itself.
-    old, new = (json.dumps(c.as_dict(), sort_keys=True) for c in (experiment.submitted_config, submission.config))
-    return old == new
+    *old, new = (json.dumps(config.as_dict(), sort_keys=True) for config in (submitted, current, submission.config))
+    return new in old
 
 
 def _what_changed(experiment: ExperimentRecord, submission: Submission) -> list[str]:
@@ -163,21 +169,23 @@ def _changed_files(store: Store, experiment: ExperimentRecord, submission: Submi
 
 def _stale_files_notice(store: Store, experiment: ExperimentRecord, submission: Submission) -> list[str]:
     if files := _changed_files(store, experiment, submission, sources=False):
-        return [f"Experiment {experiment.id} keeps its own copy of {files}, which changed. --fresh starts anew."]
+        return [f"Changed since experiment {experiment.id} began: {files}. To start anew with that, add --fresh."]
     return []
 
 
-def _how_to_resume(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
-    notices = []
-    if changed := _what_changed(previous, submission):
-        files = f" ({_changed_files(store, previous, submission, sources=True)})" if "source" in changed else ""
-        notices.append(
-            f"The {' and '.join(changed)}{files} changed since experiment {previous.id}, so this is a new one."
-        )
-    if previous.state is State.ACTIVE and not previous.in_foreground:
-        notices.append(f"Experiment {previous.id} is still running. To stop it: harness experiment pause {previous.id}")
-    elif previous.state in (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED):
-        notices.append(f"To resume the old one: harness experiment activate {previous.id}")
-    elif previous.state is not State.COMPLETED and _has_checkpoints(store, previous):
-        notices.append(f"To resume the old one: harness experiment continue {previous.id}")
-    return notices
+def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
+    changed = _what_changed(previous, submission)
+    files = f" ({_changed_files(store, previous, submission, sources=True)})" if "source" in changed else ""
+    notice = f"The {' and '.join(changed)}{files} changed since experiment {previous.id}, so this is a new one."
+    return [notice] if changed else []
+
+
+def _how_to_resume(store: Store, old: ExperimentRecord) -> str | None:
+    if old.state is State.ACTIVE and not old.in_foreground:
+        return f"Experiment {old.id} is still running. To stop it: harness experiment pause {old.id}"
+    saved = [checkpoint.batches for trial in store.trials(old.id) for checkpoint in store.checkpoints(trial.id)]
+    is_paused = old.state in (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
+    if old.state is State.COMPLETED or not (saved or is_paused):
+        return None
+    command = f"harness experiment {'activate' if is_paused else 'continue'} {old.id}"
+    return f"To resume experiment {old.id} at batch {max(saved, default=0)}: {command}"

@@ -54,7 +54,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool) -> View:
     experiment = store.experiment(trial.experiment_id)
     searcher = experiment.config.searcher
     checkpoints = store.checkpoints(trial.id)
-    best = best_first(store.metrics(trial.id, "validation"), searcher)
+    best: list[Any] = best_first([*store.metrics(trial.id, "validation"), *checkpoints], searcher)
 
     def first_of(records: list[CheckpointRecord]) -> View | None:
         return _checkpoint(store, records[0], trial, searcher) if records else None

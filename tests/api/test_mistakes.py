@@ -19,6 +19,7 @@ import pytest
         ("unwrapped optimizer", {}, "Adam that is not wrapped"),
         ("direct step", {"runtime": {"precision": "fp16"}}, "optimizer.step() was called directly"),
         ("direct backward", {"runtime": {"precision": "fp16"}}, "Call context.backward(loss)"),
+        ("two steps", {"runtime": {"precision": "fp16"}}, "each optimizer one step in a batch"),
         ("no metrics", {}, "train_batch returned a NoneType"),
         ("uneven metrics", {}, "Return the same metrics for every batch"),
         ("unsavable", {}, "callbacks/mine/function cannot be saved"),
@@ -66,6 +67,12 @@ def test_other_errors_restart_up_to_the_limit_with_their_traceback(lab):
 
 def test_a_passing_fault_costs_one_restart(lab):
     assert lab.run("contract:Misbehaving", hparams={"mistake": "flaky"}, max_restarts=2).trial["restarts"] == 1
+
+
+def test_a_trial_that_the_scheduler_cannot_follow_stops_no_other(lab):
+    troubled = lab.submit("contract:Misbehaving", hparams={"mistake": "bad event"})
+    assert lab.run().trial["batches"] == 12
+    assert "could not handle this trial" in lab.finish(troubled, expect="ERROR").trial["message"]
 
 
 def test_exiting_is_not_completing(lab):

@@ -30,7 +30,7 @@ def test_the_trained_trial_comes_back_in_eval_mode_from_a_copy(lab):
     assert torch.equal(torch.get_rng_state(), rng)
 
 
-def test_each_checkpoint_gets_its_own_code_and_files(lab):
+def test_each_checkpoint_gets_its_own_code_and_files(lab, monkeypatch):
     lab.write("small.txt", "abc")
     lab.write("large.bin", "x" * 2_000_000)
     checkpoints = []
@@ -40,6 +40,10 @@ def test_each_checkpoint_gets_its_own_code_and_files(lab):
     trials = [harness.load_trial(path) for path in checkpoints]
     assert [(trial.version, trial.sizes) for trial in trials] == [(1, [3, 2_000_000]), (2, [3, 2_000_000])]
     assert "labelled" not in sys.modules
+    shutil.rmtree(lab.store.home.experiment(1) / "code")
+    monkeypatch.chdir(lab.code)
+    trial = harness.load_trial(checkpoints[0])
+    assert (trial.version, trial.sizes) == (1, [3, 2_000_000])
 
 
 def test_wrapped_state_is_restored_and_pickles_only_on_trust(lab, monkeypatch):

@@ -39,6 +39,17 @@ def test_only_source_counts_as_a_change(tmp_path):
     assert len({first, digest({"a.py": "2"}), digest({"pkg/b.py": ""})}) == 3
 
 
+def test_code_beside_bulk_is_still_copied_and_found_through_pythonpath(lab, monkeypatch):
+    write(lab.code, {f"src/assets/{n}.png": "" for n in range(1001)} | {"src/project/models/net.py": ""})
+    monkeypatch.chdir(lab.code)
+    monkeypatch.setenv("PYTHONPATH", "src")
+    lab.write("probe.py", "import os\nfrom noisy import Noisy, note\nnote('path', os.environ['PYTHONPATH'])")
+    result = lab.run("probe:Noisy")
+    assert result.journal("path") == [str(result.code / "src")]
+    assert (result.code / "src/project/models/net.py").resolve().is_relative_to(result.code)
+    assert (result.code / "src/assets").is_symlink()
+
+
 def test_later_edits_do_not_reach_a_trial(lab):
     experiment_id = lab.submit(data={"pause_at": [3]})
     lab.write("noisy.py", "raise SystemExit")

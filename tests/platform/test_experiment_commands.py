@@ -23,11 +23,11 @@ def test_the_life_of_a_background_experiment(harness):
     harness.wait_until_held()
     assert states(harness) == ["RUNNING"]
     assert "Stop it first" in harness("experiment", "delete", 1, "--yes", expect=2)
-    assert "it is ACTIVE" in harness("experiment", "continue", 1, expect=2)
+    assert "it is queued or running" in harness("experiment", "continue", 1, expect=2)
 
     assert harness("experiment", "pause", 1) == "Experiment 1 is PAUSED\n"
     assert harness.processes() == []
-    assert harness("experiment", "wait", 1, expect=1) == "Experiment 1 is PAUSED\n"
+    assert harness("experiment", "wait", 1, expect=1).startswith("Experiment 1 is PAUSED\nCheckpoint at")
     harness.release()
     harness("experiment", "activate", 1)
     assert "harness: Resuming at batch" in harness("experiment", "logs", 1, "--follow")
@@ -41,8 +41,10 @@ def test_the_life_of_a_background_experiment(harness):
     assert harness.processes() == []
     (trial,) = harness.json("experiment", "describe", 1)["trials"]
     assert (trial["batches"], trial["attempts"], trial["restarts"]) == (450, 3, 0)
-    assert {line["attempt"] for line in harness.json("trial", "logs", 1)} == {2, 3}
-    (checkpoint,) = harness.json("checkpoint", "list", 1)
+    assert {line["attempt"] for line in harness.json("trial", "logs", 1)} >= {2, 3}
+    assert "batch 450/450  validation" in harness("trial", "logs", 1)
+    assert "already run" in harness("run", config, "--config", "searcher.max_length.epochs=90")
+    checkpoint = harness.json("checkpoint", "list", 1)[-1]
     assert Path(checkpoint["path"]).is_relative_to(harness.folder / "storage/inner")
     for command in (["experiment", "describe", 1, "--metrics"], ["trial", "describe", 1], ["checkpoint", "list"]):
         assert checkpoint["path"] in harness(*command)

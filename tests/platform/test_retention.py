@@ -45,6 +45,12 @@ def test_nan_ranks_last_and_the_earlier_wins_a_tie(lab, storage, expected):
     )
 
 
+def test_a_best_checkpoint_from_the_old_end_survives_continue(lab):
+    first = lab.run("contract:OneWeight", 3, {"losses": [9, 4, 3, 9, 9, 9]}, min_validation_period={"batches": 2})
+    longer = lab.resume(first, "searcher.max_length.batches=6")
+    assert (kept(longer), longer.trial["best_validation"]["value"]) == ([3, 6], 3)
+
+
 def test_an_unfinished_trial_is_trimmed_but_keeps_a_fallback(lab):
     keys = {"checkpoint_storage": {"save_trial_latest": 0}, "min_checkpoint_period": {"batches": 1}}
     assert kept(lab.run(data={"raise_at": 9}, expect="ERROR", **keys)) == [7, 8]

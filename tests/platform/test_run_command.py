@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -89,7 +90,7 @@ def test_killing_only_the_command_pauses_and_a_change_starts_anew(harness):
     (harness.code / "noisy.py").write_text("def broken(:\n")
     output = harness("run", config, expect=1)
     assert "The source (noisy.py) changed since experiment 1" in output
-    assert "harness experiment activate 1" in output
+    assert re.search(r"To resume experiment 1 at batch \d+: harness experiment activate 1", output)
     assert 'noisy.py", line 1' in output
     assert "Experiment 2 failed. SyntaxError" in output
     assert "The config changed since experiment 2" in harness("run", config, "--config", "max_restarts=4", expect=1)

@@ -76,6 +76,28 @@ def test_an_iterable_with_state_is_not_read_twice(lab, kind):
     assert paused.journal("read") == straight.journal("read")
 
 
+@pytest.mark.parametrize("trial", ["loaders:UpdatesItsSampler", "loaders:SharesItsGenerator"])
+@pytest.mark.parametrize("workers", ["no workers", "two workers"])
+def test_a_sampler_whose_state_the_trial_changes(lab, trial, workers):
+    straight, paused = lab.check_exact(trial, hparams={"loader": WORKERS[workers]}, pause_at=[2, 5, 7])
+    assert paused.journal("batch") == straight.journal("batch")
+
+
+@pytest.mark.parametrize("kind", ["reset_by_epoch", "saved_generator", "worker_info"])
+def test_datasets_with_state_or_seeds_of_their_own(lab, kind):
+    straight, paused = lab.check_exact("loaders:Loaded", hparams={"kind": kind}, pause_at=[7])
+    assert paused.journal("batch") == straight.journal("batch")
+    assert "is not saved" not in paused.log
+
+
+def test_dataset_state_that_cannot_be_saved_gets_a_warning(lab):
+    log = lab.run("loaders:ChangesItsDataset").log
+    assert "Subset.dataset.generator (Random) is not saved" in log
+    assert "Subset.dataset.epoch (int) is not saved" in log
+    in_workers = lab.run("loaders:Loaded", 2, {"kind": "saved_generator", "loader": {"num_workers": 1}})
+    assert "The training dataset (SavedGenerator) is not saved" in in_workers.log
+
+
 def test_a_list_of_batches_resumes_exactly(lab):
     _, paused = lab.check_exact("loaders:Loaded", hparams={"kind": "list"}, pause_at=[3, 5])
     assert [indices[0] for _, indices, _ in paused.journal("batch")] == [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0, 1]
@@ -120,6 +142,7 @@ def test_another_worker_count_for_an_iterable_is_reported(lab):
     ("kind", "keys", "message"),
     [
         ("empty", {}, "yields no batch. Check"),
+        ("all_but_endless", {"searcher": {"max_length": {"epochs": 2}}}, "is all but endless"),
         ("one_shot", {}, "yields no batch on pass 2"),
         ("stream", {"min_validation_period": {"epochs": 1}}, "min_validation_period is 1 epochs, but the training"),
     ],

@@ -138,6 +138,24 @@ def test_channels_last_and_lazy_layers(lab, odd):
     assert manifest_of(paused.final)["tensors"]["models/0/1.weight"]["dim_order"] == [0, 2, 3, 1]
 
 
+@pytest.mark.parametrize("kind", ["outer", "combined"])
+def test_optimizers_that_hold_others(lab, kind):
+    straight, paused = lab.check_exact("stepping:UnusualOptimizer", hparams={"kind": kind}, pause_at=[3, 7])
+    assert paused.journal("lr") == straight.journal("lr")
+
+
+def test_a_schedule_built_from_max_length_is_reported_on_continue(lab):
+    longer = lab.resume(lab.run("stepping:Horizon", 6), "searcher.max_length.batches=8")
+    assert "keeps its saved T_max of 6, although the trial now builds it with 8" in longer.log
+
+
+def test_less_obvious_state_gets_a_warning_too(lab):
+    log = lab.run("stepping:Forgetful").log
+    warned = [line.split()[1] for line in log.splitlines() if "is not saved" in line]
+    assert warned == ["Forgetful.holder.module", "Forgetful.center"]
+    assert "not those that __init__ built (models/0/extra)" in log
+
+
 def test_tied_weights_are_stored_once(lab):
     _, paused = lab.check_exact("stepping:Tied", pause_at=[3])
     assert [name for name in manifest_of(paused.final)["tensors"] if name.startswith("models")] == ["models/0/0.weight"]

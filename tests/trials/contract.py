@@ -161,6 +161,11 @@ class Misbehaving(Noisy):
         if self.mistake == "direct backward":
             self.loss(batch, batch_idx).backward()
             self.context.step_optimizer(self.optimizer)
+        if self.mistake == "two steps":
+            super().step(batch, batch_idx)
+        if self.mistake == "bad event":
+            with Path("../trial-1/attempt-1/events.jsonl").open("a") as events:
+                events.write('{"event": "unheard of"}\n')
         if self.mistake == "exit":
             sys.exit(0)
         if self.mistake == "flaky" and first_time("flaky"):

@@ -2,13 +2,15 @@
 
 import os
 import random
+import subprocess
+import sys
 
 import numpy as np
 import torch
 from noisy import Noisy, Records, noise, note, record
 from torch.utils import data
 
-from trial_api import DataLoader, samplers
+from trial_api import DataLoader, PyTorchCallback, samplers
 
 
 class GlobalShuffle(data.Sampler):
@@ -150,6 +152,36 @@ class UnrepeatableStream(data.IterableDataset):
         return (record(int.from_bytes(os.urandom(2)), 0.0) for _ in range(18))
 
 
+class ResetByEpoch(Stateful):
+    def set_epoch(self, epoch):
+        self.position = 0
+
+
+class PrivateGenerator(Records):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(1)
+
+    def __getitem__(self, index):
+        return record(index, self.generator.random())
+
+
+class SavedGenerator(PrivateGenerator):
+    def state_dict(self):
+        return {"generator": self.generator.getstate()}
+
+    def load_state_dict(self, state):
+        self.generator.setstate(state["generator"])
+
+
+class UsesWorkerInfo(Records):
+    def __getitem__(self, index):
+        child = subprocess.Popen(["sleep", "600"])
+        child.terminate()
+        child.wait()
+        return record(index, random.Random(data.get_worker_info().seed).random())
+
+
 class Loaded(Noisy):
     def build_training_data_loader(self):
         options = self.loader_options()
@@ -176,6 +208,10 @@ class Loaded(Noisy):
             "sharded_by_init": lambda: DataLoader(ShardedByInit(), worker_init_fn=shard, **options),
             "unrepeatable": lambda: DataLoader(Records(), sampler=Unrepeatable(), **options),
             "unrepeatable_stream": lambda: DataLoader(UnrepeatableStream(), **options),
+            "reset_by_epoch": lambda: DataLoader(ResetByEpoch(), **options),
+            "saved_generator": lambda: DataLoader(SavedGenerator(), **options),
+            "worker_info": lambda: DataLoader(UsesWorkerInfo(), **options, num_workers=1),
+            "all_but_endless": lambda: DataLoader(Records(sys.maxsize), batch_size=None),
             "empty": lambda: DataLoader(Records(0), **options),
             "one_shot": lambda: (Batches()[index] for index in range(5)),
         }[self.hparams["kind"]]()
@@ -213,3 +249,54 @@ class LongHaul(Noisy):
         if batch_idx >= 100_000:
             note("fetched", Counted.fetched)
         return {}
+
+
+class HardExamples(data.Sampler):
+    def __init__(self):
+        self.weights = torch.ones(18)
+
+    def __len__(self):
+        return 18
+
+    def __iter__(self):
+        return iter(torch.multinomial(self.weights, 18, replacement=True).tolist())
+
+    def state_dict(self):
+        return {"weights": self.weights}
+
+    def load_state_dict(self, state):
+        self.weights = state["weights"]
+
+
+class UpdatesItsSampler(Noisy):
+    def build_training_data_loader(self):
+        self.sampler = HardExamples()
+        return DataLoader(Records(), sampler=self.sampler, **self.loader_options())
+
+    def step(self, batch, batch_idx):
+        self.sampler.weights[batch[2]] *= 0.1
+        return super().step(batch, batch_idx)
+
+
+class SharesItsGenerator(Noisy):
+    def build_training_data_loader(self):
+        self.generator = self.context.wrap_state("generator", torch.Generator().manual_seed(1))
+        return DataLoader(Records(), shuffle=True, generator=self.generator, **self.loader_options())
+
+    def step(self, batch, batch_idx):
+        return super().step(batch, batch_idx) | {"drawn": torch.rand((), generator=self.generator)}
+
+
+class ChangesItsDataset(Noisy):
+    def build_training_data_loader(self):
+        self.dataset = data.Subset(PrivateGenerator(), range(18))
+        return DataLoader(self.dataset, **self.loader_options())
+
+    def build_callbacks(self):
+        trial = self
+
+        class SetsEpoch(PyTorchCallback):
+            def on_training_epoch_start(self, epoch_idx):
+                trial.dataset.dataset.epoch = epoch_idx
+
+        return {"sets": SetsEpoch()}

@@ -124,7 +124,7 @@ class Noisy(PyTorchTrial):
 
     def train_batch(self, batch, epoch_idx, batch_idx):
         note("batch", batch_idx, batch[2].tolist(), batch[0][:, 1].tolist())
-        note("lr", self.optimizer.param_groups[0]["lr"])
+        note("lr", float(self.optimizer.param_groups[0]["lr"]))
         metrics = self.step(batch, batch_idx)
         self.follow_plan(batch_idx + 1)
         return metrics

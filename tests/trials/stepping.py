@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import types
 
 import numpy as np
 import torch
@@ -249,7 +250,84 @@ class WithState(Noisy):
         loss = super().step(batch, batch_idx)["loss"]
         for average, current in zip(self.ema.parameters(), self.model.parameters(), strict=True):
             average.data.lerp_(current.data, 0.1)
+        if batch_idx == 1:
+            self.ema.eval()
+        self.ema(batch[0])
         self.replay.items.append(Transition(self.generator.random()))
         self.total.update(loss.item())
         self.largest.values.append(loss.item())
         return {"loss": loss, "replayed": sum(item.reward for item in self.replay.items)}
+
+
+class Outer(torch.optim.Optimizer):
+    """Steps another optimizer that shares its groups, as SAM does."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": torch.tensor(0.01)})
+        self.base = torch.optim.SGD(self.param_groups, momentum=0.9)
+        self.param_groups = self.base.param_groups
+
+    def step(self):
+        self.base.step()
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.base.param_groups = self.param_groups
+
+
+class Combined:
+    def __init__(self, parameters):
+        self.parts = [torch.optim.Adam(parameters[:2]), torch.optim.SGD(parameters[2:], 0.01, momentum=0.9)]
+
+    @property
+    def param_groups(self):
+        return [group for part in self.parts for group in part.param_groups]
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+    def state_dict(self):
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state):
+        for part, saved in zip(self.parts, state["parts"], strict=True):
+            part.load_state_dict(saved)
+
+
+class UnusualOptimizer(Noisy):
+    def build_optimizer(self):
+        return {"outer": Outer, "combined": Combined}[self.hparams["kind"]](list(self.model.parameters()))
+
+    def after_optimizer(self):
+        self.group = self.optimizer.param_groups[0]
+        self.rate = self.group["lr"]
+
+    def step(self, batch, batch_idx):
+        if self.hparams["kind"] == "outer":
+            self.rate.mul_(0.9)
+            self.group["momentum"] *= 0.9
+        return super().step(batch, batch_idx)
+
+
+class Horizon(Noisy):
+    def after_optimizer(self):
+        batches = self.context.get_experiment_config()["searcher"]["max_length"]["batches"]
+        cosine = lr_scheduler.CosineAnnealingLR(self.optimizer, batches)
+        self.context.wrap_lr_scheduler(cosine, LRScheduler.StepMode.STEP_EVERY_BATCH)
+
+
+class Forgetful(Noisy):
+    def after_optimizer(self):
+        self.holder = types.SimpleNamespace(module=copy.deepcopy(self.model))
+        self.center, self.constant = torch.zeros(1), torch.ones(1)
+
+    def step(self, batch, batch_idx):
+        self.center += 1
+        if batch_idx == 3:
+            self.model.extra = nn.Parameter(torch.ones(1))
+        return super().step(batch, batch_idx)

@@ -3,11 +3,14 @@
 import inspect
 from typing import Any
 
+from harness.checkpoint.deferred import leaves
 from harness.checkpoint.encoding import Encoder, References
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.report import RestoreReport
 from trial_api._stateful import get_state, set_state
+
+_HORIZONS = {"T_max", "T_0", "total_steps", "total_iters", "t_initial"}  # often derived from max_length
 
 
 class ObjectState(Part):
@@ -28,6 +31,17 @@ class ScalerState(ObjectState):
         if bool(saved) != bool(self.capture()):
             (report.unused if saved else report.missing).append(name)
             return lambda: None
+        return super().match(name, saved, report)
+
+
+class SchedulerState(ObjectState):
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        built = dict(leaves(self.capture()))
+        for path, value in leaves(saved):
+            if path.rpartition("/")[2] in _HORIZONS and built.get(path, value) != value:
+                report.adapted.append(
+                    f"{name} keeps its saved {path} of {value}, although the trial now builds it with {built[path]}."
+                )
         return super().match(name, saved, report)
 
 

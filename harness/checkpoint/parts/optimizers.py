@@ -12,6 +12,19 @@ from harness.checkpoint.report import RestoreReport
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
+def has_torchs_shape(state: Any) -> bool:
+    """Whether it can be keyed by parameter. An optimizer that combines others may have a state of any shape."""
+    groups = state.get("param_groups") if isinstance(state, Mapping) else None
+    if not (isinstance(groups, list | tuple) and isinstance(state.get("state"), Mapping)):
+        return False
+    return all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in groups)
+
+
+def inner_optimizers(optimizer: object) -> dict[str, torch.optim.Optimizer]:
+    """Those that it steps, as SAM and Lookahead do, by attribute."""
+    return {name: inner for name, inner in vars(optimizer).items() if isinstance(inner, torch.optim.Optimizer)}
+
+
 def parameter_keys(state: Mapping[str, Any]) -> list[Any]:
     return [key for group in state["param_groups"] for key in group["params"]]
 
@@ -35,10 +48,15 @@ class OptimizerState(Part):
         names = {id(parameter): name for name, parameter in self._parameters().items()}
         return [[names[id(parameter)] for parameter in group["params"]] for group in self._optimizer.param_groups]
 
-    def capture(self) -> dict[str, Any]:
-        return rekeyed(self._optimizer.state_dict(), [name for group in self._names_by_group() for name in group])
+    def capture(self) -> Any:
+        state = self._optimizer.state_dict()
+        if not has_torchs_shape(state):
+            return state
+        return rekeyed(state, [name for group in self._names_by_group() for name in group])
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        if not has_torchs_shape(saved):
+            return lambda: self._optimizer.load_state_dict(saved)
         live_names = self._names_by_group()
         if not all(isinstance(key, str) for key in parameter_keys(saved)):  # a hook rebuilt it by position
             sizes, live_sizes = ([len(g["params"]) for g in saved["param_groups"]], [len(g) for g in live_names])
@@ -65,7 +83,7 @@ class OptimizerState(Part):
         self, name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport
     ) -> dict[str, Any]:
         only_saved = sorted(saved.keys() - live.keys() - _SCHEDULER_KEYS)
-        only_live = sorted(self._optimizer.defaults.keys() - saved.keys() - _SCHEDULER_KEYS)
+        only_live = sorted(getattr(self._optimizer, "defaults", {}).keys() - saved.keys() - _SCHEDULER_KEYS)
         # A new torch adds a setting, and so may a trial. More on both sides means another algorithm.
         if only_live and len(only_saved) > 1:
             fault = f"was saved by another kind of optimizer, with {', '.join(only_saved)}"
@@ -85,10 +103,12 @@ class OptimizerState(Part):
             if index == len(optimizer.param_groups):
                 optimizer.param_groups.append(dict(group, params=[]))
             optimizer.param_groups[index]["params"][:] = [parameters[key] for key in group["params"]]
+        groups = optimizer.param_groups
         optimizer.load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
+        _move_back_into(groups, optimizer)
         # torch casts all state to the parameter's dtype, and mangles text. Put those back.
         for key in (saved["state"].keys() & parameters.keys()) - recast:
-            slots, loaded = saved["state"][key], optimizer.state.get(parameters[key])
+            slots, loaded = saved["state"][key], getattr(optimizer, "state", {}).get(parameters[key])
             if not (isinstance(slots, dict) and isinstance(loaded, dict)):
                 continue
             for slot in slots.keys() & loaded.keys():
@@ -97,3 +117,18 @@ class OptimizerState(Part):
                         loaded[slot] = slots[slot].to(loaded[slot].device)
                 elif isinstance(slots[slot], str):
                     loaded[slot] = slots[slot]
+
+
+def _move_back_into(groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
+    """torch replaces the groups, while the trial may hold one of them, or a tensor that is its learning rate."""
+    replacements = optimizer.param_groups
+    for group, replacement in zip(groups, replacements, strict=True):
+        for key, value in replacement.items():
+            old = group.get(key)
+            if isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor) and old.shape == value.shape:
+                old.detach().copy_(value)
+            else:
+                group[key] = value
+    for holder in (optimizer, *inner_optimizers(optimizer).values()):
+        if vars(holder).get("param_groups") is replacements:
+            holder.param_groups = groups

@@ -43,7 +43,7 @@ def _look_at(thing: Any) -> tuple[bytes, list[Any]]:
         return bytes(raw_bytes(thing.get_state())), []
     if isinstance(thing, GENERATORS):
         return b"generator", [get_state(thing)]
-    if type(thing) is torch.Tensor and thing.layout is torch.strided and not thing.is_nested:
+    if type(thing) in (torch.Tensor, torch.nn.Parameter) and thing.layout is torch.strided and not thing.is_nested:
         return bytes(raw_bytes(thing.detach()[_sampled(thing.shape)])), []
     if isinstance(thing, np.ndarray):
         sample = np.asarray(thing[_sampled(thing.shape)])

@@ -6,16 +6,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from harness.runtime.data.fingerprint import fingerprint
-from harness.runtime.data.loader_workers import WorkerInit
+from harness.runtime.data.loader_workers import WorkerInit, worker_seeds
 from harness.runtime.data.stream import TrainingStream, tell_pass, warn_data_differs
 from harness.runtime.rng import GlobalRng, PrivateRng
 from harness.seeds import derive_seed
 from trial_api._data_loader import rebuilt
-from trial_api._stateful import has_state_dict
+from trial_api._stateful import get_state, is_stateful, set_state
 
 _END = object()
 _READ_AHEAD = 256
@@ -63,23 +62,22 @@ class IndexedStream(TrainingStream):
     def __init__(self, loader: DataLoader[Any], seed: int, positions_itself: bool) -> None:
         super().__init__(seed, positions_itself)
         self._samplers = sampler_chain(loader)
-        self._stateful = [sampler for sampler in self._samplers if has_state_dict(sampler)]
+        self._stateful = [thing for thing in self.owned() if is_stateful(thing)]
         self._is_batched = loader.batch_sampler is not None
-        # Swapping generators costs more than a small batch. Only torch's samplers are safe to run ahead.
+        # Swapping generators costs more than a small batch. Only torch's stateless samplers may run ahead.
         all_torch = all(type(sampler).__module__.startswith("torch.") for sampler in self._samplers)
-        self._read_ahead = _READ_AHEAD if all_torch else 1
+        self._read_ahead = _READ_AHEAD if all_torch and not self._stateful else 1
         self._feed = _Feed()
         sampling = {"batch_sampler": self._feed} if self._is_batched else {"sampler": self._feed, "batch_size": None}
-        # With a generator of its own, starting a pass draws nothing from training's.
-        self._loader = rebuilt(
-            loader, generator=torch.Generator(), worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling
-        )
+        self._loader = rebuilt(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
         self._batches: Iterator[Any] | None = None
         self._requested: deque[tuple[int, Any]] = deque()  # each batch's size and last index
         self._records = 0
         self._last_index: Any = None
         self._saved_last_index: str | None = None
         self._pass_start: dict[str, Any] = {}
+        self._is_drained = False  # whether the sampler has reached the end of this pass
+        self._saved_lead: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
         while True:
@@ -90,7 +88,7 @@ class IndexedStream(TrainingStream):
             if batch is not _END:
                 size, self._last_index = self._requested.popleft()
                 self._records += size
-                self._saved_last_index = None
+                self._saved_last_index = self._saved_lead = None
                 return batch
             if self._records == 0:
                 raise self._ran_dry()
@@ -102,6 +100,7 @@ class IndexedStream(TrainingStream):
             "pass": self._pass,
             "records": self._records,
             "pass_start": self._pass_start,
+            "lead": self._saved_lead or self._lead(),
             "last_index": self._saved_last_index or fingerprint(self._last_index),
         }
 
@@ -111,7 +110,7 @@ class IndexedStream(TrainingStream):
             self._restart_pass("The checkpoint was saved with an iterable dataset")
             return
         self._records, self._pass_start = state["records"], state["pass_start"]
-        self._saved_last_index = state["last_index"]
+        self._saved_last_index, self._saved_lead = state["last_index"], state["lead"]
 
     def catch_up(self) -> Iterator[str]:
         if self._records == 0 or self._positions_itself:
@@ -119,17 +118,17 @@ class IndexedStream(TrainingStream):
         saved_start = self._pass_start
         self._tell_pass(self._pass)
         if self._sampler_fingerprint() != saved_start["fingerprint"]:
-            # The sampler remembers earlier passes, as one with its own generator does.
+            # The sampler remembers earlier passes, as one that shuffles a list in place does.
             for earlier in range(self._pass):
                 yield f"Drawing the sampler's earlier passes again: {earlier} of {self._pass}."
                 indices, rng = self._begin_pass(earlier)
                 with rng.in_use():
                     deque(indices, maxlen=0)
         for sampler, state in zip(self._stateful, saved_start["samplers"], strict=False):
-            sampler.load_state_dict(state)
+            set_state(sampler, state)
         indices, rng = self._begin_pass(self._pass)
         with rng.in_use():
-            indices = self._skip(indices)
+            indices = self._regain_lead(self._skip(indices))
         self._batches = self._fetch(indices, rng)
 
     def owned(self) -> list[object]:
@@ -149,8 +148,9 @@ class IndexedStream(TrainingStream):
         self._tell_pass(pass_index)
         self._pass_start = {
             "fingerprint": None if self._positions_itself else self._sampler_fingerprint(),
-            "samplers": [copy.deepcopy(sampler.state_dict()) for sampler in self._stateful],
+            "samplers": [copy.deepcopy(get_state(sampler)) for sampler in self._stateful],
         }
+        self._is_drained = False
         rng = PrivateRng(derive_seed(self._seed, "order", pass_index))
         with rng.in_use():
             return iter(self._samplers[0]), rng
@@ -168,7 +168,24 @@ class IndexedStream(TrainingStream):
         warn_data_differs("sampler")
         return indices
 
+    def _lead(self) -> dict[str, Any] | None:
+        """Where stateful samplers are now. Workers keep them ahead of training, and the trial may update them."""
+        if not self._stateful:
+            return None
+        states = [get_state(sampler) for sampler in self._stateful]
+        return {"batches": len(self._requested), "is_drained": self._is_drained, "samplers": states}
+
+    def _regain_lead(self, indices: Iterator[Any]) -> Iterator[Any]:
+        lead = self._saved_lead
+        if lead is None:
+            return indices
+        ahead = list(itertools.islice(indices, lead["batches"] + lead["is_drained"]))
+        for sampler, state in zip(self._stateful, lead["samplers"], strict=False):
+            set_state(sampler, copy.deepcopy(state))
+        return itertools.chain(ahead, indices)
+
     def _fetch(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
+        self._loader.generator = worker_seeds(self._seed, self._pass, self._loader.persistent_workers)
         self._feed.items = self._requests(indices, rng)
         return iter(self._loader)
 
@@ -186,4 +203,5 @@ class IndexedStream(TrainingStream):
                     yield batch  # fetched here and now, from the generators that a checkpoint saves
                 records += size
             if len(drawn) < self._read_ahead:
+                self._is_drained = True
                 return

@@ -81,6 +81,7 @@ class _Pass:
         self._final_state: dict[str, Any] = {}  # of a pass that had ended before the resume
 
     def messages(self, saved: dict[str, Any] | None) -> Iterator[tuple[Header, Any]]:
+        tell_pass(self._dataset, self._index)
         if saved is None:
             self._open()
         else:
@@ -93,16 +94,17 @@ class _Pass:
 
     def _resume(self, saved: dict[str, Any]) -> Iterator[Signal]:
         state = saved["state"]
-        tell_pass(self._dataset, self._index)
         if "dataset" in state:
             self._dataset.load_state_dict(state["dataset"])
         elif self._reader.outlives_passes and fingerprint(self._dataset) != saved["start"]:
             # The dataset remembers earlier passes, as one with its own counter or generator does.
             for index in range(self._index):
                 earlier = _Pass(self._reader, self._worker, index)
+                tell_pass(self._dataset, index)
                 earlier._open()
                 while earlier._read(collate=False):
                     yield Signal.REPLAYED
+            tell_pass(self._dataset, self._index)
         if state:
             if saved["exhausted"]:
                 self._final_state = state
@@ -126,7 +128,6 @@ class _Pass:
         return contextlib.nullcontext()
 
     def _open(self) -> None:
-        tell_pass(self._dataset, self._index)
         self._position = Position(start="" if has_state_dict(self._dataset) else fingerprint(self._dataset))
         with self._seeded("open"):
             self._records = iter(self._dataset)

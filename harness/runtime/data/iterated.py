@@ -8,9 +8,8 @@ import torch
 from torch.utils.data import get_worker_info
 
 from harness.runtime.data.iterable_reader import Header, IterableReader, Position, Signal
-from harness.runtime.data.loader_workers import WorkerInit
+from harness.runtime.data.loader_workers import WorkerInit, worker_seeds
 from harness.runtime.data.stream import TrainingStream, is_plain_loader, warn_data_differs
-from harness.seeds import derive_seed
 from trial_api._data_loader import rebuilt
 
 
@@ -29,7 +28,6 @@ class _ReaderInit(WorkerInit):
 class IteratedStream(TrainingStream):
     def __init__(self, loader: Iterable[Any], seed: int, positions_itself: bool, device: torch.device) -> None:
         super().__init__(seed, positions_itself)
-        self._generator = torch.Generator()
         self._source: Iterable[Any]
         if is_plain_loader(loader):
             dataset: Any = loader.dataset
@@ -43,7 +41,6 @@ class IteratedStream(TrainingStream):
                 dataset=self._reader,
                 batch_size=None,
                 collate_fn=_unchanged,
-                generator=self._generator,
                 worker_init_fn=_ReaderInit(loader.worker_init_fn),
             )
         else:
@@ -109,10 +106,8 @@ class IteratedStream(TrainingStream):
         """Start the workers and wait until each is in place, yielding the count of batches replayed."""
         self._reader.pass_index = self._pass
         self._reader.resume_at = self._saved["positions"] if self._saved else None
-        # `get_worker_info().seed` comes from this, once in a worker's life.
-        self._generator.manual_seed(
-            derive_seed(self._seed, "workers", 0 if self._reader.outlives_passes else self._pass)
-        )
+        if is_plain_loader(self._source):
+            self._source.generator = worker_seeds(self._seed, self._pass, self._source.persistent_workers)
         self._messages = iter(self._source)
         waiting, replayed = deque(range(len(self._inboxes))), 0
         while waiting:

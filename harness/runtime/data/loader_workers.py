@@ -1,10 +1,18 @@
-"""What a loader's worker processes do before they fetch anything."""
+"""A loader's worker processes: their seeds, their start and their end."""
 
-import os
+import multiprocessing
 import signal
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+
+import torch
+
+from harness.seeds import derive_seed
+
+
+def worker_seeds(seed: int, pass_index: int, persistent: bool) -> torch.Generator:
+    """The source of `get_worker_info().seed`. Without it, starting a pass would draw from training's generator."""
+    return torch.Generator().manual_seed(derive_seed(seed, "workers", 0 if persistent else pass_index))
 
 
 @dataclass(frozen=True)
@@ -14,16 +22,18 @@ class WorkerInit:
     trials_own: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
-        # A shutdown signals every process at once. The trial needs its batches until it has saved.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        if hasattr(signal, "sigwaitinfo"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+        # A shutdown signals every process at once, and the trial needs its batches until it has saved.
+        # A handler, because programs that the worker starts would inherit SIG_IGN.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: None)
+            signal.siginterrupt(number, False)
         if self.trials_own is not None:
             self.trials_own(worker_id)
 
 
-def _obey_only(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-        pass
-    os._exit(0)
+def end_leftover_workers() -> None:
+    """At exit, Python would send them SIGTERM and wait for ever."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise on their deaths
+    for child in multiprocessing.active_children():
+        if child.daemon:
+            child.kill()

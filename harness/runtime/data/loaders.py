@@ -25,7 +25,11 @@ class Loaders:
         training = _checked(trial.build_training_data_loader(), "build_training_data_loader")
         self.epoch_length = _length(training)
         self.stream = _stream(training, run)
-        self.training_dataset = getattr(training, "dataset", None)
+        # An iterable's whole state is the stream's business. These are fetched by index.
+        indexed = training if isinstance(self.stream, IndexedStream) else None
+        self.indexed_dataset = getattr(indexed, "dataset", None)
+        self.collate_fn = getattr(indexed, "collate_fn", None)
+        self.fetches_in_workers = bool(getattr(indexed, "num_workers", 0))
         self._validation = _checked(trial.build_validation_data_loader(), "build_validation_data_loader")
 
     @contextlib.contextmanager

@@ -64,6 +64,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             storage TEXT NOT NULL,
             size INTEGER NOT NULL,
             reason TEXT NOT NULL,
+            metrics TEXT,
             created_at TEXT NOT NULL
         )""",
         "CREATE INDEX checkpoints_by_trial ON checkpoints (trial_id, state)",

@@ -1,6 +1,7 @@
 """The questions that the scheduler and the commands ask of the database."""
 
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoint.storage import Storage
 from harness.errors import InputError
@@ -17,10 +18,6 @@ from harness.scheduler.store.records import (
 )
 
 _IS_BUSY = f"state IN ({', '.join('?' * len(BUSY))})"
-_CHECKPOINTS = """
-    SELECT c.*, m.metrics FROM checkpoints c
-    LEFT JOIN metrics m ON m.trial_id = c.trial_id AND m.kind = 'validation' AND m.batches = c.batches
-"""
 
 
 class Store(Database):
@@ -65,19 +62,17 @@ class Store(Database):
         sql = "SELECT * FROM metrics WHERE trial_id = ? AND kind = ? ORDER BY batches"
         return self.select(MetricsRecord, sql, trial_id, kind)
 
-    def last_metrics_id(self) -> int:
-        return int(self.execute("SELECT coalesce(max(id), 0) FROM metrics").fetchone()[0])
-
-    def metrics_after(self, metrics_id: int) -> list[MetricsRecord]:
-        return self.select(MetricsRecord, "SELECT * FROM metrics WHERE id > ? ORDER BY id", metrics_id)
+    def validation_at(self, trial_id: int, batches: int) -> dict[str, Any] | None:
+        sql = "SELECT * FROM metrics WHERE trial_id = ? AND kind = 'validation' AND batches = ?"
+        return next((record.metrics for record in self.select(MetricsRecord, sql, trial_id, batches)), None)
 
     def checkpoints(self, trial_id: int, state: CheckpointState = CheckpointState.COMPLETED) -> list[CheckpointRecord]:
         """Newest first."""
-        sql = f"{_CHECKPOINTS} WHERE c.trial_id = ? AND c.state = ? ORDER BY c.id DESC"
+        sql = "SELECT * FROM checkpoints WHERE trial_id = ? AND state = ? ORDER BY id DESC"
         return self.select(CheckpointRecord, sql, trial_id, state)
 
     def checkpoints_being_deleted(self) -> list[CheckpointRecord]:
-        return self.select(CheckpointRecord, f"{_CHECKPOINTS} WHERE c.state = ?", CheckpointState.DELETING)
+        return self.select(CheckpointRecord, "SELECT * FROM checkpoints WHERE state = ?", CheckpointState.DELETING)
 
     def storage_of(self, record: AttemptRecord | CheckpointRecord) -> Storage:
         return Storage(self.home.root / record.storage)

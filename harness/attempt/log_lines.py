@@ -1,0 +1,34 @@
+"""Our own lines in a trial's log. `harness run` shows the log, so they are its output too."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+LOG_PREFIX = "harness: "  # sets our notices apart from what the trial prints
+
+_TRAINING_LINE = re.compile(r"batch +\d+/\d+  training    (.*)")
+_WIDEST_VALUE = 60
+
+
+def shown(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def metrics_text(metrics: Mapping[str, Any]) -> str:
+    pairs = {name: value for name, value in metrics.items() if name not in ("batches", "epochs")}
+    return "  ".join(f"{name}={shown(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
+
+
+def metrics_line(group: str, batches: int, total: int, metrics: Mapping[str, Any]) -> str:
+    return f"batch {batches:>{len(str(total))}}/{total}  {group:<10}  {metrics_text(metrics)}"
+
+
+def training_metrics_in(line: str) -> str | None:
+    match = _TRAINING_LINE.fullmatch(line)
+    return match[1] if match else None

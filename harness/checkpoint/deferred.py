@@ -1,0 +1,164 @@
+"""Leaves of saved state that are not loaded until they are needed, and the walk that loads them."""
+
+import collections
+import copy
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
+
+References = Mapping[str, object]  # live objects, which are named instead of saved
+
+
+@dataclass(frozen=True)
+class Piece:
+    offsets: Sequence[int]
+    read: Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor on disk, in one piece or in shards."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Sequence[Piece]
+    was_on_cpu: bool = True
+    dim_order: Sequence[int] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        """A new tensor on the CPU."""
+        if len(self.pieces) == 1 and self.dim_order is None:
+            return self.pieces[0].read()
+        order = self.dim_order or range(self.ndim)
+        return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
+
+    def read_into(self, target: torch.Tensor) -> torch.Tensor:
+        for piece in self.pieces:
+            values = piece.read()
+            box = tuple(slice(start, start + size) for start, size in zip(piece.offsets, values.shape, strict=True))
+            target[box].copy_(values)
+        return target
+
+
+AnyTensor = torch.Tensor | StoredTensor
+
+
+def loaded(tensor: AnyTensor) -> torch.Tensor:
+    return tensor.read() if isinstance(tensor, StoredTensor) else tensor
+
+
+def read_elements(path: Path, start: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """Row-major elements from a file. The caller has checked that the file is long enough to hold them."""
+    raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
+    remaining = raw.numpy().data
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        while remaining:
+            if not (count := file.readinto(remaining)):
+                raise DamagedCheckpoint(path, "was cut short while it was being read")
+            remaining = remaining[count:]
+    return raw.view(dtype).view(tuple(shape)) if raw.numel() else torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """An object of the user's own that had no other encoding."""
+
+    type_name: str
+    raw: bytes = field(repr=False)
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of the containers in `tree`, of the same types, with everything else converted."""
+    kind = type(tree)
+    if kind in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):
+        mapping = copy.copy(tree)  # keeps a default factory, and a state dict's `_metadata`
+        mapping.clear()
+        for key, value in tree.items():
+            mapping[map_leaves(key, convert)] = map_leaves(value, convert)
+        return mapping
+    if kind in (list, tuple, set, frozenset):
+        return kind(map_leaves(item, convert) for item in tree)
+    if kind is collections.deque:
+        return collections.deque((map_leaves(item, convert) for item in tree), tree.maxlen)
+    return convert(tree)
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path. A list that holds only plain values counts as one leaf."""
+    if isinstance(tree, Mapping):
+        items: Any = tree.items()
+    elif isinstance(tree, list | tuple | collections.deque) and not all(_is_plain(item) for item in tree):
+        items = enumerate(tree)
+    else:
+        yield path, tree
+        return
+    for key, value in items:
+        yield from leaves(value, f"{path}/{key}" if path else str(key))
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str)
+
+
+class Loader:
+    """Loads the deferred leaves of a tree. What was one tensor stays one."""
+
+    def __init__(self, device: torch.device, references: References, trust_pickle: bool) -> None:
+        self._device = device
+        self._references = references
+        self._trust_pickle = trust_pickle
+
+    def load(self, tree: Any, keep_tensors_stored: bool = False) -> Any:
+        tensors: dict[StoredTensor, torch.Tensor] = {}
+
+        def load_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, StoredTensor) and not keep_tensors_stored:
+                if leaf not in tensors:
+                    tensors[leaf] = leaf.read() if leaf.was_on_cpu else leaf.read().to(self._device)
+                return tensors[leaf]
+            if isinstance(leaf, Reference):
+                return self._live(leaf.name)
+            return self._unpickle(leaf) if isinstance(leaf, Pickled) else leaf
+
+        return map_leaves(tree, load_leaf)
+
+    def _live(self, name: str) -> object:
+        if name not in self._references:
+            raise CheckpointError(f"The checkpoint refers to the trial's live {name}, and there is none here.")
+        return self._references[name]
+
+    def _unpickle(self, pickled: Pickled) -> Any:
+        if not self._trust_pickle:
+            raise UntrustedPickle("The checkpoint", pickled.type_name)
+        live = self._live
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, pid: Any) -> object:
+                return live(pid)
+
+        return Unpickler(io.BytesIO(pickled.raw)).load()
