@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 
-.PHONY: demo test test-install lint schemas setup
+.PHONY: demo test test-install test-formats lint schemas setup
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -13,6 +13,10 @@ test: $(READY)
 # Builds the wheel, and installs it and the git HEAD into a new environment.
 test-install: $(READY)
 	$(BIN)/pytest -m install
+
+# Resumes every sample of another tool's checkpoint through the command, and has real Determined load an export.
+test-formats: $(READY)
+	$(BIN)/pytest -n 2 -m formats
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     try:
         for piece in pieces:
             write_all(descriptor, piece)
+            del piece  # or two would be in memory while the next is made
         os.fsync(descriptor)
     finally:
         os.close(descriptor)

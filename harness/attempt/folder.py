@@ -25,6 +25,10 @@ class AttemptFolder:
         return self.path / "log.txt"
 
     @property
+    def trace(self) -> Path:
+        return self.path / "trace.jsonl"
+
+    @property
     def lock(self) -> Path:
         """Held by the worker for as long as it lives."""
         return self.path / "worker.lock"

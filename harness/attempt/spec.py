@@ -6,7 +6,15 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from harness.attempt.start import Start
 from harness.config.experiment import ExperimentConfig
+
+
+class Rehearsal(BaseModel):
+    """A short run for `harness check`. It checkpoints halfway and one step later, and may pause at the first."""
+
+    batches: int
+    pauses: bool
 
 
 class AttemptSpec(BaseModel):
@@ -25,6 +33,8 @@ class AttemptSpec(BaseModel):
     storage: Path
     tensorboard: Path
     checkpoints: list[Path]  # to resume from, newest first
+    start: Start | None  # for as long as there are none
+    rehearsal: Rehearsal | None = None
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(self.model_dump(), default=str))

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.checkpoint.errors import CheckpointError, UntrustedPickle
+from harness.checkpoint.deferred import AnyTensor, Pickled, Reference, References, loaded
+from harness.checkpoint.errors import CheckpointError
 
 Json = Any
-References = Mapping[str, object]  # live objects, which are named instead of saved
 
 _INLINE_BYTES = 256
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
@@ -159,11 +159,10 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, read_tensor: Callable[[str], torch.Tensor], references: References, trust_pickle: bool) -> None:
-        self._read_tensor = read_tensor
-        self._references = references
-        self._trust_pickle = trust_pickle
-        self._tensors: dict[str, torch.Tensor] = {}
+    """Gives back the tree, with tensors as `tensors` has them and with references and pickles still to be loaded."""
+
+    def __init__(self, tensors: Mapping[str, AnyTensor]) -> None:
+        self._tensors = tensors
 
     def decode(self, node: Json) -> Any:
         if isinstance(node, list):
@@ -195,49 +194,25 @@ class Decoder:
 
     def _named(self, tag: str, name: str) -> Any:
         readers: dict[str, Callable[[str], Any]] = {
-            "tensor": self._tensor,
-            "reference": self._reference,
+            "tensor": self._tensors.__getitem__,
+            "reference": Reference,
             "dtype": dtype_named,
             "device": torch.device,
             "path": PosixPath,
         }
         return readers[tag](name)
 
-    def _tensor(self, name: str) -> torch.Tensor:
-        if name not in self._tensors:  # what was one tensor stays one
-            self._tensors[name] = self._read_tensor(name)
-        return self._tensors[name]
-
-    def _reference(self, name: str) -> object:
-        if name not in self._references:
-            raise CheckpointError(f"The checkpoint refers to {name}, which this trial does not have.")
-        return self._references[name]
-
     def _from_blob(self, node: Json) -> Any:
-        if node["$"] == "pickle" and not self._trust_pickle:
-            raise UntrustedPickle(
-                f"The checkpoint holds a pickled {node['type']}, and loading a pickle can run any code. "
-                "Pass trust_pickle=True if you trust its source."
-            )
         if "tensor" in node:
-            raw = self._tensor(node["tensor"]).numpy()
+            raw = loaded(self._tensors[node["tensor"]]).numpy()
         else:
             raw = np.frombuffer(bytearray(base64.b64decode(node["base64"])), np.uint8)
         if node["$"] == "bytes":
             return raw.tobytes()
         if node["$"] == "pickle":
-            return self._unpickle(raw.tobytes())
+            return Pickled(node["type"], raw.tobytes())
         array = raw.view(node["dtype"]).reshape(node["shape"])
         return array[()] if node["$"] == "numpy_scalar" else array
-
-    def _unpickle(self, raw: bytes) -> Any:
-        reference = self._reference
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, pid: Any) -> object:
-                return reference(pid)
-
-        return Unpickler(io.BytesIO(raw)).load()
 
 
 def _collection(node: Json, items: list[Any]) -> Any:
@@ -247,7 +222,7 @@ def _collection(node: Json, items: list[Any]) -> Any:
         case "complex":
             return complex(*items)
         case "sparse":
-            indices, values = items
+            indices, values = map(loaded, items)
             return torch.sparse_coo_tensor(
                 indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
             )

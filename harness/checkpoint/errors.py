@@ -15,7 +15,13 @@ class DamagedCheckpoint(CheckpointError):
 
 
 class UntrustedPickle(CheckpointError):
-    """State that only pickle could store, from a checkpoint that nobody vouched for."""
+    """State that only pickle could load, from a checkpoint that nobody vouched for."""
+
+    def __init__(self, where: str, name: str) -> None:
+        super().__init__(
+            f"{where} holds a pickled {name}, and loading that can run any code. "
+            "If you trust its source, pass --trust-pickle (trust_pickle=True in Python)."
+        )
 
 
 class StorageError(HarnessError):

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import xxhash
 
-from harness.checkpoint.encoding import Decoder, Encoder, Json, References
+from harness.checkpoint.deferred import Loader, References
+from harness.checkpoint.encoding import Decoder, Encoder, Json
 from harness.checkpoint.memory import has_room_for
 from harness.checkpoint.tensor_file import raw_bytes
 
@@ -28,15 +29,13 @@ class FrozenState:
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
         same = {name: t for name, t in encoder.tensors.items() if self._digests.get(name) == _digest(t)}
-
-        def old_tensor(name: str) -> torch.Tensor:
-            return same[name] if name in same else self._copies[name].to(self._devices[name])
-
+        loader = Loader(torch.device("cpu"), self._references, trust_pickle=True)
         changed = {}
         for name, tree in self._trees.items():
             differing = _tensor_names(tree) - same.keys()
             if (differing or tree != trees.get(name)) and differing <= self._copies.keys():
-                changed[name] = Decoder(old_tensor, self._references, trust_pickle=True).decode(tree)
+                old = {key: self._copies[key].to(self._devices[key]) for key in differing}
+                changed[name] = loader.load(Decoder(same | old).decode(tree))
         return changed
 
 

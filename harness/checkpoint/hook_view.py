@@ -1,45 +1,57 @@
-"""The state as checkpoint hooks see it: a dict in Determined's shape, whose edits count."""
+"""The state as a dict in Determined's shape, which is what checkpoint hooks see and edit."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 
-EXTRAS = "extras"  # the part that holds the keys which hooks have added
-
-_LISTS = {
+EXTRAS = "extras"  # the part that holds the keys which hooks or other savers have added
+LIST_KEYS = {
     "models": "models_state_dict",
     "optimizers": "optimizers_state_dict",
     "lr_schedulers": "lr_schedulers_state_dict",
 }
-_SINGLES = {"rng": "rng_state", "scaler": "scaler_state_dict"}
+_SINGLE_KEYS = {"rng": "rng_state", "scaler": "scaler_state_dict"}
 
 
-def edit_through_hook_view(state: Mapping[str, Any], hooks: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-    """`state` after `hooks` has had its Determined-shaped view."""
-    hidden = dict(state)
+def view_of_parts(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The view, with optimizers keyed by position, and the parts that it has no place for."""
+    hidden = dict(parts)
     view: dict[str, Any] = dict(hidden.pop(EXTRAS, {}))
-    for kind, key in _LISTS.items():
+    for kind, key in LIST_KEYS.items():
         view[key] = list(_take(hidden, kind).values())
+    view[LIST_KEYS["optimizers"]] = [
+        rekeyed(each, range(len(parameter_keys(each)))) if has_torchs_shape(each) else each
+        for each in view[LIST_KEYS["optimizers"]]
+    ]
     view["callbacks"] = _take(hidden, "callbacks")
-    view |= {key: hidden.pop(name) for name, key in _SINGLES.items() if name in hidden}
-    optimizers = view["optimizers_state_dict"]
-    names = {index: parameter_keys(each) for index, each in enumerate(optimizers) if has_torchs_shape(each)}
-    for index, keys in names.items():
-        optimizers[index] = rekeyed(optimizers[index], range(len(keys)))
+    view |= {key: hidden.pop(name) for name, key in _SINGLE_KEYS.items() if name in hidden}
+    return view, hidden
 
+
+def parts_of_view(view: Mapping[str, Any]) -> dict[str, Any]:
+    rest = dict(view)
+    parts = {
+        f"{kind}/{i}": value for kind, key in LIST_KEYS.items() for i, value in enumerate(rest.pop(key, None) or ())
+    }
+    if isinstance(rest.get("callbacks"), Mapping):
+        parts |= {f"callbacks/{name}": value for name, value in rest.pop("callbacks").items()}
+    parts |= {name: value for name, key in _SINGLE_KEYS.items() if (value := rest.pop(key, None)) is not None}
+    return parts | ({EXTRAS: rest} if rest else {})
+
+
+def edit_through_hook_view(parts: Mapping[str, Any], hooks: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
+    view, hidden = view_of_parts(parts)
     hooks(view)
-
-    edited = {f"{kind}/{i}": value for kind, key in _LISTS.items() for i, value in enumerate(view.pop(key, ()))}
-    for index, keys in names.items():
-        optimizer: Any = edited.get(f"optimizers/{index}")
-        if has_torchs_shape(optimizer) and len(parameter_keys(optimizer)) == len(keys):
-            edited[f"optimizers/{index}"] = rekeyed(optimizer, keys)
-    edited |= {f"callbacks/{name}": value for name, value in view.pop("callbacks", {}).items()}
-    edited |= {name: view.pop(key) for name, key in _SINGLES.items() if key in view}
-    return edited | hidden | ({EXTRAS: view} if view else {})
+    edited = parts_of_view(view)
+    for name in edited.keys() & parts.keys():
+        if name.startswith("optimizers/") and has_torchs_shape(parts[name]) and has_torchs_shape(edited[name]):
+            names = parameter_keys(parts[name])
+            if len(parameter_keys(edited[name])) == len(names):
+                edited[name] = rekeyed(edited[name], names)
+    return edited | hidden
 
 
-def _take(state: dict[str, Any], kind: str) -> dict[str, Any]:
+def _take(parts: dict[str, Any], kind: str) -> dict[str, Any]:
     prefix = f"{kind}/"
-    return {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}
+    return {name.removeprefix(prefix): parts.pop(name) for name in list(parts) if name.startswith(prefix)}

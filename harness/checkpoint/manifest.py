@@ -1,13 +1,13 @@
 """`manifest.json`, the index of a checkpoint. `docs/checkpoints.md` describes the format."""
 
 import json
-import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from harness.checkpoint.boxes import tiles
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 
 MANIFEST_FILE = "manifest.json"
@@ -48,11 +48,7 @@ class TensorEntry(_Entry):
 
     @model_validator(mode="after")
     def _chunks_fill_it(self) -> Self:
-        for chunk in self.chunks:
-            boxes = zip(chunk.offsets, chunk.shape, self.shape, strict=True)
-            if any(offset + size > whole for offset, size, whole in boxes):
-                raise ValueError(f"chunk {chunk.key} lies outside its tensor")
-        if sum(math.prod(chunk.shape) for chunk in self.chunks) != math.prod(self.shape):
+        if not tiles(self.shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
             raise ValueError(f"the chunks do not add up to the shape {self.shape}")
         if self.dim_order is not None and sorted(self.dim_order) != list(range(len(self.shape))):
             raise ValueError(f"dim_order {self.dim_order} does not suit the shape {self.shape}")

@@ -7,7 +7,7 @@ import torch
 from torch.nn import Module
 
 _Value = TypeVar("_Value")
-_WRAPPER_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+WRAPPER_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def bare_name(model: Module, name: str) -> str:
@@ -27,7 +27,7 @@ def bare_name(model: Module, name: str) -> str:
 def _wrapped_child(module: Module) -> str | None:
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return "module"
-    return next((name for name in _WRAPPER_CHILDREN if name in module._modules), None)
+    return next((name for name in WRAPPER_CHILDREN if name in module._modules), None)
 
 
 def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:

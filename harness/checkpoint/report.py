@@ -1,29 +1,67 @@
 """What a restore found: the account that the user gets, or the mismatches that stop it."""
 
+import enum
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError
 
 
+class Fault(enum.StrEnum):
+    MISSING = "missing"
+    UNEXPECTED = "unexpected"
+    MISSHAPEN = "misshapen"
+    DIFFERENT = "different"
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    fault: Fault
+    name: str
+    saved: str = "-"
+    live: str = "-"
+    cause: str | None = None  # where the part can tell it
+
+
 @dataclass
 class RestoreReport:
+    # Whether the trial is the one that saved. If so, what training did to its structure is restored too.
+    is_same_trial: bool
     restored: list[str] = field(default_factory=list)
     missing: list[str] = field(default_factory=list)  # the trial has it, the checkpoint does not
     unused: list[str] = field(default_factory=list)  # the checkpoint has it, the trial does not
     adapted: list[str] = field(default_factory=list)
-    mismatches: list[tuple[str, str]] = field(default_factory=list)  # what, and how
+    mismatches: list[Mismatch] = field(default_factory=list)
     recast: set[str] = field(default_factory=set)  # tensors whose dtype is not the saved one
 
     def raise_mismatches(self, path: Path) -> None:
         if not self.mismatches:
             return
-        width = max(len(name) for name, _ in self.mismatches)
-        rows = "".join(f"  {name:<{width}}  {fault}\n" for name, fault in self.mismatches)
+        rows = [("", "entry", "in the checkpoint", "in the trial")]
+        rows += [(found.fault, found.name, found.saved, found.live) for found in self.mismatches]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = "".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+        causes = dict.fromkeys([*self._likely_causes(), *filter(None, (found.cause for found in self.mismatches))])
         raise CheckpointError(
-            f"The checkpoint {path} does not fit this trial, and nothing was loaded:\n{rows}"
-            "Use the code and hyperparameters that saved it, or start a new experiment."
+            f"The checkpoint {path} does not fit this trial, and nothing was loaded.\n{table}"
+            + "\n".join(f"Likely cause: {cause}" for cause in causes)
         )
+
+    def _likely_causes(self) -> list[str]:
+        missing, unexpected, misshapen = (
+            [found for found in self.mismatches if found.fault is fault and found.cause is None]
+            for fault in (Fault.MISSING, Fault.UNEXPECTED, Fault.MISSHAPEN)
+        )
+        causes = ["a layer has another size. Use the hyperparameters that the checkpoint had."] if misshapen else []
+        if missing and sorted(found.live for found in missing) == sorted(found.saved for found in unexpected):
+            causes.append("layers were renamed or moved. Rename them back, or in on_checkpoint_load_start.")
+        elif missing and unexpected:
+            causes.append("the checkpoint is of another architecture. Build the model that saved it.")
+        elif missing:
+            causes.append("the trial has gained layers. Remove them, or fill them in in on_checkpoint_load_start.")
+        elif unexpected:
+            causes.append("the trial has lost layers. Add them back, or drop them in on_checkpoint_load_start.")
+        return causes
 
     def caveats(self) -> list[str]:
         lines = list(self.adapted)

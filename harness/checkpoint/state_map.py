@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.encoding import Encoder, References
-from harness.checkpoint.parts.base import Part
-from harness.checkpoint.report import RestoreReport
+from harness.checkpoint.deferred import Loader, References
+from harness.checkpoint.encoding import Encoder
+from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.writer import EncodedState
 
 # A part under this prefix is as it was before the report and validation that only the trial's end called for.
@@ -15,9 +16,24 @@ BEFORE_CLOSING = "before_closing/"
 
 
 @dataclass(frozen=True)
+class Plan:
+    """A restore that is known to fit."""
+
+    steps: list[Apply]
+    report: RestoreReport
+
+    def apply(self) -> None:
+        for step in self.steps:
+            step()
+
+
+@dataclass(frozen=True)
 class StateMap:
     parts: Mapping[str, Part]  # in the order that they are restored
     references: References
+
+    def of_kind(self, kind: str) -> dict[str, Part]:
+        return {name: part for name, part in self.parts.items() if name.startswith(f"{kind}/")}
 
     def capture(self) -> dict[str, Any]:
         return {name: part.capture() for name, part in self.parts.items()}
@@ -33,19 +49,21 @@ class StateMap:
                 shared[name] = encoder.encode(value, name)
         return EncodedState(shared, own, encoder.tensors, encoder.pickled)
 
-    def restore(self, saved: Mapping[str, Any], path: Path) -> RestoreReport:
-        """Match every part, and only if all of them fit, apply them."""
-        report = RestoreReport(unused=[name for name in saved if name not in self.parts])
-        steps = []
-        for name, part in self.parts.items():
+    def match(self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool) -> Plan:
+        """Changes nothing. Raises one error with every mismatch."""
+        unused = [name for name, value in saved.items() if name not in self.parts and not _is_empty(value)]
+        report, steps = RestoreReport(is_same_trial, unused=unused), []
+        for name, part in sorted(self.parts.items(), key=lambda item: item[1].applies_last):
             if name in saved:
-                steps.append(part.match(name, saved[name], report))
-                report.restored.append(name)
-            elif part.required:
-                report.mismatches.append((name, "is not in the checkpoint"))
-            else:
+                report.restored += [] if part.is_bookkeeping else [name]
+                steps.append(part.match(name, loader.load(saved[name], part.loads_its_own_tensors), report))
+            elif part.required and is_same_trial:
+                report.mismatches.append(Mismatch(Fault.MISSING, name, live="a whole part"))
+            elif not part.is_bookkeeping:
                 report.missing.append(name)
         report.raise_mismatches(path)
-        for apply in steps:
-            apply()
-        return report
+        return Plan(steps, report)
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, Mapping | list) and not value)

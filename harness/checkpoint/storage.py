@@ -66,7 +66,7 @@ class Storage:
         """Remove the saves that were never recorded. Only for when no worker is writing."""
         for entry in list(self.folder.iterdir()) if self.folder.is_dir() else ():
             name = entry.name.removesuffix(_PARTIAL)
-            if not _is_uuid(name) or entry.name in keep:
+            if not is_uuid(name) or entry.name in keep:
                 continue
             if entry.is_dir():
                 shutil.rmtree(entry, ignore_errors=True)
@@ -74,7 +74,7 @@ class Storage:
                 entry.unlink()
 
 
-def _is_uuid(name: str) -> bool:
+def is_uuid(name: str) -> bool:
     try:
         return str(uuid.UUID(name)) == name
     except ValueError:

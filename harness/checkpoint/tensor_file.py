@@ -7,15 +7,17 @@ import json
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import xxhash
 
+from harness.checkpoint.deferred import AnyTensor, loaded
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.manifest import Chunk, FileEntry
 from harness.files import write_durably
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
     "float8_e4m3fn": "F8_E4M3",
@@ -25,6 +27,7 @@ _SAFETENSORS_DTYPES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _ALIGNMENT = 64
+_Tensor = TypeVar("_Tensor", bound=AnyTensor)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
@@ -35,21 +38,24 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-def in_file_order(tensors: Mapping[str, torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+def in_file_order(tensors: Mapping[str, _Tensor]) -> list[tuple[str, _Tensor]]:
     """Widest elements first, which aligns every tensor in a format that allows no gaps."""
     return sorted(tensors.items(), key=lambda item: -item[1].element_size())
 
 
-def write_tensor_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> tuple[FileEntry, dict[str, Chunk]]:
+def write_tensor_file(
+    path: Path, tensors: Mapping[str, AnyTensor], metadata: dict[str, str] | None = None
+) -> tuple[FileEntry, dict[str, Chunk]]:
+    """A tensor that is on disk or on a device is fetched only for as long as it is being written."""
     ordered = in_file_order(tensors)
-    head = _head(ordered)
+    head = _head(ordered, metadata)
     chunks: dict[str, Chunk] = {}
 
     def pieces() -> Iterator[bytes | memoryview]:
         yield head
         start = len(head)
         for name, tensor in ordered:
-            raw = raw_bytes(tensor)
+            raw = raw_bytes(loaded(tensor))
             chunks[name] = Chunk(
                 file=path.name,
                 key=name,
@@ -61,16 +67,18 @@ def write_tensor_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> tuple[
             )
             start += len(raw)
             yield raw
+            del raw
 
     write_durably(path, pieces())
     size = len(head) + sum(chunk.size for chunk in chunks.values())
     return FileEntry(size=size, head_size=len(head), head_xxh3=xxhash.xxh3_64_hexdigest(head)), chunks
 
 
-def _head(ordered: list[tuple[str, torch.Tensor]]) -> bytes:
-    header, start = {}, 0
+def _head(ordered: list[tuple[str, AnyTensor]], metadata: dict[str, str] | None) -> bytes:
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    start = 0
     for name, tensor in ordered:
-        dtype = _SAFETENSORS_DTYPES.get(dtype_name(tensor.dtype))
+        dtype = SAFETENSORS_DTYPES.get(dtype_name(tensor.dtype))
         # A type that safetensors lacks goes in as bytes; the manifest has the real one.
         shape = list(tensor.shape) if dtype else [tensor.nbytes]
         header[name] = {"dtype": dtype or "U8", "shape": shape, "data_offsets": [start, start + tensor.nbytes]}

@@ -1,14 +1,31 @@
+"""`harness checkpoint`. The commands that open a checkpoint import torch, and only when they run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
 import click
 
+from harness.attempt.log_lines import shown
+from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.cli import options
 from harness.cli.connection import Connection
 from harness.cli.output import byte_size, print_json, print_table
+from harness.errors import InputError
 from harness.scheduler import views
+
+if TYPE_CHECKING:
+    from harness.checkpoint.saved import SavedState
+
+_PATH = click.Path(path_type=Path, readable=False)
 
 
 @click.group()
 def checkpoint() -> None:
-    """Find checkpoints."""
+    """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, or a folder of them."""
 
 
 @checkpoint.command("list")
@@ -27,3 +44,134 @@ def list_(experiment_id: int | None, with_deleted: bool, as_json: bool) -> None:
     keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
     rows = [(*(view[key] for key in keys), byte_size(view["size"]), view["path"]) for view in found]
     print_table([("Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"), *rows])
+
+
+def _open(path: Path, trust_pickle: bool) -> "SavedState":
+    from harness.checkpoint.opening import locate, open_checkpoint
+
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give a checkpoint's file or folder.")
+    if trust_pickle:
+        sys.path.append(str(Path.cwd()))  # where the classes in a pickle most likely are
+    found, notes = locate(path.resolve())
+    saved = open_checkpoint(found, trust_pickle)
+    saved.notes[:0] = notes
+    return saved
+
+
+@contextlib.contextmanager
+def _as_bad_input() -> Iterator[None]:
+    """Exit code 1 is kept for a command's finding: damage for `verify`, a difference for `diff`."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise InputError(f"{str(error).rstrip('.')}.") from None
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+@options.trust_pickle
+@options.as_json
+def inspect(path: Path, trust_pickle: bool, as_json: bool) -> None:
+    """Show a checkpoint's layout, position and parts."""
+    from harness.checkpoint.tools import inspection
+
+    with _as_bad_input():
+        found = inspection.inspect(_open(path, trust_pickle))
+    if as_json:
+        print_json(found)
+        return
+    position = "unknown" if found["batches"] is None else f"batch {found['batches']} ({found['batches_source']})"
+    facts = {"Path": found["path"], "Layout": found["layout"], "Position": position, "Size": byte_size(found["size"])}
+    print_table(facts.items())
+    click.echo()
+    rows = [(p["name"], p["label"], p["tensors"], byte_size(p["size"]), p["checksum"]) for p in found["parts"]]
+    print_table([("Part", "Saved as", "Tensors", "Size", "Checksum"), *rows])
+    for note in found["notes"]:
+        click.echo(note)
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+@options.trust_pickle
+@options.as_json
+def verify(path: Path, trust_pickle: bool, as_json: bool) -> int:
+    """Read all of a checkpoint, and check it against any checksums that it has. Exits 1 if it is damaged."""
+    with _as_bad_input():
+        try:
+            saved = _open(path, trust_pickle)
+            saved.verify()
+            result = {"path": str(saved.path), "intact": True, "error": None, "notes": saved.notes}
+            lines = [
+                *saved.notes,
+                f"{saved.path} ({saved.layout}) is intact: {len(saved.stored_tensors())} tensors read.",
+            ]
+        except DamagedCheckpoint as error:
+            result = {"path": str(path.resolve()), "intact": False, "error": str(error), "notes": []}
+            lines = [f"Damaged: {error}."]
+    if as_json:
+        print_json(result)
+    else:
+        click.echo("\n".join(lines))
+    return 0 if result["intact"] else 1
+
+
+@checkpoint.command()
+@click.argument("a", type=_PATH)
+@click.argument("b", type=_PATH)
+@click.option("--part", "parts", multiple=True, metavar="NAME", help="Compare only this, such as `models`.")
+@options.trust_pickle
+@options.as_json
+def diff(a: Path, b: Path, parts: tuple[str, ...], trust_pickle: bool, as_json: bool) -> int:
+    """Show which tensors and settings differ, and by how much. Exits 1 if any do."""
+    from harness.checkpoint.tools.difference import differences
+
+    with _as_bad_input():
+        found = list(differences(_open(a, trust_pickle), _open(b, trust_pickle), parts))
+    if as_json:
+        print_json({"identical": not found, "differences": found})
+    elif found:
+        rows = [
+            (d["name"], d["kind"], shown(d["a"])[:40], shown(d["b"])[:40], d["max_difference"], d["elements"])
+            for d in found
+        ]
+        print_table([("Entry", "Difference", "A", "B", "Largest", "Elements"), *rows])
+    else:
+        click.echo("No differences.")
+    return 1 if found else 0
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+@click.argument("out", type=_PATH)
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(["safetensors", "torch", "determined"]),
+    help="Left out, OUT's ending decides.",
+)
+@options.trust_pickle
+@options.as_json
+def export(path: Path, out: Path, format_name: str | None, trust_pickle: bool, as_json: bool) -> None:
+    """Merge a checkpoint's shards, and write it as OUT in another format."""
+    from harness.checkpoint.tools import export as exporting
+
+    format_name = format_name or {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch"}.get(out.suffix)
+    if format_name is None:
+        raise InputError(f"The name {out.name} does not tell a format. Add --format safetensors, torch or determined.")
+    if os.path.lexists(out):
+        raise InputError(f"{out} already exists. Remove it, or choose another name.")
+    if not out.parent.is_dir():
+        raise InputError(f"The folder {out.parent} does not exist. Create it, or choose another.")
+    with _as_bad_input():
+        saved = _open(path, trust_pickle)
+        if saved.path.is_dir() and out.resolve().is_relative_to(saved.path):
+            raise InputError(f"{out} is inside the checkpoint, which is never modified. Choose a place outside it.")
+        left_out = exporting.export(saved, out, format_name, trust_pickle)
+    if as_json:
+        print_json({"path": str(out.resolve()), "format": format_name, "left_out": left_out, "notes": saved.notes})
+        return
+    for line in (*saved.notes, f"Wrote {out}"):
+        click.echo(line)
+    if left_out:
+        click.echo(f"That format has no place for: {', '.join(left_out)}.")

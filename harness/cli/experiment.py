@@ -1,12 +1,15 @@
+import dataclasses
 import sys
 from pathlib import Path
 
 import click
 
+from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connection import Connection
 from harness.cli.describing import print_logs, print_trial, result_lines
 from harness.cli.output import local_time, print_json, print_table
+from harness.cli.starting_point import settled_start, start_options
 from harness.errors import InputError
 from harness.scheduler import control, submission, views
 from harness.scheduler.store.records import BUSY, State
@@ -23,10 +26,12 @@ def experiment() -> None:
 @options.config_file
 @options.code_folder
 @options.overrides
-def create(config: Path, code: Path | None, overrides: tuple[str, ...]) -> None:
+@start_options
+def create(config: Path, code: Path | None, overrides: tuple[str, ...], start: Start) -> None:
     """Start an experiment in the background. DIR holds the code, and defaults to CONFIG's folder."""
-    submitted = submission.read_submission(config, code, overrides)
+    submitted = submission.read_submission(config, code, overrides, start)
     connection = Connection()
+    submitted = dataclasses.replace(submitted, start=settled_start(connection.store, submitted))
     created = submission.create(connection.store, submitted)
     connection.scheduler.ensure_running()
     click.echo(f"Created experiment {created.id}")

@@ -5,6 +5,7 @@ import sys
 import click
 
 import harness
+from harness.cli.check import check
 from harness.cli.checkpoint import checkpoint
 from harness.cli.experiment import experiment
 from harness.cli.run import run
@@ -14,7 +15,8 @@ from harness.errors import HarnessError, cause_of
 
 
 @click.group(
-    commands=[run, validate, experiment, trial, checkpoint], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[run, check, validate, experiment, trial, checkpoint],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(harness.__version__, prog_name="harness")
 def cli() -> None:

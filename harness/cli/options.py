@@ -16,4 +16,5 @@ overrides = click.option(
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 with_metrics = click.option("--metrics", "with_metrics", is_flag=True, help="Include every report of metrics.")
+trust_pickle = click.option("--trust-pickle", is_flag=True, help="Load pickled objects, which can run any code.")
 follow = click.option("-f", "--follow", is_flag=True, help="Keep printing until it stops running.")

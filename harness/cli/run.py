@@ -7,10 +7,12 @@ from pathlib import Path
 
 import click
 
+from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connection import Connection
 from harness.cli.describing import result_lines
 from harness.cli.display import PlainDisplay, open_display
+from harness.cli.starting_point import settled_start, start_options
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
 from harness.scheduler.logs import LogReader
@@ -42,16 +44,17 @@ class _Signals:
 @options.code_folder
 @options.overrides
 @click.option("--fresh", is_flag=True, help="Start a new experiment even if this one has been run before.")
-def run(config: Path, code: Path | None, overrides: tuple[str, ...], fresh: bool) -> int:
+@start_options
+def run(config: Path, code: Path | None, overrides: tuple[str, ...], fresh: bool, start: Start) -> int:
     """Train in the foreground. Ctrl-C pauses, and the same command continues.
 
     DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if failed, 2 on bad input,
     and 128+n if paused by signal n.
     """
-    submitted = read_submission(config, code, overrides)
+    submitted = read_submission(config, code, overrides, start)
     signals = _Signals()
     connection = Connection()
-    experiment, is_new, notices = find_or_create(connection.store, submitted, fresh)
+    experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
     with contextlib.closing(open_display()) as display:
         for line in (_opening(experiment, is_new), *notices):
             display.line(line)

@@ -51,6 +51,27 @@ class Searcher(Section):
     smaller_is_better: bool = True
     max_length: Length
     """How long a trial trains."""
+    source_trial_id: PositiveCount | None = None
+    """Warm-start from this trial's newest checkpoint."""
+    source_checkpoint_uuid: str | None = None
+    """Warm-start from this checkpoint: one of this home's, or a folder of that name in `checkpoint_storage`."""
+
+    @property
+    def has_source(self) -> bool:
+        return self.source_trial_id is not None or self.source_checkpoint_uuid is not None
+
+    @model_validator(mode="after")
+    def _has_one_source_at_most(self) -> Self:
+        if self.source_trial_id is not None and self.source_checkpoint_uuid is not None:
+            raise ValueError("source_trial_id and source_checkpoint_uuid cannot be combined. Keep one.")
+        return self
+
+    @field_validator("source_checkpoint_uuid")
+    @classmethod
+    def _is_a_name(cls, uuid: str | None) -> str | None:
+        if uuid is not None and not re.fullmatch(r"[\w-]+", uuid):
+            raise ValueError(f"expected a checkpoint's uuid, got {uuid!r}. For a path, use --warm-start.")
+        return uuid
 
     @field_validator("max_length")
     @classmethod

@@ -11,7 +11,7 @@ from harness.runtime.sequencer import Requests
 
 class Attempt:
     def __init__(self, folder: AttemptFolder) -> None:
-        self._folder = folder
+        self.folder = folder
         self.spec = AttemptSpec.read(folder.spec)
         self.events = EventWriter(folder.events)
         self.requests = Requests()
@@ -35,6 +35,6 @@ class Attempt:
         self.poll(event.batches)
 
     def poll(self, batches: int) -> None:
-        self._folder.write_progress(batches)
-        if self._folder.stop_is_requested():
+        self.folder.write_progress(batches)
+        if self.folder.stop_is_requested():
             self.requests.pause = True

@@ -1,23 +1,25 @@
 """Runs one trial: restores it, and then does what the sequencer says."""
 
 import contextlib
-import functools
 import logging
 import time
+from pathlib import Path
 
 from harness.attempt.events import Started
-from harness.checkpoint.formats.native import NativeCheckpoint
-from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
+from harness.checkpoint.formats.source import Source
+from harness.checkpoint.opening import detect
 from harness.checkpoint.parts.objects import ObjectState
-from harness.checkpoint.state_map import BEFORE_CLOSING
+from harness.checkpoint.upgrades import upgrade
 from harness.runtime.attempt import Attempt
 from harness.runtime.data.loaders import Loaders
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.metrics import TrainingMetrics, on_host
-from harness.runtime.reporter import Reporter, supersede_tensorboard
-from harness.runtime.resuming import changed_circumstances
+from harness.runtime.reporter import Reporter
+from harness.runtime.restorer import Restorer
+from harness.runtime.resuming import Origin
 from harness.runtime.saver import Saver
 from harness.runtime.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
+from harness.runtime.tracing import Tracer
 from harness.runtime.trial_state import training_state
 from harness.runtime.unwrapped import UnwrappedStateWarner
 from harness.runtime.validation import searcher_metric, validate
@@ -38,28 +40,29 @@ class PyTorchTrialController:
         self._loaders = Loaders(live.trial, live.run)
         self._run.epoch_length = self._loaders.epoch_length
         self._run.wrapping_is_over = True
-        self._sequencer = WorkloadSequencer(attempt.spec.config, live.run, attempt.requests)
+        self._sequencer = WorkloadSequencer(attempt.spec.config, live.run, attempt.requests, attempt.spec.rehearsal)
         self._metrics = TrainingMetrics()
         self._reporter = Reporter(live.run, attempt.events, self._sequencer.total_batches)
         runtime_parts = {
-            "sequencer": ObjectState(self._sequencer),
-            "reporter": ObjectState(self._reporter),
-            "metrics": ObjectState(self._metrics, per_rank=True),
-            "data": ObjectState(self._loaders.stream, per_rank=True),
+            "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
+            "reporter": ObjectState(self._reporter, is_bookkeeping=True),
+            "metrics": ObjectState(self._metrics, per_rank=True, is_bookkeeping=True),
+            "data": ObjectState(self._loaders.stream, per_rank=True, is_bookkeeping=True),
         }
         if has_state_dict(self._loaders.indexed_dataset) and not self._loaders.fetches_in_workers:
             runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
         self._state = training_state(live, runtime_parts)
         self._saver = Saver(live, self._state, attempt.spec, attempt.events)
         self._unwrapped = UnwrappedStateWarner(live, self._loaders)
+        self._tracer = Tracer(live, attempt.folder.trace) if attempt.spec.rehearsal else None
         self._next_poll = 0.0
 
-    def run(self, checkpoint: NativeCheckpoint | None) -> bool:
+    def run(self, origin: Origin | None) -> bool:
         """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
-            self._start(checkpoint)
+            self._start(origin)
             if self._run.profiler is not None:
                 stack.enter_context(self._run.profiler)
             try:
@@ -85,19 +88,19 @@ class PyTorchTrialController:
                     self._save(workload)
             self._poll()
 
-    def _start(self, checkpoint: NativeCheckpoint | None) -> None:
+    def _start(self, origin: Origin | None) -> None:
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
         self._live.context.reset_reducers()
-        if checkpoint is None:
+        if origin is None:
             self._live.callbacks.call("on_training_start")
         else:
-            self._load(checkpoint)
+            self._load(origin.path, origin)
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
-        uuid = checkpoint.manifest.uuid if checkpoint else None
+        uuid = origin.name if origin and origin.start is None else None
         self._attempt.started(
             Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
         )
@@ -108,33 +111,16 @@ class PyTorchTrialController:
         if not sequencer.is_finished:
             self._catch_up_with_data()
 
-    def _load(self, checkpoint: NativeCheckpoint) -> None:
-        """Restore the trial from a checkpoint, which has been detected and verified by opening it."""
-        callbacks, device = self._live.callbacks, self._run.backend.device
-        # Read. The trial wrote this checkpoint itself, so its pickles are its own.
-        read = functools.partial(
-            checkpoint.read_part, device=device, references=self._state.references, trust_pickle=True
-        )
-        saved = {name: read(name) for name in checkpoint.part_names if not name.startswith(BEFORE_CLOSING)}
-        # Let the hooks edit it.
-        if callbacks.any_overrides("on_checkpoint_load_start"):
-            saved = edit_through_hook_view(saved, functools.partial(callbacks.call, "on_checkpoint_load_start"))
-            saved.pop(EXTRAS, None)
-        # A trial that goes on past its old end undoes what only that end called for.
-        closing = [name for name in checkpoint.part_names if name.startswith(BEFORE_CLOSING)]
-        if closing and self._sequencer.total_batches > checkpoint.manifest.progress.batches:
-            saved |= {name.removeprefix(BEFORE_CLOSING): read(name) for name in closing}
-            if saved["sequencer"]["reported_at"] < saved["sequencer"]["batches"]:
-                supersede_tensorboard(self._run, saved["sequencer"]["batches"])
-        # Match, then apply. The generators are set once more, since a `load_state_dict` may draw from them.
-        report = self._state.restore(saved, checkpoint.path)
-        if "rng" in saved:
-            self._live.rng.load_state_dict(saved["rng"])
-        # Report.
-        _log.info("Resuming at batch %d from %s", self._sequencer.batches, checkpoint.path)
-        circumstances = changed_circumstances(checkpoint.manifest, saved["sequencer"], self._attempt.spec, self._run)
-        for caveat in (*report.caveats(), *circumstances):
-            _log.warning("%s", caveat)
+    def _load(self, path: Path, origin: Origin) -> None:
+        """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
+        restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, origin)
+        source = Source(path, origin.trusts_pickle)
+        layout = detect(source)
+        saved = layout.read(source)
+        upgrade(saved)
+        plan = restorer.match(saved)
+        plan.apply()
+        restorer.report(saved, plan.report, self._attempt.spec)
 
     def _catch_up_with_data(self) -> None:
         next_line = 0.0
@@ -161,6 +147,8 @@ class PyTorchTrialController:
             with self._unwrapped.watching_dataset():
                 live.callbacks.epoch_start(epoch_idx)
         batch = self._loaders.stream.next_batch()
+        if self._tracer is not None:
+            self._tracer.before_batch(batch_idx, batch)
         if run.moves_batches:
             batch = live.context.to_device(batch)
         with run.precision.autocast():

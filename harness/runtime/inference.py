@@ -15,9 +15,11 @@ from types import ModuleType
 
 import torch
 
-from harness.checkpoint.errors import UntrustedPickle
-from harness.checkpoint.formats.native import NativeCheckpoint
-from harness.checkpoint.manifest import CODE_FILE
+from harness.checkpoint.deferred import Loader
+from harness.checkpoint.errors import CheckpointError, UntrustedPickle
+from harness.checkpoint.manifest import CODE_FILE, Manifest
+from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import StateMap
 from harness.config.experiment import ExperimentConfig
 from harness.runtime.live_trial import import_trial_class, new_run
@@ -38,8 +40,13 @@ def load_trial(
     This runs the code stored in the checkpoint, unless `trial_class` is given. State that only pickle could
     store is loaded only with `trust_pickle`.
     """
-    checkpoint = NativeCheckpoint(Path(path).expanduser().absolute())
-    manifest, device = checkpoint.manifest, torch.device(device)
+    saved = open_checkpoint(locate(Path(path).expanduser().absolute())[0])
+    manifest, device = saved.manifest, torch.device(device)
+    if manifest is None:
+        raise CheckpointError(
+            f"{saved.path} was saved by {saved.layout}, so it holds no trial of ours. "
+            "`harness checkpoint export` gives its weights, and `harness run --warm-start` puts them in a trial."
+        )
     config = ExperimentConfig.model_validate(manifest.trial.config)
     scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
@@ -56,38 +63,40 @@ def load_trial(
     context = PyTorchTrialContext(run)
     with contextlib.ExitStack() as stack:
         if trial_class is None:
-            stack.enter_context(_importing_from(_unpack_code(checkpoint, scratch / "code")))
+            stack.enter_context(_importing_from(_unpack_code(saved.path, manifest, scratch / "code")))
             trial_class = import_trial_class(config.entrypoint)
         # Seeded as in training, so that what __init__ draws and does not save comes out the same.
         stack.enter_context(GlobalRng(device).preserved(run.seed))
         trial = trial_class(context)
-        _restore(checkpoint, StateMap(inference_parts(run), references_of(trial, context, run)), device, trust_pickle)
+        state = StateMap(inference_parts(run), references_of(trial, context, run))
+        _restore(saved, state, Loader(device, state.references, trust_pickle))
     for model in (*run.models, *run.objects.values()):
         if isinstance(model, torch.nn.Module):
             model.eval()
     return trial
 
 
-def _restore(checkpoint: NativeCheckpoint, state: StateMap, device: torch.device, trust_pickle: bool) -> None:
-    saved = {}
-    for name in (name for name in checkpoint.part_names if name in state.parts):
+def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
+    parts = {}
+    for name in (name for name in saved.parts if name in state.parts):
         try:
-            saved[name] = checkpoint.read_part(name, device, state.references, trust_pickle)
+            parts[name] = loader.load(saved.parts[name], state.parts[name].loads_its_own_tensors)
         except UntrustedPickle as error:
             if state.parts[name].required:
                 raise
             warnings.warn(f"{name} was not restored. {error}", stacklevel=3)
-    report = state.restore(saved, checkpoint.path)
-    report.missing = [name for name in report.missing if name not in checkpoint.part_names]
-    for caveat in report.caveats():
+    plan = state.match(parts, loader, saved.path, is_same_trial=True)
+    plan.apply()
+    plan.report.missing = [name for name in plan.report.missing if name not in saved.parts]
+    for caveat in plan.report.caveats():
         warnings.warn(caveat, stacklevel=3)
 
 
-def _unpack_code(checkpoint: NativeCheckpoint, folder: Path) -> Path:
-    with zipfile.ZipFile(checkpoint.path / CODE_FILE) as archive:
+def _unpack_code(checkpoint: Path, manifest: Manifest, folder: Path) -> Path:
+    with zipfile.ZipFile(checkpoint / CODE_FILE) as archive:
         archive.extractall(folder)
     folder.mkdir(exist_ok=True)
-    for original in (Path(checkpoint.manifest.trial.code_folder), Path.cwd()):
+    for original in (Path(manifest.trial.code_folder), Path.cwd()):
         _link_the_rest(original, folder)
     return folder
 

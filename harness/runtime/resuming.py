@@ -1,55 +1,132 @@
-"""Which checkpoint an attempt resumes from, and what has changed since it was saved."""
+"""Which checkpoint an attempt begins with, at which batch, and with which of its parts."""
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from harness.attempt.spec import AttemptSpec
+from harness.attempt.start import Start
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.checkpoint.formats.native import NativeCheckpoint
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.position import UnknownPosition, position_of
+from harness.checkpoint.saved import Position, SavedState
+from trial_api import LRScheduler
 from trial_api._run import Run
 
 _log = logging.getLogger("harness")
+_WEIGHTS = ("models", "loose_parameters")
+# These mean something only at the batch where they were saved.
+_TIED_TO_THE_POSITION = (
+    *("sequencer", "reporter", "metrics", "data", "dataset", "reducers", "gradients"),
+    *("model_modes", "object_modes", "before_closing"),
+)
 
 
-def newest_intact(candidates: Sequence[Path]) -> NativeCheckpoint | None:
-    """None only if there are no candidates: a trial that has saved never quietly starts from zero."""
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint that an attempt begins with."""
+
+    saved: SavedState
+    start: Start | None  # None for the trial's own
+
+    @property
+    def name(self) -> str:
+        return self.saved.manifest.uuid if self.saved.manifest else self.saved.path.name
+
+    @property
+    def path(self) -> Path:
+        return self.saved.path if self.start is None else Path(self.start.path)
+
+    @property
+    def trusts_pickle(self) -> bool:
+        return self.start is None or self.start.trust_pickle
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether the trial goes on just where the checkpoint was taken, with all that it held."""
+        start, manifest = self.start, self.saved.manifest
+        if start is None:
+            return True
+        whole = start.keeps_position and not start.weights_only
+        return whole and manifest is not None and start.at_batch in (None, manifest.progress.batches)
+
+    def takes(self, part: str) -> bool:
+        kind = part.partition("/")[0]
+        if self.start is not None and self.start.weights_only:
+            return kind in _WEIGHTS
+        return self.is_exact or kind not in _TIED_TO_THE_POSITION
+
+    def position(self, run: Run) -> Position:
+        """Asked once the trial is built, since its schedulers tell what their counts mean."""
+        strides = {f"lr_schedulers/{i}": _stride(each, run) for i, each in enumerate(run.lr_schedulers)}
+        return self._position(run.aggregation_frequency, strides)
+
+    def likely_batch(self, aggregation_frequency: int) -> int:
+        """For a trial that asks while it is being built."""
+        for strides in (dict.fromkeys(self.saved.of_kind("lr_schedulers")), {}):
+            try:
+                return self._position(aggregation_frequency, strides).count
+            except UnknownPosition:
+                continue
+        return 0
+
+    def _position(self, aggregation_frequency: int, strides: Mapping[str, int | None]) -> Position:
+        if self.start is not None and not self.start.keeps_position:
+            return Position(0, "a warm start")
+        if self.start is not None and self.start.at_batch is not None:
+            return Position(self.start.at_batch, "--at-batch")
+        return position_of(self.saved, aggregation_frequency, strides)
+
+
+def _stride(scheduler: LRScheduler, run: Run) -> int | None:
+    modes = LRScheduler.StepMode
+    per_step = {modes.STEP_EVERY_EPOCH: 0, modes.STEP_EVERY_OPTIMIZER_STEP: run.aggregation_frequency}
+    return per_step.get(scheduler._step_mode, 1) * scheduler._frequency or None
+
+
+def choose_origin(spec: AttemptSpec) -> Origin | None:
+    """A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
     faults = []
-    for path in candidates:
+    for path in spec.checkpoints:
         try:
-            checkpoint = NativeCheckpoint(path)
+            saved = open_checkpoint(path)
+            saved.verify()
         except DamagedCheckpoint as error:
             faults.append(error)
             continue
         for fault in faults:
             _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
-        return checkpoint
+        return Origin(saved, None)
     if faults:
         listed = "".join(f"  {fault}\n" for fault in faults)
         raise CheckpointError(
             f"Every checkpoint of this trial is damaged:\n{listed}"
             "Put one back from a copy and continue the experiment, or start again with `harness run --fresh`."
         )
-    return None
+    if spec.start is None:
+        return None
+    return Origin(open_checkpoint(Path(spec.start.path), spec.start.trust_pickle), spec.start)
 
 
-def changed_circumstances(saved: Manifest, counters: Mapping[str, Any], spec: AttemptSpec, run: Run) -> Iterator[str]:
-    conditions = {
-        "device": (saved.runtime.device, run.backend.device.type),
-        "thread count": (saved.runtime.threads, torch.get_num_threads()),
-        "torch version": (saved.runtime.torch, str(torch.__version__)),
-        "epoch length": (counters["epoch_length"], run.epoch_length),
+def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Iterator[str]:
+    manifest = saved.manifest
+    assert manifest is not None
+    conditions: dict[str, tuple[Any, Any]] = {
+        "device": (manifest.runtime.device, run.backend.device.type),
+        "thread count": (manifest.runtime.threads, torch.get_num_threads()),
+        "torch version": (manifest.runtime.torch, str(torch.__version__)),
+        "epoch length": (saved.parts["sequencer"]["epoch_length"], run.epoch_length),
     }
     for name, (before, now) in conditions.items():
         if before != now:
             yield f"The {name} was {before} and is now {now}, so results may differ from an uninterrupted run's."
-    for name in saved.hyperparameters | spec.hparams:
-        before, now = (json.dumps(values.get(name)) for values in (saved.hyperparameters, spec.hparams))
+    for name in manifest.hyperparameters | spec.hparams:
+        before, now = (json.dumps(values.get(name)) for values in (manifest.hyperparameters, spec.hparams))
         if before != now:
             yield (
                 f"Hyperparameter {name} was {before} and is now {now}. "

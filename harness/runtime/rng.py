@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.report import RestoreReport
+
 
 class GlobalRng:
     def __init__(self, device: torch.device | None = None) -> None:
@@ -48,6 +51,36 @@ class GlobalRng:
             yield
         finally:
             self.load_state_dict(state)
+
+
+class RngState(Part):
+    per_rank = applies_last = True  # since another part's `load_state_dict` may draw
+
+    def __init__(self, rng: GlobalRng) -> None:
+        self._rng = rng
+
+    def capture(self) -> dict[str, Any]:
+        return self._rng.state_dict()
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        state = self.capture()
+        report.unused += [f"{name}/{key}" for key in saved if key not in state]
+        for key in state:
+            if key in saved and self._accepts(key, saved[key]):
+                state[key] = saved[key]
+            else:
+                report.missing.append(
+                    f"{name}/{key}" + (" (saved in a form that is not usable here)" if key in saved else "")
+                )
+        return lambda: self._rng.load_state_dict(state)
+
+    def _accepts(self, key: str, value: Any) -> bool:
+        try:
+            with self._rng.preserved():
+                self._rng.load_state_dict(self.capture() | {key: value})
+        except (RuntimeError, TypeError, ValueError, LookupError, OverflowError):
+            return False
+        return True
 
 
 class PrivateRng:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from harness.attempt.spec import Rehearsal
 from harness.config.experiment import ExperimentConfig, Length
 from harness.config.section import LARGEST_COUNT
 from trial_api import TrialError
@@ -46,7 +47,7 @@ Workload = Train | Report | Validate | Close | Checkpoint
 
 
 class WorkloadSequencer:
-    def __init__(self, config: ExperimentConfig, run: Run, requests: Requests) -> None:
+    def __init__(self, config: ExperimentConfig, run: Run, requests: Requests, rehearsal: Rehearsal | None) -> None:
         self._config = config
         self._run = run
         self._requests = requests
@@ -54,6 +55,12 @@ class WorkloadSequencer:
         self._validation_period = self._in_batches(config.min_validation_period, "min_validation_period")
         self._checkpoint_period = self._in_batches(config.min_checkpoint_period, "min_checkpoint_period")
         self._periods = [p for p in (config.scheduling_unit, self._validation_period, self._checkpoint_period) if p]
+        self._rehearsal = rehearsal
+        self._rehearsal_stops: list[int] = []
+        if rehearsal is not None:
+            self.total_batches, step = min(self.total_batches, rehearsal.batches), run.aggregation_frequency
+            halfway = max(self.total_batches // 2 // step, 1) * step
+            self._rehearsal_stops = [halfway, halfway + step]
         self.batches = 0
         self.reported_at = 0
         self._validated_at: int | None = None
@@ -134,6 +141,15 @@ class WorkloadSequencer:
         if self._stops_itself() and self.total_batches > state["total_batches"]:
             self._run.stop_requested = False  # it was given more batches on purpose
 
+    def start_at(self, batches: int) -> None:
+        """For a checkpoint that has no counters of ours."""
+        self.batches = self.reported_at = self._checkpointed_at = batches
+
+    def adopt(self) -> None:
+        """For another experiment's counters. Its best checkpoint is none of ours."""
+        self._best = None
+        self.has_unsaved_work = self.is_finished  # even with nothing to train, the experiment gets a checkpoint
+
     def _ranking(self) -> list[object]:
         return [self._config.searcher.metric, self._config.searcher.smaller_is_better]
 
@@ -141,6 +157,8 @@ class WorkloadSequencer:
         return self.batches % self._run.aggregation_frequency == 0
 
     def _pauses_here(self) -> bool:
+        if self._rehearsal and self._rehearsal.pauses and self.batches == self._rehearsal_stops[0]:
+            return self.has_unsaved_work
         return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
 
     def _period_has_passed(self) -> bool:
@@ -152,13 +170,14 @@ class WorkloadSequencer:
             return "validation"
         if not (self.has_unsaved_work and self._at_optimizer_step()):
             return None
-        if self._period_has_passed():
+        if self._period_has_passed() or self.batches in self._rehearsal_stops:
             return "period"
         return "safety" if self._requests.safety_checkpoint else None
 
     def _next_stop(self) -> int:
         periods = [*self._periods, self._run.aggregation_frequency] if self._period_has_passed() else self._periods
-        return min(self.total_batches, *((self.batches // period + 1) * period for period in periods))
+        stops = [stop for stop in (self.total_batches, *self._rehearsal_stops) if stop > self.batches]
+        return min(*stops, *((self.batches // period + 1) * period for period in periods))
 
     def _in_batches(self, length: Length, key: str) -> int:
         batches = length.in_batches(self._run.hparams.get("global_batch_size"), self._run.epoch_length)

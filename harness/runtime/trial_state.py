@@ -5,15 +5,17 @@ from collections.abc import Mapping
 
 import torch
 
-from harness.checkpoint.encoding import References
+from harness.checkpoint.deferred import References
 from harness.checkpoint.names import loose_parameters, named_parameters
 from harness.checkpoint.parts.base import Part
 from harness.checkpoint.parts.models import Gradients, LooseParameters, ModelModes, ModelWeights
 from harness.checkpoint.parts.objects import AttributeState, ObjectState, ScalerState, SchedulerState
 from harness.checkpoint.parts.optimizers import OptimizerState, inner_optimizers
 from harness.checkpoint.state_map import StateMap
+from harness.runtime.callbacks import overrides
 from harness.runtime.live_trial import LiveTrial
-from trial_api import PyTorchTrial, PyTorchTrialContext
+from harness.runtime.rng import RngState
+from trial_api import PyTorchCallback, PyTorchTrial, PyTorchTrialContext
 from trial_api._run import Run
 from trial_api._stateful import has_state_dict
 
@@ -42,7 +44,7 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
     references = references_of(live.trial, live.context, run)
     parameters = functools.partial(named_parameters, run.models, run.optimizers)
     # The generators come first, so that they are captured before any `state_dict` can draw from them.
-    parts = {"rng": ObjectState(live.rng, per_rank=True)} | inference_parts(run)
+    parts = {"rng": RngState(live.rng)} | inference_parts(run)
     parts |= {f"optimizers/{i}": OptimizerState(optimizer, parameters) for i, optimizer in enumerate(run.optimizers)}
     for index, optimizer in enumerate(run.optimizers):
         for name, inner in inner_optimizers(optimizer).items():
@@ -52,7 +54,9 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
     if run.precision.scaler is not None:
         parts["scaler"] = ScalerState(run.precision.scaler)
     parts["gradients"] = Gradients(parameters)
-    parts |= {f"callbacks/{name}": ObjectState(c, per_rank=True) for name, c in live.callbacks.by_name.items()}
+    for name, callback in live.callbacks.by_name.items():
+        has_state = overrides(callback, PyTorchCallback, "state_dict")
+        parts[f"callbacks/{name}"] = ObjectState(callback, per_rank=True, is_bookkeeping=not has_state)
     for index, wrapped in enumerate(run.reducers):
         if has_state_dict(wrapped.reducer):
             parts[f"reducers/{index}"] = ObjectState(wrapped.reducer, per_rank=True)

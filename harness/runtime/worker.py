@@ -11,6 +11,7 @@ import torch
 from harness.attempt.events import Ended
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import LOG_PREFIX
+from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.storage import Storage
 from harness.locks import sign
 from harness.runtime.attempt import Attempt
@@ -19,7 +20,7 @@ from harness.runtime.data.loader_workers import end_leftover_workers
 from harness.runtime.failures import ending_for, users_traceback
 from harness.runtime.live_trial import build_trial, import_trial_class, new_run
 from harness.runtime.reporter import supersede_tensorboard
-from harness.runtime.resuming import newest_intact
+from harness.runtime.resuming import choose_origin
 
 _log = logging.getLogger("harness")
 
@@ -50,8 +51,8 @@ def _run_trial(attempt: Attempt) -> bool:
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")  # unless the trial did
     Storage(spec.storage).check_writable()
     # Chosen before the trial is built, since the trial may ask where it starts.
-    checkpoint = newest_intact(spec.checkpoints)
-    first_batch = checkpoint.manifest.progress.batches if checkpoint else 0
+    origin = choose_origin(spec)
+    first_batch = origin.likely_batch(spec.config.optimizations.aggregation_frequency) if origin else 0
     run = new_run(
         spec.config,
         spec.hparams,
@@ -64,11 +65,16 @@ def _run_trial(attempt: Attempt) -> bool:
     )
     with contextlib.ExitStack() as stack:
         stack.callback(run.open_tensorboard().close)
-        supersede_tensorboard(run, first_batch + 1 if checkpoint else 0)
+        supersede_tensorboard(run, first_batch + 1 if origin and origin.start is None else 0)
         live = build_trial(trial_class, run)
+        run.initial_batch = origin.position(run).count if origin else 0
+        if run.initial_batch_was_read and run.initial_batch != first_batch:
+            raise CheckpointError(
+                f"The trial needs its first batch in __init__. Give it: --at-batch {run.initial_batch}."
+            )
         stack.callback(live.callbacks.shut_down)
-        live.callbacks.call("on_trial_startup", first_batch, checkpoint.manifest.uuid if checkpoint else None)
-        return PyTorchTrialController(live, attempt).run(checkpoint)
+        live.callbacks.call("on_trial_startup", run.initial_batch, origin.name if origin else None)
+        return PyTorchTrialController(live, attempt).run(origin)
 
 
 def _device(on_gpu: bool) -> torch.device:

@@ -94,6 +94,10 @@ def delete(store: Store, experiment_id: int) -> None:
         experiment = store.experiment(experiment_id)
         if experiment.state in BUSY:
             raise _refusal(experiment, "delete", f"Stop it first: `harness experiment kill {experiment_id}`.")
+        ours = {store.path_of(c) for trial in store.trials(experiment_id) for c in store.checkpoints(trial.id)}
+        for path, other in store.needed_as_starts().items():
+            if path in ours:
+                raise InputError(f"Experiment {other} has yet to start from {path}. Let it run, or delete it first.")
         store.update(experiment, state=State.DELETING)  # the record goes last, so a second try finds the rest
     attempts = [attempt for trial in store.trials(experiment_id) for attempt in store.attempts(trial.id)]
     in_storage = {store.storage_of(attempt).folder.parent for attempt in attempts}

@@ -18,8 +18,8 @@ class Home:
     root: Path
 
     @classmethod
-    def open(cls) -> Self:
-        chosen = os.environ.get("HARNESS_HOME") or platformdirs.user_data_dir("trial-harness")
+    def open(cls, root: Path | None = None) -> Self:
+        chosen = root or os.environ.get("HARNESS_HOME") or platformdirs.user_data_dir("trial-harness")
         home = cls(Path(chosen).expanduser().resolve())
         try:
             # Private: it holds code, logs, and the environment that trials run in.

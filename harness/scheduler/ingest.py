@@ -33,8 +33,10 @@ def apply_retention(store: Store, trial: TrialRecord) -> None:
     doomed = expendable(store.checkpoints(trial.id), store.experiment(trial.experiment_id).config, is_completed)
     if is_completed:
         doomed += store.checkpoints(trial.id, CheckpointState.DAMAGED)
+    needed = store.needed_as_starts() if doomed else {}
     for checkpoint in doomed:
-        store.update(checkpoint, state=CheckpointState.DELETING)
+        if store.path_of(checkpoint) not in needed:
+            store.update(checkpoint, state=CheckpointState.DELETING)
 
 
 def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:

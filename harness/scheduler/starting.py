@@ -58,6 +58,7 @@ def _spec(
         code_archive=snapshot.archive,
         storage=Path(experiment.storage, f"trial-{trial.id}") if experiment.storage else in_home,
         tensorboard=home.tensorboard(experiment.id, trial.id),
+        start=experiment.start,
         checkpoints=[store.path_of(checkpoint) for checkpoint in store.checkpoints(trial.id)],
     )
 

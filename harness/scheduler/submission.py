@@ -1,13 +1,15 @@
 """Turns a config and a code folder into an experiment, or finds the one that they already are."""
 
+import dataclasses
 import json
 import shutil
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.attempt.start import Start
 from harness.checkpoint.errors import StorageError
 from harness.checkpoint.storage import Storage
 from harness.config.experiment import ExperimentConfig, Reproducibility
@@ -30,19 +32,23 @@ class Submission:
     config_path: Path
     code: CodeFolder
     launch: Launch
+    start: Start | None
 
 
-def read_submission(config_path: Path, code_path: Path | None, overrides: Sequence[str]) -> Submission:
+def read_submission(config_path: Path, code_path: Path | None, overrides: Sequence[str], start: Start) -> Submission:
     """Raises InputError for whatever is wrong with them, before anything is stored."""
     config = load_config(config_path, overrides)
     config_path = config_path.parent.resolve() / config_path.name
     code_path = (code_path or config_path.parent).resolve()
     if not code_path.is_dir():
         raise InputError(f"The code folder {code_path} is not a folder. Give the one that holds the trial's module.")
+    has_start = start.given is not None or config.searcher.has_source
+    if not has_start and start != Start():
+        raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
     home = Home.open()
     storage = checked_storage(config, config_path)
     code = CodeFolder(code_path, excluded={home.root, home.experiments, *([storage] if storage else [])})
-    return Submission(config, config_path, code, Launch.from_this_process())
+    return Submission(config, config_path, code, Launch.from_this_process(), start if has_start else None)
 
 
 def checked_storage(config: ExperimentConfig, config_path: Path) -> Path | None:
@@ -66,8 +72,13 @@ def create(store: Store, submission: Submission) -> ExperimentRecord:
         return _create(store, submission, State.ACTIVE)
 
 
-def find_or_create(store: Store, submission: Submission, fresh: bool) -> tuple[ExperimentRecord, bool, list[str]]:
-    """The experiment that `harness run` means, whether it is new (and paused), and what to tell the user."""
+def find_or_create(
+    store: Store, submission: Submission, fresh: bool, settle: Callable[[Store, Submission], Start | None]
+) -> tuple[ExperimentRecord, bool, list[str]]:
+    """The experiment that `harness run` means, whether it is new (and paused), and what to tell the user.
+
+    `settle` is asked only for a new one, so an experiment goes on even if the checkpoint that it began with is gone.
+    """
     with holding(store.home.submission_lock):
         earlier = [e for e in store.experiments_from(submission.code.root) if e.state is not State.DELETING]
         same = next((experiment for experiment in earlier if not _what_changed(experiment, submission)), None)
@@ -76,7 +87,8 @@ def find_or_create(store: Store, submission: Submission, fresh: bool) -> tuple[E
         predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
         notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
         notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
-        return _create(store, submission, State.PAUSED), True, notices
+        settled = dataclasses.replace(submission, start=settle(store, submission))
+        return _create(store, settled, State.PAUSED), True, notices
 
 
 def _create(store: Store, submission: Submission, state: State) -> ExperimentRecord:
@@ -101,14 +113,23 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
             config_path=str(submission.config_path),
             code_path=str(submission.code.root),
             source_digest=source_digest(submission.code.digests),
+            start=submission.start,
             launch=submission.launch,
             created_at=now(),
         )
         storage = storage_folder(config, submission.config_path, experiment_id)
         store.update(store.experiment(experiment_id), storage=storage)
-        seed = trial_seed(config, trial_index=0)
+        start = submission.start or Start()
+        seed = trial_seed(config, trial_index=0) if start.seed is None else start.seed
         hparams = sample_hyperparameters(config, seed)
-        store.insert(TrialRecord, experiment_id=experiment_id, state=State.ACTIVE, seed=seed, hparams=hparams)
+        store.insert(
+            TrialRecord,
+            experiment_id=experiment_id,
+            state=State.ACTIVE,
+            seed=seed,
+            hparams=hparams,
+            threads=start.threads,
+        )
         _claim(store.home.experiment(experiment_id), incoming.path)
     return store.experiment(experiment_id)
 
@@ -134,6 +155,8 @@ def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
 
 def _what_changed(experiment: ExperimentRecord, submission: Submission) -> list[str]:
     changed = [] if _same_config(experiment, submission) else ["config"]
+    old, new = (start and start.request() for start in (experiment.start, submission.start))
+    changed += [] if old == new else ["starting checkpoint"]
     return changed if experiment.source_digest == source_digest(submission.code.digests) else [*changed, "source"]
 
 
@@ -150,8 +173,11 @@ def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submissio
         return False
     if experiment.state in BUSY or _has_checkpoints(store, experiment):
         return True
-    # With nothing to lose, a data file that was added or mended should reach the trial.
-    return SnapshotFolder(store.home.experiment(experiment.id)).digests() == submission.code.digests
+    # With nothing to lose, a checkpoint or data file that was added or mended should reach the trial.
+    return (
+        submission.start is None
+        and SnapshotFolder(store.home.experiment(experiment.id)).digests() == submission.code.digests
+    )
 
 
 def _changed_files(store: Store, experiment: ExperimentRecord, submission: Submission, sources: bool) -> str:

@@ -12,10 +12,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.checkpoint.deferred import Loader
 from harness.checkpoint.encoding import Decoder, Encoder
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
-from harness.checkpoint.formats.native import NativeCheckpoint
 from harness.checkpoint.manifest import Description, seal
+from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.state_map import StateMap
 from harness.checkpoint.storage import Storage
 from harness.checkpoint.tensor_file import raw_bytes, write_tensor_file
@@ -46,7 +47,7 @@ def save(folder, state, background=False):
 
 
 def read(path, part="part", trust_pickle=False):
-    return NativeCheckpoint(path).read_part(part, CPU, {}, trust_pickle)
+    return Loader(CPU, {}, trust_pickle).load(open_checkpoint(path).parts[part])
 
 
 def exactly(value):
@@ -87,7 +88,7 @@ EVERYTHING = {
 def test_state_comes_back_with_its_types_and_bits_and_without_pickle(tmp_path, background):
     path = save(tmp_path, {"part": EVERYTHING}, background)
     assert exactly(read(path)) == exactly(EVERYTHING)
-    assert NativeCheckpoint(path).manifest.pickled == []
+    assert open_checkpoint(path).manifest.pickled == []
     assert read(path)["views"][0].stride() == (1, 4)
 
 
@@ -103,7 +104,7 @@ TREES = st.recursive(
 def test_any_plain_tree_survives_strict_json(tree):
     encoder = Encoder({})
     text = json.dumps(encoder.encode(tree, "tree"), allow_nan=False)
-    assert exactly(Decoder(encoder.tensors.__getitem__, {}, False).decode(json.loads(text))) == exactly(tree)
+    assert exactly(Decoder(encoder.tensors).decode(json.loads(text))) == exactly(tree)
 
 
 def test_the_safetensors_library_reads_the_tensor_file(tmp_path):
@@ -116,7 +117,7 @@ def test_the_safetensors_library_reads_the_tensor_file(tmp_path):
 
 def test_a_pickle_is_marked_and_needs_trust(tmp_path):
     path = save(tmp_path, {"part": {"price": decimal.Decimal("1.5")}})
-    assert NativeCheckpoint(path).manifest.pickled == ["part/price"]
+    assert open_checkpoint(path).manifest.pickled == ["part/price"]
     with pytest.raises(UntrustedPickle, match=r"decimal\.Decimal"):
         read(path)
     assert read(path, trust_pickle=True) == {"price": decimal.Decimal("1.5")}
@@ -136,7 +137,7 @@ def test_every_flipped_byte_is_noticed_and_its_file_named(tmp_path):
         for index, byte in enumerate(original):
             file.write_bytes(original[:index] + bytes([byte ^ 1]) + original[index + 1 :])
             with pytest.raises(DamagedCheckpoint, match=file.name):
-                NativeCheckpoint(path)
+                open_checkpoint(path).verify()
         file.write_bytes(original)
 
 
@@ -167,7 +168,7 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     path = save(tmp_path, {"part": 1})
     edit_manifest(path, lambda fields: fields.update(format_version=2))
     with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade") as caught:
-        NativeCheckpoint(path)
+        open_checkpoint(path).verify()
     assert not isinstance(caught.value, DamagedCheckpoint)
 
 
@@ -186,4 +187,4 @@ def test_a_manifest_that_contradicts_itself_is_refused(tmp_path, edit):
     path = save(tmp_path, {"part": torch.ones(3)})
     edit_manifest(path, lambda fields: edit(fields["tensors"]["part"]))
     with pytest.raises(DamagedCheckpoint, match=r"manifest\.json"):
-        NativeCheckpoint(path)
+        open_checkpoint(path).verify()

@@ -70,7 +70,7 @@ def test_secrets_stay_out_of_a_checkpoint(lab):
 
 
 def test_a_path_that_is_no_checkpoint(tmp_path):
-    with pytest.raises(harness.HarnessError, match=r"manifest\.json is missing"):
+    with pytest.raises(harness.HarnessError, match=r"holds no saved state"):
         harness.load_trial(tmp_path)
     with pytest.raises(harness.HarnessError, match="does not exist"):
         harness.load_trial(tmp_path / "absent")

@@ -197,8 +197,8 @@ def test_a_continued_run_equals_one_that_was_long_from_the_start(lab, trial, fir
 @pytest.mark.parametrize(
     ("change", "fault"),
     [
-        ("width=16", "has shape [8, 3] in the checkpoint and [16, 3] here"),
-        ("optimizer=SGD", "another kind of optimizer"),
+        ("width=16", "a layer has another size"),
+        ("optimizer=SGD", "the optimizer is of another kind"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(lab, change, fault):

@@ -1,10 +1,13 @@
 """Runs experiments through the real store and scheduler, with every attempt in a new process."""
 
 import copy
+import dataclasses
 import json
 import shutil
 from pathlib import Path
 
+from harness.attempt.start import Start
+from harness.cli.starting_point import settled_start
 from harness.scheduler import control, submission, views
 from harness.scheduler.home import Home
 from harness.scheduler.logs import LogReader
@@ -47,6 +50,14 @@ def saved_state(checkpoint, only=None):
 
 
 LEARNED = ("models/", "optimizers/", "lr_schedulers/", "scaler", "objects/", "loose_parameters", "gradients", "rng")
+
+
+def resume_from(path, **options):
+    return Start(given=str(path), keeps_position=True, **options)
+
+
+def warm_start(path, **options):
+    return Start(given=str(path), **options)
 
 
 class Result:
@@ -94,10 +105,13 @@ class Lab:
     def write(self, name, text):
         (self.code / name).write_text(text)
 
-    def submit(self, *args, **keys):
+    def submit(self, *args, start=None, **keys):
         path = self.folder / "experiment.yaml"
         path.write_text(json.dumps(make_config(*args, **keys)))
-        return submission.create(self.store, submission.read_submission(path, self.code, ())).id
+        submitted = submission.read_submission(path, self.code, (), start or Start())
+        return submission.create(
+            self.store, dataclasses.replace(submitted, start=settled_start(self.store, submitted))
+        ).id
 
     def finish(self, experiment_id, expect="COMPLETED"):
         Scheduler(self.store, self._executor).run_until_idle()

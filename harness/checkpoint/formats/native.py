@@ -1,111 +1,62 @@
-"""Reads the checkpoints that `harness.checkpoint.writer` saves."""
+"""The checkpoints that `harness.checkpoint.writer` saves."""
 
+import functools
 import math
-import mmap
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import torch
 import xxhash
 
-from harness.checkpoint.encoding import Decoder, References, dtype_named
-from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, StorageError
-from harness.checkpoint.manifest import MANIFEST_FILE, Chunk, parse_manifest
-from harness.errors import cause_of
+from harness.checkpoint.containers.safe_pickle import parsing
+from harness.checkpoint.deferred import Piece, StoredTensor, read_elements
+from harness.checkpoint.encoding import Decoder, dtype_named
+from harness.checkpoint.errors import DamagedCheckpoint
+from harness.checkpoint.formats.source import Source
+from harness.checkpoint.manifest import MANIFEST_FILE, Chunk, FileEntry, TensorEntry, parse_manifest
+from harness.checkpoint.saved import Position, SavedState
+from harness.checkpoint.tensor_file import raw_bytes
 
-_BLOCK_BYTES = 1 << 20
-# `load_state_dict` copies these into the live tensors, so a view of the file will do.
-_BORROWED_PARTS = "models/"
-
-
-class NativeCheckpoint:
-    """A checkpoint whose every byte was checked on opening. Tensors are read when their part is."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._mapped: dict[str, mmap.mmap] = {}
-        if not path.exists():
-            raise DamagedCheckpoint(path, "does not exist")
-        if not path.is_dir():
-            raise DamagedCheckpoint(path, f"is a file, and a checkpoint is a folder with a {MANIFEST_FILE}")
-        try:
-            self.manifest = parse_manifest((path / MANIFEST_FILE).read_bytes(), path / MANIFEST_FILE)
-            self._verify()
-        except FileNotFoundError as error:
-            raise DamagedCheckpoint(Path(error.filename), "is missing") from None
-        except OSError as error:
-            # Not damage: falling back to an older checkpoint would give up a good one.
-            raise StorageError(f"Cannot read {error.filename or path}: {cause_of(error)}.") from None
-        self._parts = self.manifest.state | self.manifest.rank_state[0]
-
-    @property
-    def part_names(self) -> list[str]:
-        return list(self._parts)
-
-    def read_part(self, name: str, device: torch.device, references: References, trust_pickle: bool) -> Any:
-        """A part's state. Tensors that were on an accelerator go to `device`."""
-
-        def read_tensor(key: str) -> torch.Tensor:
-            chunks = self.manifest.tensors[key].chunks
-            if name.startswith(_BORROWED_PARTS) and len(chunks) == 1:
-                return self._view(key, chunks[0])
-            return self._assemble(key, device)
-
-        try:
-            return Decoder(read_tensor, references, trust_pickle).decode(self._parts[name])
-        except KeyError as error:
-            raise CheckpointError(f"{self.path / MANIFEST_FILE} is inconsistent: {name} needs {error}.") from None
-
-    def _verify(self) -> None:
-        spans = {
-            name: [(0, file.head_size, file.head_xxh3, "its header")] for name, file in self.manifest.files.items()
-        }
-        for name, tensor in self.manifest.tensors.items():
-            for chunk in tensor.chunks:
-                if chunk.size != math.prod(chunk.shape) * dtype_named(tensor.dtype).itemsize:
-                    raise DamagedCheckpoint(self.path / MANIFEST_FILE, f"gives {name} a size that its shape denies")
-                spans[chunk.file].append((chunk.start, chunk.size, chunk.xxh3, name))
-        for name, entry in self.manifest.files.items():
-            path = self.path / name
-            if (size := path.stat().st_size) != entry.size:
-                raise DamagedCheckpoint(path, f"has {size:,} bytes and should have {entry.size:,}")
-            with path.open("rb") as file:
-                for start, length, expected, label in sorted(spans[name]):
-                    if _digest(file, start, length) != expected:
-                        where = "" if length == size else f" in {label}"
-                        raise DamagedCheckpoint(path, f"does not match its checksum{where}")
-
-    def _assemble(self, key: str, device: torch.device) -> torch.Tensor:
-        entry = self.manifest.tensors[key]
-        whole = torch.empty_permuted(
-            entry.shape,
-            entry.dim_order or list(range(len(entry.shape))),
-            dtype=dtype_named(entry.dtype),
-            device="cpu" if entry.device == "cpu" else device,
-        )
-        for chunk in entry.chunks:
-            box = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.shape, strict=True))
-            whole[box].copy_(self._view(key, chunk))
-        return whole
-
-    def _view(self, key: str, chunk: Chunk) -> torch.Tensor:
-        dtype = dtype_named(self.manifest.tensors[key].dtype)
-        if chunk.size == 0:
-            return torch.empty(chunk.shape, dtype=dtype, device="cpu")
-        if chunk.file not in self._mapped:
-            with (self.path / chunk.file).open("rb") as file:
-                # Copy-on-write, so a hook that edits a tensor never edits the checkpoint.
-                self._mapped[chunk.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        count = math.prod(chunk.shape)
-        return torch.frombuffer(self._mapped[chunk.file], dtype=dtype, count=count, offset=chunk.start).view(
-            chunk.shape
-        )
+_WHAT = "part of a trial-harness checkpoint"
 
 
-def _digest(file: BinaryIO, start: int, length: int) -> str:
-    digest = xxhash.xxh3_64()
-    file.seek(start)
-    while length and (block := file.read(min(length, _BLOCK_BYTES))):
-        digest.update(block)
-        length -= len(block)
-    return digest.hexdigest()
+def detect(source: Source) -> bool:
+    if source.first_of("rank-0.safetensors"):
+        return True
+    manifest = source.first_of(MANIFEST_FILE)
+    return manifest is not None and b'"trial-harness"' in manifest.read_bytes()
+
+
+def read(source: Source) -> SavedState:
+    folder = source.path
+    with parsing(folder / MANIFEST_FILE, _WHAT):
+        manifest = parse_manifest((folder / MANIFEST_FILE).read_bytes(), folder / MANIFEST_FILE)
+        for name, entry in manifest.files.items():
+            _check_file(folder / name, entry)
+        decoder = Decoder({name: _tensor(folder, name, entry) for name, entry in manifest.tensors.items()})
+        parts = {name: decoder.decode(tree) for name, tree in (manifest.state | manifest.rank_state[0]).items()}
+    position = Position(manifest.progress.batches, f"{MANIFEST_FILE}: progress")
+    return SavedState(folder, "trial-harness", parts=parts, position=position, manifest=manifest)
+
+
+def _check_file(path: Path, entry: FileEntry) -> None:
+    if (size := path.stat().st_size) != entry.size:
+        raise DamagedCheckpoint(path, f"has {size:,} bytes and should have {entry.size:,}")
+    with path.open("rb") as file:
+        if xxhash.xxh3_64_hexdigest(file.read(min(entry.head_size, size))) != entry.head_xxh3:
+            raise DamagedCheckpoint(path, "does not match its checksum")
+
+
+def _tensor(folder: Path, name: str, entry: TensorEntry) -> StoredTensor:
+    dtype = dtype_named(entry.dtype)
+    if any(chunk.size != math.prod(chunk.shape) * dtype.itemsize for chunk in entry.chunks):
+        raise ValueError(f"{name} has a size that its shape denies")
+    pieces = [Piece(chunk.offsets, functools.partial(_read_chunk, folder, chunk, dtype)) for chunk in entry.chunks]
+    return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order)
+
+
+def _read_chunk(folder: Path, chunk: Chunk, dtype: torch.dtype) -> torch.Tensor:
+    with parsing(folder / chunk.file, _WHAT):
+        tensor = read_elements(folder / chunk.file, chunk.start, dtype, chunk.shape)
+    if xxhash.xxh3_64_hexdigest(raw_bytes(tensor)) != chunk.xxh3:
+        raise DamagedCheckpoint(folder / chunk.file, f"does not match its checksum in {chunk.key}")
+    return tensor

@@ -11,7 +11,10 @@ class Part(abc.ABC):
     """One entry of a trial's named state."""
 
     per_rank = False
-    required = False  # whether a checkpoint without it is a mismatch
+    required = False  # whether the same trial's checkpoint is a mismatch without it
+    is_bookkeeping = False  # whether other tools never save it, so that its absence is no news
+    loads_its_own_tensors = False  # one at a time, straight into the live ones
+    applies_last = False
 
     @abc.abstractmethod
     def capture(self) -> Any:

@@ -8,16 +8,18 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from harness.checkpoint.deferred import AnyTensor, StoredTensor, loaded, map_leaves
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.names import bare_name, by_bare_name
 from harness.checkpoint.parts.base import Apply, Part
-from harness.checkpoint.report import RestoreReport
+from harness.checkpoint.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.tensor_file import raw_bytes
 
 NamedTensors = Callable[[], dict[str, torch.Tensor]]
 
 
 class ModelWeights(Part):
-    required = True
+    required = loads_its_own_tensors = True
 
     def __init__(self, model: Module) -> None:
         self._model = model
@@ -27,28 +29,65 @@ class ModelWeights(Part):
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         live = self.capture()
+        saved = self._completed(name, saved, live, report)
         # A buffer may be filled in or grow as training goes, so it takes the saved shape.
         slots = _buffer_slots(self._model, persistent=True)
-        reshaped = [key for key in slots if key in saved and _shape(live.get(key)) != _shape(saved[key])]
+        reshaped = [
+            key
+            for key in slots
+            if key in saved
+            and shape_of(live.get(key)) != shape_of(saved[key])
+            and (report.is_same_trial or key not in live or not live[key].numel())
+        ]
         if reshaped:
             report.adapted.append(f"These buffers of {name} take their saved shape: {', '.join(reshaped)}.")
         _compare(name, live | {key: saved[key] for key in reshaped}, saved, report)
 
         def apply() -> None:
             for key in reshaped:
-                _replace_buffer(*slots[key], saved[key], _device_of(self._model))
-            current = self._model.state_dict()
-            state: Any = collections.OrderedDict((key, saved[bare_name(self._model, key)]) for key in current)
-            state._metadata = getattr(current, "_metadata", None)
-            self._model.load_state_dict(state)
+                _replace_buffer(*slots[key], loaded(saved[key]), _device_of(self._model))
+            self._load(saved)
 
         return apply
+
+    def _completed(self, name: str, saved: Any, live: Mapping[str, Any], report: RestoreReport) -> dict[str, Any]:
+        """With a tied tensor under each of its names, and without buffers that this model no longer saves."""
+        dropped = saved.keys() & _buffer_slots(self._model, persistent=False).keys()
+        report.unused += [f"{name}/{key}" for key in sorted(dropped)]
+        completed = {key: value for key, value in saved.items() if key not in dropped}
+        tied: dict[int, list[str]] = collections.defaultdict(list)
+        for key, parameter in by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False)).items():
+            tied[id(parameter)] += [key] if key in live else []
+        for keys in tied.values():
+            present = [key for key in keys if key in completed]
+            for key in keys if present else ():
+                first, value = completed[present[0]], completed.setdefault(key, completed[present[0]])
+                if value is not first and shape_of(value) == shape_of(first) and not _same(value, first):
+                    cause = "the trial ties weights that were trained apart. Untie them."
+                    shown = "its own values", f"tied to {present[0]}"
+                    report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
+        return completed
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        """Tensor by tensor. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""
+        model = self._model
+        own = {_memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {None}
+        current = model.state_dict()
+        state: Any = collections.OrderedDict()
+        for key, target in current.items():
+            value = saved[bare_name(model, key)]
+            if isinstance(value, StoredTensor) and _memory_of(target) in own:
+                state[key] = value.read_into(target.detach())
+            else:
+                state[key] = map_leaves(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
+        state._metadata = getattr(current, "_metadata", None)
+        model.load_state_dict(state)
 
 
 class ModelModes(Part):
     """Which layers are in eval mode or frozen, and the buffers that are not persistent."""
 
-    per_rank = True
+    per_rank = is_bookkeeping = True
 
     def __init__(self, model: Module) -> None:
         self._model = model
@@ -70,7 +109,7 @@ class ModelModes(Part):
         slots = _buffer_slots(model, persistent=False)
         report.unused += [f"{name}/{key}" for key in saved["buffers"] if key not in slots]
         if changed := sorted(frozen.symmetric_difference(self.capture()["frozen"])):
-            report.adapted.append(f"requires_grad is set as it was saved, not as it was built, for {_some(changed)}.")
+            report.adapted.append(f"requires_grad is set as it was saved, not as it was built, for {some(changed)}.")
 
         def apply() -> None:
             for key, layer in model.named_modules():
@@ -80,7 +119,7 @@ class ModelModes(Part):
             for key in saved["buffers"].keys() & slots.keys():
                 (owner, leaf), value = slots[key], saved["buffers"][key]
                 buffer = owner._buffers[leaf]
-                if buffer is None or _shape(buffer) != _shape(value) or buffer.dtype != value.dtype:
+                if buffer is None or shape_of(buffer) != shape_of(value) or buffer.dtype != value.dtype:
                     _replace_buffer(owner, leaf, value, _device_of(model))
                 elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
                     buffer.detach().copy_(value)
@@ -93,6 +132,7 @@ class LooseParameters(Part):
 
     def __init__(self, parameters: NamedTensors) -> None:
         self._parameters = parameters
+        self.is_bookkeeping = not parameters()
 
     def capture(self) -> dict[str, torch.Tensor]:
         return {name.rpartition("/")[2]: parameter.detach() for name, parameter in self._parameters().items()}
@@ -106,7 +146,7 @@ class LooseParameters(Part):
 class Gradients(Part):
     """Those that are set: between the batches of one optimizer step, or kept by the trial."""
 
-    per_rank = True
+    per_rank = is_bookkeeping = True
 
     def __init__(self, parameters: NamedTensors) -> None:
         self._parameters = parameters
@@ -115,6 +155,8 @@ class Gradients(Part):
         return {name: p.grad for name, p in self._parameters().items() if p.grad is not None}
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        report.unused += [f"{name}/{key}" for key in saved.keys() - self._parameters().keys()]
+
         def apply() -> None:
             for key, parameter in self._parameters().items():
                 parameter.grad = saved[key].to(parameter.device, parameter.dtype) if key in saved else None
@@ -123,27 +165,42 @@ class Gradients(Part):
 
 
 def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], report: RestoreReport) -> None:
-    report.mismatches += [(f"{name}/{key}", "is not in the checkpoint") for key in live if key not in saved]
-    report.mismatches += [(f"{name}/{key}", "is only in the checkpoint") for key in saved if key not in live]
+    def note(fault: Fault, key: str) -> None:
+        shown = (str(shape_of(side[key]) or []) if key in side else "-" for side in (saved, live))
+        report.mismatches.append(Mismatch(fault, f"{name}/{key}", *shown))
+
+    for key in {**live, **saved}:
+        if key not in live or key not in saved:
+            note(Fault.MISSING if key in live else Fault.UNEXPECTED, key)
     recast = []
     for key, current in live.items():
-        if key not in saved or _shape(current) is None:
+        if key not in saved or shape_of(current) is None:
             continue
-        if _shape(saved[key]) != _shape(current):
-            fault = f"has shape {_shape(saved[key])} in the checkpoint and {_shape(current)} here"
-            report.mismatches.append((f"{name}/{key}", fault))
+        if shape_of(saved[key]) != shape_of(current):
+            note(Fault.MISSHAPEN, key)
         elif saved[key].dtype != current.dtype:
             report.recast.add(f"{name}/{key}")
             recast.append(f"{key} ({dtype_name(saved[key].dtype)} to {dtype_name(current.dtype)})")
     if recast:
-        report.adapted.append(f"Converted to the types that {name} has: {_some(recast)}.")
+        report.adapted.append(f"Converted to the types that {name} has: {some(recast)}.")
 
 
-def _shape(value: Any) -> list[int] | None:
+def shape_of(value: Any) -> list[int] | None:
+    if isinstance(value, StoredTensor):
+        return list(value.shape)
     return list(value.shape) if isinstance(value, torch.Tensor) and not is_lazy(value) else None
 
 
-def _some(names: list[str]) -> str:
+def _memory_of(tensor: Any) -> tuple[object, ...] | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else None
+
+
+def _same(one: AnyTensor, other: AnyTensor) -> bool:
+    return raw_bytes(loaded(one)) == raw_bytes(loaded(other))
+
+
+def some(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 

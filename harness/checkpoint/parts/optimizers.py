@@ -6,10 +6,15 @@ from typing import Any
 import torch
 
 from harness.checkpoint.parts.base import Apply, Part
-from harness.checkpoint.parts.models import NamedTensors
-from harness.checkpoint.report import RestoreReport
+from harness.checkpoint.parts.models import NamedTensors, shape_of, some
+from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+# How a step is computed. That suits a machine and a torch version, and is no part of the state.
+_IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
+_LATER_KEYS = {"amsgrad", "maximize", "decoupled_weight_decay"}  # older torch lacks them
+_SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+_OTHER_GROUPS = "the optimizer was built on other parameters, groups or order. Build it alike, or use --weights-only."
 
 
 def has_torchs_shape(state: Any) -> bool:
@@ -54,50 +59,91 @@ class OptimizerState(Part):
             return state
         return rekeyed(state, [name for group in self._names_by_group() for name in group])
 
+    def fits(self, saved: Any) -> bool:
+        report = RestoreReport(is_same_trial=False)
+        self.match("", saved, report)
+        return not report.mismatches
+
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         if not has_torchs_shape(saved):
+            if not report.is_same_trial and has_torchs_shape(self._optimizer.state_dict()):
+                shown = ", ".join(map(str, saved)), "state, param_groups"
+                report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, _OTHER_GROUPS))
             return lambda: self._optimizer.load_state_dict(saved)
-        live_names = self._names_by_group()
-        if not all(isinstance(key, str) for key in parameter_keys(saved)):  # a hook rebuilt it by position
-            sizes, live_sizes = ([len(g["params"]) for g in saved["param_groups"]], [len(g) for g in live_names])
-            if sizes != live_sizes:
-                report.mismatches.append((name, f"has groups of {sizes} parameters saved and {live_sizes} here"))
-                return lambda: None
-            saved = rekeyed(saved, [key for group in live_names for key in group])
-        self._match_grouping(name, [group["params"] for group in saved["param_groups"]], live_names, report)
-        groups = list(saved["param_groups"])
-        for index, live_group in enumerate(self._optimizer.param_groups[: len(groups)]):
+        regrouped = self._match_grouping(name, saved, report)
+        if regrouped is None:
+            return lambda: None
+        self._match_shapes(name, regrouped["state"], report)
+        groups = list(regrouped["param_groups"])
+        for index, live_group in enumerate(self._optimizer.param_groups):
             groups[index] = self._match_settings(f"{name} (group {index})", groups[index], live_group, report)
-        return lambda: self._apply({**saved, "param_groups": groups}, report.recast)
+        return lambda: self._apply({**regrouped, "param_groups": groups}, report)
 
-    def _match_grouping(self, name: str, saved: list[list[str]], live: list[list[str]], report: RestoreReport) -> None:
-        known = self._parameters()
-        if unknown := [key for group in saved for key in group if key not in known]:
-            report.mismatches.append((name, f"has state for {len(unknown)} unknown parameters, such as {unknown[0]}"))
-        elif len(saved) < len(live):
-            report.mismatches.append((name, f"has {len(saved)} parameter groups saved and {len(live)} here"))
-        elif [set(group) for group in saved] != [set(group) for group in live]:
-            report.adapted.append(f"{name} takes its saved parameter groups, which are not those it was built with.")
+    def _match_grouping(self, name: str, saved: dict[str, Any], report: RestoreReport) -> dict[str, Any] | None:
+        """`saved`, keyed by live names and grouped as the optimizer is to be, or None if that cannot be done."""
+        live, groups = self._names_by_group(), [list(group["params"]) for group in saved["param_groups"]]
+        keys, known = parameter_keys(saved), self._parameters()
+        if not all(isinstance(key, str) for key in keys):
+            if list(map(len, groups)) == list(map(len, live)):
+                return rekeyed(saved, [key for group in live for key in group])
+        elif unknown := [key for key in keys if key not in known]:
+            report.mismatches += [
+                Mismatch(Fault.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS) for key in unknown
+            ]
+            return None
+        elif report.is_same_trial and len(groups) >= len(live):
+            if list(map(set, groups)) != list(map(set, live)):
+                report.adapted.append(f"{name} takes its saved parameter groups, not those that it was built with.")
+            return saved
+        elif len(groups) == len(live) and all(set(old) <= set(new) for old, new in zip(groups, live, strict=True)):
+            regrouped = [{**group, "params": names} for group, names in zip(saved["param_groups"], live, strict=True)]
+            return {**saved, "param_groups": regrouped}
+        shown = (f"groups of {list(map(len, side))} parameters" for side in (groups, live))
+        report.mismatches.append(Mismatch(Fault.DIFFERENT, name, next(shown), next(shown), _OTHER_GROUPS))
+        return None
+
+    def _match_shapes(self, name: str, state: Mapping[Any, Any], report: RestoreReport) -> None:
+        already_listed = {mismatch.name for mismatch in report.mismatches}
+        trained = [key for group in self._names_by_group() for key in group]
+        for key, parameter in self._parameters().items():
+            slots = state.get(key)
+            for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER if isinstance(slots, Mapping) else ():
+                saved, live = shape_of(state[key][slot]), shape_of(parameter)
+                if (
+                    None not in (saved, live)
+                    and saved != live
+                    and not report.is_same_trial
+                    and key not in already_listed
+                ):
+                    found = Mismatch(Fault.MISSHAPEN, f"{name}/{key}/{slot}", str(saved), str(live), _OTHER_GROUPS)
+                    report.mismatches.append(found)
+        if not report.is_same_trial and state and (fresh := [key for key in trained if key not in state]):
+            report.adapted.append(f"{name} has no saved state for {some(fresh)}.")
 
     def _match_settings(
         self, name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport
     ) -> dict[str, Any]:
-        only_saved = sorted(saved.keys() - live.keys() - _SCHEDULER_KEYS)
-        only_live = sorted(getattr(self._optimizer, "defaults", {}).keys() - saved.keys() - _SCHEDULER_KEYS)
-        # A new torch adds a setting, and so may a trial. More on both sides means another algorithm.
-        if only_live and len(only_saved) > 1:
-            fault = f"was saved by another kind of optimizer, with {', '.join(only_saved)}"
-            report.mismatches.append((name, fault))
-        settings = live | saved
+        passing = _SCHEDULER_KEYS | _IMPLEMENTATION_KEYS | _LATER_KEYS
+        only_saved = sorted(map(str, saved.keys() - live.keys() - passing))
+        only_live = sorted(getattr(self._optimizer, "defaults", {}).keys() - saved.keys() - passing)
+        if only_saved and only_live:
+            cause = "the optimizer is of another kind. Build the one that saved it, or use --weights-only."
+            report.mismatches.append(
+                Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), cause)
+            )
+        kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in _IMPLEMENTATION_KEYS}
+        settings = live | kept
         if "initial_lr" in live and "initial_lr" not in saved:
-            # Most schedulers multiply the current rate, so a new one needs the rate that it set itself.
-            settings["lr"] = live["lr"]
-            report.adapted.append(f"{name} was saved without a scheduler, so the schedule starts at lr {live['lr']}.")
+            # Most schedulers multiply the current rate, so it needs the factor that a warm-up has begun with.
+            settings["lr"] = settings["lr"] * (live["lr"] / live["initial_lr"] if live["initial_lr"] else 1)
+            report.adapted.append(
+                f"{name} was saved without a scheduler, so the schedule starts at lr {settings['lr']}."
+            )
         elif "initial_lr" in saved and "initial_lr" not in live:
-            report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr stays {saved['lr']}.")
+            report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr stays {settings['lr']}.")
         return settings
 
-    def _apply(self, saved: dict[str, Any], recast: set[str]) -> None:
+    def _apply(self, saved: dict[str, Any], report: RestoreReport) -> None:
         optimizer, parameters = self._optimizer, self._parameters()
         for index, group in enumerate(saved["param_groups"]):
             if index == len(optimizer.param_groups):
@@ -107,7 +153,7 @@ class OptimizerState(Part):
         optimizer.load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
         _move_back_into(groups, optimizer)
         # torch casts all state to the parameter's dtype, and mangles text. Put those back.
-        for key in (saved["state"].keys() & parameters.keys()) - recast:
+        for key in (saved["state"].keys() & parameters.keys()) - report.recast if report.is_same_trial else ():
             slots, loaded = saved["state"][key], getattr(optimizer, "state", {}).get(parameters[key])
             if not (isinstance(slots, dict) and isinstance(loaded, dict)):
                 continue

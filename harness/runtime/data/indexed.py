@@ -90,9 +90,7 @@ class IndexedStream(TrainingStream):
                 self._records += size
                 self._saved_last_index = self._saved_lead = None
                 return batch
-            if self._records == 0:
-                raise self._ran_dry()
-            self._pass, self._records, self._batches = self._pass + 1, 0, None
+            self._next_pass()
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -113,6 +111,9 @@ class IndexedStream(TrainingStream):
         self._saved_last_index, self._saved_lead = state["last_index"], state["lead"]
 
     def catch_up(self) -> Iterator[str]:
+        if self._batches_to_pass_over:
+            yield from self._count_out_batches()
+            return
         if self._records == 0 or self._positions_itself:
             return
         saved_start = self._pass_start
@@ -168,6 +169,31 @@ class IndexedStream(TrainingStream):
         warn_data_differs("sampler")
         return indices
 
+    def _count_out_batches(self) -> Iterator[str]:
+        remaining = self._batches_to_pass_over
+        if self._read_ahead > 1 and self._epoch_length:  # torch's samplers forget each pass
+            self._pass = (remaining - 1) // self._epoch_length
+            remaining -= self._pass * self._epoch_length
+        while True:
+            indices, rng = self._begin_pass(self._pass)
+            with rng.in_use():
+                for batch in itertools.islice(indices, remaining):
+                    size, self._last_index = self._measure(batch)
+                    self._records, remaining = self._records + size, remaining - 1
+            if not remaining:
+                self._batches = self._fetch(indices, rng)
+                return
+            self._next_pass()
+            yield f"Drawing the sampler's earlier passes: {remaining:,} batches to go."
+
+    def _measure(self, batch: Any) -> tuple[int, Any]:
+        return (len(batch), batch[-1]) if self._is_batched else (1, batch)
+
+    def _next_pass(self) -> None:
+        if self._records == 0:
+            raise self._ran_dry()
+        self._pass, self._records, self._batches = self._pass + 1, 0, None
+
     def _lead(self) -> dict[str, Any] | None:
         """Where stateful samplers are now. Workers keep them ahead of training, and the trial may update them."""
         if not self._stateful:
@@ -195,7 +221,7 @@ class IndexedStream(TrainingStream):
             with rng.in_use():
                 drawn = list(itertools.islice(indices, self._read_ahead))
             for batch in drawn:
-                size, last = (len(batch), batch[-1]) if self._is_batched else (1, batch)
+                size, last = self._measure(batch)
                 self._requested.append((size, last))
                 if self._loader.num_workers:
                     yield _SeededIndices(derive_seed(self._seed, "batch", self._pass, records), batch)

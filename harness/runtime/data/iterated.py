@@ -88,6 +88,9 @@ class IteratedStream(TrainingStream):
             self._saved = state
 
     def catch_up(self) -> Iterator[str]:
+        for done in range(1, self._batches_to_pass_over + 1):
+            self.next_batch()
+            yield f"Replaying the iterable dataset: {done:,} of {self._batches_to_pass_over:,} batches."
         if self._saved is not None:
             total = sum(position["batches"] for position in self._saved["positions"])
             for replayed in self._begin_pass():

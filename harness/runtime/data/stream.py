@@ -17,6 +17,13 @@ class TrainingStream(abc.ABC):
         self._seed = seed
         self._positions_itself = positions_itself
         self._pass = 0
+        self._batches_to_pass_over = 0
+        self._epoch_length: int | None = None
+
+    def start_after(self, batches: int, epoch_length: int | None) -> None:
+        """For a checkpoint that has a count of batches and no position of ours. `catch_up` gets there."""
+        self._batches_to_pass_over = 0 if self._positions_itself else batches
+        self._epoch_length = epoch_length
 
     @abc.abstractmethod
     def next_batch(self) -> Any: ...

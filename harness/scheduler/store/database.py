@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from harness.attempt.start import Start
 from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
 from harness.locks import holding
@@ -34,6 +35,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "config": _parse_config,
     "submitted_config": _parse_config,
     "launch": lambda text: Launch(**json.loads(text)),
+    "start": Start.model_validate_json,
     "hparams": json.loads,
     "metrics": json.loads,
     "in_foreground": bool,
@@ -44,6 +46,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 def _stored(value: Any) -> Any:
     if isinstance(value, ExperimentConfig):
         value = value.as_dict()
+    elif isinstance(value, Start):
+        value = value.model_dump()
     elif isinstance(value, Launch):
         value = dataclasses.asdict(value)
     elif isinstance(value, str):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from harness.attempt.events import Outcome
+from harness.attempt.start import Start
 from harness.config.experiment import ExperimentConfig
 from harness.scheduler.launch import Launch
 
@@ -51,6 +52,7 @@ class ExperimentRecord(Record):
     code_path: str
     source_digest: str
     storage: str | None  # its own folder in checkpoint_storage, or None for the home
+    start: Start | None
     launch: Launch
     created_at: str
     ended_at: str | None

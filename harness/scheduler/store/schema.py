@@ -12,6 +12,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             code_path TEXT NOT NULL,
             source_digest TEXT NOT NULL,
             storage TEXT,
+            start TEXT,
             launch TEXT NOT NULL,
             created_at TEXT NOT NULL,
             ended_at TEXT

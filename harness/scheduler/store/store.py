@@ -71,6 +71,18 @@ class Store(Database):
         sql = "SELECT * FROM checkpoints WHERE trial_id = ? AND state = ? ORDER BY id DESC"
         return self.select(CheckpointRecord, sql, trial_id, state)
 
+    def checkpoint(self, uuid: str) -> CheckpointRecord | None:
+        sql = "SELECT * FROM checkpoints WHERE uuid = ? AND state = ?"
+        return next(iter(self.select(CheckpointRecord, sql, uuid, CheckpointState.COMPLETED)), None)
+
+    def needed_as_starts(self) -> dict[Path, int]:
+        """The checkpoints that experiments have yet to start from, each with one such experiment."""
+        sql = """SELECT * FROM experiments e
+            WHERE start IS NOT NULL AND state NOT IN ('COMPLETED', 'CANCELED', 'DELETING') AND NOT EXISTS (
+                SELECT 1 FROM trials t JOIN checkpoints c ON c.trial_id = t.id WHERE t.experiment_id = e.id
+            )"""
+        return {Path(e.start.path): e.id for e in self.select(ExperimentRecord, sql) if e.start}
+
     def checkpoints_being_deleted(self) -> list[CheckpointRecord]:
         return self.select(CheckpointRecord, "SELECT * FROM checkpoints WHERE state = ?", CheckpointState.DELETING)
 

@@ -1,0 +1,52 @@
+"""How far a checkpoint had trained, where its files do not say."""
+
+from collections.abc import Iterator, Mapping
+
+from harness.checkpoint.deferred import leaves
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.formats.by_shape import as_count
+from harness.checkpoint.saved import Position, SavedState
+
+_BATCH_NORM = "BatchNorm's num_batches_tracked"
+
+
+class UnknownPosition(CheckpointError):
+    pass
+
+
+def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]) -> Position:
+    """In batches. `strides` has each scheduler's batches per step (1 if absent), or None if it tells nothing."""
+    if saved.position is not None:
+        times = f", times {aggregation_frequency}" if saved.position.counts_steps and aggregation_frequency > 1 else ""
+        return Position(saved.position.batches(aggregation_frequency), saved.position.source + times)
+    evidence = list(_evidence(saved, aggregation_frequency, strides))
+    # Each allows the batches from its count up to its next step.
+    lowest = max((batches for _, batches, _ in evidence), default=0)
+    agrees = all(lowest < batches + stride for _, batches, stride in evidence)
+    # BatchNorm alone also counts pretraining, and a coarse scheduler leaves a range.
+    if agrees and any(stride <= aggregation_frequency and name != _BATCH_NORM for name, _, stride in evidence):
+        return Position(lowest, "inferred from " + " and ".join(dict.fromkeys(name for name, _, _ in evidence)))
+    found = "; ".join(f"{name} suggests {batches}" for name, batches, _ in evidence)
+    raise UnknownPosition(
+        f"{saved.path} does not say how many batches it was trained for{f' ({found})' if found else ''}. "
+        "Give the number with --at-batch N, or count from 0 with --warm-start."
+    )
+
+
+def _evidence(
+    saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]
+) -> Iterator[tuple[str, int, int]]:
+    # The largest count, since a layer may have been frozen or unused for a while.
+    if steps := _counts(saved.of_kind("optimizers"), "/step"):
+        yield "the optimizer's step count", max(steps) * aggregation_frequency, aggregation_frequency
+    for name, scheduler in saved.of_kind("lr_schedulers").items():
+        stride, count = strides.get(name, 1), as_count(scheduler.get("last_epoch"))
+        if stride is not None and count is not None:
+            yield "the scheduler's last_epoch", count * stride, max(stride, aggregation_frequency)
+    if passes := _counts(saved.of_kind("models"), "num_batches_tracked"):
+        yield _BATCH_NORM, max(passes), 1
+
+
+def _counts(parts: Mapping[str, object], ending: str) -> list[int]:
+    counts = (as_count(value) for path, value in leaves(parts) if path.endswith(ending))
+    return [count for count in counts if count is not None]

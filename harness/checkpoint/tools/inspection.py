@@ -1,0 +1,51 @@
+"""What a checkpoint holds."""
+
+import contextlib
+import json
+import math
+from typing import Any
+
+import xxhash
+
+from harness.checkpoint.deferred import AnyTensor, leaves, loaded
+from harness.checkpoint.encoding import dtype_name
+from harness.checkpoint.position import UnknownPosition, position_of
+from harness.checkpoint.saved import Position, SavedState
+from harness.checkpoint.tensor_file import raw_bytes
+from harness.checkpoint.tools.values import bare_weights, by_position, flattened
+
+
+def known_position(saved: SavedState) -> Position | None:
+    """As far as it can be told without a trial, taking one batch for each step."""
+    with contextlib.suppress(UnknownPosition):
+        return position_of(saved, aggregation_frequency=1, strides={})
+    return None
+
+
+def inspect(saved: SavedState) -> dict[str, Any]:
+    position = known_position(saved)
+    parts = [_describe(saved, name) for name in saved.parts]
+    return {
+        "path": str(saved.path),
+        "layout": saved.layout,
+        "batches": position.count if position else None,
+        "batches_source": position.source if position else None,
+        "size": sum(part["size"] for part in parts),
+        "parts": parts,
+        "notes": saved.notes,
+    }
+
+
+def _describe(saved: SavedState, name: str) -> dict[str, Any]:
+    part = bare_weights(saved, name) if name.startswith("models/") else by_position(saved.parts[name])
+    tensors = {id(value): value for _, value in leaves(part) if isinstance(value, AnyTensor)}
+    digest = xxhash.xxh3_64()
+    for path, value in sorted(flattened(part, "").items()):
+        if isinstance(value, AnyTensor):
+            digest.update(json.dumps([path, dtype_name(value.dtype), list(value.shape)]).encode())
+            digest.update(raw_bytes(loaded(value).to_dense()))
+        else:
+            digest.update(json.dumps([path, value]).encode())
+    size = sum(value.element_size() * math.prod(value.shape) for value in tensors.values())
+    label = saved.labels.get(name)
+    return {"name": name, "label": label, "tensors": len(tensors), "size": size, "checksum": digest.hexdigest()}

@@ -1,0 +1,60 @@
+"""A checkpoint's contents in one spelling, so that they compare equal however they were saved."""
+
+import collections
+import math
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from harness.checkpoint.deferred import AnyTensor, Pickled, leaves, loaded
+from harness.checkpoint.matching.renaming import unwrapped
+from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
+from harness.checkpoint.saved import SavedState
+
+_LONGEST_LIST = 1024  # NumPy's generator state is saved as an array by some and as a list by others
+
+
+def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
+    """Without wrappers' prefixes. With no live model to ask, a `module.` that starts every name is taken for DDP's."""
+    weights = {unwrapped(key): value for key, value in saved.parts[name].items()}
+    while saved.manifest is None and weights and all(key.startswith("module.") for key in weights):
+        weights = {key.removeprefix("module."): value for key, value in weights.items()}
+    return weights
+
+
+def by_position(optimizer: Any) -> Any:
+    return rekeyed(optimizer, range(len(parameter_keys(optimizer)))) if has_torchs_shape(optimizer) else optimizer
+
+
+def plain(value: Any) -> Any:
+    """A tensor, or else something that JSON can hold. A step count is a number, whether or not it is a tensor."""
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.size <= _LONGEST_LIST:
+        value = value.tolist()
+    if isinstance(value, np.ndarray) and value.ndim:
+        return (
+            torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
+            if value.dtype.kind in "biufc"
+            else repr(value)
+        )
+    if isinstance(value, AnyTensor | np.generic | np.ndarray):
+        if value.ndim:
+            return value
+        value = (loaded(value) if isinstance(value, AnyTensor) else value).item()
+    if isinstance(value, float) and math.isfinite(value) and value.is_integer():
+        return int(value)
+    if isinstance(value, list | tuple | collections.deque):
+        return [plain(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, Pickled):
+        return f"pickled {value.type_name} {xxhash.xxh3_64_hexdigest(value.raw)}"
+    return value if value is None or isinstance(value, int | float | str) else repr(value)
+
+
+def flattened(part: Any, name: str) -> dict[str, Any]:
+    return {path: plain(value) for path, value in leaves(part, name)}

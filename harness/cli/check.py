@@ -1,0 +1,65 @@
+import dataclasses
+import signal
+from pathlib import Path
+
+import click
+
+from harness.attempt.log_lines import LOG_PREFIX
+from harness.attempt.start import Start
+from harness.cli import options
+from harness.cli.connection import Connection
+from harness.cli.output import print_json
+from harness.cli.starting_point import settled_start
+from harness.errors import InputError
+from harness.scheduler.rehearsal import rehearse
+from harness.scheduler.submission import read_submission
+
+_STEPS = 14  # so that the pause comes after an odd number
+
+
+@click.command()
+@options.config_file
+@options.code_folder
+@options.overrides
+@click.option(
+    "--batches",
+    type=click.IntRange(2, 2**53),
+    metavar="N",
+    help=f"How long to train. Default: {_STEPS} optimizer steps.",
+)
+@options.as_json
+def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: int | None, as_json: bool) -> int:
+    """Prove that a trial resumes exactly: train briefly, then again with a pause halfway. Exits 1 if they differ."""
+    submitted = read_submission(config, code, overrides, Start())
+    if submitted.start is not None:
+        submitted = dataclasses.replace(submitted, start=settled_start(Connection().store, submitted))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files are cleared away
+    with rehearse(submitted, batches or _STEPS * submitted.config.optimizations.aggregation_frequency) as (
+        straight,
+        paused,
+    ):
+        from harness.cli.divergence import first_divergence  # imports torch
+
+        total = max(straight.checkpoints)
+        if paused.paused_at is None:
+            raise InputError(f"The trial ended after {total} batches, too soon for a pause. Raise searcher.max_length.")
+        divergence = first_divergence(straight, paused)
+    notices = (line.removeprefix(LOG_PREFIX) for line in paused.log if line.startswith(LOG_PREFIX))
+    warnings = list(
+        dict.fromkeys(line for line in notices if not line.startswith(("Resuming at", "Replaying", "Drawing")))
+    )
+    if as_json:
+        found = dataclasses.asdict(divergence) if divergence else None
+        summary = {"exact": divergence is None, "batches": total, "paused_at": paused.paused_at}
+        print_json(summary | {"divergence": found, "warnings": warnings})
+        return 1 if divergence else 0
+    for warning in warnings:
+        click.echo(f"Warning: {warning}")
+    if divergence is None:
+        click.echo(f"exact: {total} batches end on the same bits with and without a pause at batch {paused.paused_at}.")
+        return 0
+    click.echo(
+        f"diverged: {divergence.state} differs at batch {divergence.batches} (the pause was at {paused.paused_at})."
+    )
+    click.echo(f"Likely cause: {divergence.cause}")
+    return 1

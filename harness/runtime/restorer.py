@@ -1,0 +1,92 @@
+"""The parts of a restore that depend on the live trial: its hooks, its names, and its place in the data."""
+
+import functools
+import logging
+from collections.abc import Sequence
+
+from harness.attempt.spec import AttemptSpec
+from harness.checkpoint.deferred import Loader
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
+from harness.checkpoint.matching.pairing import under_live_names
+from harness.checkpoint.report import RestoreReport
+from harness.checkpoint.saved import SavedState
+from harness.checkpoint.state_map import BEFORE_CLOSING, Plan, StateMap
+from harness.runtime.data.stream import TrainingStream
+from harness.runtime.live_trial import LiveTrial
+from harness.runtime.reporter import supersede_tensorboard
+from harness.runtime.resuming import Origin, changed_circumstances
+from harness.runtime.sequencer import WorkloadSequencer
+
+_log = logging.getLogger("harness")
+
+
+class Restorer:
+    def __init__(
+        self, live: LiveTrial, state: StateMap, sequencer: WorkloadSequencer, stream: TrainingStream, origin: Origin
+    ) -> None:
+        self._live = live
+        self._state = StateMap({n: part for n, part in state.parts.items() if origin.takes(n)}, state.references)
+        self._sequencer = sequencer
+        self._stream = stream
+        self._origin = origin
+        self._loader = Loader(live.run.backend.device, state.references, origin.trusts_pickle)
+
+    def match(self, saved: SavedState) -> Plan:
+        origin, batches, total = self._origin, self._live.run.initial_batch, self._sequencer.total_batches
+        if origin.start is not None and batches > total:
+            raise CheckpointError(
+                f"{saved.path} is at batch {batches}, past searcher.max_length ({total} batches). "
+                "Raise max_length, or count from 0 with --warm-start."
+            )
+        closing = {name.removeprefix(BEFORE_CLOSING): value for name, value in saved.of_kind("before_closing").items()}
+        saved.parts = {name: value for name, value in saved.parts.items() if not name.startswith(BEFORE_CLOSING)}
+        self._run_hooks(saved)
+        saved.parts = {name: value for name, value in saved.parts.items() if origin.takes(name)}
+        if origin.is_exact and total > batches:  # going on past an old end undoes what only that end called for
+            saved.parts |= closing
+        parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
+        plan = self._state.match(parts, self._loader, saved.path, is_same_trial=origin.is_exact)
+        if not origin.is_exact:
+            plan.steps.append(functools.partial(self._sequencer.start_at, batches))
+            plan.steps.append(functools.partial(self._stream.start_after, batches, self._live.run.epoch_length))
+        elif origin.start is not None:
+            plan.steps.append(self._sequencer.adopt)
+        elif closing and parts["sequencer"]["reported_at"] < batches:
+            plan.steps.append(functools.partial(supersede_tensorboard, self._live.run, batches))
+        return plan
+
+    def report(self, saved: SavedState, report: RestoreReport, spec: AttemptSpec) -> None:
+        origin, run = self._origin, self._live.run
+        if origin.start is None:
+            _log.info("Resuming at batch %d from %s", run.initial_batch, saved.path)
+        else:
+            source = origin.position(run).source
+            _log.info("Starting at batch %d (%s) from %s (%s)", run.initial_batch, source, saved.path, saved.layout)
+            _log.info("Restored: %s.", ", ".join(report.restored))
+        circumstances = changed_circumstances(origin.saved, spec, run) if origin.is_exact else ()
+        for caveat in (*saved.notes, *report.caveats(), *circumstances):
+            _log.warning("%s", caveat)
+
+    def _run_hooks(self, saved: SavedState) -> None:
+        callbacks = self._live.callbacks
+        if callbacks.any_overrides("on_checkpoint_load_start"):
+
+            def hooks(view: dict[str, object]) -> None:
+                view.update(self._loader.load(view))
+                callbacks.call("on_checkpoint_load_start", view)
+
+            saved.parts = edit_through_hook_view(saved.parts, hooks)
+            if saved.layout in ("trial-harness", "Determined"):  # there, only hooks add keys
+                saved.parts.pop(EXTRAS, None)
+
+    def _attributes(self) -> dict[str, str]:
+        run = self._live.run
+        names = {id(value): name for name, value in reversed(vars(self._live.trial).items())}
+        kinds: dict[str, Sequence[object]] = {
+            "models": run.models,
+            "optimizers": run.optimizers,
+            "lr_schedulers": [wrapper._scheduler for wrapper in run.lr_schedulers],
+        }
+        parts = {f"{kind}/{index}": id(thing) for kind, things in kinds.items() for index, thing in enumerate(things)}
+        return {part: names[identity] for part, identity in parts.items() if identity in names}

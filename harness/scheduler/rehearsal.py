@@ -1,0 +1,93 @@
+"""For `harness check`: runs a trial briefly, straight through and with a pause, in a home that is thrown away."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.spec import AttemptSpec, Rehearsal
+from harness.config.experiment import CheckpointStorage, Length, Reproducibility
+from harness.errors import HarnessError
+from harness.scheduler import submission
+from harness.scheduler.executors.local import LocalExecutor
+from harness.scheduler.home import Home
+from harness.scheduler.logs import LogReader
+from harness.scheduler.loop import Scheduler
+from harness.scheduler.store.records import State
+from harness.scheduler.store.store import Store
+
+
+@dataclass(frozen=True)
+class RehearsedRun:
+    checkpoints: dict[int, Path]  # by batch
+    paused_at: int | None
+    traces: list[Path]
+    metrics: list[tuple[str, int, dict[str, object]]]
+    log: list[str]
+
+
+class _RehearsingExecutor(LocalExecutor):
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        super().__init__()
+        self._rehearsal = rehearsal
+        self._folders: list[AttemptFolder] = []
+
+    def start(self, folder: AttemptFolder, python: str, environment: dict[str, str]) -> None:
+        AttemptSpec.read(folder.spec).model_copy(update={"rehearsal": self._rehearsal}).write(folder.spec)
+        self._folders.append(folder)
+        super().start(folder, python, environment)
+
+    def kill_all(self) -> None:
+        for folder in self._folders:
+            self.kill(folder)
+
+
+@contextlib.contextmanager
+def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[RehearsedRun, RehearsedRun]]:
+    """The straight run and the paused one. Their files last as long as the block."""
+    config = submitted.config
+    seed = config.reproducibility.experiment_seed
+    changes = {
+        "reproducibility": Reproducibility(experiment_seed=seed or 0),
+        "checkpoint_storage": CheckpointStorage(save_trial_latest=10),
+        "checkpoint_policy": "none",
+        "min_checkpoint_period": Length(batches=0),
+        "max_restarts": 0,
+    }
+    submitted = dataclasses.replace(submitted, config=config.model_copy(update=changes))
+    # Under the real home, since the temporary folder may be too small for checkpoints.
+    root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
+    try:
+        with contextlib.closing(Store(Home.open(root))) as store:
+            straight = _run(store, submitted, Rehearsal(batches=batches, pauses=False))
+            yield straight, _run(store, submitted, Rehearsal(batches=batches, pauses=True))
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _run(store: Store, submitted: submission.Submission, rehearsal: Rehearsal) -> RehearsedRun:
+    experiment = submission.create(store, submitted)
+    executor = _RehearsingExecutor(rehearsal)
+    try:
+        Scheduler(store, executor).run_until_idle()
+    finally:
+        executor.kill_all()
+    (trial,) = store.trials(experiment.id)
+    log = [line.text for line in LogReader(store, [trial]).new_lines()]
+    if trial.state is not State.COMPLETED or trial.message:
+        when = "in the run that pauses and resumes" if rehearsal.pauses else "when run straight through"
+        raise HarnessError("\n".join([*log, f"The trial failed {when}. {trial.message}"]))
+    checkpoints = store.checkpoints(trial.id)
+    return RehearsedRun(
+        checkpoints={checkpoint.batches: store.path_of(checkpoint) for checkpoint in checkpoints},
+        paused_at=next((checkpoint.batches for checkpoint in checkpoints if checkpoint.reason == "pause"), None),
+        traces=[store.home.attempt(experiment.id, trial.id, a.number).trace for a in store.attempts(trial.id)],
+        metrics=[
+            (m.kind, m.batches, m.metrics) for kind in ("training", "validation") for m in store.metrics(trial.id, kind)
+        ],
+        log=log,
+    )
