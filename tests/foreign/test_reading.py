@@ -1,0 +1,268 @@
+import argparse
+import collections
+import json
+import os
+import pickle
+import random
+import shutil
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint as dcp
+
+from harness.checkpoint.containers.torch_file import read_torch_file
+from harness.checkpoint.deferred import Loader
+from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
+from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.tools.inspection import inspect
+from tests.checkpoint.test_format import EVERYTHING, exactly
+from tests.foreign.samples import sample
+
+WEIGHTS = {"weight": torch.arange(6.0).reshape(2, 3)}
+
+
+def load(tree):
+    return Loader(torch.device("cpu"), {}, False).load(tree)
+
+
+def copy_of(name, folder):
+    return shutil.copytree(sample(name), folder / "copy")
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_files_read_as_torch_reads_them(tmp_path, is_zip, protocol):
+    base = torch.arange(24.0)
+    state = {
+        "dtypes": [t for t in EVERYTHING["tensors"] if is_zip or t.dtype not in (torch.uint32, torch.float8_e4m3fn)],
+        "views": [*EVERYTHING["views"], base[4:10], base.view(4, 6)[1:, ::2], torch.empty(0, 3), torch.tensor(1.5)],
+        "numpy": [np.random.get_state(), np.float64(0.5), np.asfortranarray(np.eye(2, 3)), np.int64(3)],
+        "plain": [{1, 2}, b"", b"\xff", collections.Counter({3: 1}), collections.deque([1], 2), torch.Size([2]), 1j],
+        "others": [torch.float16, torch.device("cpu"), collections.defaultdict(list, a=[1])],
+    }
+    extra = {"parameter": torch.nn.Parameter(base), "args": argparse.Namespace(lr=1)}
+    torch.save(state | extra, tmp_path / "file", pickle_protocol=protocol, _use_new_zipfile_serialization=is_zip)
+    found = load(read_torch_file(tmp_path / "file", trust_pickle=False))
+    assert (found.pop("args"), exactly(found.pop("parameter"))) == ({"lr": 1}, exactly(base))
+    assert exactly(found) == exactly(state)
+
+
+def test_a_file_that_was_zipped_again(tmp_path):
+    torch.save(WEIGHTS, tmp_path / "stored")
+    with (
+        zipfile.ZipFile(tmp_path / "stored") as old,
+        zipfile.ZipFile(tmp_path / "new", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
+    assert exactly(load(read_torch_file(tmp_path / "new", False))) == exactly(WEIGHTS)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("where", ["zip", "legacy", "side file", "index"])
+def test_a_pickle_runs_no_code_and_is_refused_by_name(tmp_path, where):
+    trap = MakesAFolder(tmp_path / "ran")
+    folder = copy_of("xla-spmd-complete" if where == "index" else "det-0.19.11", tmp_path)
+    if where in ("zip", "legacy"):
+        state = {"models_state_dict": [WEIGHTS], "extra": trap}
+        torch.save(state, folder / "state_dict.pth", _use_new_zipfile_serialization=where == "zip")
+    else:
+        (folder / ("3/.metadata" if where == "index" else "trial_state.pkl")).write_bytes(pickle.dumps(trap))
+    with pytest.raises(UntrustedPickle, match=r"posix\.mkdir.*--trust-pickle"):
+        open_checkpoint(locate(folder)[0])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_trust_loads_what_the_allow_list_refuses(tmp_path):
+    torch.save(torch.nn.Linear(2, 1), tmp_path / "whole.pt")
+    with pytest.raises(UntrustedPickle, match="Linear"):
+        open_checkpoint(tmp_path / "whole.pt")
+    assert list(open_checkpoint(tmp_path / "whole.pt", trust_pickle=True).parts["models/0"]) == ["weight", "bias"]
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        ([1, 2], "holds a list, not a dict"),
+        (torch.ones(1), "holds a Tensor, not a dict"),
+        ({}, "holds no model's weights"),
+        ({"epoch": 1}, "holds no model's weights, only: epoch"),
+        ({"model_state_dict": WEIGHTS, "models_state_dict": [WEIGHTS]}, "both model_state_dict and models_state_dict"),
+        ({"models_state_dict": [WEIGHTS], "optimizers_state_dict": [5]}, "holds a int as optimizers/0"),
+    ],
+)
+def test_state_that_is_none(tmp_path, state, message):
+    torch.save(state, tmp_path / "state_dict.pth")
+    with pytest.raises(CheckpointError, match=message):
+        open_checkpoint(tmp_path)
+
+
+def test_determineds_files_are_taken_in_order(tmp_path):
+    names = ["state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt"]
+    for name in reversed(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        torch.save({"model_state_dict": {name: torch.ones(1)}}, tmp_path / name)
+        assert list(open_checkpoint(tmp_path).parts["models/0"]) == [name]
+
+
+def test_the_tutorials_dict_is_not_taken_for_determineds(tmp_path):
+    torch.save(
+        {"model_state_dict": WEIGHTS, "scheduler_state_dict": {"last_epoch": 3}, "step": 9}, tmp_path / "checkpoint.pt"
+    )
+    saved = open_checkpoint(tmp_path)
+    assert (saved.layout, list(saved.parts), saved.position.count) == ("torch.save", ["models/0", "lr_schedulers/0"], 9)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_nested_distributed_checkpoint(tmp_path):
+    optimizer = {"state": {}, "param_groups": [{"lr": 0.1, "params": ["weight"]}]}
+    dcp.save(
+        {"app": {"model": WEIGHTS, "optim": optimizer}, "train_state": {"step": torch.tensor(7)}},
+        checkpoint_id=tmp_path,
+    )
+    saved = open_checkpoint(tmp_path)
+    assert exactly(load(saved.parts["models/0"])) == exactly(WEIGHTS)
+    assert (saved.parts["optimizers/0"], saved.position.count) == (optimizer, 7)
+
+
+def test_a_state_dict_with_a_counter_added(tmp_path):
+    torch.save({"fc.weight": torch.ones(1), "step": 4}, tmp_path / "file.pt")
+    saved = open_checkpoint(tmp_path / "file.pt")
+    assert (list(saved.parts["models/0"]), saved.position.count) == (["fc.weight"], 4)
+
+
+def test_safetensors_with_an_index(tmp_path):
+    for name in "ab":
+        safetensors.torch.save_file({name: torch.ones(2)}, tmp_path / f"model-{name}.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {name: f"model-{name}.safetensors" for name in "ab"}}))
+    assert [list(open_checkpoint(path).parts["models/0"]) for path in (tmp_path, index)] == [["a", "b"]] * 2
+    (tmp_path / "model-b.safetensors").unlink()
+    with pytest.raises(DamagedCheckpoint, match=r"model-b\.safetensors is missing"):
+        open_checkpoint(tmp_path)
+
+
+def test_the_newest_complete_step_wins_by_number(tmp_path):
+    for step in (9, 100, 200, 300):
+        shutil.copytree(sample("transformers-trainer") / "checkpoint-12", tmp_path / f"checkpoint-{step}")
+    shutil.copytree(tmp_path / "checkpoint-9", tmp_path / "tmp-checkpoint-400")
+    shutil.copy(tmp_path / "checkpoint-9/model.safetensors", tmp_path)
+    (tmp_path / "checkpoint-300/trainer_state.json").unlink()
+    os.truncate(tmp_path / "checkpoint-200/optimizer.pt", 100)
+    path, notes = locate(tmp_path)
+    assert path.name == "checkpoint-100"
+    assert ["lacks trainer_state.json" in notes[0], "optimizer.pt is cut short" in notes[1]] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("steps", "newest"),
+    [
+        ({"checkpoint_9.pt": 9, "checkpoint_10.pt": 10}, "checkpoint_10.pt"),
+        ({"epoch=9-step=90.ckpt": 90, "epoch=10-step=100-v1.ckpt": 100}, "epoch=10-step=100-v1.ckpt"),
+        ({"step=90.ckpt": 90, "last.ckpt": 95}, "last.ckpt"),
+    ],
+)
+def test_a_folder_of_files(tmp_path, steps, newest):
+    for name, step in steps.items():
+        torch.save({"model": WEIGHTS, "step": step}, tmp_path / name)
+    assert locate(tmp_path)[0].name == newest
+
+
+def test_files_that_cannot_be_ranked(tmp_path):
+    for name in ("best.pt", "final.pt"):
+        torch.save(WEIGHTS, tmp_path / name)
+    with pytest.raises(CheckpointError, match=r"best\.pt, final\.pt\. Give one"):
+        locate(tmp_path)
+
+
+def test_a_folder_of_our_own_checkpoints(lab):
+    result = lab.run(min_checkpoint_period={"batches": 2}, checkpoint_storage={"save_trial_latest": 9})
+    assert locate(result.final.parent)[0] == result.final
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_sizes_are_checked_before_memory_is_allocated(tmp_path, is_zip):
+    path = tmp_path / "file.pt"
+    torch.save({"w": torch.zeros(70_001, dtype=torch.uint8)}, path, _use_new_zipfile_serialization=is_zip)
+    honest, huge = b"J" + (70_001).to_bytes(4, "little"), b"\x8a\x06" + (1 << 45).to_bytes(6, "little")
+    if is_zip:
+        with zipfile.ZipFile(path) as archive:
+            entries = {name: archive.read(name) for name in archive.namelist()}
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, content in entries.items():
+                archive.writestr(name, content.replace(honest, huge))
+    else:
+        path.write_bytes(path.read_bytes().replace(honest, huge))
+    with pytest.raises(DamagedCheckpoint, match="claims 35,184,372,088,832 bytes that are not there"):
+        open_checkpoint(path)
+
+
+def doubled(times):
+    value = [0]
+    for _ in range(times):
+        value = [value, value]
+    return value
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (pickle.dumps(doubled(60)), "repeats itself without bound"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "claims 2147483647 objects"),
+        (b"\x80\x04\x8e" + (1 << 50).to_bytes(8, "little"), "only 0 remain"),
+        (b"\x80\x02ccollections\nOrderedDict\n}b.", "alter a function"),
+    ],
+    ids=["shared references", "memo", "bytes", "function"],
+)
+def test_a_small_pickle_cannot_ask_for_much(tmp_path, content, message):
+    folder = copy_of("det-0.19.11", tmp_path)
+    (folder / "workload_sequencer.pkl").write_bytes(content)
+    with pytest.raises(DamagedCheckpoint, match=message):
+        open_checkpoint(folder)
+
+
+def test_a_flipped_bit_in_a_zips_tensor_is_found(tmp_path):
+    torch.save(WEIGHTS, path := tmp_path / "file.pt")
+    path.write_bytes(path.read_bytes().replace(WEIGHTS["weight"].numpy().tobytes(), bytes(24)))
+    with pytest.raises(DamagedCheckpoint, match="does not match its checksum"):
+        open_checkpoint(path).verify()
+
+
+FUZZED = [
+    ("det-0.13.8", "state_dict.pth"),
+    ("det-0.19.11", "state_dict.pth"),
+    ("det-0.19.11", "workload_sequencer.pkl"),
+    ("accelerate-unsharded", "model.safetensors"),
+    ("fsdp-2023-pytorch_model_0", "optimizer_0/.metadata"),
+    ("fsdp-2023-pytorch_model_0", "trainer_state.json"),
+    ("xla-spmd-partial-optimizer", "3/.metadata"),
+    ("xla-spmd-partial-optimizer", "3/__0_0.distcp"),
+]
+
+
+@pytest.mark.parametrize(("name", "file"), FUZZED)
+def test_fuzzed_files_open_or_give_one_clear_error(tmp_path, name, file):
+    folder = copy_of(name, tmp_path)
+    original, chance, refused = (folder / file).read_bytes(), random.Random(0), 0
+    for _ in range(int(os.environ.get("FUZZ_ROUNDS", 150))):
+        content = bytearray(original)
+        at = chance.randrange(len(content))
+        replacement = chance.choice([b"", b"\xff" * 4, chance.randbytes(1), bytes([content[at] ^ 1]), None])
+        content[at : None if replacement is None else at + max(len(replacement), 1)] = replacement or b""
+        (folder / file).write_bytes(content)
+        try:
+            inspect(open_checkpoint(locate(folder)[0]))
+        except CheckpointError as error:
+            assert "\n" not in str(error)
+            refused += 1
+    assert refused

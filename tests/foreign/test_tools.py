@@ -1,0 +1,191 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.distributed.checkpoint
+
+from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.tools.difference import differences
+from harness.checkpoint.tools.export import export
+from harness.checkpoint.tools.inspection import inspect
+from tests.foreign.samples import NAMES, assert_restored, expected, hparams_for, sample, weights
+from tests.support.lab import TRIALS, resume_from
+
+ROOT = Path(__file__).parents[2]
+
+
+def opened(path):
+    return open_checkpoint(locate(path)[0])
+
+
+def checksums(saved):
+    return {part["name"]: part["checksum"] for part in inspect(saved)["parts"]}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_layout_exports_to_every_format(tmp_path, name, monkeypatch):
+    monkeypatch.syspath_prepend(TRIALS)
+    from samples import digest
+
+    saved = opened(sample(name))
+    assert inspect(saved)["batches"] == expected(name)["steps_completed"]
+    for format_name in ("torch", "determined", "safetensors"):
+        export(saved, tmp_path / format_name, format_name, trust_pickle=False)
+    for format_name in ("torch", "determined"):
+        assert list(differences(saved, opened(tmp_path / format_name))) == []
+        assert checksums(opened(tmp_path / format_name)) == checksums(saved)
+    assert torch.load(tmp_path / "torch", weights_only=True)["batches"] == expected(name)["steps_completed"]
+    merged = safetensors.torch.load_file(tmp_path / "safetensors")
+    assert sorted(map(digest, merged.values())) == sorted(sha for model in weights(name) for sha in model.values())
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["determined", "safetensors", "torch"]
+
+
+@pytest.mark.parametrize("format_name", ["torch", "determined"])
+@pytest.mark.parametrize("name", ["accelerate-fsdp2-sharded2", "det-0.38.1-two-models", "det-0.13.8-apex-gpu"])
+def test_an_export_resumes_like_its_source(lab, name, format_name):
+    export(opened(sample(name)), lab.folder / "out", format_name, trust_pickle=False)
+    result = lab.run("samples:Sample", 18, hparams_for(name), start=resume_from(lab.folder / "out"))
+    assert_restored(name, *result.journal("start"), result.journal("batch"))
+
+
+def test_diff_says_what_differs_and_by_how_much(tmp_path):
+    nan = float("nan")
+    first = {"a": torch.tensor([1.0, 2.0, nan]), "b": torch.ones(2), "same": torch.tensor([nan]), "gone": torch.ones(1)}
+    second = {"a": torch.tensor([1.5, 2.0, nan]), "b": torch.ones(3), "same": torch.tensor([nan])}
+    torch.save({"model": first, "scheduler": {"last_epoch": 2}}, tmp_path / "first")
+    torch.save({"net": {f"module.{k}": v for k, v in second.items()}, "lr": {"last_epoch": 5}}, tmp_path / "second")
+    found = differences(opened(tmp_path / "first"), opened(tmp_path / "second"))
+    assert [(d["name"], d["kind"], d["max_difference"], d["elements"]) for d in found] == [
+        ("models/0/a", "values", 0.5, 1),
+        ("models/0/b", "shape or dtype", None, None),
+        ("models/0/gone", "only in a", None, None),
+        ("lr_schedulers/0/last_epoch", "setting", 3, None),
+        ("batches", "setting", 3, None),
+    ]
+
+
+MEASURE_EXPORT = """
+import sys
+from pathlib import Path
+from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.tools.export import export
+
+def kilobytes(field):
+    return int(Path("/proc/self/status").read_text().split(field)[1].split()[0])
+
+saved = open_checkpoint(Path(sys.argv[1]))
+before = kilobytes("VmRSS:")
+export(saved, Path(sys.argv[2]), "safetensors", False)
+print((kilobytes("VmHWM:") - before) * 1024)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("layout", ["torch", "safetensors", "distributed"])
+def test_a_safetensors_export_streams(tmp_path, layout):
+    largest, count = 40 << 20, 8
+    state = {f"w{index}": torch.ones(largest // 4) for index in range(count)}
+    savers = {"torch": torch.save, "safetensors": safetensors.torch.save_file}
+    savers.get(layout, lambda state, path: torch.distributed.checkpoint.save(state, checkpoint_id=path))(
+        state, tmp_path / "in"
+    )
+    peak = subprocess.check_output([sys.executable, "-c", MEASURE_EXPORT, tmp_path / "in", tmp_path / "out"])
+    assert int(peak) <= largest + largest * count // 10
+
+
+def test_the_commands(harness, lab):
+    ours = lab.run("stepping:WithState").final
+    found = harness.json("checkpoint", "inspect", ours)
+    assert (found["layout"], found["batches"]) == ("trial-harness", 12)
+    assert {"models/0", "objects/replay", "rng"} <= {part["name"] for part in found["parts"]}
+    assert "batch 12 (trainer_state.json: global_step)" in harness(
+        "checkpoint", "inspect", sample("fsdp-2023-pytorch_model_0")
+    )
+
+    harness("checkpoint", "export", ours, "out.safetensors")
+    assert "already exists" in harness("checkpoint", "export", ours, "out.safetensors", expect=2)
+    assert "never modified" in harness("checkpoint", "export", ours, ours / "out.pt", expect=2)
+    assert harness.json("checkpoint", "diff", ours, "out.safetensors", "--part", "models")["identical"]
+    assert "models/0/0.weight" in harness("checkpoint", "diff", ours, lab.run(batches=3).final, expect=1)
+
+    copy = shutil.copytree(ours, harness.folder / "copy")
+    assert harness.json("checkpoint", "verify", copy)["intact"]
+    with (copy / "rank-0.safetensors").open("r+b") as file:
+        file.seek(-1, 2)
+        file.write(b"\x55")
+    assert "rank-0.safetensors does not match its checksum" in harness("checkpoint", "verify", copy, expect=1)
+    assert "does not exist" in harness("checkpoint", "verify", "absent", expect=2)
+
+
+IN_DETERMINED = """
+import hashlib, json, sys, torch
+from determined import pytorch
+from torch import nn
+
+class Witness(pytorch.PyTorchCallback):
+    def __init__(self, trial):
+        self.trial = trial
+
+    def on_training_start(self):
+        trial = self.trial
+        weights = {k: hashlib.sha256(v.numpy().tobytes()).hexdigest() for k, v in trial.model.state_dict().items()}
+        steps = {int(slots["step"]) for slots in trial.optimizer.state.values()}
+        trial.seen = {"weights": weights, "steps": list(steps), "lr": trial.optimizer.param_groups[0]["lr"]}
+
+class Trial(pytorch.PyTorchTrial):
+    def __init__(self, context):
+        self.context, self.batches = context, 0
+        layers = nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.1), nn.Linear(16, 4)
+        self.model = context.wrap_model(nn.Sequential(*layers))
+        self.optimizer = context.wrap_optimizer(torch.optim.Adam(self.model.parameters()))
+        scheduler = torch.optim.lr_scheduler.StepLR(self.optimizer, 5, 0.5)
+        context.wrap_lr_scheduler(scheduler, pytorch.LRScheduler.StepMode.STEP_EVERY_BATCH)
+
+    def build_callbacks(self):
+        return {"witness": Witness(self)}
+
+    def build_training_data_loader(self):
+        return pytorch.DataLoader(torch.randn(64, 8), batch_size=8)
+
+    build_validation_data_loader = build_training_data_loader
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.batches += 1
+        loss = self.model(batch).square().mean()
+        self.context.backward(loss)
+        self.context.step_optimizer(self.optimizer)
+        return loss
+
+    def evaluate_batch(self, batch):
+        return {"loss": 0.0}
+
+with pytorch.init(hparams={"global_batch_size": 8}) as context:
+    trial = Trial(context)
+    pytorch.Trainer(trial, context).fit(max_length=pytorch.Batch(15), latest_checkpoint=sys.argv[1])
+print(json.dumps(trial.seen | {"batches": trial.batches}))
+"""
+
+
+@pytest.mark.formats
+@pytest.mark.timeout(1800)
+def test_real_determined_resumes_an_export(harness, lab, tmp_path):
+    environment = tmp_path / "determined-environment"
+    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+    (torch_pin,) = (line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("torch=="))
+    subprocess.run(
+        [environment / "bin/pip", "install", "-q", torch_pin, "determined==0.38.1", "setuptools<80"], check=True
+    )
+    (tmp_path / "script.py").write_text(IN_DETERMINED)
+    name = "accelerate-fsdp1-sharded2"
+    ours = lab.run("samples:Sample", 12, start=resume_from(sample(name))).final
+    for index, source in enumerate([sample(name), sample("det-0.13.8"), ours]):
+        harness("checkpoint", "export", source, out := tmp_path / f"export-{index}", "--format", "determined")
+        variables = harness.environment | {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
+        output = subprocess.check_output([environment / "bin/python", "script.py", out], cwd=tmp_path, env=variables)
+        (restored,) = weights("det-0.13.8" if index == 1 else name)
+        assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "batches": 3}
