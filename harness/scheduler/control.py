@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.loading import override_config
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError
 from harness.locks import holding
 from harness.scheduler.home import MARKER
 from harness.scheduler.launch import Launch
@@ -65,7 +65,18 @@ def in_foreground(store: Store, experiment_id: int, launch: Launch) -> Iterator[
             if experiment.state in (*_RESUMABLE, State.ERROR):
                 follows = experiment.in_foreground or experiment.state is not State.ACTIVE
                 store.update(experiment, state=State.ACTIVE, in_foreground=follows, launch=launch, ended_at=None)
-        yield
+        try:
+            yield
+        except HarnessError:  # the scheduler has failed, so it cannot do the pausing
+            _ask_workers_to_stop(store, experiment_id)
+            raise
+
+
+def _ask_workers_to_stop(store: Store, experiment_id: int) -> None:
+    with contextlib.suppress(OSError, InputError):
+        for trial in store.trials(experiment_id) if store.experiment(experiment_id).in_foreground else ():
+            for attempt in store.attempts(trial.id)[-1:]:
+                store.home.attempt(experiment_id, trial.id, attempt.number).request_stop()
 
 
 def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:

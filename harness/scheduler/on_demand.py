@@ -25,6 +25,7 @@ class SchedulerOnDemand:
         # One that was killed is replaced. One that failed would only fail again.
         if self._child is not None and (self._child.poll() or 0) > 0:
             last_line = home.scheduler_log.read_text(errors="replace").strip().rpartition("\n")[2]
+            last_line = last_line or f"it could write no message, so the disk of {home.root} may be full."
             raise HarnessError(f"The scheduler failed: {last_line}\nSee {home.scheduler_log}. Any command restarts it.")
         if not self._store.has_work() or (lock := try_lock(home.scheduler_lock)) is None:
             return

@@ -164,7 +164,7 @@ class Trial(pytorch.PyTorchTrial):
     def evaluate_batch(self, batch):
         return {"loss": 0.0}
 
-with pytorch.init(hparams={"global_batch_size": 8}) as context:
+with pytorch.init(hparams={"global_batch_size": 8}, enable_tensorboard_logging=False) as context:
     trial = Trial(context)
     pytorch.Trainer(trial, context).fit(max_length=pytorch.Batch(15), latest_checkpoint=sys.argv[1])
 print(json.dumps(trial.seen | {"batches": trial.batches}))
@@ -181,6 +181,7 @@ def test_real_determined_resumes_an_export(harness, lab, tmp_path):
         [environment / "bin/pip", "install", "-q", torch_pin, "determined==0.38.1", "setuptools<80"], check=True
     )
     (tmp_path / "script.py").write_text(IN_DETERMINED)
+    (tmp_path / "determined").mkdir()  # its local storage, under XDG_DATA_HOME
     name = "accelerate-fsdp1-sharded2"
     ours = lab.run("samples:Sample", 12, start=resume_from(sample(name))).final
     for index, source in enumerate([sample(name), sample("det-0.13.8"), ours]):
