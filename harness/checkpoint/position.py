@@ -1,5 +1,6 @@
 """How far a checkpoint had trained, where its files do not say."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 
 from harness.checkpoint.deferred import leaves
@@ -14,12 +15,22 @@ class UnknownPosition(CheckpointError):
     pass
 
 
+def known_position(saved: SavedState) -> Position | None:
+    """As far as it can be told without a trial, taking one batch for each step."""
+    with contextlib.suppress(UnknownPosition):
+        return position_of(saved, aggregation_frequency=1, strides={})
+    return None
+
+
 def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]) -> Position:
     """In batches. `strides` has each scheduler's batches per step (1 if absent), or None if it tells nothing."""
     if saved.position is not None:
         times = f", times {aggregation_frequency}" if saved.position.counts_steps and aggregation_frequency > 1 else ""
         return Position(saved.position.batches(aggregation_frequency), saved.position.source + times)
     evidence = list(_evidence(saved, aggregation_frequency, strides))
+    if counter := _confirmed_counter(saved.counters, evidence, aggregation_frequency):
+        return counter
+    evidence += [(c.source, c.batches(aggregation_frequency), 1) for c in saved.counters]
     # Each allows the batches from its count up to its next step.
     lowest = max((batches for _, batches, _ in evidence), default=0)
     agrees = all(lowest < batches + stride for _, batches, stride in evidence)
@@ -31,6 +42,20 @@ def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[
         f"{saved.path} does not say how many batches it was trained for{f' ({found})' if found else ''}. "
         "Give the number with --at-batch N, or count from 0 with --warm-start."
     )
+
+
+def _confirmed_counter(
+    counters: list[Position], evidence: list[tuple[str, int, int]], aggregation_frequency: int
+) -> Position | None:
+    """A key such as `step` may count within the epoch, or be a goal, so something else has to bear it out."""
+    counts = [(c.batches(aggregation_frequency), c.source) for c in counters] + [(c.count, c.source) for c in counters]
+    for name, batches, stride in evidence:
+        # Savers count from 0 or from 1, and a scaler skips the odd step.
+        near = [each for each in counts if abs(each[0] - batches) <= max(stride, batches // 100)]
+        if near and name != _BATCH_NORM:
+            return Position(*min(near, key=lambda each: abs(each[0] - batches)))
+    is_uncontested = not any(batches for name, batches, _ in evidence if name != _BATCH_NORM)
+    return Position(*counts[0]) if is_uncontested and len({c.count for c in counters}) == 1 else None
 
 
 def _evidence(

@@ -26,6 +26,7 @@ class SavedState:
     fields: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)
     position: Position | None = None
+    counters: list[Position] = field(default_factory=list)  # keys that may or may not be the position
     manifest: Manifest | None = None  # ours only
     notes: list[str] = field(default_factory=list)  # what was converted or passed over
     # The saver's own names for parts, where it chose them. Such parts are paired by fit instead of by order.

@@ -52,9 +52,24 @@ def _fields_to_parts(saved: SavedState) -> None:
         raise CheckpointError(f"{saved.path} holds no model's weights, only: {keys[:300]}. Give one that does.")
 
 
+def _unflattened(optimizer: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """From the keys `state.NAME.SLOT` and `param_groups.NAME.SETTING`, which torch writes on request."""
+    if not optimizer or not all(str(key).startswith(("state.", "param_groups.")) for key in optimizer):
+        return optimizer
+    by_name: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
+    for key, value in optimizer.items():
+        section, _, rest = key.partition(".")
+        parameter, _, entry = rest.rpartition(".")
+        by_name[section].setdefault(parameter, {})[entry] = value
+    groups: dict[str, dict[str, Any]] = {}
+    for parameter, settings in by_name["param_groups"].items():
+        groups.setdefault(repr(settings), settings | {"params": []})["params"].append(parameter)
+    return {"state": by_name["state"], "param_groups": list(groups.values())}
+
+
 def _tidy_optimizers(saved: SavedState) -> None:
     for name, optimizer in saved.of_kind("optimizers").items():
-        optimizer = {"state": {}, **optimizer}  # sharded savers leave an empty one out
+        optimizer = {"state": {}, **_unflattened(optimizer)}  # sharded savers leave an empty one out
         if not has_torchs_shape(optimizer):
             continue
         slots: dict[Any, Any] = dict(optimizer["state"])

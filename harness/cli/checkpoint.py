@@ -47,7 +47,8 @@ def list_(experiment_id: int | None, with_deleted: bool, as_json: bool) -> None:
 
 
 def _open(path: Path, trust_pickle: bool) -> "SavedState":
-    from harness.checkpoint.opening import locate, open_checkpoint
+    from harness.checkpoint.opening import open_checkpoint
+    from harness.checkpoint.steps import locate
 
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a checkpoint's file or folder.")

@@ -62,7 +62,8 @@ def settled_start(store: Store, submission: Submission) -> Start | None:
     start = submission.start
     if start is None:
         return None
-    from harness.checkpoint.opening import locate, open_checkpoint  # imports torch
+    from harness.checkpoint.opening import open_checkpoint  # imports torch
+    from harness.checkpoint.steps import locate
 
     given = Path(start.given) if start.given else source_path(store, submission.config, submission.config_path)
     try:

@@ -18,9 +18,10 @@ import torch
 from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError, UntrustedPickle
 from harness.checkpoint.manifest import CODE_FILE, Manifest
-from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import StateMap
+from harness.checkpoint.steps import locate
 from harness.config.experiment import ExperimentConfig
 from harness.runtime.live_trial import import_trial_class, new_run
 from harness.runtime.rng import GlobalRng

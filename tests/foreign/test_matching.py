@@ -6,7 +6,9 @@ import functools
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
 
 from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError
@@ -14,7 +16,7 @@ from harness.checkpoint.matching.pairing import under_live_names
 from harness.checkpoint.names import named_parameters
 from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.parts.models import ModelWeights
-from harness.checkpoint.parts.objects import SchedulerState
+from harness.checkpoint.parts.objects import ObjectState, SchedulerState
 from harness.checkpoint.parts.optimizers import OptimizerState
 from harness.checkpoint.state_map import StateMap
 
@@ -29,7 +31,7 @@ def network():
 
 @pytest.fixture
 def restore(tmp_path):
-    def restore(state, *models, optimizer=None, scheduler=None):
+    def restore(state, *models, optimizer=None, scheduler=None, attributes=(), more_parts=None):
         path = tmp_path / "saved.pt"
         if state is not None:
             torch.save(state, path)
@@ -38,9 +40,15 @@ def restore(tmp_path):
             parts["optimizers/0"] = OptimizerState(optimizer, functools.partial(named_parameters, models, [optimizer]))
         if scheduler:
             parts["lr_schedulers/0"] = SchedulerState(scheduler)
-        live, saved = StateMap(parts, {}), open_checkpoint(path)
-        plan = live.match(under_live_names(saved, live, {}), Loader(torch.device("cpu"), {}, False), path, False)
+        live, saved = StateMap(parts | (more_parts or {}), {}), open_checkpoint(path)
+        plan = live.match(
+            under_live_names(saved, live, {f"models/{i}": name for i, name in enumerate(attributes)}),
+            Loader(torch.device("cpu"), {}, False),
+            path,
+            False,
+        )
         plan.apply()
+        plan.report.adapted += saved.notes
         return plan.report
 
     return restore
@@ -150,6 +158,7 @@ def test_listed_parameter_names_beat_their_order(restore):
         (lambda parameters: torch.optim.Adam(parameters[::-1]), "misshapen"),
         (lambda parameters: torch.optim.Adam(parameters[:2]), r"groups of \[6\] parameters +groups of \[2\]"),
         (lambda parameters: torch.optim.SGD(parameters, momentum=0.9), "optimizer is of another kind"),
+        (torch.optim.Adamax, "optimizer is of another kind"),
     ],
 )
 def test_an_optimizer_that_was_built_otherwise(restore, build, fault):
@@ -177,3 +186,71 @@ def test_how_the_saver_computed_its_steps_is_not_restored(restore):
     loader(torch.ones(1, 2)).sum().backward()
     optimizer.step()
     assert (optimizer.param_groups[0]["lr"], loader.head.weight.dtype) == (0.3, torch.float32)
+
+
+@pytest.mark.parametrize("attributes", [("model",), ("ema", "model"), ("perceptual", "model")])
+def test_the_trained_weights_go_to_the_trained_model(restore, attributes):
+    average, saver = network(), network()
+    live = {name: nn.Conv1d(1, 1, 1) if name == "perceptual" else network() for name in attributes}
+    restore(
+        {"ema": {"model": average.state_dict()}, "state_dict": saver.state_dict()},
+        *live.values(),
+        attributes=attributes,
+    )
+    assert same_weights(saver, live["model"])
+    assert "ema" not in live or same_weights(average, live["ema"])
+
+
+def test_optimizers_and_schedulers_follow_their_owners(restore):
+    savers, loaders = [network(), network()], [network(), network()]
+    optimizers = [trained(model, lr=rate) for model, rate in zip(savers, (0.1, 0.2), strict=True)]
+    schedulers = [torch.optim.lr_scheduler.StepLR(each, size) for each, size in zip(optimizers, (3, 7), strict=True)]
+    state = {
+        key: [each.state_dict() for each in things]
+        for key, things in {"m": savers, "o": optimizers, "s": schedulers}.items()
+    }
+    fresh = [torch.optim.Adam(model.parameters()) for model in reversed(loaders)]
+    stepped = [torch.optim.lr_scheduler.StepLR(each, 1) for each in fresh]
+    names = functools.partial(named_parameters, loaders, fresh)
+    parts = {f"optimizers/{index}": OptimizerState(each, names) for index, each in enumerate(fresh)}
+    parts |= {f"lr_schedulers/{index}": SchedulerState(each) for index, each in enumerate(stepped)}
+    restore(state, *loaders, more_parts=parts)
+    assert [(each.optimizer.param_groups[0]["lr"], each.step_size) for each in stepped] == [(0.2, 7), (0.1, 3)]
+
+
+def test_layers_in_another_order_are_reported(restore):
+    saver, loader = children(q=nn.Linear(2, 2), k=nn.Linear(2, 2)), children(k=nn.Linear(2, 2), q=nn.Linear(2, 2))
+    state = {"model": saver.state_dict(), "optimizer": trained(saver).state_dict()}
+    report = restore(state, loader, optimizer=torch.optim.Adam(loader.parameters()))
+    assert any("saved in another order" in note for note in report.adapted)
+
+
+def test_a_wrapped_module_is_matched_like_a_model(restore):
+    saver, ema = network(), children(module=network())
+    parts = {"objects/ema": ObjectState(ema)}
+    restore({"model": network().state_dict(), "ema": saver.state_dict()}, network(), more_parts=parts)
+    assert same_weights(saver, ema)
+    with pytest.raises(CheckpointError, match=r"missing +objects/ema/module.head.bias"):
+        restore({"model": network().state_dict(), "ema": saver.body.state_dict()}, network(), more_parts=parts)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("flatten", [False, True])
+def test_what_a_sharded_saver_does_to_optimizers_and_schedulers(restore, tmp_path, flatten):
+    saver, loader = network(), network()
+    for model in (saver, loader):
+        model.head.requires_grad_(False)
+    optimizer = trained(saver)
+    scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [12, 14])
+    named = get_optimizer_state_dict(saver, optimizer, options=StateDictOptions(flatten_optimizer_state_dict=flatten))
+    dcp.save(
+        {"model": saver.state_dict(), "optim": named, "sched": scheduler.state_dict()},
+        checkpoint_id=tmp_path / "saved.pt",
+    )
+    fresh = torch.optim.Adam(loader.body.parameters())
+    stepped = torch.optim.lr_scheduler.MultiStepLR(fresh, [1])
+    restore(None, loader, optimizer=fresh, scheduler=stepped)
+    assert stepped.milestones == scheduler.milestones
+    assert torch.equal(
+        fresh.state[loader.body.first.bias]["exp_avg"], optimizer.state[saver.body.first.bias]["exp_avg"]
+    )

@@ -16,7 +16,9 @@ import torch.distributed.checkpoint as dcp
 from harness.checkpoint.containers.torch_file import read_torch_file
 from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
-from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.position import known_position
+from harness.checkpoint.steps import locate
 from harness.checkpoint.tools.inspection import inspect
 from tests.checkpoint.test_format import EVERYTHING, exactly
 from tests.foreign.samples import sample
@@ -39,7 +41,13 @@ def test_files_read_as_torch_reads_them(tmp_path, is_zip, protocol):
     state = {
         "dtypes": [t for t in EVERYTHING["tensors"] if is_zip or t.dtype not in (torch.uint32, torch.float8_e4m3fn)],
         "views": [*EVERYTHING["views"], base[4:10], base.view(4, 6)[1:, ::2], torch.empty(0, 3), torch.tensor(1.5)],
-        "numpy": [np.random.get_state(), np.float64(0.5), np.asfortranarray(np.eye(2, 3)), np.int64(3)],
+        "numpy": [
+            np.array(["a", "bc"]),
+            np.random.get_state(),
+            np.float64(0.5),
+            np.asfortranarray(np.eye(2, 3)),
+            np.int64(3),
+        ],
         "plain": [{1, 2}, b"", b"\xff", collections.Counter({3: 1}), collections.deque([1], 2), torch.Size([2]), 1j],
         "others": [torch.float16, torch.device("cpu"), collections.defaultdict(list, a=[1])],
     }
@@ -117,10 +125,14 @@ def test_determineds_files_are_taken_in_order(tmp_path):
 
 def test_the_tutorials_dict_is_not_taken_for_determineds(tmp_path):
     torch.save(
-        {"model_state_dict": WEIGHTS, "scheduler_state_dict": {"last_epoch": 3}, "step": 9}, tmp_path / "checkpoint.pt"
+        {"model_state_dict": WEIGHTS, "scheduler_state_dict": {"last_epoch": 9}, "step": 9}, tmp_path / "checkpoint.pt"
     )
     saved = open_checkpoint(tmp_path)
-    assert (saved.layout, list(saved.parts), saved.position.count) == ("torch.save", ["models/0", "lr_schedulers/0"], 9)
+    assert (saved.layout, list(saved.parts), known_position(saved).count) == (
+        "torch.save",
+        ["models/0", "lr_schedulers/0"],
+        9,
+    )
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -132,13 +144,43 @@ def test_a_nested_distributed_checkpoint(tmp_path):
     )
     saved = open_checkpoint(tmp_path)
     assert exactly(load(saved.parts["models/0"])) == exactly(WEIGHTS)
-    assert (saved.parts["optimizers/0"], saved.position.count) == (optimizer, 7)
+    assert (saved.parts["optimizers/0"], known_position(saved).count) == (optimizer, 7)
 
 
 def test_a_state_dict_with_a_counter_added(tmp_path):
     torch.save({"fc.weight": torch.ones(1), "step": 4}, tmp_path / "file.pt")
     saved = open_checkpoint(tmp_path / "file.pt")
-    assert (list(saved.parts["models/0"]), saved.position.count) == (["fc.weight"], 4)
+    assert (list(saved.parts["models/0"]), known_position(saved).count) == (["fc.weight"], 4)
+
+
+@pytest.mark.parametrize(
+    ("counters", "batches"),
+    [
+        ({"step": 3}, None),
+        ({"iter_num": 9}, 9),
+        ({"iter": 10, "steps": 1000}, 10),
+        ({"iteration": 2, "global_step": 10}, 10),
+        ({"hps": {"steps": 14}, "best": {"step": 4}}, 10),
+    ],
+)
+def test_a_counter_of_unknown_meaning_needs_the_optimizer_to_agree(tmp_path, counters, batches):
+    optimizer = {"state": {0: {"step": 10}}, "param_groups": [{"params": [0]}]}
+    torch.save({"model": WEIGHTS, "optimizer": optimizer, **counters}, tmp_path / "file.pt")
+    assert inspect(open_checkpoint(tmp_path / "file.pt"))["batches"] == batches
+
+
+def test_entries_that_only_look_like_state_are_left_alone(tmp_path):
+    others = {
+        "config": {"last_epoch": -1},
+        "random_ops": list("abcde"),
+        "rng_state": [None],
+        "torch": torch.__version__,
+    }
+    generators = {"loader_rng": torch.zeros(9, dtype=torch.uint8), "torch_rng": torch.get_rng_state()}
+    torch.save({"model": WEIGHTS, **others, **generators}, tmp_path / "file.pt")
+    parts = load(open_checkpoint(tmp_path / "file.pt").parts)
+    assert (list(parts), len(parts["extras"])) == (["models/0", "rng", "extras"], 5)
+    assert torch.equal(parts["rng"]["cpu_rng_state"], generators["torch_rng"])
 
 
 def test_safetensors_with_an_index(tmp_path):
@@ -169,13 +211,20 @@ def test_the_newest_complete_step_wins_by_number(tmp_path):
     [
         ({"checkpoint_9.pt": 9, "checkpoint_10.pt": 10}, "checkpoint_10.pt"),
         ({"epoch=9-step=90.ckpt": 90, "epoch=10-step=100-v1.ckpt": 100}, "epoch=10-step=100-v1.ckpt"),
+        ({"epoch=1-loss=0.91.ckpt": 0, "epoch=9-loss=0.12.ckpt": 0}, "epoch=9-loss=0.12.ckpt"),
+        ({"e1_iter900_fp16.pt": 0, "e2_iter100_fp16.pt": 0}, "e2_iter100_fp16.pt"),
+        ({"step_500.pt": 0, "step_9k.pt": 0}, "step_9k.pt"),
+        ({"best.pt": 20, "epoch_9.pt": 90}, "epoch_9.pt"),
+        ({"checkpoint.pt": 10, "checkpoint_90.pt": 90}, "checkpoint_90.pt"),
+        ({"step_10/model.pt": 10, "step_9/model.pt": 9}, "step_10/model.pt"),
         ({"step=90.ckpt": 90, "last.ckpt": 95}, "last.ckpt"),
     ],
 )
 def test_a_folder_of_files(tmp_path, steps, newest):
     for name, step in steps.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         torch.save({"model": WEIGHTS, "step": step}, tmp_path / name)
-    assert locate(tmp_path)[0].name == newest
+    assert locate(tmp_path)[0] == tmp_path / newest
 
 
 def test_files_that_cannot_be_ranked(tmp_path):

@@ -9,7 +9,8 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint
 
-from harness.checkpoint.opening import locate, open_checkpoint
+from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.steps import locate
 from harness.checkpoint.tools.difference import differences
 from harness.checkpoint.tools.export import export
 from harness.checkpoint.tools.inspection import inspect
@@ -51,6 +52,14 @@ def test_an_export_resumes_like_its_source(lab, name, format_name):
     export(opened(sample(name)), lab.folder / "out", format_name, trust_pickle=False)
     result = lab.run("samples:Sample", 18, hparams_for(name), start=resume_from(lab.folder / "out"))
     assert_restored(name, *result.journal("start"), result.journal("batch"))
+
+
+@pytest.mark.parametrize("format_name", ["torch", "determined", "safetensors"])
+def test_an_export_puts_the_trained_model_before_its_average(tmp_path, format_name):
+    torch.save({"ema": {"w": torch.zeros(1)}, "model": {"w": torch.ones(1)}}, tmp_path / "in")
+    export(opened(tmp_path / "in"), tmp_path / "out", format_name, trust_pickle=False)
+    assert opened(tmp_path / "out").parts["models/0"]["w"].read().item() == 1
+    assert list(differences(opened(tmp_path / "in"), opened(tmp_path / "out"), ["models/0"])) == []
 
 
 def test_diff_says_what_differs_and_by_how_much(tmp_path):
@@ -180,13 +189,13 @@ def test_real_determined_resumes_an_export(harness, lab, tmp_path):
     subprocess.run(
         [environment / "bin/pip", "install", "-q", torch_pin, "determined==0.38.1", "setuptools<80"], check=True
     )
-    (tmp_path / "script.py").write_text(IN_DETERMINED)
+    (lab.code / "script.py").write_text(IN_DETERMINED)
     (tmp_path / "determined").mkdir()  # its local storage, under XDG_DATA_HOME
     name = "accelerate-fsdp1-sharded2"
     ours = lab.run("samples:Sample", 12, start=resume_from(sample(name))).final
     for index, source in enumerate([sample(name), sample("det-0.13.8"), ours]):
         harness("checkpoint", "export", source, out := tmp_path / f"export-{index}", "--format", "determined")
         variables = harness.environment | {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
-        output = subprocess.check_output([environment / "bin/python", "script.py", out], cwd=tmp_path, env=variables)
+        output = subprocess.check_output([environment / "bin/python", "script.py", out], cwd=lab.code, env=variables)
         (restored,) = weights("det-0.13.8" if index == 1 else name)
         assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "batches": 3}

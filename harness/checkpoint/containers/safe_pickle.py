@@ -72,8 +72,8 @@ class Record:
 class _Dtype:
     def __init__(self, code: str, *_: Any) -> None:
         self.dtype = np.dtype(str(code))
-        if self.dtype.kind not in "biufc":
-            raise ValueError(f"a NumPy array of {self.dtype} holds no numbers")
+        if self.dtype.kind not in "biufcUS":
+            raise UntrustedPickle("The checkpoint", f"NumPy array of {self.dtype}")
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.dtype = self.dtype.newbyteorder(state[1])
@@ -137,6 +137,8 @@ class _Unpickler(pickle.Unpickler):
         full = f"{'builtins' if module == '__builtin__' else module}.{'int' if name == 'long' else name}"
         if full in _ALLOWED:
             return _ALLOWED[full]
+        if full == "torch.torch_version.TorchVersion":
+            return str
         if name in _DICTS and "lightning" in module:
             return collections.OrderedDict
         found = Record if full in _NAMESPACES else self._also(full)

@@ -11,9 +11,12 @@ from harness.checkpoint.deferred import AnyTensor, loaded
 from harness.checkpoint.hook_view import LIST_KEYS
 from harness.checkpoint.saved import Position, SavedState
 
-# Most telling first. An epoch is not among them: its length is unknown, and savers count it from 0 or from 1.
-_BATCH_KEYS = ("batches", "batches_trained", "steps_completed", "iteration", "total_batches")
+# An epoch is not among these: its length is unknown, and savers count it from 0 or from 1.
+_SURE_KEYS = ("batches", "batches_trained", "steps_completed", "global_step")
 _STEP_KEYS = ("global_step", "global_steps", "num_updates", "step", "steps", "iter_num", "iter")
+_COUNTER_KEYS = (*_SURE_KEYS, "iteration", "total_batches", *_STEP_KEYS)
+_SETTINGS_KEY = re.compile("arg|conf|cfg|hp|hyper|setting", re.IGNORECASE)
+_PRIVATE_RNG = re.compile("loader|sampler|data", re.IGNORECASE)
 _RNG_KEY = re.compile("rng|random", re.IGNORECASE)
 _DEEPEST = 3
 
@@ -29,7 +32,7 @@ def is_weights(value: Any) -> bool:
 def _kind_of(value: Any) -> str | None:
     if not isinstance(value, Mapping):
         return None
-    if "param_groups" in value:
+    if any(key == "param_groups" or str(key).startswith("param_groups.") for key in value):
         return "optimizers"
     if "last_epoch" in value or "_schedulers" in value or "base_lrs" in value:
         return "lr_schedulers"
@@ -44,7 +47,7 @@ def _kind_of(value: Any) -> str | None:
 def rng_states(name: str, value: Any) -> dict[str, Any]:
     """The generators' states in `value`, under Determined's keys. Every tool spells them its own way."""
     if isinstance(value, AnyTensor):
-        if value.dtype != torch.uint8 or re.search("xla|mps|npu|xpu|mlu|hpu", name):
+        if value.dtype != torch.uint8 or _PRIVATE_RNG.search(name) or re.search("xla|mps|npu|xpu|mlu|hpu", name):
             return {}
         return {"gpu_rng_state" if re.search("cuda|gpu", name) else "cpu_rng_state": value}
     if isinstance(value, Mapping):
@@ -55,7 +58,7 @@ def rng_states(name: str, value: Any) -> dict[str, Any]:
         }
     if not isinstance(value, list | tuple) or not value:
         return {}
-    if isinstance(value[0], str) and len(value) == 5:
+    if isinstance(value[0], str) and value[0] == "MT19937":
         return {"np_rng_state": (value[0], np.asarray(value[1], np.uint32), *value[2:])}
     if isinstance(value[0], int) and len(value) == 3 and isinstance(value[1], list | tuple):
         return {"random_rng_state": (value[0], tuple(value[1]), value[2])}
@@ -64,19 +67,18 @@ def rng_states(name: str, value: Any) -> dict[str, Any]:
 
 def sort_by_shape(saved: SavedState, state: Mapping[Any, Any], where: str) -> None:
     """Add what `state` holds to `saved.fields`. The rest stays under its own keys, for hooks and the report."""
-    if is_weights(state) and state.keys().isdisjoint((*_BATCH_KEYS, *_STEP_KEYS)):
+    _find_counters(saved, state, where)
+    if is_weights(state):
         add(saved, "models", state, "model")
         return
+    rest = {key: value for key, value in state.items() if key not in _COUNTER_KEYS}
     # A state dict to which someone has added a counter or two.
-    if weights := {key: value for key, value in state.items() if isinstance(value, AnyTensor) and "." in str(key)}:
-        add(saved, "models", weights, "model")
-        state = {key: value for key, value in state.items() if key not in weights}
-    for key, value in state.items():
+    if any(isinstance(value, AnyTensor) and "." in str(key) for key, value in rest.items()):
+        names = [key for key, value in rest.items() if isinstance(value, AnyTensor) and not _RNG_KEY.search(str(key))]
+        add(saved, "models", {key: rest.pop(key) for key in names}, "model")
+    for key, value in rest.items():
         if not _sort_entry(saved, str(key), value, _DEEPEST):
-            saved.fields[str(key)] = value
-    saved.position = saved.position or _position_in(state, where)
-    if saved.position is not None:
-        saved.fields.pop(saved.position.source.removeprefix(f"{where}: "), None)
+            saved.fields[f"{key} (not understood)" if key == "rng_state" else str(key)] = value
 
 
 def add(saved: SavedState, kind: str, value: Any, label: str) -> None:
@@ -86,8 +88,11 @@ def add(saved: SavedState, kind: str, value: Any, label: str) -> None:
 
 
 def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:
-    if _RNG_KEY.search(label) and (states := rng_states(label, value)):
+    states = rng_states(label, value) if _RNG_KEY.search(label) else {}
+    if states and states.keys().isdisjoint(saved.fields.get("rng_state", ())):
         saved.fields.setdefault("rng_state", {}).update(states)
+    elif _SETTINGS_KEY.match(label.rpartition(".")[2]) and not is_weights(value):
+        return False
     elif (kind := _kind_of(value)) in LIST_KEYS:
         add(saved, kind, value, label)
     elif kind is not None:
@@ -111,25 +116,20 @@ def _holds_state(value: Any, depth: int) -> bool:
     return any(_kind_of(item) or _holds_state(item, depth - 1) for item in items)
 
 
-def _position_in(state: Mapping[Any, Any], where: str) -> Position | None:
-    nested = {
-        f"{outer}.{k}": v
-        for outer, inner in state.items()
-        if _may_hold_counters(outer, inner)
-        for k, v in inner.items()
-    }
-    for candidates in (state, nested):
-        for wanted in (*_BATCH_KEYS, *_STEP_KEYS):
-            for key, value in candidates.items():
-                if str(key).rpartition(".")[2] == wanted and (count := as_count(value)) is not None:
-                    return Position(count, f"{where}: {key}", counts_steps=wanted in _STEP_KEYS)
-    return None
+def _find_counters(saved: SavedState, state: Mapping[Any, Any], where: str) -> None:
+    holders = {"": state} | {f"{key}.": value for key, value in state.items() if _may_hold_counters(key, value)}
+    for prefix, holder in holders.items():
+        for key in dict.fromkeys(_COUNTER_KEYS):
+            if (count := as_count(holder.get(key))) is not None:
+                counter = Position(count, f"{where}: {prefix}{key}", counts_steps=key in _STEP_KEYS)
+                saved.counters.append(counter)
+                if key in _SURE_KEYS and not prefix:
+                    saved.position = saved.position or counter
 
 
 def _may_hold_counters(key: Any, value: Any) -> bool:
-    # Settings have a `steps` too, which is a goal and not a position.
-    is_settings = re.search("arg|conf|cfg|param|opt|ema|callback", str(key), re.IGNORECASE)
-    return isinstance(value, Mapping) and not is_settings and _kind_of(value) is None
+    is_elsewhere = _SETTINGS_KEY.search(str(key)) or re.search("param|opt|ema|callback|best", str(key), re.IGNORECASE)
+    return isinstance(value, Mapping) and not is_elsewhere and _kind_of(value) is None
 
 
 def as_count(value: Any) -> int | None:

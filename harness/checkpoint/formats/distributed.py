@@ -15,6 +15,6 @@ def read(source: Source) -> SavedState:
     is_xla = source.first_of(".manager_metadata") is not None
     saved = SavedState(source.path, "torch_xla" if is_xla else "torch.distributed.checkpoint")
     sort_by_shape(saved, read_dcp_folder(source.path, source.trust_pickle), METADATA_FILE)
-    if saved.position is None and is_xla and source.path.name.isdecimal():
+    if is_xla and saved.position is None and source.path.name.isdecimal():
         saved.position = Position(int(source.path.name), "the folder's name", counts_steps=True)
     return saved

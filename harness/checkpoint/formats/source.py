@@ -48,7 +48,8 @@ class Source:
         if not isinstance(value, dict):
             kind = type(value).__name__.removeprefix("Stored")
             raise CheckpointError(f"{file} holds a {kind}, not a dict of state. Give a file that holds a state_dict.")
-        return value
+        modules = {key: item.state_dict() for key, item in value.items() if isinstance(item, torch.nn.Module)}
+        return value | modules if modules else value
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -16,10 +16,10 @@ _NAMES = {
     "models": (
         *("model{_n}.safetensors", "model{_n}.safetensors.index.json"),
         *("pytorch_model{_n}.bin", "pytorch_model{_n}.bin.index.json", "pytorch_model_fsdp{_n}.bin"),
-        *("pytorch_model_fsdp_{n}", "pytorch_model_{n}"),
+        *("pytorch_model_fsdp_{n}", "pytorch_model_{n}", "model{_n}.pt", "model{_n}.pth"),
     ),
-    "optimizers": ("optimizer{_n}.bin", "optimizer{_n}.pt", "optimizer_{n}"),
-    "lr_schedulers": ("scheduler{_n}.bin", "scheduler{_n}.pt"),
+    "optimizers": ("optimizer{_n}.bin", "optimizer{_n}.pt", "optimizer{_n}.pth", "optimizer_{n}"),
+    "lr_schedulers": ("scheduler{_n}.bin", "scheduler{_n}.pt", "scheduler{_n}.pth"),
 }
 _RNG_FILES = ("random_states_0.pkl", "rng_state.pth", "rng_state_0.pth")
 _PASSED_OVER = (
@@ -40,10 +40,9 @@ def _files(source: Source, kind: str) -> Iterator[Path]:
 
 
 def detect(source: Source) -> bool:
-    if not (source.path.is_dir() and any(_files(source, "models"))) or source.first_of(*STATE_FILES):
-        return False
-    # A Trainer leaves its final weights beside its checkpoints, and those hold more.
-    return any(_files(source, "optimizers")) or not any(source.path.glob("checkpoint-[0-9]*"))
+    first = next(_files(source, "models"), None) if source.path.is_dir() and not source.first_of(*STATE_FILES) else None
+    # On its own, a `model.pt` is as likely to hold everything.
+    return first is not None and (first.suffix not in (".pt", ".pth") or any(_files(source, "optimizers")))
 
 
 def read(source: Source) -> SavedState:

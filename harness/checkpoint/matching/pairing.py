@@ -1,19 +1,23 @@
 """Which saved model, optimizer or scheduler belongs to which live one."""
 
-import functools
-import re
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.hook_view import EXTRAS, LIST_KEYS
-from harness.checkpoint.matching.renaming import Renaming, renamings, unwrapped, without_module
+from harness.checkpoint.matching.renaming import Renaming, is_averaged, renamings, unwrapped, without_module
+from harness.checkpoint.names import by_bare_name
+from harness.checkpoint.parts.base import Part
+from harness.checkpoint.parts.objects import ObjectState
 from harness.checkpoint.parts.optimizers import OptimizerState, has_torchs_shape, parameter_keys, rekeyed
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import StateMap
 from harness.checkpoint.upgrades import SINGULAR_KEYS
 
-_AVERAGED = re.compile(r"(^|[._])(ema|swa|avg|averaged?|teacher|target)($|[._])", re.IGNORECASE)
+_PERFECT_FIT = 2  # a renaming's score for each live tensor
 
 
 def under_live_names(saved: SavedState, state: StateMap, attributes: Mapping[str, str]) -> dict[str, Any]:
@@ -35,18 +39,23 @@ class _Pairing:
         self._left = dict(saved.parts)
         self._paired: dict[str, Any] = {}
         self._source_of: dict[str, str] = {}
+        self._model_of: dict[str, str] = {}  # for each live optimizer and scheduler
+        self._reordered: set[str] = set()
         self._parameter_names: dict[str, dict[str, str]] = {}  # for each live model, from saved to full live name
 
     def result(self) -> dict[str, Any]:
         self._pair_objects()
-        for name, part in self._state.of_kind("models").items():
-            self._pair_model(name, part.capture())
+        self._pair_models()
         self._pair_leftover_weights()
-        for name, part in self._state.of_kind("optimizers").items():
-            assert isinstance(part, OptimizerState)
+        optimizers = {
+            n: part
+            for n, part in self._state.parts.items()
+            if n.startswith("optimizers/") and isinstance(part, OptimizerState)
+        }
+        for name, part in optimizers.items():
             self._pair_optimizer(name, part)
-        for name in self._state.of_kind("lr_schedulers"):
-            self._pair_scheduler(name)
+        for name, scheduler in self._state.of_kind("lr_schedulers").items():
+            self._pair_scheduler(name, scheduler, optimizers)
         extras = self._left.pop(EXTRAS, {})
         # Under the saver's names, so that none is taken for a live part that found no partner.
         left = {f'"{self._saved.labels[n]}"' if n in self._saved.labels else n: v for n, v in self._left.items()}
@@ -61,15 +70,19 @@ class _Pairing:
         attribute = self._attributes.get(live_name)
         return any(attribute in (label, label.removesuffix("_state_dict"), *label.split(".")) for label in labels)
 
-    def _affinity(self, live_name: str, source: str) -> tuple[bool, bool, bool]:
-        """Whether it has the trial's own name for it, is named after its model, and is saved in its model's place."""
-        labels = self._saved.labels
-        model = self._source_of.get(f"models/{live_name.partition('/')[2]}")
-        in_use = [name for name in self._saved.of_kind("models") if name in self._source_of.values()]
-        label = labels.get(source, "")
-        is_named_after = model in labels and labels[model] in label
-        is_in_place = model in in_use and source.endswith(f"/{in_use.index(model)}")
-        return self._is_namesake(live_name, label), is_named_after, is_in_place
+    def _affinity(self, live_name: str, source: str, owner: str | None) -> tuple[bool, bool, bool]:
+        """Whether it has the trial's own name for it, is named after its model, and is saved in its owner's place.
+
+        An optimizer's owner is its model, and a scheduler's is its optimizer.
+        """
+        labels, label = self._saved.labels, self._saved.labels.get(source, "")
+        model = self._source_of.get(self._model_of.get(live_name, ""), "")
+        owners = [
+            name for name in self._saved.of_kind((owner or "").partition("/")[0]) if name in self._source_of.values()
+        ]
+        saved_owner = self._source_of.get(owner or "")
+        is_in_place = saved_owner in owners and source.endswith(f"/{owners.index(saved_owner)}")
+        return self._is_namesake(live_name, label), model in labels and labels[model] in label, is_in_place
 
     def _take(self, live_name: str, source: str) -> Any:
         self._source_of[live_name] = source
@@ -90,19 +103,45 @@ class _Pairing:
                     extras = {other: v for other, v in extras.items() if not f"{other}.".startswith(f"{key}.")}
                     break
         self._left[EXTRAS] = extras
+        for name, part in self._state.of_kind("objects").items():
+            weights = self._paired.get(name, self._left.get(name))
+            if (
+                isinstance(part, ObjectState)
+                and isinstance(part.thing, torch.nn.Module)
+                and isinstance(weights, Mapping)
+            ):
+                way = max(
+                    renamings(weights, by_bare_name(part.thing, part.capture().items())), key=lambda each: each.score
+                )
+                self._paired[name] = {way.names.get(key, key): value for key, value in weights.items()}
 
-    def _pair_model(self, name: str, live: Mapping[str, Any]) -> None:
-        options = [(source, way) for source in self._candidates(name) for way in renamings(self._left[source], live)]
+    def _pair_models(self) -> None:
+        """The best pair first, so that no model takes what suits another better."""
+        unpaired = {name: part.capture() for name, part in self._state.of_kind("models").items()}
 
-        def merit(option: tuple[str, Renaming]) -> tuple[int, bool, bool]:
-            labels = self._saved.labels.get(option[0], ""), option[1].saved_prefix
-            return option[1].score, self._is_namesake(name, *labels), not any(map(_AVERAGED.search, labels))
+        def merit(option: tuple[str, str, Renaming]) -> tuple[float, bool, bool]:
+            name, source, way = option
+            labels = self._saved.labels.get(source, ""), way.saved_prefix
+            are_alike = any(map(is_averaged, labels)) == is_averaged(self._attributes.get(name, ""))
+            return way.score / (len(unpaired[name]) or 1), are_alike, self._is_namesake(name, *labels)
 
-        if not options:
-            return
-        source, way = max(options, key=merit)
-        if not way.score and source in self._source_of.values():
-            return  # what another model left over is nothing to this one
+        def is_plausible(option: tuple[str, str, Renaming]) -> bool:
+            """A poor fit is paired so that its mismatches get listed, but not with what is only a spare copy."""
+            fit, are_alike, _ = merit(option)
+            is_forced = not self._source_of or option[1] not in self._saved.labels
+            return is_forced or fit == _PERFECT_FIT or (fit > 0 and are_alike)
+
+        while options := [
+            (name, source, way)
+            for name, live in unpaired.items()
+            for source in self._candidates(name)
+            for way in renamings(self._left[source], live)
+            if is_plausible((name, source, way))
+        ]:
+            name, source, way = max(options, key=merit)
+            self._pair_model(name, source, way, list(unpaired.pop(name)))
+
+    def _pair_model(self, name: str, source: str, way: Renaming, live_order: list[str]) -> None:
         weights = self._take(name, source)
         # What lies under the prefix and has no partner is kept, to be listed as a mismatch.
         self._paired[name] = {way.names.get(key, key): value for key, value in weights.items() if way.covers(key)}
@@ -110,6 +149,10 @@ class _Pairing:
             self._left[source] = rest
         if example := next(((old, new) for old, new in way.names.items() if old != new), None):
             self._saved.notes.append(f"The names of {name} are adapted, as from {example[0]} to {example[1]}.")
+        saved_order = [way.names[key] for key in weights if key in way.names]
+        # Only a module's own state dict keeps the order of its layers.
+        if isinstance(weights, OrderedDict) and len(saved_order) == len(live_order) and saved_order != live_order:
+            self._reordered.add(name)
         self._parameter_names[name] = {
             spelling: f"{name}/{new}"
             for old, new in way.names.items()
@@ -128,16 +171,22 @@ class _Pairing:
                 self._paired.setdefault(target, {})[inner] = value
 
     def _pair_optimizer(self, name: str, part: OptimizerState) -> None:
-        model = name.replace("optimizers", "models")
+        owners = Counter("/".join(key.split("/")[:2]) for group in part.names_by_group() for key in group)
+        model = self._model_of[name] = max(owners, key=owners.__getitem__, default="")
         named = {source: self._with_live_names(self._left[source], model) for source in self._candidates(name)}
 
         def merit(source: str) -> tuple[bool, ...]:
-            return part.fits(named[source]), *self._affinity(name, source)
+            return part.fits(named[source]), *self._affinity(name, source, model)
 
         if named:
             source = max(named, key=merit)
             self._take(name, source)
-            self._paired[name] = named[source]
+            self._paired[name] = paired = named[source]
+            if model in self._reordered and has_torchs_shape(paired) and 0 in parameter_keys(paired):
+                self._saved.notes.append(
+                    f"The layers of {model} were saved in another order, and {name} is paired with them by position. "
+                    "Declare them in the saved order, or some may get each other's optimizer state."
+                )
 
     def _with_live_names(self, optimizer: Any, likeliest_model: str) -> Any:
         if not has_torchs_shape(optimizer):
@@ -154,6 +203,14 @@ class _Pairing:
         use_listed = len(listed) == len(keys) and set(listed) <= set(known.values())
         return rekeyed(optimizer, listed if use_listed else [live_name(key) for key in keys])
 
-    def _pair_scheduler(self, name: str) -> None:
+    def _pair_scheduler(self, name: str, part: Part, optimizers: Mapping[str, OptimizerState]) -> None:
+        assert isinstance(part, ObjectState)
+        stepped = getattr(getattr(part.thing, "_scheduler", part.thing), "optimizer", None)
+        owner = next((other for other, each in optimizers.items() if each.optimizer is stepped), None)
+        self._model_of[name] = self._model_of.get(owner or "", "")
+
+        def merit(source: str) -> tuple[bool, ...]:
+            return part.fits(self._left[source]), *self._affinity(name, source, owner)
+
         if candidates := self._candidates(name):
-            self._paired[name] = self._take(name, max(candidates, key=functools.partial(self._affinity, name)))
+            self._paired[name] = self._take(name, max(candidates, key=merit))

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from harness.checkpoint.names import WRAPPER_CHILDREN
 from harness.checkpoint.parts.models import shape_of
 
 _PREFIXES_TRIED = 8
+_AVERAGED = re.compile(r"(^|[._])(ema|swa|avg|averaged?|teacher|target)($|[._])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Renaming:
 
     def covers(self, saved_name: str) -> bool:
         return unwrapped(saved_name).startswith(self.saved_prefix)
+
+
+def is_averaged(label: str) -> bool:
+    """Whether a name suggests a slow copy of a model, and not the one that is trained."""
+    return _AVERAGED.search(label) is not None
 
 
 def unwrapped(name: str) -> str:

@@ -23,3 +23,8 @@ class Part(abc.ABC):
     @abc.abstractmethod
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         """Note how `saved` differs from the live object, changing nothing, and return what would restore it."""
+
+    def fits(self, saved: Any) -> bool:
+        report = RestoreReport(is_same_trial=False)
+        self.match("", saved, report)
+        return not report.mismatches

@@ -1,30 +1,52 @@
 """Schedulers, callbacks, scalers, reducers, and whatever else a trial wraps."""
 
+import collections
 import inspect
 from collections.abc import Mapping
 from typing import Any
+
+import torch
 
 from harness.checkpoint.deferred import References, leaves
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.parts.models import ModelWeights
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from trial_api._stateful import get_state, set_state
 
 _HORIZONS = {"T_max", "T_0", "total_steps", "total_iters", "t_initial"}  # often derived from max_length
+_TELLING_SETTINGS = {*_HORIZONS, "milestones", "step_size", "gamma", "lr_lambdas", "patience", "power", "start_factor"}
 
 
 class ObjectState(Part):
     def __init__(self, thing: Any, per_rank: bool = False, is_bookkeeping: bool = False) -> None:
-        self._thing = thing
+        self.thing = thing
         self.per_rank = per_rank
         self.is_bookkeeping = is_bookkeeping
 
     def capture(self) -> Any:
-        return get_state(self._thing)
+        return get_state(self.thing)
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
-        return lambda: set_state(self._thing, saved)
+        if report.is_same_trial:
+            return lambda: set_state(self.thing, saved)
+        if isinstance(self.thing, torch.nn.Module):
+            return ModelWeights(self.thing).match(name, saved, report)
+        typed = _with_keys_like(self.capture(), saved)
+        return lambda: set_state(self.thing, typed)
+
+
+def _with_keys_like(live: Any, saved: Any) -> Any:
+    """Sharded savers turn integer keys into text, which would leave a MultiStepLR without milestones."""
+    if isinstance(live, list) and isinstance(saved, list) and len(live) == len(saved):
+        return list(map(_with_keys_like, live, saved))
+    if not (isinstance(live, Mapping) and type(saved) is dict):
+        return saved
+    if live and all(type(key) is int for key in live) and all(str(key).isdecimal() for key in saved):
+        saved = {int(key): value for key, value in saved.items()}
+    typed = {key: _with_keys_like(live.get(key), value) for key, value in saved.items()}
+    return collections.Counter(typed) if isinstance(live, collections.Counter) else typed
 
 
 class ScalerState(ObjectState):
@@ -40,10 +62,10 @@ class ScalerState(ObjectState):
 class SchedulerState(ObjectState):
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         live = self.capture()
-        only_saved, only_live = _settings(saved) - live.keys(), _settings(live) - saved.keys()
-        if only_saved and only_live:  # torch would take any scheduler's state, and go wrong quietly
+        only_saved, only_live = _signature(saved) - _signature(live), _signature(live) - _signature(saved)
+        if only_saved or only_live:  # torch would take any scheduler's state, and go wrong quietly
             cause = "the scheduler is of another kind. Build the one that saved it, or use --weights-only."
-            shown = ", ".join(sorted(only_saved)), ", ".join(sorted(only_live))
+            shown = ", ".join(sorted(only_saved)) or "-", ", ".join(sorted(only_live)) or "-"
             report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, cause))
         built = dict(leaves(live))
         for path, value in leaves(saved):
@@ -54,8 +76,11 @@ class SchedulerState(ObjectState):
         return super().match(name, saved, report)
 
 
-def _settings(scheduler: Mapping[str, Any]) -> set[str]:
-    return {key for key in scheduler if not str(key).startswith("_") and key != "verbose"}
+def _signature(scheduler: Mapping[str, Any], prefix: str = "") -> set[str]:
+    """The settings that tell torch's schedulers apart, and that every version of each one has."""
+    own = {prefix + key for key in scheduler.keys() & _TELLING_SETTINGS}
+    inner = enumerate(scheduler.get("_schedulers") or ())
+    return own.union(*(_signature(each, f"{prefix}{index}/") for index, each in inner if isinstance(each, Mapping)))
 
 
 class AttributeState(Part):

@@ -14,6 +14,13 @@ _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momen
 _IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
 _LATER_KEYS = {"amsgrad", "maximize", "decoupled_weight_decay"}  # older torch lacks them
 _SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+# For torch's optimizers that share their settings.
+_SLOT_THAT_TELLS = {
+    "Adamax": "exp_inf",
+    "NAdam": "mu_product",
+    **dict.fromkeys(("Adam", "AdamW", "RAdam"), "exp_avg_sq"),
+}
+_OTHER_KIND = "the optimizer is of another kind. Build the one that saved it, or use --weights-only."
 _OTHER_GROUPS = "the optimizer was built on other parameters, groups or order. Build it alike, or use --weights-only."
 
 
@@ -46,42 +53,37 @@ def rekeyed(state: Mapping[str, Any], new_keys: list[Any] | range) -> dict[str, 
 
 class OptimizerState(Part):
     def __init__(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> None:
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         self._parameters = parameters
 
-    def _names_by_group(self) -> list[list[str]]:
+    def names_by_group(self) -> list[list[str]]:
         names = {id(parameter): name for name, parameter in self._parameters().items()}
-        return [[names[id(parameter)] for parameter in group["params"]] for group in self._optimizer.param_groups]
+        return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
 
     def capture(self) -> Any:
-        state = self._optimizer.state_dict()
+        state = self.optimizer.state_dict()
         if not has_torchs_shape(state):
             return state
-        return rekeyed(state, [name for group in self._names_by_group() for name in group])
-
-    def fits(self, saved: Any) -> bool:
-        report = RestoreReport(is_same_trial=False)
-        self.match("", saved, report)
-        return not report.mismatches
+        return rekeyed(state, [name for group in self.names_by_group() for name in group])
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         if not has_torchs_shape(saved):
-            if not report.is_same_trial and has_torchs_shape(self._optimizer.state_dict()):
+            if not report.is_same_trial and has_torchs_shape(self.optimizer.state_dict()):
                 shown = ", ".join(map(str, saved)), "state, param_groups"
                 report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, _OTHER_GROUPS))
-            return lambda: self._optimizer.load_state_dict(saved)
+            return lambda: self.optimizer.load_state_dict(saved)
         regrouped = self._match_grouping(name, saved, report)
         if regrouped is None:
             return lambda: None
         self._match_shapes(name, regrouped["state"], report)
         groups = list(regrouped["param_groups"])
-        for index, live_group in enumerate(self._optimizer.param_groups):
+        for index, live_group in enumerate(self.optimizer.param_groups):
             groups[index] = self._match_settings(f"{name} (group {index})", groups[index], live_group, report)
         return lambda: self._apply({**regrouped, "param_groups": groups}, report)
 
     def _match_grouping(self, name: str, saved: dict[str, Any], report: RestoreReport) -> dict[str, Any] | None:
         """`saved`, keyed by live names and grouped as the optimizer is to be, or None if that cannot be done."""
-        live, groups = self._names_by_group(), [list(group["params"]) for group in saved["param_groups"]]
+        live, groups = self.names_by_group(), [list(group["params"]) for group in saved["param_groups"]]
         keys, known = parameter_keys(saved), self._parameters()
         if not all(isinstance(key, str) for key in keys):
             if list(map(len, groups)) == list(map(len, live)):
@@ -95,7 +97,9 @@ class OptimizerState(Part):
             if list(map(set, groups)) != list(map(set, live)):
                 report.adapted.append(f"{name} takes its saved parameter groups, not those that it was built with.")
             return saved
-        elif len(groups) == len(live) and all(set(old) <= set(new) for old, new in zip(groups, live, strict=True)):
+        elif len(groups) == len(live) and all(
+            set(old) & saved["state"].keys() <= set(new) for old, new in zip(groups, live, strict=True)
+        ):
             regrouped = [{**group, "params": names} for group, names in zip(saved["param_groups"], live, strict=True)]
             return {**saved, "param_groups": regrouped}
         shown = (f"groups of {list(map(len, side))} parameters" for side in (groups, live))
@@ -103,8 +107,11 @@ class OptimizerState(Part):
         return None
 
     def _match_shapes(self, name: str, state: Mapping[Any, Any], report: RestoreReport) -> None:
+        needed = _SLOT_THAT_TELLS.get(type(self.optimizer).__name__)
+        if needed and any(isinstance(slots, Mapping) and slots and needed not in slots for slots in state.values()):
+            report.mismatches.append(Mismatch(Fault.MISSING, f"{name}/*/{needed}", "-", "state", _OTHER_KIND))
         already_listed = {mismatch.name for mismatch in report.mismatches}
-        trained = [key for group in self._names_by_group() for key in group]
+        trained = [key for group in self.names_by_group() for key in group]
         for key, parameter in self._parameters().items():
             slots = state.get(key)
             for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER if isinstance(slots, Mapping) else ():
@@ -125,11 +132,10 @@ class OptimizerState(Part):
     ) -> dict[str, Any]:
         passing = _SCHEDULER_KEYS | _IMPLEMENTATION_KEYS | _LATER_KEYS
         only_saved = sorted(map(str, saved.keys() - live.keys() - passing))
-        only_live = sorted(getattr(self._optimizer, "defaults", {}).keys() - saved.keys() - passing)
+        only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - passing)
         if only_saved and only_live:
-            cause = "the optimizer is of another kind. Build the one that saved it, or use --weights-only."
             report.mismatches.append(
-                Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), cause)
+                Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
             )
         kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in _IMPLEMENTATION_KEYS}
         settings = live | kept
@@ -137,14 +143,15 @@ class OptimizerState(Part):
             # Most schedulers multiply the current rate, so it needs the factor that a warm-up has begun with.
             settings["lr"] = settings["lr"] * (live["lr"] / live["initial_lr"] if live["initial_lr"] else 1)
             report.adapted.append(
-                f"{name} was saved without a scheduler, so the schedule starts at lr {settings['lr']}."
+                f"{name} was saved without a scheduler, so the schedule starts at lr {settings['lr']}. "
+                f"Its base rate is the trial's, {live['initial_lr']}."
             )
         elif "initial_lr" in saved and "initial_lr" not in live:
             report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr stays {settings['lr']}.")
         return settings
 
     def _apply(self, saved: dict[str, Any], report: RestoreReport) -> None:
-        optimizer, parameters = self._optimizer, self._parameters()
+        optimizer, parameters = self.optimizer, self._parameters()
         for index, group in enumerate(saved["param_groups"]):
             if index == len(optimizer.param_groups):
                 optimizer.param_groups.append(dict(group, params=[]))

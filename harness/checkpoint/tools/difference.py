@@ -11,10 +11,10 @@ from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.matching.renaming import renamings
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
+from harness.checkpoint.position import known_position
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.tensor_file import raw_bytes
-from harness.checkpoint.tools.inspection import known_position
-from harness.checkpoint.tools.values import bare_weights, flattened
+from harness.checkpoint.tools.values import flattened, tidy_parts
 
 Difference = dict[str, Any]
 _BLOCK = 1 << 22
@@ -45,7 +45,7 @@ def _is_within(name: str, chosen: str) -> bool:
 
 
 def _contents(saved: SavedState, other: SavedState) -> dict[str, Any]:
-    contents = saved.parts | {name: bare_weights(saved, name) for name in saved.of_kind("models")}
+    contents = tidy_parts(saved)
     if (position := known_position(saved)) and known_position(other):
         contents["batches"] = position.count
     if saved.manifest and other.manifest:

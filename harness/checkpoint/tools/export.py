@@ -16,10 +16,11 @@ from harness.checkpoint.deferred import AnyTensor, Loader
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.hook_view import LIST_KEYS, view_of_parts
 from harness.checkpoint.manifest import CODE_FILE
+from harness.checkpoint.matching.renaming import is_averaged
+from harness.checkpoint.position import known_position
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.tensor_file import write_tensor_file
-from harness.checkpoint.tools.inspection import known_position
-from harness.checkpoint.tools.values import bare_weights
+from harness.checkpoint.tools.values import models_in_order, tidy_parts
 from harness.files import sync, sync_tree
 
 _TORCH_KEYS = {"models": "model", "optimizers": "optimizer", "lr_schedulers": "lr_scheduler"}
@@ -27,7 +28,7 @@ _TORCH_KEYS = {"models": "model", "optimizers": "optimizer", "lr_schedulers": "l
 
 def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool) -> list[str]:
     """Returns the names of what that format has no place for. `out` appears only once it is whole."""
-    parts = saved.parts | {name: bare_weights(saved, name) for name in saved.of_kind("models")}
+    parts = tidy_parts(saved)
     partial = out.with_name(f"export-{uuid.uuid4().hex[:8]}.partial")
     try:
         left_out = _WRITERS[format_name](saved, parts, partial, Loader(torch.device("cpu"), {}, trust_pickle))
@@ -41,8 +42,9 @@ def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool) -
 
 
 def _write_safetensors(saved: SavedState, parts: dict[str, Any], path: Path, loader: Loader) -> list[str]:
-    models = list(saved.of_kind("models"))
-    labels = [saved.labels.get(name, "") for name in models]
+    label_of = {name: saved.labels.get(old, "") for name, old in models_in_order(saved).items()}
+    models = [name for name, label in label_of.items() if name == "models/0" or not is_averaged(label)]
+    labels = [label_of[name] for name in models]
     prefixes = labels if len(set(labels) - {""}) == len(models) else [name.replace("/", ".") for name in models]
     entries = {
         f"{prefix}.{key}" if len(models) > 1 else key: value
@@ -68,6 +70,11 @@ def _write_torch(saved: SavedState, parts: dict[str, Any], path: Path, loader: L
     state: dict[str, Any] = {}
     for kind, key in _TORCH_KEYS.items():
         items = view.pop(LIST_KEYS[kind])
+        names = models_in_order(saved).values() if kind == "models" else saved.of_kind(kind)
+        labels = [saved.labels.get(name, "") for name in names]
+        if len(set(labels) - {""}) == len(items) > 1:  # the saver's names say which is which
+            state |= dict(zip(labels, items, strict=True))
+            continue
         state |= {key: items[0]} if len(items) == 1 else {f"{key}s": items} if items else {}
     left_out = []
     for name, value in hidden.items():

@@ -1,6 +1,5 @@
 """What a checkpoint holds."""
 
-import contextlib
 import json
 import math
 from typing import Any
@@ -9,17 +8,10 @@ import xxhash
 
 from harness.checkpoint.deferred import AnyTensor, leaves, loaded
 from harness.checkpoint.encoding import dtype_name
-from harness.checkpoint.position import UnknownPosition, position_of
-from harness.checkpoint.saved import Position, SavedState
+from harness.checkpoint.position import known_position
+from harness.checkpoint.saved import SavedState
 from harness.checkpoint.tensor_file import raw_bytes
 from harness.checkpoint.tools.values import bare_weights, by_position, flattened
-
-
-def known_position(saved: SavedState) -> Position | None:
-    """As far as it can be told without a trial, taking one batch for each step."""
-    with contextlib.suppress(UnknownPosition):
-        return position_of(saved, aggregation_frequency=1, strides={})
-    return None
 
 
 def inspect(saved: SavedState) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from harness.checkpoint.deferred import AnyTensor, Pickled, leaves, loaded
-from harness.checkpoint.matching.renaming import unwrapped
+from harness.checkpoint.matching.renaming import is_averaged, unwrapped
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 from harness.checkpoint.saved import SavedState
 
@@ -23,6 +23,16 @@ def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
     while saved.manifest is None and weights and all(key.startswith("module.") for key in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     return weights
+
+
+def models_in_order(saved: SavedState) -> dict[str, str]:
+    """From each model's number, with averaged copies last, to the part that it is."""
+    names = sorted(saved.of_kind("models"), key=lambda name: is_averaged(saved.labels.get(name, "")))
+    return {f"models/{index}": name for index, name in enumerate(names)}
+
+
+def tidy_parts(saved: SavedState) -> dict[str, Any]:
+    return saved.parts | {name: bare_weights(saved, old) for name, old in models_in_order(saved).items()}
 
 
 def by_position(optimizer: Any) -> Any:
