@@ -64,6 +64,8 @@ class Restorer:
             source = origin.position(run).source
             _log.info("Starting at batch %d (%s) from %s (%s)", run.initial_batch, source, saved.path, saved.layout)
             _log.info("Restored: %s.", ", ".join(report.restored))
+        if lost := 0 if origin.is_exact else run.initial_batch % run.aggregation_frequency:
+            _log.warning("The next optimizer step lacks the gradients of %d batches, which were not saved.", lost)
         circumstances = changed_circumstances(origin.saved, spec, run) if origin.is_exact else ()
         for caveat in (*saved.notes, *report.caveats(), *circumstances):
             _log.warning("%s", caveat)

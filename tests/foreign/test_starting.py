@@ -84,6 +84,11 @@ def test_optimizer_steps_become_batches(lab):
         )
 
 
+def test_a_position_between_optimizer_steps_is_reported(lab):
+    result = lab.run(SAMPLE, 15, start=resume_from(sample("det-0.19.11")), optimizations={"aggregation_frequency": 5})
+    assert "lacks the gradients of 2 batches" in result.log
+
+
 def test_evidence_that_disagrees_asks_for_the_batch(lab):
     path = edited(lab, lambda state: state["lr_scheduler"].update(last_epoch=1))
     message = lab.run(SAMPLE, 20, start=resume_from(path), expect="ERROR").trial["message"]

@@ -83,7 +83,7 @@ def test_a_periodic_checkpoint_waits_for_the_optimizer_step(lab):
 
 def test_a_checkpoint_between_steps_keeps_the_gradients(lab):
     keys = {"optimizations": {"aggregation_frequency": 4}, "min_validation_period": {"batches": 6}, "max_restarts": 1}
-    killed = lab.run(data={"kill_at": [8], "sleep": 0.1}, **keys)
+    killed = lab.run(data={"kill_at": [8], "saved_by": 8}, **keys)
     assert "Resuming at batch 6" in killed.log
     killed.assert_equals(lab.run(**keys))
 
@@ -103,7 +103,7 @@ def test_state_that_is_absent_stays_absent_and_frozen_state_is_kept(lab):
 
 def test_a_checkpoint_from_before_the_first_step(lab):
     keys = {"perform_initial_validation": True, "max_restarts": 1}
-    killed = lab.run(data={"kill_at": [2], "sleep": 0.1}, **keys)
+    killed = lab.run(data={"kill_at": [2], "saved_by": 2}, **keys)
     assert "Resuming at batch 0" in killed.log
     assert [batches for batches, _ in killed.history(group="validation")] == [0, 12]
     killed.assert_equals(lab.run(**keys))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from noisy import Noisy, first_time, note
+from noisy import Noisy, first_time, note, wait_for_a_checkpoint
 from torch import nn
 
 from harness.checkpoint import memory
@@ -79,7 +79,7 @@ class SlowWriter(Noisy):
 class DiskFills(Noisy):
     def follow_plan(self, batches):
         if batches == 6 and self.plan.get("fills"):
-            time.sleep(0.3)
+            wait_for_a_checkpoint()
             resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 

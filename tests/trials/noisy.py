@@ -28,6 +28,11 @@ def first_time(what):
     return True
 
 
+def wait_for_a_checkpoint():
+    while not any('"event": "checkpoint"' in log.read_text() for log in Path("..").glob("trial-*/*/events.jsonl")):
+        time.sleep(0.01)
+
+
 def noise():
     return random.random() + np.random.rand() + torch.rand(()).item()
 
@@ -136,6 +141,8 @@ class Noisy(PyTorchTrial):
         time.sleep(self.plan.get("sleep", 0))
         if batches in self.plan.get("pause_at", ()) and first_time(f"pause-{batches}"):
             os.kill(os.getpid(), signal.SIGTERM)
+        if batches == self.plan.get("saved_by"):
+            wait_for_a_checkpoint()
         if batches in self.plan.get("kill_at", ()) and first_time(f"kill-{batches}"):
             os.kill(os.getpid(), signal.SIGKILL)
         if batches == self.plan.get("raise_at"):

@@ -45,6 +45,7 @@ class _Pairing:
 
     def result(self) -> dict[str, Any]:
         self._pair_objects()
+        self._rename_wrapped_modules()
         self._pair_models()
         self._pair_leftover_weights()
         optimizers = {
@@ -103,16 +104,14 @@ class _Pairing:
                     extras = {other: v for other, v in extras.items() if not f"{other}.".startswith(f"{key}.")}
                     break
         self._left[EXTRAS] = extras
+
+    def _rename_wrapped_modules(self) -> None:
         for name, part in self._state.of_kind("objects").items():
+            module = part.thing if isinstance(part, ObjectState) else None
             weights = self._paired.get(name, self._left.get(name))
-            if (
-                isinstance(part, ObjectState)
-                and isinstance(part.thing, torch.nn.Module)
-                and isinstance(weights, Mapping)
-            ):
-                way = max(
-                    renamings(weights, by_bare_name(part.thing, part.capture().items())), key=lambda each: each.score
-                )
+            if isinstance(module, torch.nn.Module) and isinstance(weights, Mapping):
+                live = by_bare_name(module, module.state_dict().items())
+                way = max(renamings(weights, live), key=lambda each: each.score)
                 self._paired[name] = {way.names.get(key, key): value for key, value in weights.items()}
 
     def _pair_models(self) -> None:
