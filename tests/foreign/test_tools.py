@@ -132,7 +132,7 @@ def test_the_commands(harness, lab):
 
 
 IN_DETERMINED = """
-import hashlib, json, sys, torch
+import hashlib, json, pickle, sys, torch
 from determined import pytorch
 from torch import nn
 
@@ -145,6 +145,10 @@ class Witness(pytorch.PyTorchCallback):
         weights = {k: hashlib.sha256(v.numpy().tobytes()).hexdigest() for k, v in trial.model.state_dict().items()}
         steps = {int(slots["step"]) for slots in trial.optimizer.state.values()}
         trial.seen = {"weights": weights, "steps": list(steps), "lr": trial.optimizer.param_groups[0]["lr"]}
+
+    def on_checkpoint_write_end(self, checkpoint_dir):
+        with open(f"{checkpoint_dir}/trial_state.pkl", "rb") as file:
+            self.trial.seen["began_at"] = pickle.load(file)["batches_trained"] - self.trial.batches
 
 class Trial(pytorch.PyTorchTrial):
     def __init__(self, context):
@@ -176,7 +180,7 @@ class Trial(pytorch.PyTorchTrial):
 with pytorch.init(hparams={"global_batch_size": 8}, enable_tensorboard_logging=False) as context:
     trial = Trial(context)
     pytorch.Trainer(trial, context).fit(max_length=pytorch.Batch(15), latest_checkpoint=sys.argv[1])
-print(json.dumps(trial.seen | {"batches": trial.batches}))
+print(json.dumps(trial.seen))
 """
 
 
@@ -198,4 +202,4 @@ def test_real_determined_resumes_an_export(harness, lab, tmp_path):
         variables = harness.environment | {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
         output = subprocess.check_output([environment / "bin/python", "script.py", out], cwd=lab.code, env=variables)
         (restored,) = weights("det-0.13.8" if index == 1 else name)
-        assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "batches": 3}
+        assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "began_at": 12}
