@@ -37,7 +37,7 @@ def test_the_digits_example_trains_outside_the_checkout(source, environment, tmp
         output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
     else:
-        url = f"git+{ROOT.as_uri()}"
+        url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pip insists on a host
     output_of(environment / "pip", "uninstall", "--yes", "trial-harness")
     output_of(environment / "pip", "install", "-c", ROOT / "constraints.txt", f"trial-harness[examples] @ {url}")
     assert list(environment.parent.glob("lib/*/site-packages/trial_api/py.typed"))
