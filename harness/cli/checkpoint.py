@@ -20,8 +20,6 @@ from harness.scheduler import views
 if TYPE_CHECKING:
     from harness.checkpoint.saved import SavedState
 
-_PATH = click.Path(path_type=Path, readable=False)
-
 
 @click.group()
 def checkpoint() -> None:
@@ -70,7 +68,7 @@ def _as_bad_input() -> Iterator[None]:
 
 
 @checkpoint.command()
-@click.argument("path", type=_PATH)
+@click.argument("path", type=options.PATH)
 @options.trust_pickle
 @options.as_json
 def inspect(path: Path, trust_pickle: bool, as_json: bool) -> None:
@@ -93,7 +91,7 @@ def inspect(path: Path, trust_pickle: bool, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", type=_PATH)
+@click.argument("path", type=options.PATH)
 @options.trust_pickle
 @options.as_json
 def verify(path: Path, trust_pickle: bool, as_json: bool) -> int:
@@ -118,8 +116,8 @@ def verify(path: Path, trust_pickle: bool, as_json: bool) -> int:
 
 
 @checkpoint.command()
-@click.argument("a", type=_PATH)
-@click.argument("b", type=_PATH)
+@click.argument("a", type=options.PATH)
+@click.argument("b", type=options.PATH)
 @click.option("--part", "parts", multiple=True, metavar="NAME", help="Compare only this, such as `models`.")
 @options.trust_pickle
 @options.as_json
@@ -143,8 +141,8 @@ def diff(a: Path, b: Path, parts: tuple[str, ...], trust_pickle: bool, as_json: 
 
 
 @checkpoint.command()
-@click.argument("path", type=_PATH)
-@click.argument("out", type=_PATH)
+@click.argument("path", type=options.PATH)
+@click.argument("out", type=options.PATH)
 @click.option(
     "--format",
     "format_name",

@@ -6,10 +6,11 @@ import click
 
 ID = click.IntRange(1, 2**63 - 1)
 ID.name = "id"
+PATH = click.Path(path_type=Path, readable=False)  # whoever opens it gives the better message
 
 experiment_id = click.argument("experiment_id", type=ID)
 trial_id = click.argument("trial_id", type=ID)
-config_file = click.argument("config", type=click.Path(path_type=Path, readable=False))
+config_file = click.argument("config", type=PATH)
 code_folder = click.argument("code", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
 overrides = click.option(
     "--config", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a config key, as in hyperparameters.lr=0.01."

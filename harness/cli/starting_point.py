@@ -16,10 +16,9 @@ from harness.scheduler.sources import source_path
 from harness.scheduler.store.store import Store
 from harness.scheduler.submission import Submission
 
-_PATH = click.Path(path_type=Path, readable=False)
 _OPTIONS = (
-    click.option("--resume-from", type=_PATH, help="Continue a checkpoint of any layout at its saved position."),
-    click.option("--warm-start", type=_PATH, help="Restore a checkpoint, and count from batch 0."),
+    click.option("--resume-from", type=options.PATH, help="Continue a checkpoint of any layout at its saved position."),
+    click.option("--warm-start", type=options.PATH, help="Restore a checkpoint, and count from batch 0."),
     click.option("--weights-only", is_flag=True, help="Restore only that checkpoint's models."),
     click.option(
         "--at-batch", type=click.IntRange(0, LARGEST_COUNT), metavar="N", help="The position for --resume-from."

@@ -9,9 +9,7 @@ from harness.config.problems import ConfigError
 
 
 @click.command()
-@click.argument(
-    "configs", metavar="CONFIG...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False)
-)
+@click.argument("configs", metavar="CONFIG...", nargs=-1, required=True, type=options.PATH)
 @options.overrides
 @options.as_json
 def validate(configs: tuple[Path, ...], overrides: tuple[str, ...], as_json: bool) -> int:

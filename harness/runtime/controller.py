@@ -25,7 +25,6 @@ from harness.runtime.unwrapped import UnwrappedStateWarner
 from harness.runtime.validation import searcher_metric, validate
 from trial_api import InvalidHP, LRScheduler
 from trial_api._reducers import merge_metrics
-from trial_api._stateful import has_state_dict
 
 _log = logging.getLogger("harness")
 _POLL_SECONDS = 0.05
@@ -49,7 +48,7 @@ class PyTorchTrialController:
             "metrics": ObjectState(self._metrics, per_rank=True, is_bookkeeping=True),
             "data": ObjectState(self._loaders.stream, per_rank=True, is_bookkeeping=True),
         }
-        if has_state_dict(self._loaders.indexed_dataset) and not self._loaders.fetches_in_workers:
+        if self._loaders.dataset_is_saved:
             runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
         self._state = training_state(live, runtime_parts)
         self._saver = Saver(live, self._state, attempt.spec, attempt.events)

@@ -93,7 +93,7 @@ class UnwrappedStateWarner:
         saved += [*live.callbacks.by_name.values(), *(wrapped.reducer for wrapped in run.reducers)]
         saved += [*self._loaders.stream.owned(), torch.default_generator]
         saved += [wrapper._scheduler for wrapper in run.lr_schedulers]
-        if not self._loaders.fetches_in_workers and has_state_dict(self._loaders.indexed_dataset):
+        if self._loaders.dataset_is_saved:
             saved.append(self._loaders.indexed_dataset)
         # What a saved object holds is taken to be in its state, as a SequentialLR's schedulers are.
         saved += [inner for thing in saved if is_stateful(thing) for _, inner in _children(thing)]

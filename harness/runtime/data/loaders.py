@@ -15,6 +15,7 @@ from harness.runtime.data.loader_workers import WorkerInit
 from harness.runtime.data.stream import TrainingStream, is_plain_loader
 from trial_api import DataLoader, PyTorchTrial, TrialError
 from trial_api._run import Run
+from trial_api._stateful import has_state_dict
 from trial_api.samplers import SkipSampler
 
 _log = logging.getLogger("harness")
@@ -30,6 +31,7 @@ class Loaders:
         self.indexed_dataset = getattr(indexed, "dataset", None)
         self.collate_fn = getattr(indexed, "collate_fn", None)
         self.fetches_in_workers = bool(getattr(indexed, "num_workers", 0))
+        self.dataset_is_saved = has_state_dict(self.indexed_dataset) and not self.fetches_in_workers
         self._validation = _checked(trial.build_validation_data_loader(), "build_validation_data_loader")
 
     @contextlib.contextmanager
