@@ -7,7 +7,7 @@ from tests.support.lab import Lab
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("HARNESS_SLOTS", "2")
+    monkeypatch.setenv("HARNESS_SLOTS", "4")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     lab = Lab(tmp_path)

@@ -1,6 +1,7 @@
 """What the context needs from whichever backend runs the trial."""
 
-from typing import Protocol, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 import torch
 
@@ -32,8 +33,24 @@ class Distributed(Protocol):
 class Backend(Protocol):
     name: str
     device: torch.device
-    distributed: Distributed
+
+    @property
+    def distributed(self) -> Distributed: ...
 
     def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
         """The model that the trial is to call, on its device."""
+        ...
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None: ...
+
+    def backward(
+        self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
+    ) -> None: ...
+
+    def stepping(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[Any]:
+        """Around an optimizer step. Inside, its gradients are the average over the ranks."""
+        ...
+
+    def clipping(self) -> AbstractContextManager[Any]:
+        """Around the trial's own function on the gradients. Inside, a reduction is of the whole gradient."""
         ...

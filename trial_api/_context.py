@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
@@ -40,6 +39,10 @@ class PyTorchExperimentalContext:
         """Let a training loader that skips to `get_initial_batch()` by itself do so."""
         self._run.reproducibility_checks = False
 
+    def disable_auto_sharding(self) -> None:
+        """Give each rank all the batches of its own loaders, which the trial has sharded."""
+        self._run.shards_loaders = False
+
     def disable_auto_to_device(self) -> None:
         """Hand batches to the trial as the loader made them."""
         self._run.moves_batches = False
@@ -78,12 +81,13 @@ class PyTorchTrialContext:
         fp16_compression: bool | None = None,
         average_aggregated_gradients: bool | None = None,
     ) -> _Optimizer:
-        """Register an optimizer. The two arguments in the middle matter only between ranks."""
+        """Register an optimizer. The last two arguments override the config's `optimizations` for it."""
         self._run.check_can_wrap("wrap_optimizer")
         if not (has_state_dict(optimizer) and hasattr(optimizer, "param_groups")):
             raise TrialError(f"wrap_optimizer takes a torch optimizer, got a {type(optimizer).__name__}.")
         if average_aggregated_gradients is not None:
             self._run.averaging_by_optimizer[id(optimizer)] = average_aggregated_gradients
+        self._run.backend.prepare_optimizer(optimizer, fp16_compression)
         self.optimizers.append(optimizer)
         return optimizer
 
@@ -156,7 +160,7 @@ class PyTorchTrialContext:
         """Compute gradients, scaled if the precision calls for it."""
         precision = self._run.precision
         with precision.without_autocast():
-            precision.scaled(loss).backward(gradient, retain_graph or create_graph, create_graph)
+            self._run.backend.backward(precision.scaled(loss), gradient, retain_graph or create_graph, create_graph)
 
     def step_optimizer(
         self,
@@ -179,13 +183,18 @@ class PyTorchTrialContext:
             )
         if not run.ends_accumulation(run.current_batch("step_optimizer")):
             return
-        if batches > 1 and run.averaging_by_optimizer.get(id(optimizer), run.average_aggregated_gradients):
-            for parameter in _parameters_of(optimizer):
-                if parameter.grad is not None:
-                    parameter.grad.detach().div_(batches)
-        clip = None if clip_grads is None else functools.partial(clip_grads, _parameters_of(optimizer))
-        with run.precision.without_autocast():
-            run.precision.step(optimizer, clip, scaler)
+
+        def clip() -> None:
+            assert clip_grads is not None
+            with run.backend.clipping():
+                clip_grads(_parameters_of(optimizer))
+
+        with run.precision.without_autocast(), run.backend.stepping(optimizer):
+            if batches > 1 and run.averaging_by_optimizer.get(id(optimizer), run.average_aggregated_gradients):
+                for parameter in _parameters_of(optimizer):
+                    if parameter.grad is not None:
+                        parameter.grad.detach().div_(batches)
+            run.precision.step(optimizer, None if clip_grads is None else clip, scaler)
         if auto_zero_grads:
             optimizer.zero_grad()
 

@@ -43,6 +43,7 @@ class Run:
     stop_requested: bool = False
 
     moves_batches: bool = True
+    shards_loaders: bool = True
     logs_to_tensorboard: bool = True
     reproducibility_checks: bool = True
     initial_batch_was_read: bool = False
@@ -79,3 +80,7 @@ class Run:
         if self.tensorboard_writer is None:
             self.tensorboard_writer = SummaryWriter(str(self.tensorboard_path))
         return self.tensorboard_writer
+
+    def close_tensorboard(self) -> None:
+        if self.tensorboard_writer is not None:
+            self.tensorboard_writer.close()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.attempt.log_lines import LOG_PREFIX
+from harness.attempt.rank_folder import RankFolder
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class AttemptFolder:
     def lock(self) -> Path:
         """Held by the worker for as long as it lives."""
         return self.path / "worker.lock"
+
+    @property
+    def rendezvous(self) -> Path:
+        """Where the ranks find each other."""
+        return self.path / "rendezvous"
+
+    def rank(self, rank: int) -> RankFolder:
+        return RankFolder(self.path / "ranks" / str(rank))
 
     def request_stop(self) -> None:
         (self.path / "stop").touch()

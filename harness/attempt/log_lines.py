@@ -8,7 +8,18 @@ from typing import Any
 LOG_PREFIX = "harness: "  # sets our notices apart from what the trial prints
 
 _TRAINING_LINE = re.compile(r"batch +\d+/\d+  training    (.*)")
+_RANK_TAG = re.compile(r"\[rank (\d{1,6})\] ")
 _WIDEST_VALUE = 60
+
+
+def tagged(rank: int, line: str) -> str:
+    return f"[rank {rank}] {line}"
+
+
+def untagged(line: str) -> tuple[int | None, str]:
+    """The rank that wrote a line, if the trial has several, and what it wrote."""
+    match = _RANK_TAG.match(line)
+    return (int(match[1]), line[match.end() :]) if match else (None, line)
 
 
 def shown(value: Any) -> str:
@@ -30,5 +41,5 @@ def metrics_line(group: str, batches: int, total: int, metrics: Mapping[str, Any
 
 
 def training_metrics_in(line: str) -> str | None:
-    match = _TRAINING_LINE.fullmatch(line)
+    match = _TRAINING_LINE.fullmatch(untagged(line)[1])
     return match[1] if match else None

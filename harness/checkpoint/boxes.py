@@ -1,10 +1,22 @@
-"""Whether shards make up a whole tensor."""
+"""Boxes within a tensor: where two meet, and whether several make up the whole."""
 
 import itertools
 import math
 from collections.abc import Sequence
 
 Box = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
+
+
+def overlap(one: Box, other: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
+    """The elements that both have, as an index into each."""
+    spans = [(max(a, b), min(a + n, b + m)) for a, n, b, m in zip(*one, *other, strict=True)]
+    if any(start >= stop for start, stop in spans):
+        return None
+
+    def within(corner: Sequence[int]) -> tuple[slice, ...]:
+        return tuple(slice(start - at, stop - at) for (start, stop), at in zip(spans, corner, strict=True))
+
+    return within(one[0]), within(other[0])
 
 
 def tiles(shape: Sequence[int], boxes: Sequence[Box]) -> bool:

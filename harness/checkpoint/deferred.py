@@ -7,20 +7,35 @@ import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
+from harness.checkpoint import shards
+from harness.checkpoint.boxes import overlap
+from harness.checkpoint.errors import CheckpointError, UntrustedPickle
 
 References = Mapping[str, object]  # live objects, which are named instead of saved
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A box of a tensor on disk."""
+
     offsets: Sequence[int]
+    shape: Sequence[int]
     read: Callable[[], torch.Tensor]
+    # A range of its first dimension, where the layout allows reading that alone. No checksum of ours covers it.
+    read_rows: Callable[[range], torch.Tensor] | None = None
+    check: Callable[[], None] | None = None  # verifies it without holding all of it in memory
+
+    def rows(self, wanted: range) -> torch.Tensor:
+        if self.read_rows is None or len(wanted) == self.shape[0]:
+            return self.read()[wanted.start : wanted.stop]
+        return self.read_rows(wanted)
+
+    def verify(self) -> None:
+        (self.check or self.read)()
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +67,18 @@ class StoredTensor:
         return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
+        """Of a sharded target, only this rank's shard is read and filled."""
+        local, corner = shards.local_part(target)
         for piece in self.pieces:
-            values = piece.read()
-            box = tuple(slice(start, start + size) for start, size in zip(piece.offsets, values.shape, strict=True))
-            target[box].copy_(values)
+            if not self.ndim:
+                local.copy_(piece.read())
+            elif meeting := overlap((piece.offsets, piece.shape), (corner, local.shape)):
+                (rows, *others), in_target = meeting
+                local[in_target].copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
         return target
+
+    def read_sharded_like(self, model: torch.Tensor) -> torch.Tensor:
+        return self.read_into(shards.empty_like(model, self.shape, self.dtype))
 
 
 AnyTensor = torch.Tensor | StoredTensor
@@ -64,19 +86,6 @@ AnyTensor = torch.Tensor | StoredTensor
 
 def loaded(tensor: AnyTensor) -> torch.Tensor:
     return tensor.read() if isinstance(tensor, StoredTensor) else tensor
-
-
-def read_elements(path: Path, start: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
-    """Row-major elements from a file. The caller has checked that the file is long enough to hold them."""
-    raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8, device="cpu")
-    remaining = raw.numpy().data
-    with path.open("rb", buffering=0) as file:
-        file.seek(start)
-        while remaining:
-            if not (count := file.readinto(remaining)):
-                raise DamagedCheckpoint(path, "was cut short while it was being read")
-            remaining = remaining[count:]
-    return raw.view(dtype).view(tuple(shape)) if raw.numel() else torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -133,8 +142,13 @@ class Loader:
         self._references = references
         self._trust_pickle = trust_pickle
 
-    def load(self, tree: Any, keep_tensors_stored: bool = False) -> Any:
+    def load(self, tree: Any, keep_tensors_stored: bool = False, sharded_like: Any = None) -> Any:
+        """A tensor is sharded if the one at its place in the tree `sharded_like` is."""
         tensors: dict[StoredTensor, torch.Tensor] = {}
+        models = {path: leaf for path, leaf in leaves(sharded_like) if shards.is_sharded(leaf)}
+        for path, leaf in leaves(tree) if models else ():
+            if isinstance(leaf, StoredTensor) and path in models and leaf not in tensors:
+                tensors[leaf] = leaf.read_sharded_like(models[path])
 
         def load_leaf(leaf: Any) -> Any:
             if isinstance(leaf, StoredTensor) and not keep_tensors_stored:

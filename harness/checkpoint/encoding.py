@@ -8,6 +8,7 @@ import collections
 import io
 import math
 import pickle
+import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PosixPath
@@ -16,16 +17,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.checkpoint import shards
 from harness.checkpoint.deferred import AnyTensor, Pickled, Reference, References, loaded
 from harness.checkpoint.errors import CheckpointError
 
 Json = Any
 
 _INLINE_BYTES = 256
+_RANK_PREFIX = re.compile(r"^ranks/\d+/")
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
 _FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (dict, list, set, int, float)}
 _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+def without_rank(name: str) -> str:
+    """The tensors of a rank's own parts are named `ranks/N/PART/...`."""
+    return _RANK_PREFIX.sub("", name)
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -77,6 +85,8 @@ class Encoder:
         return [self._encode(item, f"{path}/{index}") for index, item in enumerate(items)]
 
     def _array(self, value: Any, path: str) -> Json:
+        if shards.is_sharded(value):  # one tensor of all the ranks, whichever part holds it
+            return {"$": "tensor", "name": self._add(shards.summed_up(value), without_rank(path))}
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             if value.layout is torch.sparse_coo:
                 items = self._items((value._indices(), value._values()), path)
@@ -127,6 +137,8 @@ class Encoder:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, obj: Any) -> str | None:
+                if shards.is_sharded(obj):
+                    raise TypeError("it holds a sharded tensor")
                 return references.get(id(obj))
 
         stream = io.BytesIO()
@@ -148,13 +160,15 @@ class Encoder:
 
     def _add(self, tensor: torch.Tensor, path: str) -> str:
         # Addresses identify tied tensors, and none is reused while `self.tensors` holds them.
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        # An empty shard has no address, and every rank must find the same ties.
+        place = ("sharded", id(tensor)) if shards.is_sharded(tensor) else tensor.data_ptr()
+        view = (tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         if view not in self._names_by_view:
             name = path.encode(errors="replace").decode()
-            if name in self.tensors:
-                name += f"#{len(self.tensors)}"
+            while name in self.tensors:
+                name += "#"
             self._names_by_view[view] = name
-            self.tensors[name] = tensor.detach()
+            self.tensors[name] = tensor if shards.is_sharded(tensor) else tensor.detach()
         return self._names_by_view[view]
 
 

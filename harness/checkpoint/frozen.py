@@ -6,37 +6,46 @@ from typing import Any
 import torch
 import xxhash
 
+from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, References
 from harness.checkpoint.encoding import Decoder, Encoder, Json
 from harness.checkpoint.memory import has_room_for
 from harness.checkpoint.tensor_file import raw_bytes
+from harness.ranks import Ranks
 
 
 class FrozenState:
-    def __init__(self, state: Mapping[str, Any], references: References) -> None:
+    def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks) -> None:
         self._references = references
+        self._ranks = ranks
         encoder = Encoder(references)
         self._trees = {name: encoder.encode(value, name) for name, value in state.items()}
-        live = encoder.tensors
-        self._digests = {name: _digest(tensor) for name, tensor in live.items()}
-        self._devices = {name: tensor.device for name, tensor in live.items()}
+        self._live = encoder.tensors
+        held = {name: shards.local_part(tensor)[0] for name, tensor in self._live.items()}
+        self._digests = {name: _digest(tensor) for name, tensor in held.items()}
         # Short of memory, only the small tensors are copied. Closing a trial rarely changes the others.
-        everything = has_room_for(sum(tensor.nbytes for tensor in live.values()))
-        self._copies = {name: t.to("cpu", copy=True) for name, t in live.items() if everything or t.nbytes < 1 << 16}
+        everything = has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
+        self._copies = {name: t.to("cpu", copy=True) for name, t in held.items() if everything or t.nbytes < 1 << 16}
 
     def changed_parts(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """The old state of each part that differs from `state`, sharing the tensors that are unchanged."""
+        """A collective. The old state of each part that differs on any rank, sharing the unchanged tensors."""
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
-        same = {name: t for name, t in encoder.tensors.items() if self._digests.get(name) == _digest(t)}
+        same = {n: t for n, t in encoder.tensors.items() if self._digests.get(n) == _digest(shards.local_part(t)[0])}
+        differing = {name: _tensor_names(tree) - same.keys() for name, tree in self._trees.items()}
+        changed = {name for name, tree in self._trees.items() if differing[name] or tree != trees.get(name)}
+        lost = {name for name, tensors in differing.items() if not tensors <= self._copies.keys()}
+        everywhere = self._ranks.allgather((changed, lost))
+        wanted = set().union(*(each for each, _ in everywhere)).difference(*(each for _, each in everywhere))
         loader = Loader(torch.device("cpu"), self._references, trust_pickle=True)
-        changed = {}
-        for name, tree in self._trees.items():
-            differing = _tensor_names(tree) - same.keys()
-            if (differing or tree != trees.get(name)) and differing <= self._copies.keys():
-                old = {key: self._copies[key].to(self._devices[key]) for key in differing}
-                changed[name] = loader.load(Decoder(same | old).decode(tree))
-        return changed
+        return {
+            name: loader.load(Decoder(same | {key: self._old(key) for key in differing[name]}).decode(tree))
+            for name, tree in self._trees.items()
+            if name in wanted
+        }
+
+    def _old(self, name: str) -> torch.Tensor:
+        return shards.with_local_part(self._live[name], self._copies[name].to(self._live[name].device))
 
 
 def _digest(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from harness.checkpoint.containers.safe_pickle import parsing
 from harness.checkpoint.errors import DamagedCheckpoint
-from harness.checkpoint.formats import LAYOUTS, Layout
+from harness.checkpoint.file_access import DIRECT, FileAccess
+from harness.checkpoint.formats import LAYOUTS, Layout, native
 from harness.checkpoint.formats.source import Source
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.upgrades import upgrade
@@ -15,6 +16,8 @@ class NoCheckpoint(DamagedCheckpoint):
 
 
 def detect(source: Source) -> Layout:
+    if not source.files.is_direct:
+        return native  # only a trial's own checkpoints are read through another rank
     if not source.path.exists():
         raise NoCheckpoint(source.path, "does not exist")
     for layout in LAYOUTS:
@@ -25,8 +28,8 @@ def detect(source: Source) -> Layout:
     raise NoCheckpoint(source.path, f"holds no saved state{f', only {holds}' if names else ''}")
 
 
-def open_checkpoint(path: Path, trust_pickle: bool = False) -> SavedState:
+def open_checkpoint(path: Path, trust_pickle: bool = False, files: FileAccess = DIRECT) -> SavedState:
     """Exactly this checkpoint, in today's form."""
-    source = Source(path, trust_pickle)
+    source = Source(path, trust_pickle, files)
     with parsing(path, "a checkpoint in any known layout"):
         return upgrade(detect(source).read(source))

@@ -14,7 +14,8 @@ _SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force a ne
 class Staging:
     """One buffer, reused by every save, since touching fresh pages costs more than the copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks_on_this_machine: int) -> None:
+        self._ranks = ranks_on_this_machine
         self._buffer: torch.Tensor | None = None
 
     def copy(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor] | None:
@@ -22,7 +23,8 @@ class Staging:
         size = sum(tensor.nbytes for tensor in tensors.values())
         if self._buffer is None or self._buffer.numel() < size:
             self.release()
-            self._buffer = _allocate(size + _SPARE_BYTES)
+            # They all ask at once, so each sees the memory that the others are about to take.
+            self._buffer = _allocate(size + _SPARE_BYTES) if has_room_for(size * self._ranks) else None
         if self._buffer is None:
             return None
         copies, start = {}, 0
@@ -37,8 +39,6 @@ class Staging:
 
 
 def _allocate(size: int) -> torch.Tensor | None:
-    if not has_room_for(size):
-        return None
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:

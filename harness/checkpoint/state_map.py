@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, References
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
-from harness.checkpoint.writer import EncodedState
+from harness.checkpoint.sharing import EncodedState
 
 # A part under this prefix is as it was before the report and validation that only the trial's end called for.
 BEFORE_CLOSING = "before_closing/"
@@ -39,15 +40,23 @@ class StateMap:
         return {name: part.capture() for name, part in self.parts.items()}
 
     def encode(self, state: Mapping[str, Any], rank: int) -> EncodedState:
+        def part_of(name: str) -> Part | None:
+            return self.parts.get(name.removeprefix(BEFORE_CLOSING))
+
+        own = [name for name in state if (part := part_of(name)) and part.per_rank]
+        scattered = [name for name in state if (part := part_of(name)) and part.is_scattered]
         encoder = Encoder(self.references)
-        shared, own = {}, {}
-        for name, value in state.items():
-            part = self.parts.get(name.removeprefix(BEFORE_CLOSING))
-            if part is not None and part.per_rank:
-                own[name] = encoder.encode(value, f"ranks/{rank}/{name}")
-            else:
-                shared[name] = encoder.encode(value, name)
-        return EncodedState(shared, own, encoder.tensors, encoder.pickled)
+        # Shared parts first, so that a tensor which is also in a rank's own keeps the name that all ranks know.
+        shared = {name: encoder.encode(value, name) for name, value in state.items() if name not in own + scattered}
+        replicated = [name for name, tensor in encoder.tensors.items() if not shards.is_sharded(tensor)]
+        return EncodedState(
+            shared=shared,
+            scattered={name: encoder.encode(state[name], name) for name in scattered},
+            own={name: encoder.encode(state[name], f"ranks/{rank}/{name}") for name in own},
+            tensors=encoder.tensors,
+            pickled=encoder.pickled,
+            replicated=replicated,
+        )
 
     def match(self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool) -> Plan:
         """Changes nothing. Raises one error with every mismatch."""
@@ -56,7 +65,7 @@ class StateMap:
         for name, part in sorted(self.parts.items(), key=lambda item: item[1].applies_last):
             if name in saved:
                 report.restored += [] if part.is_bookkeeping else [name]
-                steps.append(part.match(name, loader.load(saved[name], part.loads_its_own_tensors), report))
+                steps.append(part.match(name, part.load(saved[name], loader), report))
             elif part.required and is_same_trial:
                 report.mismatches.append(Mismatch(Fault.MISSING, name, live="a whole part"))
             elif not part.is_bookkeeping:

@@ -14,17 +14,6 @@ from harness.files import make_folder_durably, sync, write_durably
 _PARTIAL = ".partial"
 
 
-@contextlib.contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(
-            f"Cannot write checkpoints to {path}: {cause_of(error)}. "
-            "Free some space there, fix its permissions, or choose another checkpoint_storage."
-        ) from None
-
-
 @dataclass(frozen=True)
 class Storage:
     folder: Path
@@ -32,9 +21,23 @@ class Storage:
     def path_of(self, checkpoint_uuid: str) -> Path:
         return self.folder / checkpoint_uuid
 
+    def partial_path_of(self, checkpoint_uuid: str) -> Path:
+        return self.path_of(checkpoint_uuid + _PARTIAL)
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Around writes."""
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write checkpoints to {self.folder}: {cause_of(error)}. "
+                "Free some space there, fix its permissions, or choose another checkpoint_storage."
+            ) from None
+
     def check_writable(self) -> None:
         probe = self.folder / f"{uuid.uuid4()}{_PARTIAL}"
-        with _explained(self.folder):
+        with self.explaining():
             make_folder_durably(self.folder)
             try:
                 write_durably(probe, [b"\n"])
@@ -44,9 +47,9 @@ class Storage:
     @contextlib.contextmanager
     def creating(self, checkpoint_uuid: str) -> Iterator[Path]:
         """A folder to fill with durable files. It gets its real name only if the block succeeds."""
-        partial = self.path_of(checkpoint_uuid + _PARTIAL)
+        partial = self.partial_path_of(checkpoint_uuid)
         try:
-            with _explained(self.folder):
+            with self.explaining():
                 partial.mkdir()
                 yield partial
                 sync(partial)
@@ -57,7 +60,7 @@ class Storage:
 
     def delete(self, checkpoint_uuid: str) -> None:
         # Renamed first, so that a folder under its real name is always whole.
-        doomed = self.path_of(checkpoint_uuid + _PARTIAL)
+        doomed = self.partial_path_of(checkpoint_uuid)
         with contextlib.suppress(FileNotFoundError):
             self.path_of(checkpoint_uuid).rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)

@@ -5,7 +5,7 @@ The library's writer cannot stream, hash or fsync, so the few lines of the forma
 
 import json
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -27,6 +27,7 @@ SAFETENSORS_DTYPES = {
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 _ALIGNMENT = 64
+_SAMPLE = 1024
 _Tensor = TypeVar("_Tensor", bound=AnyTensor)
 
 
@@ -38,13 +39,28 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
+def sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """An index that picks about a thousand elements, from all over."""
+    per_dimension = max(round(_SAMPLE ** (1 / max(len(shape), 1))), 2)
+    return tuple(slice(None, None, size // per_dimension + 1) for size in shape)
+
+
+def spot_digest(tensor: torch.Tensor) -> str:
+    """Tells apart, at no cost to speak of, tensors that were drawn or trained apart."""
+    sample = raw_bytes(tensor.detach()[sample_of(tensor.shape)])
+    return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_64_hexdigest(sample)}"
+
+
 def in_file_order(tensors: Mapping[str, _Tensor]) -> list[tuple[str, _Tensor]]:
     """Widest elements first, which aligns every tensor in a format that allows no gaps."""
     return sorted(tensors.items(), key=lambda item: -item[1].element_size())
 
 
 def write_tensor_file(
-    path: Path, tensors: Mapping[str, AnyTensor], metadata: dict[str, str] | None = None
+    path: Path,
+    tensors: Mapping[str, AnyTensor],
+    metadata: dict[str, str] | None = None,
+    write: Callable[[Path, Iterable[bytes | memoryview]], None] = write_durably,
 ) -> tuple[FileEntry, dict[str, Chunk]]:
     """A tensor that is on disk or on a device is fetched only for as long as it is being written."""
     ordered = in_file_order(tensors)
@@ -69,7 +85,7 @@ def write_tensor_file(
             yield raw
             del raw
 
-    write_durably(path, pieces())
+    write(path, pieces())
     size = len(head) + sum(chunk.size for chunk in chunks.values())
     return FileEntry(size=size, head_size=len(head), head_xxh3=xxhash.xxh3_64_hexdigest(head)), chunks
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from harness.attempt.log_lines import LOG_PREFIX
+from harness.attempt.log_lines import LOG_PREFIX, untagged
 from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connection import Connection
@@ -44,7 +44,8 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
         if paused.paused_at is None:
             raise InputError(f"The trial ended after {total} batches, too soon for a pause. Raise searcher.max_length.")
         divergence = first_divergence(straight, paused)
-    notices = (line.removeprefix(LOG_PREFIX) for line in paused.log if line.startswith(LOG_PREFIX))
+    lines = (untagged(line)[1] for line in paused.log)
+    notices = (line.removeprefix(LOG_PREFIX) for line in lines if line.startswith(LOG_PREFIX))
     warnings = list(
         dict.fromkeys(line for line in notices if not line.startswith(("Resuming at", "Replaying", "Drawing")))
     )

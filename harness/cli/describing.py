@@ -1,6 +1,7 @@
 """Trials and their logs as text, for the `experiment`, `trial` and `run` commands."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import click
 
@@ -8,7 +9,7 @@ from harness.attempt.log_lines import metrics_text, shown
 from harness.cli.connection import Connection
 from harness.cli.output import print_json, print_table
 from harness.errors import InputError
-from harness.scheduler.logs import LogReader
+from harness.scheduler.logs import LogLine, LogReader
 from harness.scheduler.store.records import TrialRecord
 from harness.scheduler.views import View
 
@@ -56,14 +57,18 @@ def print_trial(trial: View) -> None:
 
 
 def print_logs(
-    connection: Connection, experiment_id: int, trials: list[TrialRecord], follow: bool, as_json: bool
+    connection: Connection, experiment_id: int, trials: list[TrialRecord], follow: bool, rank: int | None, as_json: bool
 ) -> None:
     reader = LogReader(connection.store, trials)
+
+    def new_lines() -> Iterator[LogLine]:
+        return (line for line in reader.new_lines() if rank in (None, line.rank or 0))
+
     if as_json and follow:
         raise InputError("--json prints one whole document, so it cannot follow. Drop --follow or --json.")
     if as_json:
-        print_json([dataclasses.asdict(line) for line in reader.new_lines()])
+        print_json([dataclasses.asdict(line) for line in new_lines()])
         return
     for _ in connection.while_busy(experiment_id) if follow else [None]:
-        for line in reader.new_lines():
+        for line in new_lines():
             click.echo(line.text)

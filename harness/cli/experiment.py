@@ -78,12 +78,13 @@ def describe(experiment_id: int, with_metrics: bool, as_json: bool) -> None:
 @experiment.command()
 @options.experiment_id
 @options.follow
+@options.rank
 @options.as_json
-def logs(experiment_id: int, follow: bool, as_json: bool) -> None:
+def logs(experiment_id: int, follow: bool, rank: int | None, as_json: bool) -> None:
     """Print what an experiment's trial wrote."""
     connection = Connection()
     record = connection.store.experiment(experiment_id)
-    print_logs(connection, record.id, connection.store.trials(record.id), follow, as_json)
+    print_logs(connection, record.id, connection.store.trials(record.id), follow, rank, as_json)
 
 
 @experiment.command()

@@ -104,8 +104,7 @@ class _Follower:
         for line in self._logs.new_lines():
             self._display.line(line.text)
         state = views.shown_state(store, experiment, [trial])
-        taken = {attempt.slot for attempt in store.running_attempts()}
-        if state == "QUEUED" and taken.issuperset(experiment.launch.slots) and not self._said_queued:
+        if state == "QUEUED" and not self._said_queued and store.free_slots_for(experiment) is None:
             self._said_queued = True
             self._display.line("Waiting for a free slot. `harness experiment list` shows what is running.")
         status = {"QUEUED": "queued", "RUNNING": "training" if trial.total_batches else "starting"}.get(

@@ -26,9 +26,10 @@ def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
 @trial.command()
 @options.trial_id
 @options.follow
+@options.rank
 @options.as_json
-def logs(trial_id: int, follow: bool, as_json: bool) -> None:
+def logs(trial_id: int, follow: bool, rank: int | None, as_json: bool) -> None:
     """Print what a trial wrote, over all its attempts."""
     connection = Connection()
     record = connection.store.trial(trial_id)
-    print_logs(connection, record.experiment_id, [record], follow, as_json)
+    print_logs(connection, record.experiment_id, [record], follow, rank, as_json)

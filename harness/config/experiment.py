@@ -107,6 +107,8 @@ class CheckpointStorage(Section):
     """How many of a trial's best validated checkpoints to keep."""
     save_experiment_best: Count = 0
     """How many of the experiment's best validated checkpoints to keep."""
+    save_on_rank: Count | None = None
+    """The one rank that writes and reads all files. Left out, each rank writes its share."""
 
     @model_validator(mode="after")
     def _paths_suit_the_type(self) -> Self:
@@ -134,15 +136,15 @@ class Optimizations(Section):
     average_aggregated_gradients: bool = True
     """Divide accumulated gradients by `aggregation_frequency`."""
     average_training_metrics: bool = True
-    """No effect on one rank."""
+    """Average training metrics over the ranks. If false, they are rank 0's."""
     gradient_compression: bool = False
-    """No effect on one rank."""
+    """Exchange gradients between ranks as fp16."""
     tensor_fusion_threshold: Count = 64
-    """No effect on one rank."""
+    """No effect."""
     tensor_fusion_cycle_time: Count = 1
-    """No effect on one rank."""
+    """No effect."""
     auto_tune_tensor_fusion: bool = False
-    """No effect on one rank."""
+    """No effect."""
 
 
 class Reproducibility(Section):
@@ -155,15 +157,12 @@ class Reproducibility(Section):
 class Resources(Section):
     """What a trial occupies."""
 
-    slots_per_trial: Count = Field(default=1, json_schema_extra={"maximum": 1})
-    """1, or 0 to train on the CPU without taking a slot."""
+    slots_per_trial: Count = 1
+    """How many ranks train it, each on a slot. 0 trains on the CPU without taking one."""
 
-    @field_validator("slots_per_trial")
-    @classmethod
-    def _is_one_rank(cls, slots: int) -> int:
-        if slots > 1:
-            raise ValueError(f"this release trains on one slot, got {slots}. Set it to 1.")
-        return slots
+    @property
+    def ranks(self) -> int:
+        return max(self.slots_per_trial, 1)
 
 
 def _is_assignment(text: str) -> str:
@@ -205,6 +204,12 @@ class Environment(Section):
 class Runtime(Section):
     """How the trial is run."""
 
+    backend: Literal["ddp", "zero", "fsdp"] | None = None
+    """How ranks share the work. Left out, it is `ddp` on several slots."""
+    fsdp_blocks: list[Annotated[str, Field(min_length=1)]] | None = None
+    """The layers that `fsdp` gathers one at a time: class names, or paths such as `encoder.layers.*`."""
+    hang_timeout_seconds: float = Field(default=1800.0, gt=0, allow_inf_nan=False)
+    """A trial on several ranks is restarted when it makes no progress for this long."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)

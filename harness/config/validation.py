@@ -47,7 +47,8 @@ def validate(document: Document) -> ExperimentConfig:
     """The config, or a ConfigError with everything that is wrong."""
     raw = document.value
     if isinstance(raw, dict):
-        findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw), *_check_batch_size(raw)]
+        findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
+        findings += [*_check_batch_size(raw), *_check_saving_rank(raw)]
     else:
         findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
     problems = [Problem(document.place_of(path), path, message) for path, message in findings]
@@ -171,6 +172,20 @@ def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
     for candidate in map(whole_number, candidates):
         if type(candidate) is not int or candidate < 1:
             yield path, f"expected a whole number of at least 1, got {_shown(candidate)}."
+        elif candidate < (ranks := _ranks(raw)):
+            yield path, f"{candidate} records cannot be shared among {ranks} slots. Raise it, or use fewer slots."
+
+
+def _check_saving_rank(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("checkpoint_storage", "save_on_rank")
+    rank = whole_number(_value_at(raw, path))
+    if type(rank) is int and rank >= (ranks := _ranks(raw)):
+        yield path, f"there is no rank {rank}, since the trial has {ranks}. Choose one from 0 to {ranks - 1}."
+
+
+def _ranks(raw: dict[str, Any]) -> int:
+    slots = whole_number(_value_at(raw, ("resources", "slots_per_trial")))
+    return max(slots, 1) if type(slots) is int else 1
 
 
 def _value_at(raw: Any, path: KeyPath) -> Any:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from harness.attempt.events import Started
+from harness.checkpoint.file_access import DIRECT
 from harness.checkpoint.formats.source import Source
 from harness.checkpoint.opening import detect
 from harness.checkpoint.parts.objects import ObjectState
@@ -14,6 +15,8 @@ from harness.runtime.attempt import Attempt
 from harness.runtime.data.loaders import Loaders
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.metrics import TrainingMetrics, on_host
+from harness.runtime.ranks.agreement import Agreement
+from harness.runtime.ranks.supervisor import GRACE_SECONDS
 from harness.runtime.reporter import Reporter
 from harness.runtime.restorer import Restorer
 from harness.runtime.resuming import Origin
@@ -23,6 +26,7 @@ from harness.runtime.tracing import Tracer
 from harness.runtime.trial_state import training_state
 from harness.runtime.unwrapped import UnwrappedStateWarner
 from harness.runtime.validation import searcher_metric, validate
+from harness.seeds import derive_seed
 from trial_api import InvalidHP, LRScheduler
 from trial_api._reducers import merge_metrics
 
@@ -36,12 +40,15 @@ class PyTorchTrialController:
         self._live = live
         self._run = live.run
         self._attempt = attempt
-        self._loaders = Loaders(live.trial, live.run)
+        self._loaders = Loaders(live.trial, live.run, live.ranks)
         self._run.epoch_length = self._loaders.epoch_length
         self._run.wrapping_is_over = True
-        self._sequencer = WorkloadSequencer(attempt.spec.config, live.run, attempt.requests, attempt.spec.rehearsal)
+        live.backend.adopt(live.run)
+        self._agreement = Agreement(live.ranks, attempt.requests, live.run)
+        spec = attempt.spec
+        self._sequencer = WorkloadSequencer(spec.config, live.run, self._agreement.requests, spec.rehearsal)
         self._metrics = TrainingMetrics()
-        self._reporter = Reporter(live.run, attempt.events, self._sequencer.total_batches)
+        self._reporter = Reporter(live.run, attempt.emit, self._sequencer.total_batches)
         runtime_parts = {
             "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
             "reporter": ObjectState(self._reporter, is_bookkeeping=True),
@@ -51,9 +58,9 @@ class PyTorchTrialController:
         if self._loaders.dataset_is_saved:
             runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
         self._state = training_state(live, runtime_parts)
-        self._saver = Saver(live, self._state, attempt.spec, attempt.events)
+        self._saver = Saver(live, self._state, attempt)
         self._unwrapped = UnwrappedStateWarner(live, self._loaders)
-        self._tracer = Tracer(live, attempt.folder.trace) if attempt.spec.rehearsal else None
+        self._tracer = Tracer(live, attempt.folder.trace) if spec.rehearsal and attempt.rank == 0 else None
         self._next_poll = 0.0
 
     def run(self, origin: Origin | None) -> bool:
@@ -61,18 +68,23 @@ class PyTorchTrialController:
         with contextlib.ExitStack() as stack:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
+            stack.push(self._attempt.announce_failure)
             self._start(origin)
             if self._run.profiler is not None:
                 stack.enter_context(self._run.profiler)
             try:
                 self._run_workloads()
             except InvalidHP:
-                if self._sequencer.has_unsaved_work:
+                # A save takes every rank, and the others may be waiting in a collective for this one.
+                team, place = self._live.backend.team, f"invalid/{self._sequencer.batches}"
+                if self._sequencer.has_unsaved_work and team.all_arrive(place, GRACE_SECONDS):
+                    self._live.backend.end_batch()
                     self._save(Checkpoint("end", is_last=True))
                 raise
         return self._sequencer.is_finished
 
     def _run_workloads(self) -> None:
+        self._agreement.settle()
         for workload in self._sequencer:
             match workload:
                 case Train(until):
@@ -86,16 +98,20 @@ class PyTorchTrialController:
                 case Checkpoint():
                     self._save(workload)
             self._poll()
+            self._agreement.settle()
 
     def _start(self, origin: Origin | None) -> None:
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
         self._live.context.reset_reducers()
+        if self._attempt.rank:  # all have built the same trial and loaders. From here on each draws its own numbers
+            self._live.rng.seed(derive_seed(run.seed, "rank", self._attempt.rank, run.initial_batch))
         if origin is None:
             self._live.callbacks.call("on_training_start")
         else:
-            self._load(origin.path, origin)
+            with self._live.backend.team.files.reading():
+                self._load(origin.path, origin)
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
@@ -107,13 +123,18 @@ class PyTorchTrialController:
         by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
         if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):
             _log.warning("The training loader has no length, so STEP_EVERY_EPOCH never steps. Step by batches.")
+        asked, ranks = run.hparams.get("global_batch_size"), self._live.ranks.size
+        if isinstance(asked, int) and asked % ranks:
+            _log.warning(
+                "%d ranks do not divide global_batch_size %d, so it is %d.", ranks, asked, asked // ranks * ranks
+            )
         if not sequencer.is_finished:
             self._catch_up_with_data()
 
     def _load(self, path: Path, origin: Origin) -> None:
         """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
         restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, origin)
-        source = Source(path, origin.trusts_pickle)
+        source = Source(path, origin.trusts_pickle, self._live.backend.team.files if origin.start is None else DIRECT)
         layout = detect(source)
         saved = layout.read(source)
         upgrade(saved)
@@ -135,6 +156,8 @@ class PyTorchTrialController:
         while True:
             self._train_batch(self._sequencer.batches)
             self._poll()
+            if self._run.ends_accumulation(self._sequencer.batches - 1):
+                self._agreement.after_step()
             if self._sequencer.batches >= until or self._sequencer.is_interrupted():
                 return
 
@@ -150,8 +173,10 @@ class PyTorchTrialController:
             self._tracer.before_batch(batch_idx, batch)
         if run.moves_batches:
             batch = live.context.to_device(batch)
+        live.backend.begin_batch(batch_idx)
         with run.precision.autocast():
             result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+        live.backend.end_batch()
         self._metrics.add(result)
         run.precision.finish_batch()
         if run.ends_accumulation(batch_idx):
@@ -173,7 +198,9 @@ class PyTorchTrialController:
 
     def _report_training(self) -> None:
         live = self._live
-        averages, batches = self._metrics.take()
+        averages, batches = self._metrics.take(
+            live.ranks, self._attempt.spec.config.optimizations.average_training_metrics
+        )
         with live.rng.preserved():  # how often we report must not change the weights
             metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
             self._reporter.report("training", self._sequencer.batches, metrics)
@@ -182,13 +209,15 @@ class PyTorchTrialController:
             live.context.reset_reducers()
 
     def _validate(self) -> None:
-        with self._loaders.validation() as loader:
-            metrics = validate(self._live, loader, self._sequencer.batches)
+        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat)
         self._reporter.report("validation", self._sequencer.batches, metrics)
         name = self._attempt.spec.config.searcher.metric
-        self._sequencer.record_validation(searcher_metric(metrics, name, self._run.experiment_id))
+        # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
+        value = searcher_metric(metrics, name, self._run.experiment_id) if self._attempt.rank == 0 else 0
+        self._sequencer.record_validation(self._live.ranks.broadcast(value))
 
     def _save(self, workload: Checkpoint) -> None:
         self._unwrapped.check()  # again, for attributes that were made during training
         self._saver.save(workload, self._sequencer.batches)
         self._sequencer.record_checkpoint()
+        self._attempt.requests.safety_checkpoint = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 import traceback
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 
 import harness
 import trial_api
-from harness.attempt.events import Ended
+from harness.attempt.rank_folder import RankEnding
 from harness.checkpoint.errors import CheckpointError
 from harness.errors import HarnessError
 from trial_api import InvalidHP, TrialError
@@ -22,17 +23,24 @@ _PLUMBING = (
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
+_LOST_A_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)", re.DOTALL)
 
 
-def ending_for(error: BaseException, has_started: bool) -> Ended:
+def ending_for(error: BaseException, has_started: bool) -> RankEnding:
     if isinstance(error, InvalidHP):
-        return Ended("invalid", str(error))
+        return RankEnding("invalid", str(error), users_traceback(error))
     repeats = isinstance(error, _ALWAYS_REPEAT) or (not has_started and isinstance(error, _REPEAT_WHILE_BUILDING))
     if isinstance(error, HarnessError | TrialError):
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}".removesuffix(": ") + _hint(error)
-    return Ended("broken" if repeats else "failed", message)
+    lost_a_peer = isinstance(error, RuntimeError | HarnessError) and _LOST_A_PEER.search(message) is not None
+    return RankEnding("broken" if repeats else "failed", message, users_traceback(error), lost_a_peer)
+
+
+def lacks_a_process_group(error: BaseException) -> bool:
+    words = "Default process group has not been initialized", "environment variable RANK expected"
+    return isinstance(error, ValueError | RuntimeError) and any(each in str(error) for each in words)
 
 
 def _hint(error: BaseException) -> str:
@@ -40,6 +48,13 @@ def _hint(error: BaseException) -> str:
         return ". Import the same names from trial_api."
     if isinstance(error, FileNotFoundError) and str(error.filename).startswith(".."):
         return ". A trial runs in a copy of its folder, so a path that leads out of it must be absolute."
+    if lacks_a_process_group(error):
+        return " On one slot there is a process group only if runtime.backend is set. Set it to ddp."
+    if isinstance(error, RuntimeError) and "mixed torch.Tensor and DTensor" in str(error):
+        return (
+            " A sharded model has its whole weights only while it is called as model(...). For another method, "
+            "use torch.distributed.fsdp.register_fsdp_forward_method, or choose runtime.backend: zero."
+        )
     return ""
 
 

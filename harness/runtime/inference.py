@@ -23,10 +23,14 @@ from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import StateMap
 from harness.checkpoint.steps import locate
 from harness.config.experiment import ExperimentConfig
+from harness.runtime.backends.single import SingleProcess
+from harness.runtime.failures import lacks_a_process_group
 from harness.runtime.live_trial import import_trial_class, new_run
+from harness.runtime.ranks.team import Team, start_group_of_one
 from harness.runtime.rng import GlobalRng
 from harness.runtime.trial_state import inference_parts, references_of
 from trial_api import PyTorchTrial, PyTorchTrialContext
+from trial_api._run import Run
 
 
 def load_trial(
@@ -51,25 +55,36 @@ def load_trial(
     config = ExperimentConfig.model_validate(manifest.trial.config)
     scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
     atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    run = new_run(
-        config,
-        manifest.hyperparameters,
-        device,
-        seed=manifest.trial.seed,
-        trial_id=manifest.trial.trial_id,
-        experiment_id=manifest.trial.experiment_id,
-        tensorboard=scratch / "tensorboard",
-        initial_batch=manifest.progress.batches,
-    )
-    context = PyTorchTrialContext(run)
+    backend = SingleProcess(device, Team())
+
+    def build(trial_class: type[PyTorchTrial]) -> tuple[Run, StateMap, PyTorchTrial]:
+        run = new_run(
+            config,
+            manifest.hyperparameters,
+            backend,
+            seed=manifest.trial.seed,
+            trial_id=manifest.trial.trial_id,
+            experiment_id=manifest.trial.experiment_id,
+            tensorboard=scratch / "tensorboard",
+            initial_batch=manifest.progress.batches,
+        )
+        context = PyTorchTrialContext(run)
+        GlobalRng(device).seed(run.seed)  # so that what __init__ draws and does not save comes out as in training
+        trial = trial_class(context)
+        return run, StateMap(inference_parts(run, backend), references_of(trial, context, run)), trial
+
     with contextlib.ExitStack() as stack:
         if trial_class is None:
             stack.enter_context(_importing_from(_unpack_code(saved.path, manifest, scratch / "code")))
             trial_class = import_trial_class(config.entrypoint)
-        # Seeded as in training, so that what __init__ draws and does not save comes out the same.
-        stack.enter_context(GlobalRng(device).preserved(run.seed))
-        trial = trial_class(context)
-        state = StateMap(inference_parts(run), references_of(trial, context, run))
+        stack.enter_context(GlobalRng(device).preserved())
+        try:
+            run, state, trial = build(trial_class)
+        except (ValueError, RuntimeError) as error:
+            if not lacks_a_process_group(error):
+                raise
+            start_group_of_one(device)  # it stays in the caller's process, so only a trial that needs it gets it
+            run, state, trial = build(trial_class)
         _restore(saved, state, Loader(device, state.references, trust_pickle))
     for model in (*run.models, *run.objects.values()):
         if isinstance(model, torch.nn.Module):
@@ -81,7 +96,7 @@ def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
     parts = {}
     for name in (name for name in saved.parts if name in state.parts):
         try:
-            parts[name] = loader.load(saved.parts[name], state.parts[name].loads_its_own_tensors)
+            parts[name] = state.parts[name].load(saved.parts[name], loader)
         except UntrustedPickle as error:
             if state.parts[name].required:
                 raise

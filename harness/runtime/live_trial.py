@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from harness.config.experiment import ExperimentConfig
 from harness.config.hyperparameters import map_leaves
 from harness.errors import nearest
+from harness.ranks import Ranks
 from harness.runtime.backends.single import SingleProcess
 from harness.runtime.callbacks import Callbacks, overrides
 from harness.runtime.rng import GlobalRng
@@ -27,6 +26,12 @@ class LiveTrial:
     run: Run
     callbacks: Callbacks
     rng: GlobalRng
+    backend: SingleProcess
+
+    @property
+    def ranks(self) -> Ranks:
+        """For the runtime's own collectives."""
+        return self.backend.team.runtime
 
 
 def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
@@ -59,7 +64,7 @@ def _is_trial(thing: object) -> bool:
 def new_run(
     config: ExperimentConfig,
     hparams: dict[str, Any],
-    device: torch.device,
+    backend: SingleProcess,
     *,
     seed: int,
     trial_id: int,
@@ -70,8 +75,8 @@ def new_run(
     # Trials written for Determined expect every hyperparameter here in its long form.
     long_form = map_leaves(config.hyperparameters, lambda _, leaf: leaf.model_dump(exclude_unset=True))
     return Run(
-        backend=SingleProcess(device),
-        precision=Precision(config.runtime.precision, device),
+        backend=backend,
+        precision=Precision(config.runtime.precision, backend.device),
         config=config.as_dict() | {"hyperparameters": long_form},
         hparams=copy.deepcopy(hparams),
         seed=seed,
@@ -84,7 +89,7 @@ def new_run(
     )
 
 
-def build_trial(trial_class: type[PyTorchTrial], run: Run) -> LiveTrial:
+def build_trial(trial_class: type[PyTorchTrial], run: Run, backend: SingleProcess) -> LiveTrial:
     rng = GlobalRng(run.backend.device)
     rng.seed(run.seed)
     context = PyTorchTrialContext(run)
@@ -99,4 +104,4 @@ def build_trial(trial_class: type[PyTorchTrial], run: Run) -> LiveTrial:
         for optimizer in run.optimizers:
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
                 optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
-    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), rng)
+    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), rng, backend)

@@ -1,11 +1,15 @@
 """From what a trial returns for each batch to the numbers that are reported."""
 
-from collections.abc import Callable, Mapping
+import itertools
+import pickle
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from harness.checkpoint import shards
+from harness.ranks import Ranks
 from trial_api import Reducer, TrialError
 
 _REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
@@ -20,7 +24,7 @@ def kept(metrics: Any, source: str) -> dict[str, Any]:
     """A batch's metrics, cut off from the graph and from later changes. They stay on the device, so nothing waits."""
     if not isinstance(metrics, Mapping):
         raise TrialError(f"{source} returned a {type(metrics).__name__}. Return a dict of metrics.")
-    return {name: v.detach().clone() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
+    return {name: shards.whole(v.detach()).clone() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
 
 
 def on_host(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -67,10 +71,13 @@ class TrainingMetrics:
     def add(self, result: Any) -> None:
         self._batches.append(kept({"loss": result} if isinstance(result, torch.Tensor) else result, "train_batch"))
 
-    def take(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The averages, and each batch's values."""
+    def take(self, ranks: Ranks, averages_ranks: bool) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """A collective. The averages, and each batch's values: their mean over the ranks, or else rank 0's."""
         batches = [on_host(metrics) for metrics in self._batches]
         self._batches = []
+        if ranks.size > 1:
+            everywhere = ranks.allgather([_portable(metrics) for metrics in batches])
+            batches = _mean_over_ranks(everywhere) if averages_ranks else everywhere[0]
         averages = {}
         for name in dict.fromkeys(name for metrics in batches for name in metrics):
             numbers = _numbers([metrics.get(name) for metrics in batches])
@@ -78,13 +85,54 @@ class TrainingMetrics:
         return averages, batches
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": [on_host(metrics) for metrics in self._batches]}
+        return {"batches": [_portable(on_host(metrics)) for metrics in self._batches]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches = state["batches"]
 
+    @staticmethod
+    def inherit(states: Sequence[dict[str, Any]], averages_ranks: bool) -> dict[str, Any]:
+        """Any rank's state, from those of another number of ranks."""
+        return {"batches": _mean_over_ranks([state["batches"] for state in states])} if averages_ranks else states[0]
 
-def reduce_validation(batches: list[dict[str, Any]], reducers: Reducer | Mapping[str, Reducer]) -> dict[str, Any]:
+
+def _portable(metrics: dict[str, Any]) -> dict[str, Any]:
+    """With None for whatever can be neither saved nor sent to another rank. It would be reported as that anyway."""
+    return {name: value if _can_travel(value) else None for name, value in metrics.items()}
+
+
+def _can_travel(value: Any) -> bool:
+    try:
+        return isinstance(value, int | float | np.generic) or bool(pickle.dumps(value))
+    except Exception:
+        return False
+
+
+def _mean_over_ranks(ranks: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    def mean(values: list[Any]) -> Any:
+        if len(values) < 2 or (numbers := _numbers(values)) is None:
+            return next(iter(values), None)
+        return np.mean(values, axis=0) if len(set(map(np.shape, values))) == 1 else numbers
+
+    return [
+        {
+            name: mean([each[name] for each in batch if each.get(name) is not None])
+            for metrics in batch
+            for name in metrics
+        }
+        for batch in zip(*ranks, strict=True)
+    ]
+
+
+def reduce_validation(
+    batches: list[dict[str, Any]], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
+) -> dict[str, Any]:
+    """A collective. The batches are reduced in the loader's order, whichever rank had them."""
+    if ranks.size > 1:
+        rounds = itertools.zip_longest(*ranks.allgather([_portable(metrics) for metrics in batches]))
+        batches = [metrics for each in rounds for metrics in each if metrics is not None]
+    if not batches:
+        raise TrialError("The validation loader yields no batch. Check its dataset, batch size and drop_last.")
     names = batches[0].keys()
     for index, metrics in enumerate(batches):
         if metrics.keys() != names:

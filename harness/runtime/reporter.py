@@ -1,12 +1,12 @@
 """Sends metrics to the scheduler and to TensorBoard."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from harness.attempt.events import EventWriter, MetricsReported
+from harness.attempt.events import MetricsReported
 from harness.attempt.log_lines import metrics_line
 from harness.runtime.metrics import reportable
 from trial_api._run import Run
@@ -14,14 +14,16 @@ from trial_api._run import Run
 
 def supersede_tensorboard(run: Run, from_batch: int) -> None:
     """Have TensorBoard drop what earlier attempts wrote from this batch on, so that curves stay unbroken."""
+    if run.backend.distributed.rank and not run.tensorboard_path.exists():
+        return  # the other ranks have a folder only if the trial writes there
     marker = Event(session_log=SessionLog(status=SessionLog.START))
     run.open_tensorboard()._get_file_writer().add_event(marker, step=from_batch)
 
 
 class Reporter:
-    def __init__(self, run: Run, events: EventWriter, total_batches: int) -> None:
+    def __init__(self, run: Run, emit: Callable[[MetricsReported], None], total_batches: int) -> None:
         self._run = run
-        self._events = events
+        self._emit = emit
         self._total_batches = total_batches
         self.reports = 0
 
@@ -29,8 +31,10 @@ class Reporter:
         values = reportable(metrics)
         position = {"batches": batches, "epochs": self._run.epoch_of(batches)}
         added = {name: value for name, value in position.items() if name not in values}
-        self._events.emit(MetricsReported(self.reports, group, batches, values | added))
+        self._emit(MetricsReported(self.reports, group, batches, values | added))
         self.reports += 1
+        if self._run.backend.distributed.rank:
+            return
         print(metrics_line(group, batches, self._total_batches, values), file=sys.stderr)
         if self._run.logs_to_tensorboard:
             for name, value in values.items():

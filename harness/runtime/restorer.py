@@ -14,6 +14,7 @@ from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import BEFORE_CLOSING, Plan, StateMap
 from harness.runtime.data.stream import TrainingStream
 from harness.runtime.live_trial import LiveTrial
+from harness.runtime.regrouping import Regrouping
 from harness.runtime.reporter import supersede_tensorboard
 from harness.runtime.resuming import Origin, changed_circumstances
 from harness.runtime.sequencer import WorkloadSequencer
@@ -39,17 +40,23 @@ class Restorer:
                 f"{saved.path} is at batch {batches}, past searcher.max_length ({total} batches). "
                 "Raise max_length, or count from 0 with --warm-start."
             )
+        undoes_closing = (
+            origin.is_exact and total > batches
+        )  # going on past an old end undoes what only that called for
+        Regrouping(saved, self._live, self._stream, origin.takes).take_own_parts(undoes_closing)
         closing = {name.removeprefix(BEFORE_CLOSING): value for name, value in saved.of_kind("before_closing").items()}
         saved.parts = {name: value for name, value in saved.parts.items() if not name.startswith(BEFORE_CLOSING)}
         self._run_hooks(saved)
         saved.parts = {name: value for name, value in saved.parts.items() if origin.takes(name)}
-        if origin.is_exact and total > batches:  # going on past an old end undoes what only that end called for
+        if undoes_closing:
             saved.parts |= closing
         parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
         plan = self._state.match(parts, self._loader, saved.path, is_same_trial=origin.is_exact)
+        if self._live.ranks.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
+            plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]
         if not origin.is_exact:
             plan.steps.append(functools.partial(self._sequencer.start_at, batches))
-            plan.steps.append(functools.partial(self._stream.start_after, batches, self._live.run.epoch_length))
+            plan.steps.append(functools.partial(self._stream.start_after, batches))
         elif origin.start is not None:
             plan.steps.append(self._sequencer.adopt)
         elif closing and parts["sequencer"]["reported_at"] < batches:

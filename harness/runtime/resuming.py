@@ -1,8 +1,9 @@
 """Which checkpoint an attempt begins with, at which batch, and with which of its parts."""
 
+import functools
 import json
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.position import UnknownPosition, position_of
 from harness.checkpoint.saved import Position, SavedState
+from harness.runtime.ranks.team import Team
 from trial_api import LRScheduler
 from trial_api._run import Run
 
@@ -23,7 +25,7 @@ _WEIGHTS = ("models", "loose_parameters")
 # These mean something only at the batch where they were saved.
 _TIED_TO_THE_POSITION = (
     *("sequencer", "reporter", "metrics", "data", "dataset", "reducers", "gradients"),
-    *("model_modes", "object_modes", "before_closing"),
+    *("pending_gradients", "model_modes", "object_modes", "before_closing"),
 )
 
 
@@ -89,15 +91,13 @@ def _stride(scheduler: LRScheduler, run: Run) -> int | None:
     return per_step.get(scheduler._step_mode, 1) * scheduler._frequency or None
 
 
-def choose_origin(spec: AttemptSpec) -> Origin | None:
-    """A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
+def choose_origin(spec: AttemptSpec, team: Team, on_progress: Callable[[], None]) -> Origin | None:
+    """A collective. A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
     faults = []
     for path in spec.checkpoints:
-        try:
-            saved = open_checkpoint(path)
-            saved.verify()
-        except DamagedCheckpoint as error:
-            faults.append(error)
+        saved = _verified(functools.partial(open_checkpoint, path, files=team.files), team, on_progress)
+        if isinstance(saved, str):
+            faults.append(saved)
             continue
         for fault in faults:
             _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
@@ -110,18 +110,38 @@ def choose_origin(spec: AttemptSpec) -> Origin | None:
         )
     if spec.start is None:
         return None
-    return Origin(open_checkpoint(Path(spec.start.path), spec.start.trust_pickle), spec.start)
+    saved = open_checkpoint(Path(spec.start.path), spec.start.trust_pickle)
+    # Its checksums are of whole chunks, of which a rank may go on to read only a part.
+    if saved.manifest is not None and isinstance(found := _verified(lambda: saved, team, on_progress), str):
+        raise CheckpointError(f"Cannot start from that checkpoint: {found}.")
+    return Origin(saved, spec.start)
+
+
+def _verified(opening: Callable[[], SavedState], team: Team, on_progress: Callable[[], None]) -> SavedState | str:
+    """Each rank checks its share of the bytes, and all get the first fault that any finds."""
+    fault = None
+    try:
+        saved = opening()
+        for piece in saved.share_of_pieces(team.runtime.rank, team.runtime.size):
+            piece.verify()
+            on_progress()
+    except DamagedCheckpoint as error:
+        fault = str(error)
+    return next(filter(None, team.runtime.allgather(fault)), None) or saved
 
 
 def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Iterator[str]:
     manifest = saved.manifest
     assert manifest is not None
     conditions: dict[str, tuple[Any, Any]] = {
+        "number of ranks": (manifest.runtime.ranks, run.backend.distributed.size),
         "device": (manifest.runtime.device, run.backend.device.type),
         "thread count": (manifest.runtime.threads, torch.get_num_threads()),
         "torch version": (manifest.runtime.torch, str(torch.__version__)),
         "epoch length": (saved.parts["sequencer"]["epoch_length"], run.epoch_length),
     }
+    if manifest.runtime.ranks > 1 and run.backend.distributed.size > 1:
+        conditions["backend"] = manifest.runtime.backend, run.backend.name
     for name, (before, now) in conditions.items():
         if before != now:
             yield f"The {name} was {before} and is now {now}, so results may differ from an uninterrupted run's."

@@ -1,39 +1,51 @@
 """Takes a live trial's checkpoints: runs the hooks, hands the state to the writer, and keeps the safety timer."""
 
+import dataclasses
 import functools
+import logging
 import time
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import harness
-from harness.attempt.events import CheckpointSaved, EventWriter
-from harness.attempt.spec import AttemptSpec
+from harness.attempt.events import CheckpointSaved
 from harness.checkpoint.frozen import FrozenState
-from harness.checkpoint.hook_view import edit_through_hook_view
+from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.manifest import Description, Progress, RuntimeInfo, TrialInfo
+from harness.checkpoint.parts.models import some
+from harness.checkpoint.sharing import EncodedState, own_share
 from harness.checkpoint.state_map import BEFORE_CLOSING, StateMap
 from harness.checkpoint.storage import Storage
-from harness.checkpoint.writer import CheckpointWriter, EncodedState
+from harness.checkpoint.writer import CheckpointWriter, Crew
 from harness.files import sync_tree
+from harness.runtime.attempt import Attempt
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.sequencer import Checkpoint
 
+_log = logging.getLogger("harness")
 _SHORTEST_SAFETY_SECONDS, _LONGEST_SAFETY_SECONDS = 120, 600
 _TRAINING_PER_SAVE = 100  # within those bounds, safety checkpoints take 1% of the time
 
 
 class Saver:
-    def __init__(self, live: LiveTrial, state: StateMap, spec: AttemptSpec, events: EventWriter) -> None:
+    def __init__(self, live: LiveTrial, state: StateMap, attempt: Attempt) -> None:
         self._live = live
         self._state = state
-        self._spec = spec
-        self._events = events
-        self._writer = CheckpointWriter(Storage(spec.storage), spec.code_archive)
+        self._attempt = attempt
+        self._spec = spec = attempt.spec
+        saving_rank, team = spec.config.checkpoint_storage.save_on_rank, live.backend.team
+        self._writing_ranks = range(live.ranks.size) if saving_rank is None else [saving_rank]
+        self._commits = live.ranks.rank == self._writing_ranks[0]
+        crew = Crew(team.writers, self._writing_ranks[0], team.files, attempt.saving_pulse.beat)
+        self._writer = CheckpointWriter(Storage(spec.storage), spec.code_archive, crew)
         self._folder_hooks = live.callbacks.any_overrides("on_checkpoint_end", "on_checkpoint_write_end")
-        self._upload_hooks = live.callbacks.any_overrides("on_checkpoint_upload_end")
+        self._edits = any(live.ranks.allgather(live.callbacks.any_overrides("on_checkpoint_save_start")))
+        self._waits = self._folder_hooks or live.callbacks.any_overrides("on_checkpoint_upload_end")
+        self._said_ranks_differ = False
         self._before_closing: FrozenState | None = None
         self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
@@ -48,19 +60,22 @@ class Saver:
     def remember_before_closing(self) -> None:
         self._writer.release()
         with self._live.rng.preserved():
-            self._before_closing = FrozenState(self._state.capture(), self._state.references)
+            self._before_closing = FrozenState(self._state.capture(), self._state.references, self._live.ranks)
 
     def save(self, workload: Checkpoint, batches: int) -> None:
+        """A collective."""
         self._writer.wait()
+        self._attempt.saving_pulse.beat()
         began = time.monotonic()
-        self._live.run.open_tensorboard().flush()
-        description = self._describe(batches)
+        if (tensorboard := self._live.run.tensorboard_writer) is not None:
+            tensorboard.flush()
+        description = self._live.ranks.broadcast(self._describe(batches))
         record = functools.partial(self._record, description, workload.reason)
         with self._live.rng.preserved():
             state = self._capture()
-            if workload.is_last or self._folder_hooks or self._upload_hooks:
+            if workload.is_last or self._waits:
                 folder = self._writer.write(description, state)
-                if self._folder_hooks:
+                if self._folder_hooks and self._commits:
                     self._live.callbacks.checkpoint_written(str(folder))
                     sync_tree(folder)  # they may have added files
                 record(folder)
@@ -80,11 +95,29 @@ class Saver:
         if callbacks.any_overrides("on_checkpoint_save_start"):
             state = edit_through_hook_view(state, functools.partial(callbacks.call, "on_checkpoint_save_start"))
         state |= {BEFORE_CLOSING + name: value for name, value in earlier.items()}
-        return self._state.encode(state, self._live.context.distributed.rank)
+        encoded = self._state.encode(state, self._live.ranks.rank)
+        # A hook may edit on one rank alone, and too little for a sample to show.
+        share, differing = own_share(encoded, self._live.ranks, self._writing_ranks, thorough=self._edits)
+        self._warn_of_differences(differing, state)
+        return dataclasses.replace(encoded, tensors=share)
+
+    def _warn_of_differences(self, names: list[str], state: dict[str, Any]) -> None:
+        """Buffers may differ, and each rank's are saved. So may what a hook adds."""
+        buffers = {f"models/{n.partition('/')[2]}/{key}" for n in state if n.startswith("buffers/") for key in state[n]}
+        names = [name for name in names if name not in buffers and not name.startswith((EXTRAS, BEFORE_CLOSING))]
+        if names and not self._said_ranks_differ:
+            self._said_ranks_differ = True
+            _log.warning(
+                "The ranks differ in %s. Rank 0's is saved, so a resume will not be exact. "
+                "Change weights, optimizers and schedulers in the same way on every rank.",
+                some(names),
+            )
 
     def _record(self, description: Description, reason: str, folder: Path) -> None:
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-        self._events.emit(CheckpointSaved(description.uuid, description.progress.batches, size, reason))
+        files = folder.rglob("*") if self._commits else ()
+        sizes = self._live.backend.team.writers.allgather(sum(path.stat().st_size for path in files if path.is_file()))
+        self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, sum(sizes), reason))
+        self._attempt.saving_pulse.stop()
 
     def _describe(self, batches: int) -> Description:
         spec, backend = self._spec, self._live.run.backend

@@ -12,6 +12,7 @@ from harness.checkpoint.parts.models import Gradients, LooseParameters, ModelMod
 from harness.checkpoint.parts.objects import AttributeState, ObjectState, ScalerState, SchedulerState
 from harness.checkpoint.parts.optimizers import OptimizerState, inner_optimizers
 from harness.checkpoint.state_map import StateMap
+from harness.runtime.backends.single import SingleProcess
 from harness.runtime.callbacks import overrides
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.rng import RngState
@@ -30,33 +31,35 @@ def references_of(trial: PyTorchTrial, context: PyTorchTrialContext, run: Run) -
     }
 
 
-def inference_parts(run: Run) -> dict[str, Part]:
+def inference_parts(run: Run, backend: SingleProcess) -> dict[str, Part]:
     parts: dict[str, Part] = {f"models/{index}": ModelWeights(model) for index, model in enumerate(run.models)}
     parts |= {f"model_modes/{index}": ModelModes(model) for index, model in enumerate(run.models)}
     parts["loose_parameters"] = LooseParameters(functools.partial(loose_parameters, run.models, run.optimizers))
-    parts |= {f"objects/{name}": ObjectState(thing, per_rank=True) for name, thing in run.objects.items()}
+    parts |= {f"objects/{name}": backend.object_part(thing) for name, thing in run.objects.items()}
     parts |= {f"object_modes/{n}": ModelModes(t) for n, t in run.objects.items() if isinstance(t, torch.nn.Module)}
     return parts
 
 
 def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateMap:
-    run = live.run
+    run, backend = live.run, live.backend
     references = references_of(live.trial, live.context, run)
     parameters = functools.partial(named_parameters, run.models, run.optimizers)
     # The generators come first, so that they are captured before any `state_dict` can draw from them.
-    parts = {"rng": RngState(live.rng)} | inference_parts(run)
-    parts |= {f"optimizers/{i}": OptimizerState(optimizer, parameters) for i, optimizer in enumerate(run.optimizers)}
+    parts = {"rng": RngState(live.rng)} | inference_parts(run, backend)
+    optimizers = [backend.optimizer_part(optimizer, parameters) for optimizer in run.optimizers]
+    parts |= {f"optimizers/{index}": part for index, part in enumerate(optimizers)}
     for index, optimizer in enumerate(run.optimizers):
-        for name, inner in inner_optimizers(optimizer).items():
+        for name, inner in () if optimizers[index].is_scattered else inner_optimizers(optimizer).items():
             if inner not in run.optimizers and inner.state is not getattr(optimizer, "state", None):
                 parts[f"inner_optimizers/{index}/{name}"] = OptimizerState(inner, parameters)
     parts |= {f"lr_schedulers/{i}": SchedulerState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
     if run.precision.scaler is not None:
         parts["scaler"] = ScalerState(run.precision.scaler)
     parts["gradients"] = Gradients(parameters)
+    parts |= backend.own_parts(parameters)
     for name, callback in live.callbacks.by_name.items():
         has_state = overrides(callback, PyTorchCallback, "state_dict")
-        parts[f"callbacks/{name}"] = ObjectState(callback, per_rank=True, is_bookkeeping=not has_state)
+        parts[f"callbacks/{name}"] = backend.object_part(callback, is_bookkeeping=not has_state)
     for index, wrapped in enumerate(run.reducers):
         if has_state_dict(wrapped.reducer):
             parts[f"reducers/{index}"] = ObjectState(wrapped.reducer, per_rank=True)

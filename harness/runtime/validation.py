@@ -1,14 +1,16 @@
 """One validation. It leaves the training generators and the models' modes as it found them."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from harness.errors import nearest
 from harness.runtime.callbacks import overrides
+from harness.runtime.data.loaders import Loaders
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.metrics import kept, on_host, reduce_validation, reportable
 from harness.seeds import derive_seed
@@ -16,20 +18,20 @@ from trial_api import PyTorchTrial, TrialError
 from trial_api._reducers import merge_metrics
 
 
-def validate(live: LiveTrial, loader: Iterable[Any], batches_trained: int) -> dict[str, Any]:
-    seed = derive_seed(live.run.seed, "validation", batches_trained)
-    with live.rng.preserved(seed), torch.no_grad():
+def validate(live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: Callable[[], None]) -> dict[str, Any]:
+    """A collective, which gives every rank the same metrics."""
+    seed = derive_seed(live.run.seed, "validation", batches_trained)  # the same on all, and so is the loader's order
+    with live.rng.preserved(seed), torch.no_grad(), live.backend.validating(), loaders.validation() as loader:
         live.context.reset_reducers()
         with _eval_mode(live.run.models, live.run.objects.values()):
             live.callbacks.call("on_validation_start")
             if overrides(live.trial, PyTorchTrial, "evaluate_batch"):
-                metrics = _evaluate_batches(live, loader)
+                metrics = _evaluate_batches(live, functools.partial(loaders.validation_share, loader), on_batch)
             else:
-                with live.run.precision.autocast():
-                    result = live.trial.evaluate_full_dataset(data_loader=loader)
-                metrics = on_host(kept(result, "evaluate_full_dataset"))
+                metrics = _evaluate_full_dataset(live, loader)
             metrics = merge_metrics([metrics, on_host(live.context.reduce_metrics(for_training=False))])
-            live.callbacks.call("on_validation_end", metrics)
+            with live.backend.evaluating_unevenly():
+                live.callbacks.call("on_validation_end", metrics)
         live.context.reset_reducers()
     return metrics
 
@@ -47,22 +49,31 @@ def searcher_metric(metrics: dict[str, Any], name: str, experiment_id: int) -> f
     return value
 
 
-def _evaluate_batches(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
+def _evaluate_batches(
+    live: LiveTrial, share: Callable[[], Iterable[Any]], on_batch: Callable[[], None]
+) -> dict[str, Any]:
     parameters = inspect.signature(live.trial.evaluate_batch).parameters
     takes_index = "batch_idx" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     live.callbacks.call("on_validation_epoch_start")
-    outputs = []
-    for batch_idx, batch in enumerate(loader):
-        arguments = {"batch": live.context.to_device(batch) if live.run.moves_batches else batch}
-        if takes_index:
-            arguments["batch_idx"] = batch_idx
-        with live.run.precision.autocast():
-            outputs.append(kept(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
-    if not outputs:
-        raise TrialError("The validation loader yields no batch. Check its dataset, batch size and drop_last.")
+    outputs, batches = [], share()
+    with live.backend.evaluating_unevenly():
+        for batch_idx, batch in enumerate(batches):
+            arguments = {"batch": live.context.to_device(batch) if live.run.moves_batches else batch}
+            if takes_index:
+                arguments["batch_idx"] = batch_idx
+            with live.run.precision.autocast():
+                outputs.append(kept(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
+            on_batch()
     outputs = [on_host(metrics) for metrics in outputs]
-    live.callbacks.call("on_validation_epoch_end", outputs)
-    return reduce_validation(outputs, live.trial.evaluation_reducer())
+    if outputs or live.ranks.size > 1:
+        live.callbacks.call("on_validation_epoch_end", outputs)
+    return reduce_validation(outputs, live.trial.evaluation_reducer(), live.ranks)
+
+
+def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
+    with live.backend.evaluating_unevenly(), live.run.precision.autocast():
+        result = live.trial.evaluate_full_dataset(data_loader=loader) if live.ranks.rank == 0 else {}
+    return live.ranks.broadcast(on_host(kept(result, "evaluate_full_dataset")))
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import signal
 
 from harness.attempt.events import Outcome
+from harness.attempt.exits import describe_exit
 from harness.scheduler.executors.local import Exit
 from harness.scheduler.ingest import apply_retention
 from harness.scheduler.store.records import AttemptRecord, State
@@ -48,10 +49,6 @@ def _silent_outcome(exit_: Exit, was_killed: bool) -> tuple[Outcome, str]:
         return "paused", "The worker and the scheduler both went down, which spends no restart."
     if exit_.code is None:
         return "failed", "The worker died without saying why."
-    if exit_.code >= 0:
-        return "failed", f"The worker exited with code {exit_.code} before the trial had ended."
     if -exit_.code in (signal.SIGTERM, signal.SIGINT):
         return "paused", "The worker was asked to stop while it was starting, which spends no restart."
-    hint = " It may have run out of memory." if -exit_.code == signal.SIGKILL else ""
-    name = signal.Signals(-exit_.code).name if -exit_.code in list(signal.Signals) else f"signal {-exit_.code}"
-    return "failed", f"The worker was killed by {name}.{hint}"
+    return "failed", describe_exit("The worker", exit_.code)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -10,6 +11,7 @@ from typing import Self
 from harness.errors import InputError
 
 _MOST_SLOTS = 4096
+_MOST_RANKS_PER_CORE = 4  # enough to try a cluster's config on a laptop, and too few for a typo to exhaust it
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,25 @@ class Launch:
     cores: int
 
     @classmethod
-    def from_this_process(cls) -> Self:
+    def from_this_process(cls, slots_per_trial: int) -> Self:
+        """Raises InputError if a trial of that size could never start here."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = _visible_gpus()
-        count = _slot_count(default=len(gpus) or cores)
+        count = _slot_count(default=len(gpus) or max(cores, min(slots_per_trial, _MOST_RANKS_PER_CORE * cores)))
+        _check_fits(slots_per_trial, count, gpus)
         slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
         environment = dict(os.environ)
         if search_path := environment.get("PYTHONPATH"):  # a worker starts in another folder
             environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in search_path.split(os.pathsep))
         return cls(sys.executable, environment, slots, cores)
+
+    def free_slots(self, count: int, taken: Container[str]) -> list[str] | None:
+        """`count` slots, each on a device of its own, or None until there are as many."""
+        by_device: dict[str, str] = {}
+        for slot in self.slots:
+            if slot not in taken:
+                by_device.setdefault(gpu_of(slot) or slot, slot)
+        return list(by_device.values())[:count] if len(by_device) >= count else None
 
     def threads(self, variables: dict[str, str]) -> int:
         """A slot's share of the cores, unless OMP_NUM_THREADS says otherwise."""
@@ -36,8 +48,19 @@ class Launch:
         return int(asked) if asked.isdecimal() and int(asked) else max(self.cores // len(self.slots), 1)
 
 
-def gpu_of(slot: str | None) -> str | None:
-    return slot.split("/", 2)[2] if slot and slot.startswith("gpu/") else None
+def gpu_of(slot: str) -> str | None:
+    return slot.split("/", 2)[2] if slot.startswith("gpu/") else None
+
+
+def _check_fits(slots_per_trial: int, slots: int, gpus: list[str]) -> None:
+    asked = f"resources.slots_per_trial is {slots_per_trial}"
+    if gpus and slots_per_trial > len(gpus):
+        raise InputError(
+            f"{asked}, and each rank needs a GPU of its own, of which there are {len(gpus)}. "
+            "Lower it, or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    if slots_per_trial > slots:
+        raise InputError(f"{asked}, and there are only {slots} slots. Lower it, or raise HARNESS_SLOTS.")
 
 
 def _slot_count(default: int) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.attempt.log_lines import untagged
 from harness.scheduler.store.records import TrialRecord
 from harness.scheduler.store.store import Store
 
@@ -14,6 +15,7 @@ _LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its
 class LogLine:
     trial_id: int
     attempt: int
+    rank: int | None
     text: str
 
 
@@ -36,7 +38,8 @@ class LogReader:
                         break
                     self._offsets[path] = file.tell()
                     # Of a line that was redrawn, only its last state.
-                    yield LogLine(trial_id, attempt, raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2])
+                    text = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
+                    yield LogLine(trial_id, attempt, untagged(text)[0], text)
 
     def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:
         for trial in self._trials:

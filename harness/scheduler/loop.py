@@ -97,9 +97,9 @@ class Scheduler:
         running = [attempt for attempt in store.running_attempts() if attempt.trial_id in unfinished]
         if experiment.state is State.ACTIVE and unfinished:
             for trial_id in unfinished.keys() - {attempt.trial_id for attempt in running}:
-                for slot in self._free_slots(experiment)[:1]:
+                if (slots := store.free_slots_for(experiment)) is not None:
                     with self._failing_only(trial_id):
-                        start_attempt(store, self._executor, unfinished[trial_id], slot)
+                        start_attempt(store, self._executor, unfinished[trial_id], slots)
         elif not running:
             self._settle(experiment)
         else:
@@ -117,12 +117,6 @@ class Scheduler:
             if experiment.state is State.ACTIVE and experiment.in_foreground and not is_held(followers):
                 self._store.update(experiment, state=State.STOPPING_PAUSED)
         return True
-
-    def _free_slots(self, experiment: ExperimentRecord) -> list[str | None]:
-        if experiment.config.resources.slots_per_trial == 0:
-            return [None]
-        taken = {attempt.slot for attempt in self._store.running_attempts()}
-        return [slot for slot in experiment.launch.slots if slot not in taken]
 
     def _settle(self, experiment: ExperimentRecord) -> None:
         """Give an experiment with no worker left its resting state."""

@@ -16,32 +16,30 @@ from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, Sta
 from harness.scheduler.store.store import Store
 
 
-def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slot: str | None) -> None:
+def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slots: list[str]) -> None:
     """Recorded before it is started, so that a scheduler which dies here leaves no unknown worker."""
-    home = store.home
+    home, gpus = store.home, [gpu for slot in slots if (gpu := gpu_of(slot))]
     with store.transaction():
         experiment = store.experiment(trial.experiment_id)
         if experiment.state is not State.ACTIVE:
             return
         trial = store.trial(trial.id)
-        variables = experiment.config.environment.variables(on_gpu=gpu_of(slot) is not None)
+        variables = experiment.config.environment.variables(on_gpu=bool(gpus))
         threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
-        spec = _spec(store, experiment, trial, slot, threads)
+        spec = _spec(store, experiment, trial, bool(gpus), threads)
         store.update(trial, threads=threads)
-        storage = home.to_stored(spec.storage)
+        storage, slot = home.to_stored(spec.storage), ",".join(slots) or None
         store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
         _prepare(folder, spec, experiment)
-        executor.start(folder, experiment.launch.python, _environment(experiment, variables, spec, slot))
+        executor.start(folder, experiment.launch.python, _environment(experiment, variables, spec, gpus))
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
         store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
 
 
-def _spec(
-    store: Store, experiment: ExperimentRecord, trial: TrialRecord, slot: str | None, threads: int
-) -> AttemptSpec:
+def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu: bool, threads: int) -> AttemptSpec:
     home = store.home
     snapshot = SnapshotFolder(home.experiment(experiment.id))
     in_home = home.trial(experiment.id, trial.id) / "checkpoints"
@@ -53,7 +51,7 @@ def _spec(
         hparams=trial.hparams,
         seed=trial.seed,
         threads=threads,
-        on_gpu=gpu_of(slot) is not None,
+        on_gpu=on_gpu,
         code=snapshot.code,
         code_archive=snapshot.archive,
         storage=Path(experiment.storage, f"trial-{trial.id}") if experiment.storage else in_home,
@@ -73,7 +71,7 @@ def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRec
 
 
 def _environment(
-    experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, slot: str | None
+    experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, gpus: list[str]
 ) -> dict[str, str]:
     inherited = dict(experiment.launch.environment)
     if "PYTHONPATH" in inherited:
@@ -87,7 +85,7 @@ def _environment(
         **inherited,
         "PYTHONUNBUFFERED": "1",
         "PWD": str(spec.code),
-        "CUDA_VISIBLE_DEVICES": gpu_of(slot) or "",
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "MKL_NUM_THREADS": str(spec.threads),
         "OPENBLAS_NUM_THREADS": str(spec.threads),
         **variables,

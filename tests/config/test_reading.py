@@ -159,7 +159,7 @@ checkpoint_storage: {type: shared_fs}
         (CLEAN.replace("batches: 10", "batches: 0"), 8, "at least 1"),
         (CLEAN.replace("batches: 10", "batches: 1e30"), 9, "at most"),
         (CLEAN.replace("  metric: loss\n", ""), 5, "is required"),
-        (CLEAN + "resources: {slots_per_trial: 2}", 10, "Set it to 1"),
+        (CLEAN + "checkpoint_storage: {save_on_rank: 1}", 10, "there is no rank 1"),
         (CLEAN.replace("1e-4", "{type: log, base: 10, minval: 1, maxval: 1000}"), 4, "bounds are exponents"),
     ],
 )

@@ -44,6 +44,8 @@ def saved_state(checkpoint, only=None):
     """All that a checkpoint holds, with checksums standing in for the tensors."""
     manifest = json.loads((Path(checkpoint) / "manifest.json").read_text())
     state = manifest["state"] | manifest["rank_state"][0]
+    for rank, parts in enumerate(manifest["rank_state"][1:], start=1):
+        state |= {f"{name} on rank {rank}": part for name, part in parts.items()}
     for name, tensor in manifest["tensors"].items():
         state[f"{name.removeprefix('ranks/0/')} tensor"] = tensor["dtype"], [c["xxh3"] for c in tensor["chunks"]]
     return {name: value for name, value in state.items() if only is None or name.startswith(only)}
@@ -81,9 +83,9 @@ class Result:
     def history(self, name="loss", group="training"):
         return [(row["batches"], row["metrics"].get(name)) for row in self.trial["metrics"][group]]
 
-    def journal(self, kind=None):
+    def journal(self, kind=None, rank=0):
         """What the trial noted, as lists that start with their kind, or as the details of one kind."""
-        path = self.code / "journal.jsonl"
+        path = self.code / f"journal{rank or ''}.jsonl"
         notes = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
         return notes if kind is None else [note[1] if len(note) == 2 else note[1:] for note in notes if note[0] == kind]
 

@@ -7,7 +7,9 @@ import sys
 from harness.scheduler.executors.local import Exit
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard"])
+_context.set_forkserver_preload(
+    ["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard", "harness.runtime.backends.fsdp"]
+)
 
 
 def _work(folder, environment):
@@ -36,7 +38,7 @@ class WarmExecutor:
         return folder in self._workers and self._workers[folder].is_alive()
 
     def kill(self, folder):
-        self._workers[folder].kill()
+        self._workers[folder].kill()  # its ranks die with it
 
     def clean_up(self, folder):
         if folder not in self._workers:

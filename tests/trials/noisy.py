@@ -14,8 +14,12 @@ from torch import nn
 from trial_api import DataLoader, PyTorchCallback, PyTorchTrial
 
 
+def rank():
+    return int(os.environ.get("RANK", 0))
+
+
 def note(*details):
-    with Path("journal.jsonl").open("a") as journal:
+    with Path(f"journal{rank() or ''}.jsonl").open("a") as journal:
         journal.write(json.dumps(details) + "\n")
 
 
@@ -138,6 +142,8 @@ class Noisy(PyTorchTrial):
         return {"loss": self.loss(batch, None)}
 
     def follow_plan(self, batches):
+        if rank() != self.plan.get("rank", 0):
+            return
         time.sleep(self.plan.get("sleep", 0))
         if batches in self.plan.get("pause_at", ()) and first_time(f"pause-{batches}"):
             os.kill(os.getpid(), signal.SIGTERM)

@@ -10,7 +10,7 @@ import torch
 from harness.checkpoint.boxes import tiles
 from harness.checkpoint.containers.safe_pickle import Function, Record, parsing, unpickle
 from harness.checkpoint.containers.torch_file import read_torch_file
-from harness.checkpoint.deferred import AnyTensor, Piece, StoredTensor, loaded
+from harness.checkpoint.deferred import Piece, StoredTensor
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 
 METADATA_FILE = ".metadata"
@@ -81,15 +81,18 @@ def _tensor(name: str, entry: dict[str, Any], places: dict[Any, tuple[Path, int,
         file, start, length = places[name, offsets]
         if math.prod(sizes) * dtype.itemsize > length:
             raise ValueError(f"a shard of {name} claims more than its {length:,} bytes")
-        pieces.append(Piece(offsets, functools.partial(_read_shard, file, start, length, dtype, sizes)))
+        read = functools.partial(_read_shard, file, start, length, dtype, sizes)
+        pieces.append(Piece(offsets, sizes, read, read))
     return StoredTensor(dtype, shape, pieces)
 
 
-def _read_shard(file: Path, start: int, length: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+def _read_shard(
+    file: Path, start: int, length: int, dtype: torch.dtype, shape: tuple[int, ...], rows: range | None = None
+) -> torch.Tensor:
     shard = read_torch_file(file, False, start, length)
-    if not isinstance(shard, AnyTensor) or (shard.dtype, tuple(shard.shape)) != (dtype, shape):
+    if not isinstance(shard, StoredTensor) or (shard.dtype, tuple(shard.shape)) != (dtype, shape):
         raise DamagedCheckpoint(file, f"does not hold at byte {start:,} the shard that {METADATA_FILE} describes")
-    return loaded(shard)
+    return shard.read() if rows is None else shard.pieces[0].rows(rows)
 
 
 def _with_lists(node: Any) -> Any:

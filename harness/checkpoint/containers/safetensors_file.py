@@ -10,9 +10,10 @@ from typing import Any
 import safetensors
 
 from harness.checkpoint.containers.safe_pickle import parsing
-from harness.checkpoint.deferred import Piece, StoredTensor, read_elements
+from harness.checkpoint.deferred import Piece, StoredTensor
 from harness.checkpoint.encoding import dtype_named
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
+from harness.checkpoint.file_access import DIRECT
 from harness.checkpoint.tensor_file import SAFETENSORS_DTYPES
 
 _DTYPE_NAMES = {code: name for name, code in SAFETENSORS_DTYPES.items()} | {"C64": "complex64"}
@@ -35,8 +36,8 @@ def read_safetensors(path: Path) -> dict[str, StoredTensor]:
             if entry["dtype"] not in _DTYPE_NAMES:
                 raise CheckpointError(f"{path} holds {name} as {entry['dtype']}, which cannot be trained. Convert it.")
             dtype, shape = dtype_named(_DTYPE_NAMES[entry["dtype"]]), tuple(entry["shape"])
-            read = functools.partial(read_elements, path, 8 + size + entry["data_offsets"][0], dtype, shape)
-            tensors[name] = StoredTensor(dtype, shape, [Piece([0] * len(shape), read)])
+            read = functools.partial(DIRECT.read_elements, path, 8 + size + entry["data_offsets"][0], dtype, shape)
+            tensors[name] = StoredTensor(dtype, shape, [Piece([0] * len(shape), shape, read, read)])
         return tensors
 
 

@@ -19,8 +19,9 @@ from typing import Any
 import torch
 
 from harness.checkpoint.containers.safe_pickle import Function, end_of_pickle, parsing, unpickle
-from harness.checkpoint.deferred import Piece, StoredTensor, read_elements
+from harness.checkpoint.deferred import Piece, StoredTensor
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
+from harness.checkpoint.file_access import DIRECT
 
 _WHAT = "a file from torch.save"
 _ZIP_MAGIC = b"PK\x03\x04"
@@ -109,7 +110,7 @@ class _Storage:
             if self.crc and self._crc_on_disk() != self.crc:
                 raise DamagedCheckpoint(self.path, "holds a tensor that does not match its checksum")
             self.crc = 0
-            return read_elements(self.path, self.start + offset * dtype.itemsize, dtype, [count])
+            return DIRECT.read_elements(self.path, self.start + offset * dtype.itemsize, dtype, [count])
 
     def _crc_on_disk(self) -> int:
         crc = 0
@@ -222,20 +223,28 @@ class _Contents:
         dtype, shape, strides = dtype or storage.dtype, tuple(shape), tuple(strides)
         if any(flags) or not all(type(n) is int and 0 <= n < 2**62 for n in (offset, *shape, *strides)):
             raise ValueError("a tensor is described in an unknown way")
-        span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        span = _span(shape, strides)
         fits = span == 0 or (offset + span) * dtype.itemsize <= storage.size
         if not fits or math.prod(shape) > max(span, _MOST_ELEMENTS_REPEATED):
             raise ValueError(f"a tensor of shape {list(shape)} claims more than its storage holds")
         torch.empty(shape, dtype=dtype, device="meta")  # torch has limits of its own on a shape
 
-        def read() -> torch.Tensor:
-            if span == 0:
-                return torch.empty(shape, dtype=dtype, device="cpu")
-            values: torch.Tensor = storage.read(dtype, offset, span).as_strided(shape, strides)
-            return values if span == values.numel() else values.contiguous()
+        def read(rows: range | None = None) -> torch.Tensor:
+            first, sizes = (
+                (offset, shape) if rows is None else (offset + rows.start * strides[0], (len(rows), *shape[1:]))
+            )
+            if not (count := _span(sizes, strides)):
+                return torch.empty(sizes, dtype=dtype, device="cpu")
+            values: torch.Tensor = storage.read(dtype, first, count).as_strided(sizes, strides)
+            return values if count == values.numel() else values.contiguous()
 
-        tensor = StoredTensor(dtype, shape, [Piece([0] * len(shape), read)], storage.was_on_cpu)
+        tensor = StoredTensor(dtype, shape, [Piece([0] * len(shape), shape, read, read)], storage.was_on_cpu)
         return self._tensors.setdefault((storage, dtype, offset, shape, strides), tensor)
+
+
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The elements of a storage from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
 def _bytes_of(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> bytes:

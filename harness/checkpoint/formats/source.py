@@ -11,15 +11,17 @@ from harness.checkpoint.containers.safe_pickle import parsing
 from harness.checkpoint.containers.safetensors_file import looks_like_safetensors, read_indexed, read_safetensors
 from harness.checkpoint.containers.torch_file import looks_like_torch_file, read_torch_file
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.file_access import DIRECT, FileAccess
 
 # Determined's, newest first.
 STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
 
 
 class Source:
-    def __init__(self, path: Path, trust_pickle: bool) -> None:
+    def __init__(self, path: Path, trust_pickle: bool, files: FileAccess = DIRECT) -> None:
         self.path = path
         self.trust_pickle = trust_pickle
+        self.files = files
 
     def first_of(self, *names: str) -> Path | None:
         """The first of these that the folder holds."""

@@ -1,5 +1,6 @@
 """A folder with a file, or a sharded folder, for each object: Accelerate, the transformers Trainer, hivemind."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,14 +22,8 @@ _NAMES = {
     "optimizers": ("optimizer{_n}.bin", "optimizer{_n}.pt", "optimizer{_n}.pth", "optimizer_{n}"),
     "lr_schedulers": ("scheduler{_n}.bin", "scheduler{_n}.pt", "scheduler{_n}.pth"),
 }
-_RNG_FILES = ("random_states_0.pkl", "rng_state.pth", "rng_state_0.pth")
-_PASSED_OVER = (
-    "random_states_[1-9]*.pkl",
-    "rng_state_[1-9]*.pth",
-    "custom_checkpoint_*.pkl",
-    "sampler*.bin",
-    "dl_state*",
-)
+_RNG_FILES = ("random_states_{rank}.pkl", "rng_state{_rank}.pth", "rng_state_{rank}.pth")
+_PASSED_OVER = ("custom_checkpoint_*.pkl", "sampler*.bin", "dl_state*")
 
 
 def _files(source: Source, kind: str) -> Iterator[Path]:
@@ -37,6 +32,18 @@ def _files(source: Source, kind: str) -> Iterator[Path]:
         if found is None:
             return
         yield found
+
+
+def _rng_files(source: Source) -> Iterator[Path]:
+    for rank in itertools.count():
+        found = source.first_of(*(name.format(rank=rank, _rank=f"_{rank}" if rank else "") for name in _RNG_FILES))
+        if found is None:
+            return
+        yield found
+
+
+def _own_parts(source: Source, rng_file: Path) -> dict[str, Any]:
+    return {"rng": rng_states("", source.read_dict(rng_file))}
 
 
 def detect(source: Source) -> bool:
@@ -51,8 +58,9 @@ def read(source: Source) -> SavedState:
         saved.fields[key] = [_read(source, path) for path in _files(source, kind)]
     if scaler := source.first_of("scaler.pt"):
         saved.fields["scaler_state_dict"] = source.read_dict(scaler)
-    if rng := source.first_of(*_RNG_FILES):
-        saved.fields["rng_state"] = rng_states("", source.read_dict(rng))
+    saved.own_parts = [functools.partial(_own_parts, source, file) for file in _rng_files(source)]
+    if saved.own_parts:
+        saved.fields["rng_state"] = saved.own_parts[0]()["rng"]
     if file := source.first_of("trainer_state.json"):
         steps = as_count(read_json(file).get("global_step"))
         saved.position = None if steps is None else Position(steps, f"{file.name}: global_step", counts_steps=True)
@@ -64,7 +72,7 @@ def read(source: Source) -> SavedState:
 def _name(source: Source) -> str:
     if source.first_of("trainer_state.json"):
         return "transformers Trainer"
-    if source.first_of(_RNG_FILES[0]):
+    if source.first_of(_RNG_FILES[0].format(rank=0)):
         return "Accelerate"
     return "model and optimizer files" if any(_files(source, "optimizers")) else "model files"
 

@@ -2,6 +2,7 @@ import abc
 from collections.abc import Callable
 from typing import Any
 
+from harness.checkpoint.deferred import Loader
 from harness.checkpoint.report import RestoreReport
 
 Apply = Callable[[], object]
@@ -11,6 +12,7 @@ class Part(abc.ABC):
     """One entry of a trial's named state."""
 
     per_rank = False
+    is_scattered = False  # whether each rank has only some of the entries under its key `state`
     required = False  # whether the same trial's checkpoint is a mismatch without it
     is_bookkeeping = False  # whether other tools never save it, so that its absence is no news
     loads_its_own_tensors = False  # one at a time, straight into the live ones
@@ -23,6 +25,10 @@ class Part(abc.ABC):
     @abc.abstractmethod
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         """Note how `saved` differs from the live object, changing nothing, and return what would restore it."""
+
+    def load(self, saved: Any, loader: Loader) -> Any:
+        """`saved` as `match` takes it."""
+        return loader.load(saved, self.loads_its_own_tensors)
 
     def fits(self, saved: Any) -> bool:
         report = RestoreReport(is_same_trial=False)

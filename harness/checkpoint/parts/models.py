@@ -1,6 +1,7 @@
 """Weights, and the state of a model that `state_dict` leaves out."""
 
 import collections
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from harness.checkpoint import shards
 from harness.checkpoint.deferred import AnyTensor, StoredTensor, loaded, map_leaves
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.names import bare_name, by_bare_name
@@ -25,7 +27,14 @@ class ModelWeights(Part):
         self._model = model
 
     def capture(self) -> dict[str, Any]:
-        return by_bare_name(self._model, self._model.state_dict().items())
+        state = by_bare_name(self._model, self._model.state_dict().items())
+        # Sharded tensors are known to be tied only by being one object.
+        parameters = by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False))
+        first: dict[int, Any] = {}
+        for key, parameter in parameters.items():
+            if shards.is_sharded(state.get(key)):
+                state[key] = first.setdefault(id(parameter), state[key])
+        return state
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         live = self.capture()
@@ -79,9 +88,26 @@ class ModelWeights(Part):
             if isinstance(value, StoredTensor) and _memory_of(target) in own:
                 state[key] = value.read_into(target.detach())
             else:
-                state[key] = map_leaves(value, lambda leaf: leaf.read() if isinstance(leaf, StoredTensor) else leaf)
+                state[key] = map_leaves(value, functools.partial(loaded_like, target))
         state._metadata = getattr(current, "_metadata", None)
         model.load_state_dict(state)
+
+
+class RankBuffers(Part):
+    """A model's persistent buffers as one rank has them. `ModelWeights` saves only rank 0's."""
+
+    per_rank = is_bookkeeping = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        buffers = {name: owner._buffers[key] for name, (owner, key) in _buffer_slots(self._model, True).items()}
+        # Copies, or they would be taken for the tensors that the ranks share.
+        return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        return lambda: _restore_buffers(self._model, saved, persistent=True)
 
 
 class ModelModes(Part):
@@ -116,13 +142,7 @@ class ModelModes(Part):
                 layer.training = bare_name(model, key) not in evaluating
             for key, parameter in model.named_parameters():
                 parameter.requires_grad = bare_name(model, key) not in frozen
-            for key in saved["buffers"].keys() & slots.keys():
-                (owner, leaf), value = slots[key], saved["buffers"][key]
-                buffer = owner._buffers[leaf]
-                if buffer is None or shape_of(buffer) != shape_of(value) or buffer.dtype != value.dtype:
-                    _replace_buffer(owner, leaf, value, _device_of(model))
-                elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
-                    buffer.detach().copy_(value)
+            _restore_buffers(model, saved["buffers"], persistent=False)
 
         return apply
 
@@ -146,7 +166,7 @@ class LooseParameters(Part):
 class Gradients(Part):
     """Those that are set: between the batches of one optimizer step, or kept by the trial."""
 
-    per_rank = is_bookkeeping = True
+    per_rank = is_bookkeeping = loads_its_own_tensors = True
 
     def __init__(self, parameters: NamedTensors) -> None:
         self._parameters = parameters
@@ -159,7 +179,8 @@ class Gradients(Part):
 
         def apply() -> None:
             for key, parameter in self._parameters().items():
-                parameter.grad = saved[key].to(parameter.device, parameter.dtype) if key in saved else None
+                gradient = loaded_like(parameter, saved.get(key))
+                parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
 
         return apply
 
@@ -191,7 +212,15 @@ def shape_of(value: Any) -> list[int] | None:
     return list(value.shape) if isinstance(value, torch.Tensor) and not is_lazy(value) else None
 
 
+def loaded_like(live: Any, saved: Any) -> Any:
+    """A saved leaf in memory. If it goes with a sharded tensor, only this rank's shard is."""
+    if not (isinstance(saved, AnyTensor) and saved.ndim and shards.is_sharded(live)) or shards.is_sharded(saved):
+        return saved.read() if isinstance(saved, StoredTensor) else saved
+    return saved.read_sharded_like(live) if isinstance(saved, StoredTensor) else shards.sharded_like(live, saved)
+
+
 def _memory_of(tensor: Any) -> tuple[object, ...] | None:
+    tensor = shards.local_part(tensor)[0] if shards.is_sharded(tensor) else tensor
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else None
 
@@ -212,6 +241,17 @@ def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, st
         for key, buffer in layer._buffers.items()
         if (key not in layer._non_persistent_buffers_set) == persistent and not is_lazy(buffer)
     }
+
+
+def _restore_buffers(model: Module, saved: Mapping[str, Any], persistent: bool) -> None:
+    slots = _buffer_slots(model, persistent)
+    for key in saved.keys() & slots.keys():
+        (owner, leaf), value = slots[key], saved[key]
+        buffer = owner._buffers[leaf]
+        if buffer is None or shape_of(buffer) != shape_of(value) or buffer.dtype != value.dtype:
+            _replace_buffer(owner, leaf, value, _device_of(model))
+        elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
+            buffer.detach().copy_(value)
 
 
 def _replace_buffer(owner: Module, key: str, value: torch.Tensor | None, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint.deferred import References, leaves
+from harness.checkpoint.deferred import Loader, References, leaves
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.parts.base import Apply, Part
@@ -47,6 +47,13 @@ def _with_keys_like(live: Any, saved: Any) -> Any:
         saved = {int(key): value for key, value in saved.items()}
     typed = {key: _with_keys_like(live.get(key), value) for key, value in saved.items()}
     return collections.Counter(typed) if isinstance(live, collections.Counter) else typed
+
+
+class ShardableState(ObjectState):
+    """An object that may hold sharded tensors, as an average of sharded weights does."""
+
+    def load(self, saved: Any, loader: Loader) -> Any:
+        return loader.load(saved, sharded_like=self.capture())
 
 
 class ScalerState(ObjectState):

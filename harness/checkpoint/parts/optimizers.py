@@ -1,12 +1,14 @@
 """Optimizer state, keyed by parameter name instead of position."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
+from harness.checkpoint.deferred import Loader, map_leaves
 from harness.checkpoint.parts.base import Apply, Part
-from harness.checkpoint.parts.models import NamedTensors, shape_of, some
+from harness.checkpoint.parts.models import NamedTensors, loaded_like, shape_of, some
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
@@ -52,23 +54,37 @@ def rekeyed(state: Mapping[str, Any], new_keys: list[Any] | range) -> dict[str, 
 
 
 class OptimizerState(Part):
-    def __init__(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: NamedTensors,
+        keeps_state_of: Callable[[torch.Tensor], bool] | None = None,
+    ) -> None:
+        """`keeps_state_of` is for an optimizer whose parameters are divided among the ranks."""
         self.optimizer = optimizer
+        self.is_scattered = keeps_state_of is not None
         self._parameters = parameters
+        self._keeps_state_of = keeps_state_of or (lambda _: True)
+
+    def load(self, saved: Any, loader: Loader) -> Any:
+        if not has_torchs_shape(saved):
+            return loader.load(saved)
+        # Which of the state this rank needs is known only once it is matched to the parameters.
+        return {key: loader.load(value, keep_tensors_stored=key == "state") for key, value in saved.items()}
 
     def names_by_group(self) -> list[list[str]]:
         names = {id(parameter): name for name, parameter in self._parameters().items()}
         return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
 
     def capture(self) -> Any:
-        state = self.optimizer.state_dict()
+        state = self._state_dict()
         if not has_torchs_shape(state):
             return state
         return rekeyed(state, [name for group in self.names_by_group() for name in group])
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         if not has_torchs_shape(saved):
-            if not report.is_same_trial and has_torchs_shape(self.optimizer.state_dict()):
+            if not report.is_same_trial and has_torchs_shape(self._state_dict()):
                 shown = ", ".join(map(str, saved)), "state, param_groups"
                 report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, _OTHER_GROUPS))
             return lambda: self.optimizer.load_state_dict(saved)
@@ -157,11 +173,12 @@ class OptimizerState(Part):
                 optimizer.param_groups.append(dict(group, params=[]))
             optimizer.param_groups[index]["params"][:] = [parameters[key] for key in group["params"]]
         groups = optimizer.param_groups
-        optimizer.load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
+        saved = {**saved, "state": self._own_state(saved["state"], parameters)}
+        state = self._load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
         _move_back_into(groups, optimizer)
         # torch casts all state to the parameter's dtype, and mangles text. Put those back.
         for key in (saved["state"].keys() & parameters.keys()) - report.recast if report.is_same_trial else ():
-            slots, loaded = saved["state"][key], getattr(optimizer, "state", {}).get(parameters[key])
+            slots, loaded = saved["state"][key], state.get(parameters[key])
             if not (isinstance(slots, dict) and isinstance(loaded, dict)):
                 continue
             for slot in slots.keys() & loaded.keys():
@@ -170,6 +187,44 @@ class OptimizerState(Part):
                         loaded[slot] = slots[slot].to(loaded[slot].device)
                 elif isinstance(slots[slot], str):
                     loaded[slot] = slots[slot]
+
+    def _own_state(self, state: Mapping[Any, Any], parameters: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
+        return {
+            key: map_leaves(slots, functools.partial(loaded_like, parameters.get(key)))
+            for key, slots in state.items()
+            if key not in parameters or self._keeps_state_of(parameters[key])
+        }
+
+    def _state_dict(self) -> Any:
+        return self.optimizer.state_dict()
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
+        """Returns the live state, by parameter."""
+        self.optimizer.load_state_dict(state_dict)
+        return getattr(self.optimizer, "state", {})
+
+
+class ZeroRedundancyState(OptimizerState):
+    """torch's `ZeroRedundancyOptimizer`, whose own `state_dict` needs the whole state on one rank."""
+
+    def __init__(self, optimizer: Any, parameters: NamedTensors) -> None:
+        self._local: torch.optim.Optimizer = optimizer.optim
+        super().__init__(optimizer, parameters, lambda parameter: optimizer._param_to_rank[parameter] == optimizer.rank)
+
+    def _state_dict(self) -> Any:
+        return torch.optim.Optimizer.state_dict(self._stand_in())
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
+        stand_in = self._stand_in()
+        stand_in.load_state_dict(state_dict)
+        self._local.state, self.optimizer.param_groups = stand_in.state, stand_in.param_groups
+        return stand_in.state
+
+    def _stand_in(self) -> torch.optim.Optimizer:
+        """This rank's optimizer, but listing all the parameters."""
+        stand_in = object.__new__(type(self._local))
+        vars(stand_in).update(vars(self._local), param_groups=self.optimizer.param_groups)
+        return stand_in
 
 
 def _move_back_into(groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:

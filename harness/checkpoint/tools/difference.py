@@ -40,6 +40,11 @@ def differences(a: SavedState, b: SavedState, only: Sequence[str] = ()) -> Itera
         yield from _compare(flattened(left, name), flattened(right, name))
 
 
+def are_equal(one: Any, other: Any) -> bool:
+    """Whether two saved parts hold the same."""
+    return next(_compare(flattened(one, ""), flattened(other, "")), None) is None
+
+
 def _is_within(name: str, chosen: str) -> bool:
     return f"{name}/".startswith(f"{chosen.rstrip('/')}/")
 
@@ -50,6 +55,8 @@ def _contents(saved: SavedState, other: SavedState) -> dict[str, Any]:
         contents["batches"] = position.count
     if saved.manifest and other.manifest:
         contents["hyperparameters"] = saved.manifest.hyperparameters
+        for rank, read in enumerate(saved.own_parts[1:], start=1):
+            contents |= {f"ranks/{rank}/{name}": part for name, part in read().items()}
     return contents
 
 
@@ -75,7 +82,7 @@ def _compare(left: dict[str, Any], right: dict[str, Any]) -> Iterator[Difference
             are_numbers = isinstance(a, int | float) and isinstance(b, int | float)
             kind = "shape or dtype" if isinstance(left[path], AnyTensor) else "setting"
             yield _row(path, kind, a, b, max_difference=abs(a - b) if are_numbers else None)
-        elif isinstance(left[path], AnyTensor) and isinstance(right[path], AnyTensor):
+        elif isinstance(left[path], AnyTensor) and isinstance(right[path], AnyTensor) and left[path] is not right[path]:
             yield from _compare_values(path, loaded(left[path]).to_dense(), loaded(right[path]).to_dense())
 
 

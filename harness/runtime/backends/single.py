@@ -1,46 +1,74 @@
-"""One process on one device."""
+"""One process on one device. The other backends override what differs."""
 
-from typing import TypeVar
+import contextlib
+from typing import Any
 
 import torch
 
-from trial_api._backend import Distributed
+from harness.checkpoint.parts.base import Part
+from harness.checkpoint.parts.models import NamedTensors
+from harness.checkpoint.parts.objects import ObjectState
+from harness.checkpoint.parts.optimizers import OptimizerState
+from harness.runtime.ranks.team import Team
+from trial_api._run import Run
 
-_Value = TypeVar("_Value")
-
-
-class _OnlyRank:
-    rank = local_rank = cross_rank = 0
-    size = local_size = cross_size = 1
-
-    def get_rank(self) -> int:
-        return self.rank
-
-    def get_size(self) -> int:
-        return self.size
-
-    def get_local_rank(self) -> int:
-        return self.local_rank
-
-    def get_num_agents(self) -> int:
-        return self.cross_size
-
-    def allgather(self, stuff: _Value) -> list[_Value]:
-        return [stuff]
-
-    def broadcast(self, stuff: _Value) -> _Value:
-        return stuff
-
-    gather = gather_local = allgather_local = allgather
-    broadcast_local = broadcast
+NOTHING_TO_DO = contextlib.nullcontext()
 
 
 class SingleProcess:
     name = "single"
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, team: Team) -> None:
         self.device = device
-        self.distributed: Distributed = _OnlyRank()
+        self.team = team
+        self.distributed = team.trial
+
+    # For the context: `trial_api._backend.Backend`
 
     def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.to(self.device)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None:
+        pass
+
+    def backward(
+        self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
+    ) -> None:
+        loss.backward(gradient, retain_graph, create_graph)
+
+    def stepping(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
+        return NOTHING_TO_DO
+
+    def clipping(self) -> contextlib.AbstractContextManager[Any]:
+        return NOTHING_TO_DO
+
+    # For the controller
+
+    def adopt(self, run: Run) -> None:
+        """Once the trial has wrapped everything."""
+
+    def begin_batch(self, batch_idx: int) -> None:
+        pass
+
+    def end_batch(self) -> None:
+        pass
+
+    def validating(self) -> contextlib.AbstractContextManager[Any]:
+        """Around a validation, on every rank. Inside, each evaluates the model that a checkpoint would hold."""
+        return NOTHING_TO_DO
+
+    def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
+        """On every rank. Inside, each may call the models as often as it likes."""
+        return NOTHING_TO_DO
+
+    # For checkpoints
+
+    def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
+        return OptimizerState(optimizer, parameters)
+
+    def object_part(self, thing: object, is_bookkeeping: bool = False) -> ObjectState:
+        return ObjectState(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+
+    def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
+        """State that only this backend has."""
+        return {}

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import xxhash
 
-from harness.checkpoint.tensor_file import raw_bytes
+from harness.checkpoint import shards
+from harness.checkpoint.tensor_file import raw_bytes, sample_of
 from trial_api._stateful import GENERATORS, get_state
 
 # Long sequences are sampled, and the walk is cut short, so that a dataset's size does not matter.
@@ -39,14 +40,16 @@ def fingerprint(value: Any, ignoring: Iterable[object] = ()) -> str:
 
 
 def _look_at(thing: Any) -> tuple[bytes, list[Any]]:
+    if shards.is_sharded(thing):
+        return b"sharded", [shards.local_part(thing)[0]]
     if isinstance(thing, torch.Generator):
         return bytes(raw_bytes(thing.get_state())), []
     if isinstance(thing, GENERATORS):
         return b"generator", [get_state(thing)]
     if type(thing) in (torch.Tensor, torch.nn.Parameter) and thing.layout is torch.strided and not thing.is_nested:
-        return bytes(raw_bytes(thing.detach()[_sampled(thing.shape)])), []
+        return bytes(raw_bytes(thing.detach()[sample_of(thing.shape)])), []
     if isinstance(thing, np.ndarray):
-        sample = np.asarray(thing[_sampled(thing.shape)])
+        sample = np.asarray(thing[sample_of(thing.shape)])
         return (b"", list(sample.flat)) if sample.dtype.hasobject else (sample.tobytes(), [])
     if isinstance(thing, list | tuple):
         return b"%d" % len(thing), list(thing[:: len(thing) // _SAMPLE + 1])
@@ -58,8 +61,3 @@ def _look_at(thing: Any) -> tuple[bytes, list[Any]]:
     if hasattr(thing, "__dict__"):
         return type(thing).__name__.encode(), [vars(thing)]
     return _ADDRESS.sub("", repr(thing)).encode(errors="replace"), []
-
-
-def _sampled(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    per_dimension = max(round(_SAMPLE ** (1 / max(len(shape), 1))), 2)
-    return tuple(slice(None, None, size // per_dimension + 1) for size in shape)

@@ -2,21 +2,25 @@
 
 import copy
 import itertools
+import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
+from harness.ranks import Ranks
 from harness.runtime.data.fingerprint import fingerprint
 from harness.runtime.data.loader_workers import WorkerInit, worker_seeds
-from harness.runtime.data.stream import TrainingStream, tell_pass, warn_data_differs
+from harness.runtime.data.stream import TrainingStream, length_of, tell_pass, warn_data_differs
 from harness.runtime.rng import GlobalRng, PrivateRng
 from harness.seeds import derive_seed
 from trial_api._data_loader import rebuilt
-from trial_api._stateful import get_state, is_stateful, set_state
+from trial_api._stateful import get_state, has_state_dict, is_stateful, set_state
 
+_log = logging.getLogger("harness")
 _END = object()
+_UNKNOWN_INDEX = "unknown"
 _READ_AHEAD = 256
 
 
@@ -59,8 +63,15 @@ class _Feed:
 
 
 class IndexedStream(TrainingStream):
-    def __init__(self, loader: DataLoader[Any], seed: int, positions_itself: bool) -> None:
-        super().__init__(seed, positions_itself)
+    def __init__(
+        self, loader: DataLoader[Any], seed: int, positions_itself: bool, ranks: Ranks, shards_itself: bool
+    ) -> None:
+        super().__init__(seed, positions_itself, ranks, shards_itself)
+        self._hands = 1 if shards_itself else ranks.size
+        self._wait = ranks.rank % self._hands  # the other ranks' batches before this one's next
+        self._checks_order = self._hands > 1
+        self._first_drawn: Any = None
+        self._length = length_of(loader)
         self._samplers = sampler_chain(loader)
         self._stateful = [thing for thing in self.owned() if is_stateful(thing)]
         self._is_batched = loader.batch_sampler is not None
@@ -71,8 +82,10 @@ class IndexedStream(TrainingStream):
         sampling = {"batch_sampler": self._feed} if self._is_batched else {"sampler": self._feed, "batch_size": None}
         self._loader = rebuilt(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
         self._batches: Iterator[Any] | None = None
-        self._requested: deque[tuple[int, Any]] = deque()  # each batch's size and last index
-        self._records = 0
+        self._requested: deque[tuple[int, int, Any]] = deque()  # after each batch: records, batches drawn, last index
+        self._records = 0  # of this pass, up to this rank's last batch, whichever rank they went to
+        self._drawn = self._consumed = 0
+        self._end_of_pass = 0, 0  # its records, and the wait that carries over
         self._last_index: Any = None
         self._saved_last_index: str | None = None
         self._pass_start: dict[str, Any] = {}
@@ -86,10 +99,12 @@ class IndexedStream(TrainingStream):
                 self._batches = self._fetch(indices, rng)
             batch = next(self._batches, _END)
             if batch is not _END:
-                size, self._last_index = self._requested.popleft()
-                self._records += size
-                self._saved_last_index = self._saved_lead = None
+                self._records, self._consumed, self._last_index = self._requested.popleft()
+                self._wait, self._saved_last_index, self._saved_lead = self._hands - 1, None, None
+                if self._checks_order:
+                    self._check_order()
                 return batch
+            self._records, self._wait = self._end_of_pass
             self._next_pass()
 
     def state_dict(self) -> dict[str, Any]:
@@ -100,7 +115,7 @@ class IndexedStream(TrainingStream):
             "pass_start": self._pass_start,
             "lead": self._saved_lead or self._lead(),
             "last_index": self._saved_last_index or fingerprint(self._last_index),
-        }
+        } | ({"wait": self._wait} if self._hands > 1 else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass = state["pass"]
@@ -109,6 +124,28 @@ class IndexedStream(TrainingStream):
             return
         self._records, self._pass_start = state["records"], state["pass_start"]
         self._saved_last_index, self._saved_lead = state["last_index"], state["lead"]
+        self._wait = state.get("wait", self._wait) % self._hands
+
+    def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
+        state = states[-1]  # the last rank had the last batch
+        if state["kind"] != "indexed":
+            return state
+        was_dealt = len(states) == 1 or "wait" in state
+        state = state | {"wait": self._wait}
+        if state["lead"] and (state["lead"]["batches"] or state["lead"]["is_drained"]):
+            state["lead"] = None  # it counts batches of the old size
+            if any(map(has_state_dict, self._stateful)):
+                notes.append("The sampler goes on from its state at the start of this pass, without later updates.")
+        shares = self._ranks.size // self._hands
+        if was_dealt and shares == 1:
+            return state
+        total = state["records"] if was_dealt else sum(each["records"] for each in states)
+        again = f", and {total % shares} records are read again" if total % shares else ""
+        notes.append(
+            f"The loader shards itself, so each rank goes on at record {total // shares} of its share{again}. That is "
+            "the right place if the ranks take turns in one order, as they do with a DistributedSampler."
+        )
+        return state | {"records": total // shares, "last_index": _UNKNOWN_INDEX, "lead": None}
 
     def catch_up(self) -> Iterator[str]:
         if self._batches_to_pass_over:
@@ -138,6 +175,16 @@ class IndexedStream(TrainingStream):
     def close(self) -> None:
         self._batches = self._loader._iterator = None
 
+    def _check_order(self) -> None:
+        """A collective, after the first batch of a fresh start."""
+        self._checks_order = False
+        orders = self._ranks.allgather(self._first_drawn)
+        if None not in orders and len(set(orders)) > 1:
+            _log.warning(
+                "The ranks' samplers give different orders, so their shares of an epoch overlap. Seed the sampler "
+                "alike on all ranks, or, if it shards the data, call context.experimental.disable_auto_sharding()."
+            )
+
     def _tell_pass(self, pass_index: int) -> None:
         for sampler in self._samplers:
             tell_pass(sampler, pass_index)
@@ -157,23 +204,31 @@ class IndexedStream(TrainingStream):
             return iter(self._samplers[0]), rng
 
     def _skip(self, indices: Iterator[Any]) -> Iterator[Any]:
-        remaining = self._records
+        remaining, batcher = self._records, self._samplers[0]
+        is_torchs = type(batcher) is BatchSampler
+        if is_torchs and remaining % batcher.batch_size and remaining < (length_of(batcher.sampler) or 0):
+            # With another batch size or rank count, the position may fall inside a batch. Form whole ones from it.
+            order = itertools.islice(batcher.sampler, remaining - 1, None)
+            self._check_last_index(next(order, None))
+            return iter(BatchSampler(order, batcher.batch_size, batcher.drop_last))
         for batch in indices:
             records = batch if self._is_batched else [batch]
             if len(records) >= remaining:
-                if fingerprint(records[remaining - 1]) != self._saved_last_index:
-                    warn_data_differs("sampler")
-                # With another batch size, the position may fall inside a batch.
+                self._check_last_index(records[remaining - 1])
                 return itertools.chain([records[remaining:]], indices) if len(records) > remaining else indices
             remaining -= len(records)
         warn_data_differs("sampler")
         return indices
 
+    def _check_last_index(self, index: Any) -> None:
+        if self._saved_last_index not in (_UNKNOWN_INDEX, fingerprint(index)):
+            warn_data_differs("sampler")
+
     def _count_out_batches(self) -> Iterator[str]:
-        remaining = self._batches_to_pass_over
-        if self._read_ahead > 1 and self._epoch_length:  # torch's samplers forget each pass
-            self._pass = (remaining - 1) // self._epoch_length
-            remaining -= self._pass * self._epoch_length
+        remaining = self._batches_to_pass_over * self._hands
+        if self._read_ahead > 1 and self._length:  # torch's samplers forget each pass
+            self._pass = (remaining - 1) // self._length
+            remaining -= self._pass * self._length
         while True:
             indices, rng = self._begin_pass(self._pass)
             with rng.in_use():
@@ -199,7 +254,7 @@ class IndexedStream(TrainingStream):
         if not self._stateful:
             return None
         states = [get_state(sampler) for sampler in self._stateful]
-        return {"batches": len(self._requested), "is_drained": self._is_drained, "samplers": states}
+        return {"batches": self._drawn - self._consumed, "is_drained": self._is_drained, "samplers": states}
 
     def _regain_lead(self, indices: Iterator[Any]) -> Iterator[Any]:
         lead = self._saved_lead
@@ -212,22 +267,30 @@ class IndexedStream(TrainingStream):
 
     def _fetch(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
         self._loader.generator = worker_seeds(self._seed, self._pass, self._loader.persistent_workers)
+        self._drawn = self._consumed = 0
         self._feed.items = self._requests(indices, rng)
         return iter(self._loader)
 
     def _requests(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
-        records = self._records
+        records, wait = self._records, self._wait
         while True:
             with rng.in_use():
                 drawn = list(itertools.islice(indices, self._read_ahead))
             for batch in drawn:
                 size, last = self._measure(batch)
-                self._requested.append((size, last))
-                if self._loader.num_workers:
-                    yield _SeededIndices(derive_seed(self._seed, "batch", self._pass, records), batch)
-                else:
-                    yield batch  # fetched here and now, from the generators that a checkpoint saves
-                records += size
+                self._drawn += 1
+                if self._checks_order and self._pass == records == 0:
+                    self._first_drawn = fingerprint(batch)
+                if not wait:
+                    self._requested.append((records + size, self._drawn, last))
+                    yield self._seeded(batch, records)
+                records, wait = records + size, (wait - 1) % self._hands
             if len(drawn) < self._read_ahead:
-                self._is_drained = True
+                self._is_drained, self._end_of_pass = True, (records, wait)
                 return
+
+    def _seeded(self, batch: Any, records: int) -> Any:
+        if not self._loader.num_workers:
+            return batch  # fetched here and now, from the generators that a checkpoint saves
+        own_share = [self._ranks.rank] if self._shards_itself and self._ranks.rank else []
+        return _SeededIndices(derive_seed(self._seed, "batch", self._pass, records, *own_share), batch)

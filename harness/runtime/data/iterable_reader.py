@@ -6,7 +6,7 @@ import enum
 import functools
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,9 +35,10 @@ class Position:
     start: str = ""  # the dataset's fingerprint when the pass began
     probe: str = ""  # the fingerprint of the last batch whose number is a power of two
     state: Callable[[], dict[str, Any]] = dict  # the `state_dict` of the dataset and of its iterator
+    earlier_sizes: Sequence[Sequence[int]] = ()  # up to which batch the batch size was which, if it has changed
 
     def as_dict(self) -> dict[str, Any]:
-        return {**vars(self), "state": self.state()}
+        return {**vars(self), "state": self.state(), "earlier_sizes": list(self.earlier_sizes)}
 
 
 class Header:
@@ -115,6 +116,7 @@ class _Pass:
             self._position = Position(saved["batches"], saved["exhausted"], saved["start"], saved["probe"])
             return
         self._open()
+        self._position = dataclasses.replace(self._position, earlier_sizes=saved.get("earlier_sizes", ()))
         while self._position.batches < saved["batches"] and self._read(collate=False):
             yield Signal.REPLAYED
         if (self._position.batches, self._position.probe) != (saved["batches"], saved["probe"]):
@@ -137,7 +139,9 @@ class _Pass:
         reader, position = self._reader, self._position
         if position.exhausted:
             return []
-        wanted = reader.batch_size or 1
+        wanted = next(
+            (size for until, size in position.earlier_sizes if position.batches < until), reader.batch_size or 1
+        )
         with self._seeded(position.batches):
             records = list(itertools.islice(self._records, wanted))
             exhausted = len(records) < wanted
@@ -146,7 +150,7 @@ class _Pass:
                 return []
             number = position.batches + 1
             probe = fingerprint(records) if number.bit_count() == 1 else position.probe
-            self._position = Position(number, exhausted, position.start, probe)
+            self._position = Position(number, exhausted, position.start, probe, dict, position.earlier_sizes)
             return [reader.collate(records if reader.batch_size else records[0]) if collate else None]
 
     def _header(self, signal: Signal) -> Header:

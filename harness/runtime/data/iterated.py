@@ -1,16 +1,22 @@
 """Batches from anything that can only be iterated. A resume uses its `state_dict`, or else reads up to the spot."""
 
+import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 
+from harness.ranks import Ranks
+from harness.runtime.data.fingerprint import fingerprint
 from harness.runtime.data.iterable_reader import Header, IterableReader, Position, Signal
 from harness.runtime.data.loader_workers import WorkerInit, worker_seeds
-from harness.runtime.data.stream import TrainingStream, is_plain_loader, warn_data_differs
+from harness.runtime.data.stream import TrainingStream, is_plain_loader, length_of, warn_data_differs
+from trial_api import TrialError
 from trial_api._data_loader import rebuilt
+
+_log = logging.getLogger("harness")
 
 
 def _unchanged(item: Any) -> Any:
@@ -26,8 +32,19 @@ class _ReaderInit(WorkerInit):
 
 
 class IteratedStream(TrainingStream):
-    def __init__(self, loader: Iterable[Any], seed: int, positions_itself: bool, device: torch.device) -> None:
-        super().__init__(seed, positions_itself)
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        seed: int,
+        positions_itself: bool,
+        ranks: Ranks,
+        shards_itself: bool,
+        device: torch.device,
+    ) -> None:
+        super().__init__(seed, positions_itself, ranks, shards_itself)
+        self._is_dealt = False if shards_itself or ranks.size == 1 else None  # None until the first batch tells
+        self._has_length = length_of(loader) is not None
+        self._is_inherited = False
         self._source: Iterable[Any]
         if is_plain_loader(loader):
             dataset: Any = loader.dataset
@@ -53,6 +70,30 @@ class IteratedStream(TrainingStream):
         self._saved: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
+        batch = self._read()
+        if self._is_dealt is None:
+            self._is_dealt = self._is_the_same_on_all_ranks(batch)
+        for rank in range(1, self._ranks.size if self._is_dealt else 1):
+            theirs = self._read()
+            batch = theirs if rank == self._ranks.rank else batch
+        return batch
+
+    def _is_the_same_on_all_ranks(self, batch: Any) -> bool:
+        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+            _log.info("Each rank reads the whole iterable dataset and keeps its share. Sharding it by rank is faster.")
+            return True
+        if self._has_length:
+            raise TrialError(
+                "The training loader gives each rank other batches, and its length was taken for that of all ranks "
+                "together. If it shards the data, call context.experimental.disable_auto_sharding(). If not, seed it."
+            )
+        if self._is_inherited:
+            _log.warning(
+                "The iterable dataset shards itself, so its position on other ranks may skip or repeat records."
+            )
+        return False
+
+    def _read(self) -> Any:
         while True:
             if self._messages is None:
                 deque(self._begin_pass(), maxlen=0)
@@ -74,6 +115,8 @@ class IteratedStream(TrainingStream):
             "kind": "iterated",
             "pass": self._pass,
             "workers": self._workers,
+            "batch_size": self._reader.batch_size,
+            "is_dealt": self._is_dealt,
             "turns": list(self._turns),
             "positions": [position.as_dict() for _, position in sorted(self._positions.items())],
         }
@@ -85,7 +128,29 @@ class IteratedStream(TrainingStream):
         elif len(state["positions"]) not in (0, len(self._inboxes)):
             self._restart_pass(f"The iterable dataset was read by {state['workers']} workers, not {self._workers}")
         elif state["positions"] and not self._positions_itself:
-            self._saved = state
+            self._saved = self._at_todays_batch_size(state)
+            self._is_dealt = state.get("is_dealt") if self._is_dealt is None else self._is_dealt
+
+    def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
+        state, ranks = states[0], self._ranks.size
+        if state["kind"] != "iterated":
+            return state
+        if (len(states) > 1 and not state["is_dealt"]) or (ranks > 1 and self._shards_itself):
+            notes.append("The iterable dataset shards itself, so the data starts again from the beginning of its pass.")
+            return state | {"positions": []}
+        self._is_inherited = True
+        at_one_global_size = self._reader.batch_size and self._reader.batch_size * ranks // len(states)
+        return {"batch_size": at_one_global_size} | state | {"is_dealt": None}
+
+    def _at_todays_batch_size(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A replay has to form the batches as they were, to draw as it did and to end at the same record."""
+        before, now = state.get("batch_size"), self._reader.batch_size
+        if not (before and now) or before == now:
+            return state
+        positions = [
+            p | {"earlier_sizes": [*p.get("earlier_sizes", ()), [p["batches"], before]]} for p in state["positions"]
+        ]
+        return state | {"batch_size": now, "positions": positions}
 
     def catch_up(self) -> Iterator[str]:
         for done in range(1, self._batches_to_pass_over + 1):

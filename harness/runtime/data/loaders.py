@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from harness.ranks import Ranks
 from harness.runtime.data.indexed import IndexedStream, sampler_chain
 from harness.runtime.data.iterated import IteratedStream
 from harness.runtime.data.loader_workers import WorkerInit
-from harness.runtime.data.stream import TrainingStream, is_plain_loader
-from trial_api import DataLoader, PyTorchTrial, TrialError
+from harness.runtime.data.sharding import is_left_untouched, shards_itself, share_of
+from harness.runtime.data.stream import TrainingStream, is_plain_loader, length_of
+from trial_api import PyTorchTrial, TrialError
 from trial_api._run import Run
 from trial_api._stateful import has_state_dict
 from trial_api.samplers import SkipSampler
@@ -22,10 +24,11 @@ _log = logging.getLogger("harness")
 
 
 class Loaders:
-    def __init__(self, trial: PyTorchTrial, run: Run) -> None:
+    def __init__(self, trial: PyTorchTrial, run: Run, ranks: Ranks) -> None:
         training = _checked(trial.build_training_data_loader(), "build_training_data_loader")
-        self.epoch_length = _length(training)
-        self.stream = _stream(training, run)
+        is_sharded, length = shards_itself(training, run, ranks), ranks.broadcast(length_of(training))
+        self.epoch_length = length if is_sharded or not length else -(-length // ranks.size)
+        self.stream = _stream(training, run, ranks, is_sharded)
         # An iterable's whole state is the stream's business. These are fetched by index.
         indexed = training if isinstance(self.stream, IndexedStream) else None
         self.indexed_dataset = getattr(indexed, "dataset", None)
@@ -33,6 +36,12 @@ class Loaders:
         self.fetches_in_workers = bool(getattr(indexed, "num_workers", 0))
         self.dataset_is_saved = has_state_dict(self.indexed_dataset) and not self.fetches_in_workers
         self._validation = _checked(trial.build_validation_data_loader(), "build_validation_data_loader")
+        self._ranks = ranks
+        self._deals_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
+
+    def validation_share(self, loader: Iterable[Any]) -> Iterable[Any]:
+        """A collective: this rank's batches of what `validation` gave."""
+        return share_of(loader, self._ranks) if self._deals_validation else loader
 
     @contextlib.contextmanager
     def validation(self) -> Iterator[Iterable[Any]]:
@@ -56,20 +65,12 @@ def _checked(loader: Any, method: str) -> Iterable[Any]:
     return loader
 
 
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _stream(loader: Iterable[Any], run: Run) -> TrainingStream:
+def _stream(loader: Iterable[Any], run: Run, ranks: Ranks, is_sharded: bool) -> TrainingStream:
     skips = is_plain_loader(loader) and any(isinstance(sampler, SkipSampler) for sampler in sampler_chain(loader))
-    unchecked = not run.reproducibility_checks and not isinstance(loader, DataLoader)
     # Determined's trials do their own skipping this way. Skipping for them as well would lose data.
-    positions_itself = run.initial_batch_was_read and (skips or unchecked)
+    positions_itself = run.initial_batch_was_read and (skips or is_left_untouched(loader, run))
     if positions_itself and run.initial_batch:
         _log.info("The trial asked for get_initial_batch(), so its training loader is left to skip by itself.")
     if is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset):
-        return IndexedStream(loader, run.seed, positions_itself)
-    return IteratedStream(loader, run.seed, positions_itself, run.backend.device)
+        return IndexedStream(loader, run.seed, positions_itself, ranks, is_sharded)
+    return IteratedStream(loader, run.seed, positions_itself, ranks, is_sharded, run.backend.device)

@@ -1,10 +1,11 @@
 import abc
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
 from torch.utils.data import DataLoader
 
+from harness.ranks import Ranks
 from trial_api import TrialError
 
 _log = logging.getLogger("harness")
@@ -13,17 +14,18 @@ _log = logging.getLogger("harness")
 class TrainingStream(abc.ABC):
     """A loader's batches, pass after pass. Nothing of a pass is read before the last one has been trained on."""
 
-    def __init__(self, seed: int, positions_itself: bool) -> None:
+    def __init__(self, seed: int, positions_itself: bool, ranks: Ranks, shards_itself: bool) -> None:
+        """Unless the loader shards itself, its batches are dealt to the ranks in turn, from one pass into the next."""
+        self._ranks = ranks
+        self._shards_itself = shards_itself
         self._seed = seed
         self._positions_itself = positions_itself
         self._pass = 0
         self._batches_to_pass_over = 0
-        self._epoch_length: int | None = None
 
-    def start_after(self, batches: int, epoch_length: int | None) -> None:
+    def start_after(self, batches: int) -> None:
         """For a checkpoint that has a count of batches and no position of ours. `catch_up` gets there."""
         self._batches_to_pass_over = 0 if self._positions_itself else batches
-        self._epoch_length = epoch_length
 
     @abc.abstractmethod
     def next_batch(self) -> Any: ...
@@ -34,6 +36,10 @@ class TrainingStream(abc.ABC):
 
     @abc.abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
+        """This rank's state, from those of another number of ranks."""
 
     @abc.abstractmethod
     def catch_up(self) -> Iterator[str]:
@@ -66,6 +72,13 @@ def is_plain_loader(loader: Any) -> TypeGuard[DataLoader[Any]]:
         and kind.__iter__ is DataLoader.__iter__
         and kind._get_iterator is DataLoader._get_iterator
     )
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def warn_data_differs(culprit: str) -> None:

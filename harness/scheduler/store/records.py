@@ -79,11 +79,15 @@ class AttemptRecord(Record):
     trial_id: int
     number: int
     is_running: bool
-    slot: str | None
+    slot: str | None  # all of them, with commas between
     storage: str
     events_read: int
     outcome: Outcome | None
     message: str | None
+
+    @property
+    def slots(self) -> list[str]:
+        return self.slot.split(",") if self.slot else []
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,11 @@ class Store(Database):
     def attempts(self, trial_id: int) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "SELECT * FROM attempts WHERE trial_id = ? ORDER BY number", trial_id)
 
+    def free_slots_for(self, experiment: ExperimentRecord) -> list[str] | None:
+        """Those that its next trial would get, or None while too many are taken."""
+        taken = {slot for attempt in self.running_attempts() for slot in attempt.slots}
+        return experiment.launch.free_slots(experiment.config.resources.slots_per_trial, taken)
+
     def running_attempts(self) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "SELECT * FROM attempts WHERE is_running = 1")
 

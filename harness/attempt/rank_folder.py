@@ -1,0 +1,52 @@
+"""What one of several ranks leaves for the process that watches them."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.attempt.events import Outcome
+
+
+@dataclass(frozen=True)
+class RankEnding:
+    outcome: Outcome
+    message: str | None = None
+    traceback: str = ""
+    lost_a_peer: bool = False  # which is only ever the effect of another rank's end
+    at: float = dataclasses.field(default_factory=time.time)
+
+
+@dataclass(frozen=True)
+class RankFolder:
+    path: Path
+
+    @property
+    def pulse(self) -> Path:
+        """Touched whenever the rank gets something done."""
+        return self.path / "pulse"
+
+    @property
+    def saving(self) -> Path:
+        """There while the rank has a save in flight, and touched as that goes on."""
+        return self.path / "saving"
+
+    @property
+    def stacks(self) -> Path:
+        return self.path / "stacks.txt"
+
+    def write_ending(self, ending: RankEnding) -> None:
+        """The first one stands, since what fails after it is its effect."""
+        draft = self.path / "ending.partial"
+        with contextlib.suppress(OSError):
+            draft.write_text(json.dumps(dataclasses.asdict(ending)))
+            if not (self.path / "ending.json").exists():
+                draft.rename(self.path / "ending.json")
+
+    def read_ending(self) -> RankEnding | None:
+        try:
+            return RankEnding(**json.loads((self.path / "ending.json").read_text()))
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,1 @@
+"""Several processes as one trial: starting them, connecting them, and ending them together."""

@@ -1,0 +1,94 @@
+"""One rank's connections to the others."""
+
+import os
+import socket
+import time
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import FileStore, HashStore, Store  # type: ignore[attr-defined]
+
+from harness.checkpoint.file_access import DIRECT, FileAccess
+from harness.ranks import Ranks
+from harness.runtime.ranks.storage_relay import RelayedAccess
+
+_Value = TypeVar("_Value")
+# A rank may wait on another for as long as that one works. The supervisor tells when none does.
+_FOR_EVER = timedelta(days=365)
+
+
+class GroupRanks(Ranks):
+    """Collectives over one of torch's process groups."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.rank = self.local_rank = dist.get_rank()
+        self.size = self.local_size = dist.get_world_size()
+
+    def gather(self, stuff: _Value, to: int = 0) -> list[_Value] | None:
+        gathered: list[Any] | None = [None] * self.size if self.rank == to else None
+        dist.gather_object(stuff, gathered, to, self.group)
+        return gathered
+
+    def allgather(self, stuff: _Value) -> list[_Value]:
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, stuff, self.group)
+        return gathered
+
+    def broadcast(self, stuff: _Value) -> _Value:
+        box = [stuff]
+        dist.broadcast_object_list(box, 0, self.group)
+        return stuff if self.rank == 0 else box[0]
+
+
+@dataclass(frozen=True)
+class Team:
+    """Collectives on one group must come in the same order on every rank, so each kind of caller has its own."""
+
+    trial: Ranks = field(default_factory=Ranks)  # `context.distributed`, on torch's default group
+    runtime: Ranks = field(default_factory=Ranks)
+    writers: Ranks = field(default_factory=Ranks)
+    files: FileAccess = DIRECT
+    store: Store | None = None
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether every rank calls this with the same `place` in time. No rank waits longer, and all agree."""
+        if self.store is None:
+            return True
+        verdict, deadline = f"{place}/verdict", time.monotonic() + seconds
+        everyone = self.store.add(place, 1) == self.runtime.size
+        while not everyone and not self.store.check([verdict]) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return bool(self.store.compare_set(verdict, "", str(everyone)) == b"True")
+
+
+def join(rendezvous: Path, rank: int, size: int, device: torch.device, saving_rank: int | None) -> Team:
+    """A collective. It also sets up torch's default group, for the backend and for the trial."""
+    # What torchrun would set, which libraries read.
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
+    store = FileStore(str(rendezvous), -1)
+    store.set_timeout(_FOR_EVER)
+    _start_default_group(store, rank, size, device)
+    runtime, writers = (GroupRanks(_new_group()) for _ in range(2))
+    files = DIRECT if saving_rank is None else RelayedAccess(_new_group(), saving_rank)
+    return Team(GroupRanks(dist.group.WORLD), runtime, writers, files, store)
+
+
+def start_group_of_one(device: torch.device) -> None:
+    """For a trial that shards its own model or optimizer, which torch refuses without a process group."""
+    _start_default_group(HashStore(), 0, 1, device)
+
+
+def _start_default_group(store: Store, rank: int, size: int, device: torch.device) -> None:
+    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
+    libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(libraries, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+
+
+def _new_group() -> Any:
+    return dist.new_group(backend="gloo", timeout=_FOR_EVER)

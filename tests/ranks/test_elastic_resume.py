@@ -1,0 +1,65 @@
+"""A checkpoint of any ranks and backend resumes on any other."""
+
+import itertools
+
+import pytest
+
+from tests.ranks.layouts import assert_close, assert_same_bits, each_backend, moved_to, on, records_in_order, slow
+from tests.support.lab import resume_from, warm_start
+
+LAYOUTS = [(1, None), (2, "ddp"), (3, "zero"), (2, "fsdp"), (3, "fsdp")]
+
+
+@slow
+@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(LAYOUTS, 2)), ids=str)
+def test_every_layout_resumes_every_other(lab, saver, loader):
+    adam = {"optimizer": ["Adam", {}]}
+    first = lab.run("ranks:Calm", 5, **on(*saver, adam))
+    # With nothing left to train, it saves what it has loaded.
+    assert_same_bits(lab.run("ranks:Calm", 5, start=resume_from(first.final), **on(*loader, adam)).final, first.final)
+
+    moved = lab.resume(first, "searcher.max_length.batches=12", *moved_to(*loader))
+    straight = lab.run("ranks:Calm", **on(1, hparams=adam))
+    assert records_in_order(moved, [saver[0]] * 5 + [loader[0]] * 7) == records_in_order(straight, [1] * 12)
+    assert_close(moved, straight, tolerance=1e-4)
+    assert dict(moved.history()) == pytest.approx(dict(straight.history()), abs=1e-5)
+
+
+def test_the_report_says_what_could_not_carry_over(lab):
+    first = lab.run("ranks:Everything", 6, **on(2, "fsdp"))
+    grown = lab.resume(first, "searcher.max_length.batches=9", *moved_to(3, "zero"))
+    for notice in (
+        "The number of ranks was 2 and is now 3",
+        "The backend was fsdp and is now zero",
+        "The random generators of rank 2 were not saved, and are newly seeded",
+        "Rank 0's state of objects/average, callbacks/epochs, callbacks/tally is copied to rank 2",
+    ):
+        assert grown.log.count(notice) == 1
+    assert len({tuple(grown.journal("batch", rank)[-1][2]) for rank in range(3)}) == 3
+    shrunk = lab.resume(grown, "searcher.max_length.batches=12", *moved_to(1))
+    assert "The saved random generators of ranks 1 to 2 are not used" in shrunk.log
+    assert "The state that ranks 1 to 2 had in buffers/0, callbacks/tally, reducers/0 is not used" in shrunk.log
+    assert "starting afresh" not in shrunk.log
+    assert "so unused" not in shrunk.log
+
+
+@slow
+@pytest.mark.parametrize(
+    ("saver", "loader"),
+    [((2, "fsdp"), (3, "ddp")), ((3, "zero"), (2, "fsdp")), ((2, "fsdp"), (1, None)), ((2, "ddp"), (2, "fsdp"))],
+    ids=str,
+)
+def test_gradients_between_two_steps_carry_over(lab, saver, loader):
+    keys = {"optimizations": {"aggregation_frequency": 4}}
+    moved = lab.resume(
+        lab.run("ranks:Calm", 6, **on(*saver), **keys), "searcher.max_length.batches=12", *moved_to(*loader)
+    )
+    assert_close(moved, lab.run("ranks:Calm", **on(1), **keys))
+
+
+@slow
+@each_backend
+def test_a_warm_start_from_other_ranks_counts_from_zero(lab, backend):
+    source = lab.run("ranks:Calm", 5, **on(3, "fsdp")).final
+    one, two = (lab.run("ranks:Calm", 4, start=warm_start(source), **on(n, backend)) for n in (1, 2))
+    assert_close(two, one)
