@@ -37,7 +37,7 @@ def test_it_resumes_through_the_command(harness, name):
         ("det-0.38.1-ddp2", {"models": ["a", "b"]}, "starting afresh: models/1, optimizers/1, lr_schedulers/1."),
         ("det-0.38.1-ddp2", {}, "as from module.0.weight to 0.weight"),
         ("hivemind-style", {}, "saved without a scheduler, so the schedule starts at lr 0.01"),
-        ("accelerate-fsdp2-sharded2", {}, "not used: random_states_1.pkl"),
+        ("accelerate-fsdp2-sharded2", {}, "The saved random generators of rank 1 are not used"),
         (
             "xla-spmd-partial-optimizer",
             {"heads": True},

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from tests.foreign.samples import assert_restored, hparams_for, sample
 from tests.ranks.layouts import assert_close, assert_same_bits, each_backend, moved_to, on, records_in_order, slow
 from tests.support.lab import resume_from, warm_start
 
@@ -63,3 +64,27 @@ def test_a_warm_start_from_other_ranks_counts_from_zero(lab, backend):
     source = lab.run("ranks:Calm", 5, **on(3, "fsdp")).final
     one, two = (lab.run("ranks:Calm", 4, start=warm_start(source), **on(n, backend)) for n in (1, 2))
     assert_close(two, one)
+
+
+@slow
+@each_backend
+@pytest.mark.parametrize(
+    "name",
+    [
+        "accelerate-fsdp1-sharded2",
+        "accelerate-fsdp2-sharded2",
+        "xla-spmd-partial-optimizer",
+        "ignite-zero-rank1",
+        "det-0.38.1-ddp2",
+        "det-0.12.3",
+    ],
+)
+def test_other_tools_checkpoints_arrive_bit_for_bit_on_two_ranks(lab, name, backend):
+    result = lab.run("samples:Sample", 18, start=resume_from(sample(name)), **on(2, backend, hparams_for(name)))
+    starts = [result.journal("start", rank)[0] for rank in (0, 1)]
+    if backend == "zero":  # each has its share
+        shares = [start["optimizers"][0] for start in starts]
+        starts[0]["optimizers"] = [{key: slots for share in shares for key, slots in share.items()}]
+        assert sum(map(len, shares)) == len(starts[0]["optimizers"][0])
+    assert_restored(name, starts[0], result.journal("batch"))
+    assert starts[1]["models"] == starts[0]["models"]

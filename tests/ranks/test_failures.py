@@ -43,7 +43,8 @@ def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab
     assert result.log.count("Traceback") == (trouble == "raise")
     if trouble in ("hang", "freeze"):
         assert all(f"Where rank {rank} hangs" in result.log for rank in range(3))
-        assert any(line.startswith("[rank 1]") and "in meet_trouble" in line for line in result.log.splitlines())
+        where = "in meet_trouble" if trouble == "hang" else "in _train"  # one that is woken moves on a little
+        assert any(line.startswith("[rank 1]") and where in line for line in result.log.splitlines())
     result.assert_equals(lab.run(TROUBLED, **troubled(backend)))
     assert not list(result.final.parent.glob("*.partial"))
 

@@ -31,7 +31,9 @@ def test_accumulated_gradients_match_one_ranks(lab, trial, backend):
 
 @slow
 @each_backend
-@pytest.mark.parametrize("optimizer", [["AdamW", {"foreach": True}], ["Adam", {"fused": True}], ["Adafactor", {}]])
+@pytest.mark.parametrize(
+    "optimizer", [["AdamW", {"foreach": True}], ["Adam", {"fused": True}], ["RMSprop", {"centered": True}]]
+)
 def test_other_optimizers_match_one_ranks_and_resume(lab, optimizer, backend):
     hparams = {"optimizer": optimizer}
     two, _ = lab.check_exact("ranks:Clips", pause_at=[4], **on(2, backend, hparams))
@@ -114,8 +116,8 @@ def test_ranks_that_drift_apart_are_told(lab):
 @slow
 def test_fsdp_finds_its_own_blocks_and_refuses_one_that_is_not_there(lab):
     keys = on(2, "fsdp", {"width": 400}, fsdp_blocks=None)
-    assert "FSDP gathers Sequential in 1 blocks" in lab.run("ranks:Everything", 1, **keys).log
-    assert "in 2 blocks" in lab.run("ranks:Calm", 1, **on(2, "fsdp", fsdp_blocks=["0", "2"])).log
+    assert "FSDP gathers the weights of Sequential in 2 parts" in lab.run("ranks:Everything", 1, **keys).log
+    assert "in 3 parts" in lab.run("ranks:Calm", 1, **on(2, "fsdp", fsdp_blocks=["0", "2"])).log
     failed = lab.run("ranks:Calm", expect="ERROR", **on(2, "fsdp", fsdp_blocks=["Lineer"]))
     assert "has 'Lineer'" in failed.trial["message"]
     assert "Choose from: Linear" in failed.trial["message"]

@@ -23,6 +23,7 @@ class Heads(nn.ModuleDict):
 
 
 def digest(tensor):
+    tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
     return hashlib.sha256(tensor.detach().numpy().tobytes()).hexdigest()
 
 
@@ -89,7 +90,7 @@ class Sample(PyTorchTrial):
         )
 
     def build_training_data_loader(self):
-        return DataLoader(torch.arange(64.0)[:, None].repeat(1, 8) / 64, batch_size=8)
+        return DataLoader(torch.arange(64.0)[:, None].repeat(1, 8) / 64, batch_size=8 // self.context.distributed.size)
 
     build_validation_data_loader = build_training_data_loader
 

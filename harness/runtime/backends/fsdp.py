@@ -1,6 +1,8 @@
 """Weights, gradients and optimizer state are sharded with torch's `fully_shard`, and gathered block by block."""
 
+import contextlib
 import copy
+import ctypes
 import fnmatch
 import logging
 from collections.abc import Iterator
@@ -32,6 +34,8 @@ class Fsdp(Ddp):
     def __init__(self, device: torch.device, team: Team, config: ExperimentConfig) -> None:
         super().__init__(device, team, config)
         self._mesh = init_device_mesh(device.type, (team.runtime.size,))
+        if device.type == "cpu":
+            _give_back_freed_memory()
         self._patterns = config.runtime.fsdp_blocks
         self._matched: set[str] = set()
         self._replacements: Any = WeakIdKeyDictionary()  # from each whole parameter to its sharded successor
@@ -41,9 +45,9 @@ class Fsdp(Ddp):
         if any(map(is_lazy, model.parameters())):
             raise TrialError("runtime.backend fsdp cannot shard lazy layers. Call the model once before wrap_model.")
         before = dict(model.named_parameters(remove_duplicate=False))
-        blocks = self._shard(model)
-        if blocks is not None:
-            _log.info("FSDP gathers %s in %d blocks and a rest.", type(model).__name__, blocks)
+        kind = type(model).__name__
+        if (blocks := self._shard(model)) is not None:
+            _log.info("FSDP gathers the weights of %s in %d parts.", kind, blocks + 1)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if parameter is not before[name]:
                 self._replacements[before[name]] = parameter
@@ -140,6 +144,13 @@ class Fsdp(Ddp):
             layer.training = original.training
             layer._buffers.update(copy.deepcopy(original._buffers))
         return twin
+
+
+def _give_back_freed_memory() -> None:
+    """glibc would keep the gathered weights that FSDP frees, scattered so that a rank needs thrice the memory."""
+    mmap_threshold = -3
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 22)
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -1,6 +1,5 @@
 """The worker of a trial with several ranks: it forks them, watches them, and tells how the attempt ended."""
 
-import contextlib
 import faulthandler
 import os
 import signal
@@ -22,6 +21,7 @@ from harness.runtime.ranks.log_relay import LogRelay
 GRACE_SECONDS = 10  # from one rank's failure until the others are killed; time for their shutdown hooks
 _EXIT_SECONDS = 30  # for exit handlers, once every rank has its outcome
 _TICK_SECONDS = 0.05
+_ANSWER_SECONDS = 1
 _STACK_SIGNAL = signal.SIGUSR2
 
 
@@ -41,6 +41,11 @@ class _Rank:
             # Dated before all else: it is noticed later than the errors that it causes.
             silent = RankEnding("failed", describe_exit("It", os.waitstatus_to_exitcode(status)), at=0)
             self.ending = self.ending or silent
+
+    @property
+    def stacks(self) -> str:
+        dump = self.folder.stacks.read_text(errors="replace") if self.folder.stacks.exists() else ""
+        return "\n".join(thread for thread in dump.split("\n\n") if "die_with_the_supervisor" not in thread)
 
     @property
     def has_failed(self) -> bool:
@@ -118,13 +123,13 @@ class Supervisor:
         alive = [rank for rank in self._ranks if rank.is_alive]
         for rank in alive:
             os.kill(rank.pid, _STACK_SIGNAL)
-            os.kill(rank.pid, signal.SIGCONT)  # a stopped process has a stack too
-        time.sleep(1)
+        time.sleep(_ANSWER_SECONDS)
+        if silent := [rank for rank in alive if not rank.stacks]:
+            for rank in alive:  # a stopped one answers once it is woken, and the others must not train on with it
+                os.kill(rank.pid, signal.SIGCONT if rank in silent else signal.SIGSTOP)
+            time.sleep(_ANSWER_SECONDS)
         for rank in alive:
-            stacks = ""
-            with contextlib.suppress(OSError):
-                stacks = rank.folder.stacks.read_text(errors="replace")
-            _show(rank, f"{LOG_PREFIX}Where rank {rank.number} hangs:\n{stacks or 'It does not answer a signal.'}")
+            _show(rank, f"{LOG_PREFIX}Where rank {rank.number} hangs:\n{rank.stacks or 'It does not answer a signal.'}")
 
     def _verdict(self) -> Ended:
         failures = [(rank, rank.ending) for rank in self._ranks if rank.ending and rank.has_failed]

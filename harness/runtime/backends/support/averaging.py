@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
 
@@ -175,7 +176,7 @@ class _Engine:
         # change the order of the sums, and a resume on three ranks would no longer be exact.
         self._ddp = DistributedDataParallel(listing, init_sync=False, find_unused_parameters=True)
         if compressed:
-            self._ddp.register_comm_hook(compressed, _compressing_hook)
+            self._ddp.register_comm_hook(compressed | {listing.spare}, _compressing_hook)
 
     def expects_a_gradient_that_is_gone(self) -> bool:
         return any(parameter.grad is None for parameter in self.seen)
@@ -190,11 +191,15 @@ class _Engine:
 class _Listing(nn.Module):
     def __init__(self, parameters: list[torch.Tensor], sparse_layers: list[nn.Module]) -> None:
         super().__init__()
+        self._listed = parameters
         self.sparse_layers = nn.ModuleList(sparse_layers)  # DDP tells from the layer that a gradient is sparse
-        self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
+        sparse = set(self.parameters())
+        self.dense = nn.Module()
+        self.dense._parameters.update({str(i): p for i, p in enumerate(parameters) if p not in sparse})  # type: ignore[misc]
+        self.spare = nn.Parameter(parameters[0].new_zeros(1))  # never used, or DDP warns that it has found none such
 
     def forward(self) -> torch.Tensor:
-        root: torch.Tensor = _Touch.apply(*self._parameters.values())  # type: ignore[no-untyped-call]
+        root: torch.Tensor = _Touch.apply(*self._listed)  # type: ignore[no-untyped-call]
         return root
 
 
@@ -210,7 +215,7 @@ class _Touch(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _compressing_hook(compressed: set[torch.Tensor], bucket: Any) -> torch.futures.Future[torch.Tensor]:
+def _compressing_hook(compressed: set[torch.Tensor], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     buffer = bucket.buffer()
     compresses = buffer.dtype in (torch.float32, torch.float64) and not buffer.is_sparse
     compresses = compresses and all(parameter in compressed for parameter in bucket.parameters())

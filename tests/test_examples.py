@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import wait_for
+
+FINETUNE = Path(__file__).parents[1] / "examples/finetune_lm/fsdp.yaml"
+SHORTER = ("--config", "searcher.max_length.batches=10", "--config", "min_checkpoint_period.batches=4")
+
+pytestmark = [pytest.mark.examples, pytest.mark.timeout(1800)]
+
+
+def curve(trial, group="training", name="loss"):
+    return {row["batches"]: row["metrics"][name] for row in trial["metrics"][group]}
+
+
+def test_a_language_model_is_killed_on_two_ranks_and_goes_on_on_one(harness):
+    harness("experiment", "create", FINETUNE, *SHORTER)
+
+    def is_past_a_checkpoint():
+        trial = harness.trial()
+        assert trial["state"] in ("QUEUED", "RUNNING"), harness("trial", "logs", 1)
+        return trial["latest_checkpoint"] and 6 in curve(trial)
+
+    wait_for(is_past_a_checkpoint, seconds=900)
+    harness("experiment", "kill", 1)
+    harness("experiment", "continue", 1, "--config", "resources.slots_per_trial=1")
+    harness("experiment", "wait", 1)
+    assert "The number of ranks was 2 and is now 1" in harness("trial", "logs", 1)
+    harness("run", FINETUNE, *SHORTER, "--fresh")
+
+    moved, straight = harness.trial(1), harness.trial(2)
+    assert list(curve(moved)) == [2, 4, 6, 8, 10]
+    assert curve(moved) == pytest.approx(curve(straight), abs=1e-3)
+    before, after = curve(moved, "validation", "perplexity").values()
+    assert after < 0.8 * before
