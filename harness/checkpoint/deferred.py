@@ -47,6 +47,7 @@ class StoredTensor:
     pieces: Sequence[Piece]
     was_on_cpu: bool = True
     dim_order: Sequence[int] | None = None
+    sharding: str | None = None
 
     @property
     def ndim(self) -> int:
@@ -142,13 +143,11 @@ class Loader:
         self._references = references
         self._trust_pickle = trust_pickle
 
-    def load(self, tree: Any, keep_tensors_stored: bool = False, sharded_like: Any = None) -> Any:
-        """A tensor is sharded if the one at its place in the tree `sharded_like` is."""
-        tensors: dict[StoredTensor, torch.Tensor] = {}
-        models = {path: leaf for path, leaf in leaves(sharded_like) if shards.is_sharded(leaf)}
-        for path, leaf in leaves(tree) if models else ():
-            if isinstance(leaf, StoredTensor) and path in models and leaf not in tensors:
-                tensors[leaf] = leaf.read_sharded_like(models[path])
+    def load(
+        self, tree: Any, keep_tensors_stored: bool = False, models: Mapping[StoredTensor, torch.Tensor] | None = None
+    ) -> Any:
+        """A tensor that has one of the `models` is sharded as that is."""
+        tensors = {stored: stored.read_sharded_like(model) for stored, model in (models or {}).items()}
 
         def load_leaf(leaf: Any) -> Any:
             if isinstance(leaf, StoredTensor) and not keep_tensors_stored:

@@ -44,6 +44,8 @@ class TensorEntry(_Entry):
     """The kind of device that it was on."""
     dim_order: list[NonNegativeInt] | None = None
     """Dimensions from outermost to innermost in memory, unless row-major. Kernels round by layout."""
+    sharding: str | None = None
+    """How it was spread over ranks or devices, in the words of the library that did so."""
     chunks: list[Chunk]
 
     @model_validator(mode="after")

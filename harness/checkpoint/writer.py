@@ -141,6 +141,7 @@ def _job(description: Description, state: EncodedState) -> _Job:
             shape=list(tensor.shape),
             device=tensor.device.type,
             dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else list(tensor.dim_order()),
+            sharding=str(tensor.placements) if shards.is_sharded(tensor) else None,  # type: ignore[attr-defined]
             chunks=[],
         )
         local, corner = shards.local_part(tensor)

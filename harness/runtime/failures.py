@@ -55,6 +55,8 @@ def _hint(error: BaseException) -> str:
             " A sharded model has its whole weights only while it is called as model(...). For another method, "
             "use torch.distributed.fsdp.register_fsdp_forward_method, or choose runtime.backend: zero."
         )
+    if isinstance(error, RuntimeError) and "mark a variable ready only once" in str(error):
+        return " Activation checkpointing that begins in mid-training needs use_reentrant=False."
     return ""
 
 

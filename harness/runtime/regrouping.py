@@ -41,7 +41,7 @@ class Regrouping:
             saved.parts = {name: part for name, part in saved.parts.items() if name not in chiefs} | own
         if self._rank >= self._saved_size:
             saved.parts = {name: part for name, part in saved.parts.items() if _kind(name) not in _NEVER_COPIED}
-        if self._size == 1:  # rank 0's are in the model
+        if self._rank == 0:  # its own are in the model, where a hook may edit them
             saved.parts = {name: part for name, part in saved.parts.items() if _kind(name) != "buffers"}
         is_regrouped = self._size != self._saved_size
         if saved.manifest is None:
@@ -50,18 +50,31 @@ class Regrouping:
             everyone = [_as_of(read(), undoes_closing) for read in saved.own_parts]
             self._merge_gradients(everyone)
             if is_regrouped:
-                self._merge_positions(everyone)
+                self._merge_data(everyone)
+                self._merge_metrics(everyone)
                 self._note_generators(had_any=True)
                 self._note_own_state(everyone)
+        if not is_regrouped and self._stream.is_staggered and self._has_other_batches():
+            self._merge_data([_as_of(read(), undoes_closing) for read in saved.own_parts])
+
+    def _has_other_batches(self) -> bool:
+        manifest, run, key = self._saved.manifest, self._live.run, "global_batch_size"
+        if manifest is None:
+            return False
+        before = manifest.hyperparameters.get(key), self._saved.parts["sequencer"]["epoch_length"]
+        return before != (run.hparams.get(key), run.epoch_length)
 
     def _put(self, name: str, part: Any) -> None:
         self._saved.parts.pop(BEFORE_CLOSING + name, None)
         self._saved.parts[name] = part
 
-    def _merge_positions(self, everyone: Sequence[_Parts]) -> None:
+    def _merge_data(self, everyone: Sequence[_Parts]) -> None:
         if self._takes("data"):
-            averages = self._live.run.config["optimizations"]["average_training_metrics"]
             self._put("data", self._stream.inherit([parts["data"] for parts in everyone], self._saved.notes))
+
+    def _merge_metrics(self, everyone: Sequence[_Parts]) -> None:
+        if self._takes("metrics"):
+            averages = self._live.run.config["optimizations"]["average_training_metrics"]
             self._put("metrics", TrainingMetrics.inherit([parts["metrics"] for parts in everyone], averages))
 
     def _merge_gradients(self, everyone: Sequence[_Parts]) -> None:

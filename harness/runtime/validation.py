@@ -20,13 +20,14 @@ from trial_api._reducers import merge_metrics
 
 def validate(live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: Callable[[], None]) -> dict[str, Any]:
     """A collective, which gives every rank the same metrics."""
-    seed = derive_seed(live.run.seed, "validation", batches_trained)  # the same on all, and so is the loader's order
-    with live.rng.preserved(seed), torch.no_grad(), live.backend.validating(), loaders.validation() as loader:
+    seed = derive_seed(live.run.seed, "validation", batches_trained)
+    own_seed = derive_seed(seed, "rank", live.ranks.rank) if live.ranks.rank else seed
+    with live.rng.preserved(own_seed), torch.no_grad(), live.backend.validating(), loaders.validation() as loader:
         live.context.reset_reducers()
         with _eval_mode(live.run.models, live.run.objects.values()):
             live.callbacks.call("on_validation_start")
             if overrides(live.trial, PyTorchTrial, "evaluate_batch"):
-                metrics = _evaluate_batches(live, functools.partial(loaders.validation_share, loader), on_batch)
+                metrics = _evaluate_batches(live, functools.partial(loaders.validation_share, loader, seed), on_batch)
             else:
                 metrics = _evaluate_full_dataset(live, loader)
             metrics = merge_metrics([metrics, on_host(live.context.reduce_metrics(for_training=False))])

@@ -18,7 +18,7 @@ def on(ranks, backend=None, hparams=None, **runtime):
     blocks = {"fsdp_blocks": ["Linear"]} if backend == "fsdp" else {}
     return {
         "resources": {"slots_per_trial": ranks},
-        "runtime": {"backend": backend, **blocks, **runtime},
+        "runtime": {"backend": backend, "hang_timeout_seconds": 60, **blocks, **runtime},
         "hparams": {"global_batch_size": 6} | (hparams or {}),
     }
 

@@ -2,8 +2,8 @@ import pytest
 
 from tests.ranks.layouts import moved_to, on, records_in_order, slow
 
-READS = "ranks:Reads"
-SIXTY = ("shuffled", "sampler", "stream", "sized stream", "stateful stream")
+READS = "rank_loaders:Reads"
+SIXTY = ("shuffled", "sampler", "stream", "sized stream", "stateful stream", "batched stream")
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,20 @@ def test_two_then_four_then_one_rank_skip_and_repeat_no_record(lab, kind, worker
     records = records_in_order(result, [2, 2, 4] + [1] * 7)
     assert sorted(records[:60]) == sorted(records[60:]) == list(range(60))
     assert "not exact" not in result.log
+
+
+@slow
+def test_another_batch_size_on_the_same_ranks_skips_and_repeats_no_record(lab):
+    result = lab.run(READS, 3, **on(2, hparams={"kind": "shuffled", "global_batch_size": 4}))
+    result = lab.resume(result, "searcher.max_length.batches=9", "hyperparameters.global_batch_size=8")
+    assert sorted(records_in_order(result, [2] * 9)) == list(range(60))
+
+
+@slow
+def test_a_stream_that_only_claims_to_shard_itself_is_told(lab):
+    assert (
+        "every rank got the same batch" in lab.run(READS, 1, **on(2, hparams={"kind": "stream", "declared": True})).log
+    )
 
 
 @slow

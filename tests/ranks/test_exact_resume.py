@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from harness import load_trial
 from tests.ranks.layouts import assert_close, each_backend, on, slow, whole_tensors
@@ -71,7 +72,7 @@ def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, tria
 
 @slow
 @each_backend
-@pytest.mark.parametrize("trial", ["Thaws", "Adversarial", "OptimizerFirst", "Tied"])
+@pytest.mark.parametrize("trial", ["Thaws", "Adversarial", "OptimizerFirst", "Tied", "Heads", "AveragesLate"])
 def test_frozen_tied_and_several_models_resume(lab, trial, backend):
     _, paused = lab.check_exact(
         f"ranks:{trial}", pause_at=[] if trial == "OptimizerFirst" else [1, 4], **on(3, backend)
@@ -128,3 +129,15 @@ def test_damage_to_one_ranks_file_sends_all_to_the_earlier_checkpoint(lab, save_
     continued = lab.resume(first, "searcher.max_length.batches=12")
     assert continued.log.count(f"Falling back to an earlier checkpoint, because {file}") == 1
     continued.assert_equals(lab.run(EVERYTHING, **keys))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_backend
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_on_gpus(lab, monkeypatch, backend, precision):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    environment = {"environment_variables": ["CUBLAS_WORKSPACE_CONFIG=:4096:8"]}
+    _, paused = lab.check_exact(
+        EVERYTHING, pause_at=[4], environment=environment, **on(2, backend, precision=precision)
+    )
+    assert manifest_of(paused)["runtime"]["device"] == "cuda"

@@ -4,7 +4,7 @@ import pytest
 from tests.ranks.layouts import on, slow
 from tests.support.command import wait_for
 
-TROUBLED = "ranks:Troubled"
+TROUBLED = "rank_faults:Troubled"
 CAUSES = {
     "raise": "Rank 1: RuntimeError: the first cause",
     "die": "Rank 1: It was killed by SIGKILL",
@@ -51,7 +51,7 @@ def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab
 
 @slow
 def test_ranks_that_do_not_notice_a_failure_are_killed(lab):
-    failed = lab.run("ranks:OutlastsAFailure", expect="ERROR", **on(2))
+    failed = lab.run("rank_faults:OutlastsAFailure", expect="ERROR", **on(2))
     assert failed.trial["message"] == "Rank 1: RuntimeError: the first cause"
 
 
@@ -70,9 +70,9 @@ def test_a_mistake_on_every_rank_is_shown_once_and_not_retried(lab):
 
 @pytest.mark.parametrize(("ranks", "saved"), [([0, 1], [2]), pytest.param([1], [], marks=slow)])
 def test_invalid_hyperparameters_are_saved_only_if_every_rank_says_so(lab, ranks, saved):
-    result = lab.run("ranks:Rejects", data={"ranks": ranks}, **on(2, "fsdp"))
+    result = lab.run("rank_faults:Rejects", data={"ranks": ranks}, **on(2, "fsdp"))
     assert (result.trial["message"].endswith("too steep"), result.saved_at()) == (True, saved)
 
 
 def test_one_rank_can_stop_the_trial(lab):
-    assert lab.run("ranks:StopsOnOneRank", **on(2)).saved_at() == [4]
+    assert lab.run("rank_faults:StopsOnOneRank", **on(2)).saved_at() == [4]

@@ -5,7 +5,7 @@ import pytest
 from tests.ranks.layouts import BACKENDS, assert_close, each_backend, on, slow
 
 ON_EVERY_BACKEND = ("Clips", "StepsByItself", "Thaws", "OptimizerFirst", "Adversarial", "Tied", "Compiled")
-WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "Recomputes", "SetsGradients", "Experts")
+WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "Recomputes", "SetsGradients", "Experts", "UsesAClosure")
 CASES = [
     *(("Calm", backend) for backend in BACKENDS),
     *(pytest.param(trial, backend, marks=slow) for trial in ON_EVERY_BACKEND for backend in BACKENDS),
@@ -23,7 +23,7 @@ def test_the_same_trial_learns_the_same_on_one_rank_and_on_three(lab, trial, bac
 
 @slow
 @each_backend
-@pytest.mark.parametrize("trial", ["Calm", "Adversarial"])
+@pytest.mark.parametrize("trial", ["Calm", "Adversarial", "Heads"])
 def test_accumulated_gradients_match_one_ranks(lab, trial, backend):
     keys = {"optimizations": {"aggregation_frequency": 3}}
     assert_close(lab.run(f"ranks:{trial}", **on(2, backend), **keys), lab.run(f"ranks:{trial}", **on(1), **keys))
@@ -82,6 +82,14 @@ def test_validation_reads_each_of_seven_records_once(lab, backend, ranks, batch)
     one, many = (result.trial["metrics"]["validation"][0]["metrics"] for result in results)
     assert many == one
     assert (many["records"], [index for indices in many["seen"] for index in indices]) == (7, list(range(7)))
+
+
+@slow
+@pytest.mark.parametrize(("backend", "hparams"), [("ddp", {"saliency": True}), ("fsdp", {})])
+def test_a_validation_may_shuffle_draw_differentiate_and_call_a_copy(lab, backend, hparams):
+    result = lab.run("ranks:Probes", 2, **on(2, backend, hparams, hang_timeout_seconds=20))
+    indices, draws = zip(*result.journal("validated"), *result.journal("validated", rank=1), strict=True)
+    assert (sorted(indices), len(set(draws))) == (list(range(7)), 7)
 
 
 @slow

@@ -1,23 +1,18 @@
 """Trials for several ranks. Most run unchanged on one, which is what they are compared with."""
 
 import copy
-import os
-import signal
 import statistics
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
 import torch
-import torch.distributed as dist
-from faults import before_each_call
-from noisy import Noisy, Records, first_time, noise, note, rank, record
+from noisy import Noisy, Records, noise, note, rank, record
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trial_api import DataLoader, InvalidHP, LRScheduler, PyTorchCallback, Reducer
+from trial_api import DataLoader, LRScheduler, PyTorchCallback, Reducer
 
 
 class Tally(PyTorchCallback):
@@ -60,6 +55,14 @@ class Everything(Noisy):
             for slow, fast in zip(self.average.parameters(), self.model.parameters(), strict=True):
                 slow.lerp_(fast, 0.1)
         return metrics
+
+
+class ForgetsOnOneRank(Everything):
+    def build_callbacks(self):
+        tally = Tally()
+        if rank() == 1:
+            tally.load_state_dict = lambda state_dict: None
+        return {"tally": tally}
 
 
 class Still(Records):
@@ -158,7 +161,79 @@ class CallsLayers(Calm):
         return self.model[2:](self.model[:2](inputs))
 
 
+class Heads(Calm):
+    """Two models that take turns, and share a weight."""
+
+    def build_model(self):
+        heads = nn.ModuleList(super(Heads, self).build_model() for _ in range(2))
+        heads[1][2].weight = heads[0][2].weight
+        return heads
+
+    def loss(self, batch, batch_idx):
+        return nn.functional.mse_loss(self.model[(batch_idx or 0) % 2](batch[0]), batch[1])
+
+
+class UsesAClosure(Calm):
+    def step(self, batch, batch_idx):
+        def closure():
+            self.optimizer.zero_grad()
+            loss = self.loss(batch, batch_idx)
+            loss.backward()
+            return loss
+
+        return self.optimizer.step(closure)
+
+
+class Probes(Calm):
+    """Its validation is shuffled, and calls a copy of the model. Rank 0 draws more than the others."""
+
+    def after_optimizer(self):
+        self.reference = copy.deepcopy(self.model).requires_grad_(False)
+
+    def build_validation_data_loader(self):
+        return DataLoader(Still(7), shuffle=True)
+
+    def build_callbacks(self):
+        callback = PyTorchCallback()
+        callback.on_validation_start = lambda: rank() or noise()
+        return {"draws": callback}
+
+    def evaluate_batch(self, batch):
+        note("validated", batch[2].item(), noise())
+        if self.hparams.get("saliency"):
+            with torch.enable_grad():
+                self.model(batch[0]).sum().backward()
+        return {"loss": self.reference(batch[0]).mean()}
+
+
+class AveragesLate(Calm):
+    def build_callbacks(self):
+        trial = self
+
+        class Average(PyTorchCallback):
+            weights = None
+
+            def on_training_epoch_end(self, epoch_idx):
+                now = [parameter.detach() for parameter in trial.model.parameters()]
+                self.weights = [(old + new) / 2 for old, new in zip(self.weights or now, now, strict=True)]
+
+            def state_dict(self):
+                return {"weights": self.weights}
+
+            def load_state_dict(self, state_dict):
+                self.weights = state_dict["weights"]
+
+        return {"average": Average()}
+
+
 class Recomputes(Calm):
+    def after_optimizer(self):
+        self.model[2].requires_grad_(False)
+
+    def step(self, batch, batch_idx):
+        self.model[2].requires_grad_(batch_idx > 2)
+        return super().step(batch, batch_idx)
+
     def predict(self, inputs):
         return self.model[3:](checkpoint(self.model[1:3], self.model[0](inputs), use_reentrant=True))
 
@@ -344,115 +419,3 @@ class WatchesStorage(Everything):
 
 OPENED = []
 sys.addaudithook(lambda event, args: event == "open" and "far-away" in str(args[0]) and OPENED.append(str(args[0])))
-
-
-class Troubled(Everything):
-    """Rank `plan.rank` meets `plan.trouble` once: in batch 6, or in the background save at batch 8."""
-
-    def after_optimizer(self):
-        super().after_optimizer()
-        self.batches = 0
-        if self.plan.get("in_save"):
-            before_each_call(lambda name: self.batches >= 8 and self.meet_trouble())
-
-    def follow_plan(self, batches):
-        self.batches = batches
-        if batches == 6 and "trouble" in self.plan:
-            super().follow_plan(6)
-            if not self.plan.get("in_save"):
-                self.meet_trouble()
-
-    def meet_trouble(self):
-        if rank() != self.plan["rank"] or not first_time("trouble"):
-            return
-        match self.plan["trouble"]:
-            case "raise":
-                raise RuntimeError("the first cause")
-            case "die":
-                os.kill(os.getpid(), signal.SIGKILL)
-            case "hang":
-                time.sleep(3600)
-            case "freeze":
-                os.kill(os.getpid(), signal.SIGSTOP)
-            case "orphan":
-                note("pids", os.getpid())
-                os.kill(os.getppid(), signal.SIGKILL)
-                time.sleep(3600)
-
-
-class Rejects(Calm):
-    def follow_plan(self, batches):
-        if batches == 3 and rank() in self.plan["ranks"]:
-            raise InvalidHP("too steep")
-
-
-class StopsOnOneRank(Calm):
-    def follow_plan(self, batches):
-        if batches == 3 and rank() == 1:
-            self.context.set_stop_requested(True)
-
-
-class OutlastsAFailure(Calm):
-    def follow_plan(self, batches):
-        if rank() == 1:
-            raise RuntimeError("the first cause")
-        time.sleep(3600)
-
-
-class Stream(torch.utils.data.IterableDataset):
-    def __init__(self, by_rank=False):
-        self.by_rank = by_rank
-
-    def indices(self):
-        return range(rank(), 60, dist.get_world_size()) if self.by_rank else range(60)
-
-    def __iter__(self):
-        return (record(index, noise()) for index in self.indices())
-
-
-class SizedStream(Stream):
-    def __len__(self):
-        return len(self.indices())
-
-
-class StatefulStream(Stream):
-    position = 0
-
-    def __iter__(self):
-        while self.position < 60:
-            self.position += 1
-            yield record(self.position - 1, noise())
-        self.position = 0
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
-
-
-class Reads(Calm):
-    def build_training_data_loader(self):
-        records, options, ranks = Records(60), self.loader_options(), self.context.distributed
-        if self.hparams.get("declared"):
-            self.context.experimental.disable_auto_sharding()
-        builders = {
-            "shuffled": lambda: DataLoader(records, shuffle=True, **options),
-            "odd": lambda: DataLoader(Records(17), shuffle=True, **options),
-            "generator": lambda: DataLoader(Records(17), shuffle=True, generator=torch.Generator(), **options),
-            "sampler": lambda: DataLoader(
-                records, sampler=torch.utils.data.DistributedSampler(records, ranks.size, ranks.rank), **options
-            ),
-            "subset": lambda: DataLoader(
-                torch.utils.data.Subset(records, range(ranks.rank, 60, ranks.size)), **options
-            ),
-            "unalike": lambda: DataLoader(
-                records, shuffle=True, generator=torch.Generator().manual_seed(ranks.rank), **options
-            ),
-            "stream": lambda: DataLoader(Stream(), **options),
-            "sized stream": lambda: DataLoader(SizedStream(), **options),
-            "stateful stream": lambda: DataLoader(StatefulStream(), **options),
-            "sharded stream": lambda: DataLoader(Stream(by_rank=True), **options),
-            "sized sharded stream": lambda: DataLoader(SizedStream(by_rank=True), **options),
-        }
-        return builders[self.hparams["kind"]]()

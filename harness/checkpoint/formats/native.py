@@ -67,7 +67,7 @@ def _tensor(source: Source, name: str, entry: TensorEntry) -> StoredTensor:
         raise ValueError(f"{name} has a size that its shape denies")
     readers = [_ChunkReader(source.files, source.path / chunk.file, chunk, dtype) for chunk in entry.chunks]
     pieces = [Piece(each.chunk.offsets, each.chunk.shape, each.read, each.read, each.check) for each in readers]
-    return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order)
+    return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order, entry.sharding)
 
 
 @dataclass(frozen=True)

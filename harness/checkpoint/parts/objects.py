@@ -2,12 +2,13 @@
 
 import collections
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from harness.checkpoint.deferred import Loader, References, leaves
+from harness.checkpoint import shards
+from harness.checkpoint.deferred import Loader, References, StoredTensor, leaves
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.parts.base import Apply, Part
@@ -52,8 +53,18 @@ def _with_keys_like(live: Any, saved: Any) -> Any:
 class ShardableState(ObjectState):
     """An object that may hold sharded tensors, as an average of sharded weights does."""
 
+    def __init__(self, thing: Any, sharded_parameters: Callable[[], list[torch.Tensor]], is_bookkeeping: bool) -> None:
+        super().__init__(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+        self._sharded_parameters = sharded_parameters
+
     def load(self, saved: Any, loader: Loader) -> Any:
-        return loader.load(saved, sharded_like=self.capture())
+        live = {path: leaf for path, leaf in leaves(self.capture()) if isinstance(leaf, torch.Tensor)}
+        by_shape = {tuple(parameter.shape): parameter for parameter in self._sharded_parameters()}
+        models: dict[StoredTensor, Any] = {}
+        for path, leaf in leaves(saved):
+            if isinstance(leaf, StoredTensor):  # a fresh object may not have made its tensors yet
+                models[leaf] = live.get(path, by_shape.get(leaf.shape) if leaf.sharding else None)
+        return loader.load(saved, models={leaf: model for leaf, model in models.items() if shards.is_sharded(model)})
 
 
 class ScalerState(ObjectState):

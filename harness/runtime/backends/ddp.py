@@ -35,6 +35,8 @@ class Ddp(SingleProcess):
         self._averager = GradientAverager(team.runtime, config.optimizations.gradient_compression)
         self._sharded = ShardedModules([], team.runtime)
         self._models: list[Module] = []
+        self._saved_modules: list[Module] = []
+        self._ends_accumulation = False
 
     def prepare_model(self, model: Module) -> Module:
         if any(isinstance(layer, DistributedDataParallel) for layer in model.modules()):
@@ -51,16 +53,23 @@ class Ddp(SingleProcess):
         if fp16_compression is not None:
             self._averager.set_compression(_parameters_of(optimizer), fp16_compression)
         if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
-            optimizer.register_step_pre_hook(lambda *_: self._averager.ensure_averaged(_parameters_of(optimizer)))
+            optimizer.register_step_pre_hook(lambda *_: self._ensure_averaged(_parameters_of(optimizer)))
 
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
     ) -> None:
         self._averager.backward(loss, gradient, retain_graph, create_graph)
+        if self._ends_accumulation:
+            self._sharded.reduce_pending()
+
+    def _ensure_averaged(self, parameters: list[torch.Tensor]) -> None:
+        self._averager.ensure_averaged(parameters)
+        if self._ends_accumulation:
+            self._sharded.reduce_pending()
 
     def stepping(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
         parameters = _parameters_of(optimizer)
-        self._averager.ensure_averaged(parameters)
+        self._ensure_averaged(parameters)
         is_mixed = self._sharded and len(set(map(shards.is_sharded, parameters))) > 1
         return SplitMixedLists() if is_mixed else NOTHING_TO_DO
 
@@ -68,8 +77,8 @@ class Ddp(SingleProcess):
         return WholeReductions() if self._sharded else NOTHING_TO_DO
 
     def adopt(self, run: Run) -> None:
-        modules = [thing for thing in (*run.models, *run.objects.values()) if isinstance(thing, Module)]
-        self._sharded = ShardedModules(modules, self.team.runtime)
+        self._saved_modules = [thing for thing in (*run.models, *run.objects.values()) if isinstance(thing, Module)]
+        self._sharded = ShardedModules(self._saved_modules, self.team.runtime)
         self._sharded.reshard()
         self._averager.adopt(run.models, run.optimizers, may_overlap=not self._sharded)
         replicas.make_equal(named_parameters([], run.optimizers).values(), self.team.runtime)
@@ -82,8 +91,11 @@ class Ddp(SingleProcess):
         self._averager.begin_batch(communicates)
         if batches > 1:
             self._sharded.set_communicates(communicates)
+            self._ends_accumulation = communicates
 
     def end_batch(self) -> None:
+        self._averager.end_batch()
+        self._ends_accumulation = False
         self._sharded.reshard()
 
     @contextlib.contextmanager
@@ -105,7 +117,9 @@ class Ddp(SingleProcess):
         return super().optimizer_part(optimizer, parameters)
 
     def object_part(self, thing: object, is_bookkeeping: bool = False) -> ObjectState:
-        return (ShardableState if self._sharded else ObjectState)(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+        if self._sharded:
+            return ShardableState(thing, self._sharded.parameters, is_bookkeeping)
+        return super().object_part(thing, is_bookkeeping)
 
     def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
         parts: dict[str, Part] = {"pending_gradients": PendingGradients(self._sharded, parameters)}

@@ -5,7 +5,9 @@ import copy
 import ctypes
 import fnmatch
 import logging
-from collections.abc import Iterator
+import weakref
+from collections import Counter
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +22,7 @@ from harness.checkpoint.names import bare_name
 from harness.config.experiment import ExperimentConfig
 from harness.errors import nearest
 from harness.runtime.backends.ddp import Ddp
+from harness.runtime.backends.support.sharded_modules import ShardedModules
 from harness.runtime.ranks.team import Team
 from trial_api import TrialError
 from trial_api._run import Run
@@ -40,13 +43,20 @@ class Fsdp(Ddp):
         self._matched: set[str] = set()
         self._replacements: Any = WeakIdKeyDictionary()  # from each whole parameter to its sharded successor
         self._optimizers: list[torch.optim.Optimizer] = []
+        self._copies: list[weakref.ref[Module]] = []
 
     def _placed(self, model: Module) -> Module:
         if any(map(is_lazy, model.parameters())):
             raise TrialError("runtime.backend fsdp cannot shard lazy layers. Call the model once before wrap_model.")
         before = dict(model.named_parameters(remove_duplicate=False))
         kind = type(model).__name__
-        if (blocks := self._shard(model)) is not None:
+        if tied := [name for name, parameter in before.items() if parameter in self._replacements]:
+            raise TrialError(
+                f"{kind}'s {tied[0]} is tied to a model that FSDP has already sharded. "
+                "Put both in one nn.ModuleDict, and wrap that."
+            )
+        holders = Counter(parameter for root in _roots(model) for parameter in root.parameters())
+        if (blocks := self._shard(model, {p for p, count in holders.items() if count > 1})) is not None:
             _log.info("FSDP gathers the weights of %s in %d parts.", kind, blocks + 1)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if parameter is not before[name]:
@@ -72,7 +82,15 @@ class Fsdp(Ddp):
             )
         super().adopt(run)
 
-    def _shard(self, model: Module) -> int | None:
+    def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._copies:
+            return super().evaluating_unevenly()
+        copies = {index: twin for index, reference in enumerate(self._copies) if (twin := reference()) is not None}
+        everywhere = set.intersection(*self.team.runtime.allgather(set(copies)))  # garbage goes at different times
+        modules = [*self._saved_modules, *(copies[index] for index in sorted(everywhere))]
+        return ShardedModules(modules, self.team.runtime).gathering_on_demand()
+
+    def _shard(self, model: Module, kept_whole: Container[torch.Tensor]) -> int | None:
         """Returns the number of blocks, or None if the trial has done it all."""
         roots = [root for root in _roots(model) if not isinstance(root, FSDPModule)]
         blocks = 0
@@ -81,21 +99,22 @@ class Fsdp(Ddp):
             for parameter in (p for p in root.parameters() if p.ndim and not p.is_contiguous()):
                 parameter.data = parameter.data.contiguous()
             for block in self._blocks(root):
-                self._shard_one(block)
+                self._shard_one(block, kept_whole)
                 blocks += 1
-            self._shard_one(root)
+            self._shard_one(root, kept_whole)
             if skeleton is not None:  # `fully_shard` refuses to be copied, and an average of the weights begins so
                 vars(root)["__deepcopy__"] = lambda _, root=root, skeleton=skeleton: self._copy(root, skeleton)
         return blocks if roots else None
 
-    def _shard_one(self, module: Module) -> None:
-        scalars = {parameter for parameter in module.parameters() if not parameter.ndim}
-        for scalar in scalars:  # they have no row to shard, so they are averaged as under DDP
-            scalar.data = scalar.data.to(self.device)
+    def _shard_one(self, module: Module, kept_whole: Container[torch.Tensor]) -> None:
+        """Scalars have no row to shard, and a weight of two roots no one place. Both are averaged as under DDP."""
+        whole = {parameter for parameter in module.parameters() if not parameter.ndim or parameter in kept_whole}
+        for parameter in (parameter for parameter in whole if not parameter.is_meta):
+            parameter.data = parameter.data.to(self.device)
         module.register_forward_hook(_without_views)
         compresses = self._config.optimizations.gradient_compression
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if compresses else None)
-        fully_shard(module, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=scalars)
+        fully_shard(module, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=whole)
 
     def _blocks(self, root: Module) -> list[Module]:
         """Inner ones first. A layer whose weights are tied to another's stays with the layer that holds both."""
@@ -135,7 +154,9 @@ class Fsdp(Ddp):
 
     def _copy(self, model: Module, skeleton: Module) -> Module:
         twin = copy.deepcopy(skeleton)
-        self._shard(twin)
+        pairs = zip(twin.parameters(), model.parameters(), strict=True)
+        self._shard(twin, {ours for ours, theirs in pairs if not shards.is_sharded(theirs)})
+        self._copies.append(weakref.ref(twin))
         twin.to_empty(device=self.device)
         for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
             ours.detach().copy_(theirs.detach())

@@ -1,5 +1,9 @@
 """DDP, with each parameter's optimizer state on one rank, which updates it and sends it to the others."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from harness.checkpoint import shards
@@ -12,6 +16,8 @@ from harness.runtime.backends.ddp import Ddp, is_torchs_zero
 from harness.runtime.backends.support import replicas
 from harness.runtime.ranks.team import Team
 from trial_api import TrialError
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Zero(Ddp):
@@ -72,24 +78,40 @@ class _Partition:
                     loads[rank] += sizes[each]
         return self._owners[parameter]
 
-    def _narrow(self, *_: object) -> None:
+    def _narrow(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         self._depth += 1
-        if self._depth == 1:
-            groups = self._optimizer.param_groups
-            ours = [list(filter(self.is_ours, group["params"])) for group in groups]
-            self._whole_groups = [group["params"] for group in groups]
-            for group, parameters in zip(groups, ours, strict=True):
-                group["params"] = parameters
+        if self._depth > 1:
+            return args, kwargs
+        ours = [list(filter(self.is_ours, group["params"])) for group in self._optimizer.param_groups]
+        self._whole_groups = self._show(ours)
+
+        def widened(argument: Any) -> Any:
+            return functools.partial(self._call_closure, argument) if callable(argument) else argument
+
+        return (args[0], *map(widened, args[1:])), {key: widened(value) for key, value in kwargs.items()}
+
+    def _call_closure(self, closure: Callable[[], Any]) -> Any:
+        """Its `zero_grad` has to reach every parameter."""
+        ours = self._show(self._whole_groups)
+        loss = closure()
+        self._show(ours)
+        return loss
+
+    def _show(self, parameters: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """Puts them in the optimizer's groups, and returns those that were there."""
+        groups = self._optimizer.param_groups
+        before = [group["params"] for group in groups]
+        for group, shown in zip(groups, parameters, strict=True):
+            group["params"] = shown
+        return before
 
     def _widen(self, *_: object) -> None:
         self._depth -= 1
         if self._depth:
             return
         updated: list[list[torch.Tensor]] = [[] for _ in range(self._ranks.size)]
-        for group, parameters in zip(self._optimizer.param_groups, self._whole_groups, strict=True):
-            group["params"] = parameters
-            for parameter in parameters:
-                if parameter.grad is not None:
-                    updated[self._owners[parameter]].append(parameter)
+        self._show(self._whole_groups)
+        for parameter in (p for group in self._whole_groups for p in group if p.grad is not None):
+            updated[self._owners[parameter]].append(parameter)
         for owner, parameters in enumerate(updated):
             replicas.broadcast(parameters, self._ranks, self._device, source=owner)

@@ -69,7 +69,7 @@ class IndexedStream(TrainingStream):
         super().__init__(seed, positions_itself, ranks, shards_itself)
         self._hands = 1 if shards_itself else ranks.size
         self._wait = ranks.rank % self._hands  # the other ranks' batches before this one's next
-        self._checks_order = self._hands > 1
+        self._checks_order = self.is_staggered = self._hands > 1
         self._first_drawn: Any = None
         self._length = length_of(loader)
         self._samplers = sampler_chain(loader)

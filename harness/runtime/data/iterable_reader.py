@@ -17,6 +17,7 @@ from harness.runtime.data.fingerprint import fingerprint
 from harness.runtime.data.stream import tell_pass
 from harness.runtime.rng import GlobalRng
 from harness.seeds import derive_seed
+from trial_api._batches import data_length
 from trial_api._stateful import has_state_dict
 
 
@@ -36,6 +37,7 @@ class Position:
     probe: str = ""  # the fingerprint of the last batch whose number is a power of two
     state: Callable[[], dict[str, Any]] = dict  # the `state_dict` of the dataset and of its iterator
     earlier_sizes: Sequence[Sequence[int]] = ()  # up to which batch the batch size was which, if it has changed
+    records: int = 0  # counted where the dataset makes the batches, whose size may be another after a resume
 
     def as_dict(self) -> dict[str, Any]:
         return {**vars(self), "state": self.state(), "earlier_sizes": list(self.earlier_sizes)}
@@ -113,13 +115,16 @@ class _Pass:
                 self._open()
                 if "iterator" in state:
                     self._records.load_state_dict(state["iterator"])
-            self._position = Position(saved["batches"], saved["exhausted"], saved["start"], saved["probe"])
+            known = saved["batches"], saved["exhausted"], saved["start"], saved["probe"]
+            self._position = Position(*known, records=saved.get("records", 0))
             return
         self._open()
         self._position = dataclasses.replace(self._position, earlier_sizes=saved.get("earlier_sizes", ()))
-        while self._position.batches < saved["batches"] and self._read(collate=False):
+        unit = "records" if saved.get("records") and not self._reader.batch_size else "batches"
+        while getattr(self._position, unit) < saved[unit] and self._read(collate=False):
             yield Signal.REPLAYED
-        if (self._position.batches, self._position.probe) != (saved["batches"], saved["probe"]):
+        is_rebatched = self._position.batches != saved["batches"]
+        if getattr(self._position, unit) != saved[unit] or not (is_rebatched or self._position.probe == saved["probe"]):
             yield Signal.DIFFERS
 
     def _seeded(self, label: int | str) -> contextlib.AbstractContextManager[None]:
@@ -150,7 +155,8 @@ class _Pass:
                 return []
             number = position.batches + 1
             probe = fingerprint(records) if number.bit_count() == 1 else position.probe
-            self._position = Position(number, exhausted, position.start, probe, dict, position.earlier_sizes)
+            count = 0 if reader.batch_size else position.records + _length_of(records[0])
+            self._position = Position(number, exhausted, position.start, probe, dict, position.earlier_sizes, count)
             return [reader.collate(records if reader.batch_size else records[0]) if collate else None]
 
     def _header(self, signal: Signal) -> Header:
@@ -163,3 +169,10 @@ class _Pass:
         # A worker reads ahead, so its state is copied now. This process does not, so it can wait for a save.
         state = functools.partial(pickle.loads, pickle.dumps(capture())) if self._in_worker else capture
         return Header(self._worker, signal, dataclasses.replace(self._position, state=state))
+
+
+def _length_of(batch: Any) -> int:
+    try:
+        return data_length(batch) or 1
+    except TypeError:
+        return 1

@@ -43,6 +43,7 @@ class IteratedStream(TrainingStream):
     ) -> None:
         super().__init__(seed, positions_itself, ranks, shards_itself)
         self._is_dealt = False if shards_itself or ranks.size == 1 else None  # None until the first batch tells
+        self._checks_sharding = shards_itself
         self._has_length = length_of(loader) is not None
         self._is_inherited = False
         self._source: Iterable[Any]
@@ -71,12 +72,22 @@ class IteratedStream(TrainingStream):
 
     def next_batch(self) -> Any:
         batch = self._read()
+        if self._checks_sharding:
+            self._check_sharding(batch)
         if self._is_dealt is None:
             self._is_dealt = self._is_the_same_on_all_ranks(batch)
         for rank in range(1, self._ranks.size if self._is_dealt else 1):
             theirs = self._read()
             batch = theirs if rank == self._ranks.rank else batch
         return batch
+
+    def _check_sharding(self, batch: Any) -> None:
+        self._checks_sharding = False
+        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+            _log.warning(
+                "The trial says that its iterable dataset shards itself, but every rank got the same batch. An "
+                "iterable draws the same random numbers on all ranks, so have it use context.distributed.rank."
+            )
 
     def _is_the_same_on_all_ranks(self, batch: Any) -> bool:
         if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:

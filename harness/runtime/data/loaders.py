@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from harness.runtime.data.iterated import IteratedStream
 from harness.runtime.data.loader_workers import WorkerInit
 from harness.runtime.data.sharding import is_left_untouched, shards_itself, share_of
 from harness.runtime.data.stream import TrainingStream, is_plain_loader, length_of
+from harness.runtime.rng import PrivateRng
+from harness.seeds import derive_seed
 from trial_api import PyTorchTrial, TrialError
 from trial_api._run import Run
 from trial_api._stateful import has_state_dict
@@ -39,9 +42,13 @@ class Loaders:
         self._ranks = ranks
         self._deals_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
 
-    def validation_share(self, loader: Iterable[Any]) -> Iterable[Any]:
+    def validation_share(self, loader: Iterable[Any], seed: int) -> Iterable[Any]:
         """A collective: this rank's batches of what `validation` gave."""
-        return share_of(loader, self._ranks) if self._deals_validation else loader
+        if self._ranks.size == 1:
+            return loader
+        rng = PrivateRng(derive_seed(seed, "order"))  # the ranks have to shuffle alike, whatever else each draws
+        with rng.in_use():
+            return _drawing_from(rng, iter(share_of(loader, self._ranks) if self._deals_validation else loader))
 
     @contextlib.contextmanager
     def validation(self) -> Iterator[Iterable[Any]]:
@@ -57,6 +64,15 @@ class Loaders:
         yield loader
         for generator, state in states:
             generator.set_state(state)
+
+
+def _drawing_from(rng: PrivateRng, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with rng.in_use():
+            drawn = list(itertools.islice(batches, 1))
+        if not drawn:
+            return
+        yield drawn[0]
 
 
 def _checked(loader: Any, method: str) -> Iterable[Any]:

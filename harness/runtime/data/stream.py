@@ -20,6 +20,7 @@ class TrainingStream(abc.ABC):
         self._shards_itself = shards_itself
         self._seed = seed
         self._positions_itself = positions_itself
+        self.is_staggered = False  # whether each rank's position is that of its own last batch
         self._pass = 0
         self._batches_to_pass_over = 0
 

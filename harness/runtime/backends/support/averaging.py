@@ -34,7 +34,7 @@ class GradientAverager:
         self._engines: dict[tuple[int, ...], _Engine] = {}
         self._watched: set[torch.Tensor] = set()
         self._is_active = self._communicates = self._is_busy = self._is_queued = False
-        self._overlaps: bool | None = None  # not known before the first backward pass
+        self._may_overlap = False
         self._received: set[torch.Tensor] = set()  # the parameters that this pass has given a gradient
         self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor] | None] = {}  # their gradients, in this batch
 
@@ -47,7 +47,7 @@ class GradientAverager:
         self._models, self._optimizers = models, optimizers
         self._in_models = [parameter for model in models for parameter in model.parameters()]
         self._is_active = self._ranks.size > 1
-        self._overlaps = None if may_overlap else False
+        self._may_overlap = may_overlap
         for parameter in self._parameters():
             self._watch(parameter)
 
@@ -55,25 +55,28 @@ class GradientAverager:
         self._communicates = communicates and self._is_active
         self._averaged.clear()
 
+    def end_batch(self) -> None:
+        """A backward pass in a validation or a hook is one rank's own business."""
+        self._communicates = False
+        for engine in self._engines.values():
+            engine.has_seen_a_batch |= engine.was_watched
+
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
     ) -> None:
         trainable = self._trainable() if self._communicates else []
         with self._busy():
-            if (
-                trainable
-                and self._overlaps
-                and not (engine := self._engine(trainable)).expects_a_gradient_that_is_gone()
-            ):
+            engine = self._engine(trainable) if trainable and self._may_overlap else None
+            if engine is not None and engine.has_seen_a_batch and not engine.expects_a_gradient_that_is_gone():
                 torch.autograd.backward([loss, engine.arm()], [gradient, None], retain_graph, create_graph)
                 self._note_averaged(engine)
                 return
-            visible = _leaves_of(loss) if trainable and self._overlaps is None else None
+            visible = None if engine is None else _leaves_of(loss)
             self._received.clear()
             loss.backward(gradient, retain_graph, create_graph)
-            if visible is not None:
+            if engine is not None and visible is not None:
                 # Reentrant activation checkpointing hides layers, and DDP would give them up for unused.
-                self._overlaps = self._received <= visible
+                self._may_overlap, engine.was_watched = self._received <= visible, True
             self._note_plain_pass()
             self._average(trainable)
 
@@ -170,6 +173,7 @@ class _Engine:
         self.parameters = parameters
         self.members = set(parameters)
         self.key = tuple(map(id, parameters))
+        self.was_watched = self.has_seen_a_batch = False  # it overlaps with a pass once it has watched a batch's
         self.seen: set[torch.Tensor] = set()  # DDP notes the gradients of passes that it is not armed for, too
         listing = _Listing(parameters, [layer for layer in sparse_layers if layer.weight in self.members])
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That would

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 from torch.nn import Module
 
@@ -40,10 +41,14 @@ class ShardedModules:
         for path, layer in (named for root in roots for named in root.named_modules()):
             if isinstance(layer, FSDPModule):
                 self._depths[layer] = max(self._depths.get(layer, 0), path.count(".") + bool(path))
-        self._has_tensors = any(shards.is_sharded(parameter) for root in roots for parameter in root.parameters())
+        self._roots = roots
+        self._has_tensors = bool(self.parameters())
 
     def __bool__(self) -> bool:
         return self._has_tensors or bool(self._depths)
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for root in self._roots for parameter in root.parameters() if shards.is_sharded(parameter)]
 
     def reshard(self) -> None:
         """A module that had a forward pass and no backward one may still show its gathered weights."""
@@ -56,10 +61,26 @@ class ShardedModules:
 
     def parameter_states(self) -> Iterator[Any]:
         """FSDP's own record of each parameter. It has no public way to gradients that are not yet reduced."""
+        return (state for group in self._groups() for state in group.fsdp_params)
+
+    def _groups(self) -> Iterator[Any]:
         for state in dict.fromkeys(module._get_fsdp_state() for module in self._depths):
             groups = getattr(state, "_fsdp_param_groups", None)
-            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-                yield from group.fsdp_params
+            yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+
+    @torch.no_grad()
+    def reduce_pending(self) -> None:
+        """A collective. FSDP reduces a model's accumulated gradients only in that model's own backward pass."""
+        for state in self.parameter_states():
+            if (pending := _pending_gradient(state)) is None:
+                continue
+            state.unsharded_accumulated_grad = None
+            if hasattr(state, "_unsharded_param"):
+                state._unsharded_param.grad = None
+            mean, parameter = shards.whole(pending).float() / self._ranks.size, state.sharded_param
+            dist.all_reduce(mean)
+            gradient = shards.sharded_like(parameter, mean.to(parameter.dtype))
+            parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
 
     @contextlib.contextmanager
     def gathering_on_demand(self) -> Iterator[None]:
@@ -78,6 +99,10 @@ class ShardedModules:
             yield
         self.reshard()
         self._take_turns(units, None)
+        # The next backward pass would gather ahead what was called last, which differs between the ranks.
+        for group in self._groups():
+            group._post_forward_indices.clear()
+            getattr(group.comm_ctx, "post_forward_order", []).clear()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _take_turns(self, units: Sequence[_Unit], wanted: int | None) -> None:
@@ -91,6 +116,12 @@ class ShardedModules:
                 return
             units[turn].module.unshard()
             units[turn].module.reshard()
+
+
+def _pending_gradient(state: Any) -> torch.Tensor | None:
+    gathered = getattr(state, "_unsharded_param", None)
+    candidates = state.unsharded_accumulated_grad, None if gathered is None else gathered.grad
+    return next((gradient for gradient in candidates if gradient is not None), None)
 
 
 def _unit(module: Module, depth: int) -> _Unit | None:
@@ -135,13 +166,8 @@ class PendingGradients(Part):
         return {names[s.sharded_param]: s for s in self._modules.parameter_states() if s.sharded_param in names}
 
     def capture(self) -> dict[str, torch.Tensor]:
-        pending = {}
-        for name, state in self._states().items():
-            gathered = getattr(state, "_unsharded_param", None)
-            for gradient in (None if gathered is None else gathered.grad, state.unsharded_accumulated_grad):
-                if gradient is not None:
-                    pending[name] = gradient
-        return pending
+        pending = {name: _pending_gradient(state) for name, state in self._states().items()}
+        return {name: gradient for name, gradient in pending.items() if gradient is not None}
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         states = self._states()
