@@ -10,7 +10,8 @@ from harness.scheduler.home import Home
 from harness.scheduler.store.schema import MIGRATIONS
 from harness.scheduler.store.store import Store
 from tests.checkpoint.test_format import EVERYTHING, exactly, read
-from tests.support.lab import Result
+from tests.ranks.layouts import assert_close, on
+from tests.support.lab import Result, resume_from
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
@@ -37,6 +38,14 @@ def test_a_stored_home_opens_where_it_is_moved_and_its_experiment_continues(lab,
     assert len(continued.history()) == 3
     for ours, theirs in zip(continued.trial["metrics"]["training"], straight.trial["metrics"]["training"], strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-5)  # the sample is from another machine
+
+
+def test_a_stored_checkpoint_of_two_ranks_continues(lab):
+    shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
+    keys = on(2, "fsdp", {"global_batch_size": 4}, fsdp_blocks=None) | {"optimizations": {"aggregation_frequency": 2}}
+    assert_close(
+        lab.run("sample:Sample", start=resume_from(SAMPLES / "ranks-1"), **keys), lab.run("sample:Sample", **keys)
+    )
 
 
 def test_a_home_from_a_later_release_is_refused(tmp_path):
