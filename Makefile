@@ -1,8 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/trial-harness
+# Horovod is compiled against one torch.
+HOROVOD := $(CACHE)/horovod-$(subst ==,-,$(shell grep '^torch==' constraints.txt))
+XLA := $(CACHE)/xla-2.9
 
-.PHONY: demo test test-ranks test-examples bench-memory test-install test-formats lint schemas setup
+.PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory test-install test-formats lint schemas
+.PHONY: setup setup-xla
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -12,7 +17,20 @@ test: $(READY)
 
 # Every feature on each of DDP, ZeRO and FSDP, and every pair of layouts.
 test-ranks: $(READY)
-	$(BIN)/pytest -n 2 -m ranks
+	$(BIN)/pytest -n 2 -m 'ranks and not horovod and not xla'
+
+test-backends: test-horovod test-xla test-torch-2.9
+
+test-horovod: $(HOROVOD)/ready
+	$(HOROVOD)/bin/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(HOROVOD)/bin/pytest -n 2 -m horovod
+
+test-xla: setup-xla
+	$(XLA)/bin/pytest -n 2 -m xla
+
+# The oldest torch that the package takes.
+test-torch-2.9: setup-xla
+	$(XLA)/bin/pytest -n 2
 
 # Downloads distilgpt2, and fine-tunes it under FSDP.
 test-examples: $(READY)
@@ -43,5 +61,22 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,examples]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples]'
 	touch $@
+
+# Needs cmake and a C++ compiler.
+$(HOROVOD)/ready:
+	$(PYTHON) -m venv --clear $(HOROVOD)
+	$(HOROVOD)/bin/pip install --quiet --constraint constraints.txt --editable .
+	$(HOROVOD)/bin/harness install horovod
+	touch $@
+
+# Needs micromamba, since PyPI's torch 2.9 comes with gigabytes of CUDA.
+$(XLA)/ready:
+	rm -rf $(XLA)
+	micromamba create --quiet --yes --prefix $(XLA) --channel conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip
+	touch $@
+
+setup-xla: $(XLA)/ready
+	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
+	$(XLA)/bin/pip install --quiet --constraint $(XLA)/constraints.txt --editable '.[test,xla]'

@@ -1,7 +1,21 @@
+import os
+import re
+
 import pytest
 
 from tests.support.command import Command
 from tests.support.lab import Lab
+
+os.environ["PJRT_DEVICE"] = "CPU"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A case that names a backend with a library of its own runs in that library's environment."""
+    for item in items:
+        arguments = repr(getattr(getattr(item, "callspec", None), "params", None))
+        for library in re.findall(r"'(horovod|xla)(?:_spmd)?'", arguments):
+            item.add_marker(library)
 
 
 @pytest.fixture

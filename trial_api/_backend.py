@@ -1,11 +1,13 @@
 """What the context needs from whichever backend runs the trial."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 _Value = TypeVar("_Value")
+PartitionSpec = Sequence[str | tuple[str, ...] | None]  # for each dimension, the mesh axes that it is divided along
 
 
 class Distributed(Protocol):
@@ -41,7 +43,9 @@ class Backend(Protocol):
         """The model that the trial is to call, on its device."""
         ...
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None: ...
+    def prepare_optimizer(
+        self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int
+    ) -> None: ...
 
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
@@ -54,3 +58,9 @@ class Backend(Protocol):
     def clipping(self) -> AbstractContextManager[Any]:
         """Around the trial's own function on the gradients. Inside, a reduction is of the whole gradient."""
         ...
+
+    def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """All that this rank holds of their gradients, as plain tensors that may be changed in place."""
+        ...
+
+    def mark_sharding(self, tensor: torch.Tensor, partition_spec: PartitionSpec) -> None: ...

@@ -1,10 +1,13 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from trial_api._apex.choice import configure_apex
+from trial_api._apex.options import ApexOptions
+from trial_api._backend import PartitionSpec
 from trial_api._batches import to_device
 from trial_api._errors import TrialError
 from trial_api._lr_scheduler import LRScheduler
@@ -18,6 +21,9 @@ if TYPE_CHECKING:
 _Thing = TypeVar("_Thing")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
+_Models = TypeVar("_Models", bound=torch.nn.Module | Sequence[torch.nn.Module])
+_Optimizers = TypeVar("_Optimizers", bound=torch.optim.Optimizer | Sequence[torch.optim.Optimizer])
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 _Reducer = TypeVar("_Reducer", bound=MetricReducer)
 
 
@@ -81,13 +87,16 @@ class PyTorchTrialContext:
         fp16_compression: bool | None = None,
         average_aggregated_gradients: bool | None = None,
     ) -> _Optimizer:
-        """Register an optimizer. The last two arguments override the config's `optimizations` for it."""
+        """Register an optimizer. The last two arguments override the config's `optimizations` for it.
+
+        Under Horovod, its gradients are not exchanged before a batch's `backward_passes_per_step`-th backward pass.
+        """
         self._run.check_can_wrap("wrap_optimizer")
         if not (has_state_dict(optimizer) and hasattr(optimizer, "param_groups")):
             raise TrialError(f"wrap_optimizer takes a torch optimizer, got a {type(optimizer).__name__}.")
         if average_aggregated_gradients is not None:
             self._run.averaging_by_optimizer[id(optimizer)] = average_aggregated_gradients
-        self._run.backend.prepare_optimizer(optimizer, fp16_compression)
+        self._run.backend.prepare_optimizer(optimizer, fp16_compression, backward_passes_per_step)
         self.optimizers.append(optimizer)
         return optimizer
 
@@ -107,6 +116,47 @@ class PyTorchTrialContext:
             raise TrialError("wrap_scaler() was called after wrap_model(). Call it first.")
         self._run.precision.use_own_scaler(cast(GradScaler, scaler))
         return scaler
+
+    def configure_apex_amp(
+        self,
+        models: _Models,
+        optimizers: _Optimizers,
+        enabled: bool = True,
+        opt_level: str = "O1",
+        cast_model_type: torch.dtype | None = None,
+        patch_torch_functions: bool | None = None,
+        keep_batchnorm_fp32: bool | str | None = None,
+        master_weights: bool | None = None,
+        loss_scale: float | str | None = None,
+        cast_model_outputs: torch.dtype | None = None,
+        num_losses: int = 1,
+        verbosity: int = 1,
+        min_loss_scale: float | None = None,
+        max_loss_scale: float = 2.0**24,
+    ) -> tuple[_Models, _Optimizers]:
+        """Mixed precision as Apex defines it, for one or a list of wrapped models and optimizers, which it returns."""
+        if enabled:
+            overrides = {
+                "cast_model_type": cast_model_type,
+                "patch_torch_functions": patch_torch_functions,
+                "keep_batchnorm_fp32": keep_batchnorm_fp32,
+                "master_weights": master_weights,
+                "loss_scale": loss_scale,
+            }
+            bounds = min_loss_scale, max_loss_scale
+            options = ApexOptions.chosen(opt_level, overrides, cast_model_outputs, num_losses, bounds, verbosity)
+            configure_apex(self._run, models, optimizers, options)
+        return models, optimizers
+
+    def mark_sharding(self, tensor: _Tensor, partition_spec: PartitionSpec) -> _Tensor:
+        """Under `xla_spmd`, divide each dimension along the mesh axes named for it. Elsewhere, do nothing."""
+        if not isinstance(partition_spec, list | tuple) or len(partition_spec) != tensor.ndim:
+            raise TrialError(
+                f"mark_sharding was given {partition_spec!r} for a tensor of shape {list(tensor.shape)}. "
+                f"Give an axis name or None for each dimension, as in {('model', *[None] * 9)[: tensor.ndim]}."
+            )
+        self._run.backend.mark_sharding(tensor, partition_spec)
+        return tensor
 
     def wrap_state(self, name: str, obj: _Thing) -> _Thing:
         """Save and restore `obj` under `name`: anything with a `state_dict`, or a random generator."""
@@ -159,8 +209,8 @@ class PyTorchTrialContext:
     ) -> None:
         """Compute gradients, scaled if the precision calls for it."""
         precision = self._run.precision
-        with precision.without_autocast():
-            self._run.backend.backward(precision.scaled(loss), gradient, retain_graph or create_graph, create_graph)
+        with precision.without_autocast(), precision.scaling(loss) as scaled:
+            self._run.backend.backward(scaled, gradient, retain_graph or create_graph, create_graph)
 
     def step_optimizer(
         self,

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from trial_api._apex.base import ApexAmp
 from trial_api._errors import TrialError
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _AS_IT_IS = contextlib.nullcontext()
+_NOT_WITH_APEX = "configure_apex_amp cannot be combined with runtime.precision, use_amp() or wrap_scaler(). Keep one."
 
 
 class _AutocastForward:
@@ -30,6 +32,7 @@ class Precision:
         self.scaler: GradScaler | None = None
         self.scales_automatically = False  # false when the trial drives its own scaler
         self.autocasts_models = False
+        self.apex: ApexAmp | None = None
         self._device_type = device.type
         self._dtype = _DTYPES[name]
         self._has_scaled = False
@@ -38,7 +41,18 @@ class Precision:
         if self._dtype is torch.float16:
             self._start_scaling()
 
+    def check_apex_is_alone(self) -> None:
+        if self.apex is not None:
+            raise TrialError("configure_apex_amp was called twice. Call it once, with lists of models and optimizers.")
+        if self._dtype is not None or self.autocasts_models or (self.scaler is not None and self.scaler.is_enabled()):
+            raise TrialError(_NOT_WITH_APEX)
+
+    def use_apex(self, apex: ApexAmp) -> None:
+        self.apex, self._dtype = apex, apex.autocast_dtype
+
     def use_amp(self) -> None:
+        if self.apex is not None:
+            raise TrialError(_NOT_WITH_APEX)
         if self.scaler is not None and not self.scales_automatically:
             raise TrialError("use_amp() brings its own scaler. Remove either it or wrap_scaler().")
         self.autocasts_models = True
@@ -67,16 +81,20 @@ class Precision:
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
         return _AS_IT_IS if self._dtype is None else torch.autocast(self._device_type, enabled=False)
 
-    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+    def scaling(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """Around a backward pass, which begins at the loss that this gives."""
+        if self.apex is not None:
+            return self.apex.scaling(loss)
         if self.scaler is None or not self.scales_automatically:
-            return loss
+            return contextlib.nullcontext(loss)
         self._has_scaled = True
-        return self.scaler.scale(loss)
+        return contextlib.nullcontext(self.scaler.scale(loss))
 
     def step(self, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None, scaler: Any) -> None:
         """Unscale where that is our job, clip, and step."""
         if self.scaler is None or not self.scales_automatically:
-            if clip is not None:
+            overflowed = self.apex is not None and self.apex.discard_overflow(optimizer)
+            if clip is not None and not overflowed:
                 clip()
             if scaler is None:
                 optimizer.step()
@@ -109,6 +127,8 @@ class Precision:
             )
 
     def finish_batch(self) -> None:
+        if self.apex is not None:
+            self.apex.finish_batch()
         if self._stepped and self.scaler is not None:
             self.scaler.update()
             self._stepped.clear()

@@ -78,8 +78,14 @@ class StoredTensor:
                 local[in_target].copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
         return target
 
-    def read_sharded_like(self, model: torch.Tensor) -> torch.Tensor:
-        return self.read_into(shards.empty_like(model, self.shape, self.dtype))
+    def read_onto(self, device: torch.device) -> torch.Tensor:
+        return self.read() if self.was_on_cpu else self.read().to(device)
+
+    def read_like(self, live: Any) -> torch.Tensor:
+        """If it goes with a sharded tensor, only this rank's shard is read."""
+        if self.ndim and shards.is_sharded(live):
+            return self.read_into(shards.empty_like(live, self.shape, self.dtype))
+        return self.read()
 
 
 AnyTensor = torch.Tensor | StoredTensor
@@ -147,12 +153,12 @@ class Loader:
         self, tree: Any, keep_tensors_stored: bool = False, models: Mapping[StoredTensor, torch.Tensor] | None = None
     ) -> Any:
         """A tensor that has one of the `models` is sharded as that is."""
-        tensors = {stored: stored.read_sharded_like(model) for stored, model in (models or {}).items()}
+        tensors = {stored: stored.read_like(model) for stored, model in (models or {}).items()}
 
         def load_leaf(leaf: Any) -> Any:
             if isinstance(leaf, StoredTensor) and not keep_tensors_stored:
                 if leaf not in tensors:
-                    tensors[leaf] = leaf.read() if leaf.was_on_cpu else leaf.read().to(self._device)
+                    tensors[leaf] = leaf.read_onto(self._device)
                 return tensors[leaf]
             if isinstance(leaf, Reference):
                 return self._live(leaf.name)

@@ -56,6 +56,7 @@ class Encoder:
         self.tensors: dict[str, torch.Tensor] = {}
         self.pickled: list[str] = []
         self._references = {id(thing): name for name, thing in references.items()}
+        self._held: list[torch.Tensor] = []
         self._names_by_view: dict[tuple[object, ...], str] = {}
 
     def encode(self, value: Any, name: str) -> Json:
@@ -159,9 +160,9 @@ class Encoder:
         return {"tensor": self._add(torch.from_numpy(np.require(raw, requirements="W")), path)}
 
     def _add(self, tensor: torch.Tensor, path: str) -> str:
-        # Addresses identify tied tensors, and none is reused while `self.tensors` holds them.
-        # An empty shard has no address, and every rank must find the same ties.
-        place = ("sharded", id(tensor)) if shards.is_sharded(tensor) else tensor.data_ptr()
+        # Addresses, or else identities, tell tied tensors. Neither is reused while the tensor is held.
+        self._held.append(tensor)
+        place = ("object", id(tensor)) if (address := shards.address_of(tensor)) is None else address
         view = (tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         if view not in self._names_by_view:
             name = path.encode(errors="replace").decode()

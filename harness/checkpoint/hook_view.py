@@ -6,6 +6,7 @@ from typing import Any
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 
 EXTRAS = "extras"  # the part that holds the keys which hooks or other savers have added
+AMP_STATE = "amp_state"  # Apex's loss scales, which the scaler's part holds
 LIST_KEYS = {
     "models": "models_state_dict",
     "optimizers": "optimizers_state_dict",
@@ -26,6 +27,8 @@ def view_of_parts(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, A
     ]
     view["callbacks"] = _take(hidden, "callbacks")
     view |= {key: hidden.pop(name) for name, key in _SINGLE_KEYS.items() if name in hidden}
+    if AMP_STATE in view.get(_SINGLE_KEYS["scaler"], ()):
+        view[AMP_STATE] = view[_SINGLE_KEYS["scaler"]][AMP_STATE]
     return view, hidden
 
 
@@ -37,6 +40,8 @@ def parts_of_view(view: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(rest.get("callbacks"), Mapping):
         parts |= {f"callbacks/{name}": value for name, value in rest.pop("callbacks").items()}
     parts |= {name: value for name, key in _SINGLE_KEYS.items() if (value := rest.pop(key, None)) is not None}
+    if rest.get(AMP_STATE) and isinstance(parts.get("scaler"), Mapping):
+        parts["scaler"] = {**parts["scaler"], AMP_STATE: rest.pop(AMP_STATE)}
     return parts | ({EXTRAS: rest} if rest else {})
 
 

@@ -12,6 +12,13 @@ def is_sharded(value: object) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
+def address_of(tensor: torch.Tensor) -> int | None:
+    """None for a sharded tensor, and for one on a device that hides its memory."""
+    if is_sharded(tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return None
+    return tensor.data_ptr() if tensor.data_ptr() or not tensor.numel() else None
+
+
 def local_part(tensor: Any) -> tuple[torch.Tensor, list[int]]:
     """What this rank holds of any tensor, in the same memory, and the index of its first element."""
     if not is_sharded(tensor):

@@ -4,7 +4,7 @@ import heapq
 import json
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -19,6 +19,16 @@ _WORTH_COMPARING_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
+class Whereabouts:
+    device: str
+    sharding: str | None
+
+    @classmethod
+    def of(cls, tensor: Any) -> "Whereabouts":
+        return cls(tensor.device.type, str(tensor.placements) if shards.is_sharded(tensor) else None)
+
+
+@dataclass(frozen=True)
 class EncodedState:
     """One rank's view of the state."""
 
@@ -28,6 +38,7 @@ class EncodedState:
     tensors: dict[str, torch.Tensor]  # still the live ones
     pickled: list[str]
     replicated: list[str] = field(default_factory=list)  # the tensors that every rank is taken to have
+    whereabouts: dict[str, Whereabouts] = field(default_factory=dict)  # of those that are copies on the host
 
 
 def deal(sizes: Mapping[_Item, int], loads: Sequence[int]) -> dict[_Item, int]:

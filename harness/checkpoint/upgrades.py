@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.hook_view import LIST_KEYS, parts_of_view
+from harness.checkpoint.hook_view import AMP_STATE, LIST_KEYS, parts_of_view
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 from harness.checkpoint.saved import Position, SavedState
+from trial_api._apex.base import as_scaler_state
 
 SINGULAR_KEYS = {"models": "model_state_dict", "optimizers": "optimizer_state_dict", "lr_schedulers": "lr_scheduler"}
-# What Apex's dynamic scaling amounts to.
-_APEX_SCALING = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
 
 
 def upgrade(saved: SavedState) -> SavedState:
@@ -31,14 +30,8 @@ def _singular_keys_to_lists(saved: SavedState) -> None:
 
 
 def _apex_to_scaler(saved: SavedState) -> None:
-    if not saved.fields.get("amp_state") or saved.fields.get("scaler_state_dict"):
-        return
-    amp_state = saved.fields.pop("amp_state")
-    first = amp_state["loss_scaler0"]
-    scaler = {"scale": float(first["loss_scale"]), **_APEX_SCALING, "_growth_tracker": int(first["unskipped"])}
-    saved.fields["scaler_state_dict"] = scaler
-    only = f", from the first of its {len(amp_state)} loss scales" if len(amp_state) > 1 else ""
-    saved.notes.append(f"Apex's amp_state is read as the state of torch's scaler{only}.")
+    if saved.fields.get(AMP_STATE) and not saved.fields.get("scaler_state_dict"):
+        saved.fields["scaler_state_dict"] = as_scaler_state(saved.fields[AMP_STATE])
 
 
 def _fields_to_parts(saved: SavedState) -> None:

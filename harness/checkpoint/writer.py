@@ -15,7 +15,7 @@ from harness.checkpoint.assembly import Contribution, assemble
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.file_access import DIRECT, FileAccess
 from harness.checkpoint.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry, TensorEntry
-from harness.checkpoint.sharing import EncodedState, twins
+from harness.checkpoint.sharing import EncodedState, Whereabouts, twins
 from harness.checkpoint.staging import Staging
 from harness.checkpoint.storage import Storage
 from harness.checkpoint.tensor_file import write_tensor_file
@@ -136,12 +136,13 @@ class CheckpointWriter:
 def _job(description: Description, state: EncodedState) -> _Job:
     layouts, held, corners = {}, {}, {}
     for name, tensor in state.tensors.items():
+        whereabouts = state.whereabouts.get(name) or Whereabouts.of(tensor)
         layouts[name] = TensorEntry.model_construct(
             dtype=dtype_name(tensor.dtype),
             shape=list(tensor.shape),
-            device=tensor.device.type,
+            device=whereabouts.device,
             dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else list(tensor.dim_order()),
-            sharding=str(tensor.placements) if shards.is_sharded(tensor) else None,  # type: ignore[attr-defined]
+            sharding=whereabouts.sharding,
             chunks=[],
         )
         local, corner = shards.local_part(tensor)

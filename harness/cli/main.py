@@ -8,6 +8,7 @@ import harness
 from harness.cli.check import check
 from harness.cli.checkpoint import checkpoint
 from harness.cli.experiment import experiment
+from harness.cli.install import install
 from harness.cli.run import run
 from harness.cli.trial import trial
 from harness.cli.validate import validate
@@ -15,7 +16,7 @@ from harness.errors import HarnessError, cause_of
 
 
 @click.group(
-    commands=[run, check, validate, experiment, trial, checkpoint],
+    commands=[run, check, validate, experiment, trial, checkpoint, install],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(harness.__version__, prog_name="harness")

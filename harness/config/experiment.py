@@ -140,10 +140,12 @@ class Optimizations(Section):
     gradient_compression: bool = False
     """Exchange gradients between ranks as fp16."""
     tensor_fusion_threshold: Count = 64
-    """No effect."""
+    """For Horovod: the most MiB of gradients in one message."""
     tensor_fusion_cycle_time: Count = 1
-    """No effect."""
+    """For Horovod: milliseconds between its looks for messages to send."""
     auto_tune_tensor_fusion: bool = False
+    """Let Horovod tune those two. On three or more ranks, runs then no longer repeat bit for bit."""
+    grad_updates_size_file: str | None = None
     """No effect."""
 
 
@@ -204,10 +206,12 @@ class Environment(Section):
 class Runtime(Section):
     """How the trial is run."""
 
-    backend: Literal["ddp", "zero", "fsdp"] | None = None
+    backend: Literal["ddp", "zero", "fsdp", "horovod", "xla", "xla_spmd"] | None = None
     """How ranks share the work. Left out, it is `ddp` on several slots."""
     fsdp_blocks: list[Annotated[str, Field(min_length=1)]] | None = None
     """The layers that `fsdp` gathers one at a time: class names, or paths such as `encoder.layers.*`."""
+    mesh: dict[Annotated[str, Field(pattern=r"^\w+$")], PositiveCount] | None = None
+    """For `xla_spmd`: the size of each axis of devices. Batches are divided along `data`, by default the only one."""
     hang_timeout_seconds: float = Field(default=1800.0, gt=0, allow_inf_nan=False)
     """A trial on several ranks is restarted when it makes no progress for this long."""
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"

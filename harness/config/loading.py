@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.config.experiment import UNITS, ExperimentConfig
 from harness.config.problems import ConfigError, Place, Problem, dotted, shortened
 from harness.config.text_file import read_text
-from harness.config.validation import validate
+from harness.config.validation import STORED, validate
 from harness.config.yaml_reader import MAX_DEPTH, Document, read_yaml
 
 
@@ -15,7 +15,7 @@ def load_config(path: Path, overrides: Sequence[str] = ()) -> ExperimentConfig:
 
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
-    return _with_overrides(Document(config.as_dict(), {(): Place("the stored config")}), overrides)
+    return _with_overrides(Document(config.as_dict(), {(): STORED}), overrides)
 
 
 def _with_overrides(document: Document, overrides: Sequence[str]) -> ExperimentConfig:

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from harness.config.experiment import ExperimentConfig, Length
 from harness.config.hyperparameters import KINDS, leaves
-from harness.config.problems import ConfigError, KeyPath, Problem, dotted, shortened
+from harness.config.problems import ConfigError, KeyPath, Place, Problem, dotted, shortened
 from harness.config.section import whole_number
 from harness.config.yaml_reader import Document
 from harness.config.yaml_scalars import plain_scalar
@@ -40,6 +40,8 @@ _EXAMPLES = {
     "searcher.metric": "metric: validation_loss",
     "searcher.max_length": "max_length: {batches: 1000}",
 }
+STORED = Place("the stored config")
+_MOVED_TO_OPTIMIZATIONS = ("aggregation_frequency", "gradient_compression", "grad_updates_size_file")
 _LENGTHS: tuple[KeyPath, ...] = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
 
@@ -48,7 +50,8 @@ def validate(document: Document) -> ExperimentConfig:
     raw = document.value
     if isinstance(raw, dict):
         findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
-        findings += [*_check_batch_size(raw), *_check_saving_rank(raw)]
+        findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
+        findings += _check_moved_keys(document)
     else:
         findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
     problems = [Problem(document.place_of(path), path, message) for path, message in findings]
@@ -181,6 +184,21 @@ def _check_saving_rank(raw: dict[str, Any]) -> Iterator[_Finding]:
     rank = whole_number(_value_at(raw, path))
     if type(rank) is int and rank >= (ranks := _ranks(raw)):
         yield path, f"there is no rank {rank}, since the trial has {ranks}. Choose one from 0 to {ranks - 1}."
+
+
+def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:
+    if _value_at(raw, ("runtime", "backend")) == "xla_spmd" and (ranks := _ranks(raw)) > 1:
+        fix = f"Set it to 1, and give runtime.mesh the devices, as in {{data: {ranks}}}."
+        yield ("resources", "slots_per_trial"), f"under xla_spmd one process drives all devices, not {ranks}. {fix}"
+
+
+def _check_moved_keys(document: Document) -> Iterator[_Finding]:
+    """An experiment that was stored with one of them has to go on as it began."""
+    section = document.value.get("hyperparameters")
+    for key in _MOVED_TO_OPTIMIZATIONS if isinstance(section, dict) else ():
+        if key in section and document.place_of(("hyperparameters", key)) != STORED:
+            fix = f"Move it to `optimizations.{key}`, or rename it if it is the trial's own."
+            yield ("hyperparameters", key), f"the runtime does not read it here. {fix}"
 
 
 def _ranks(raw: dict[str, Any]) -> int:

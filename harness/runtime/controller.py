@@ -109,6 +109,7 @@ class PyTorchTrialController:
             self._live.rng.seed(derive_seed(run.seed, "rank", self._attempt.rank, run.initial_batch))
         if origin is None:
             self._live.callbacks.call("on_training_start")
+            self._live.backend.mark_step()
         else:
             with self._live.backend.team.files.reading():
                 self._load(origin.path, origin)
@@ -171,8 +172,7 @@ class PyTorchTrialController:
         batch = self._loaders.stream.next_batch()
         if self._tracer is not None:
             self._tracer.before_batch(batch_idx, batch)
-        if run.moves_batches:
-            batch = live.context.to_device(batch)
+        batch = live.placed(batch)
         live.backend.begin_batch(batch_idx)
         with run.precision.autocast():
             result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
@@ -183,11 +183,13 @@ class PyTorchTrialController:
             for scheduler in run.lr_schedulers:
                 for _ in range(scheduler._steps_due(batch_idx, run.aggregation_frequency, run.epoch_length)):
                     scheduler.step()
+        live.backend.mark_step()
         if run.profiler is not None:
             run.profiler.step()
         self._sequencer.record_batch()
         if run.ends_epoch(batch_idx):
             live.callbacks.call("on_training_epoch_end", epoch_idx)
+            live.backend.mark_step()
 
     def _poll(self) -> None:
         now = time.monotonic()

@@ -23,7 +23,10 @@ _PLUMBING = (
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
-_LOST_A_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)", re.DOTALL)
+_LOST_A_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)|Horovod has been shut down",
+    re.DOTALL,
+)
 
 
 def ending_for(error: BaseException, has_started: bool) -> RankEnding:
@@ -46,6 +49,8 @@ def lacks_a_process_group(error: BaseException) -> bool:
 def _hint(error: BaseException) -> str:
     if isinstance(error, ModuleNotFoundError) and error.name == "determined":
         return ". Import the same names from trial_api."
+    if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "apex":
+        return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
     if isinstance(error, FileNotFoundError) and str(error.filename).startswith(".."):
         return ". A trial runs in a copy of its folder, so a path that leads out of it must be absolute."
     if lacks_a_process_group(error):

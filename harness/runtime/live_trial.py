@@ -33,6 +33,13 @@ class LiveTrial:
         """For the runtime's own collectives."""
         return self.backend.team.runtime
 
+    def placed(self, batch: Any) -> Any:
+        """A loader's batch, as the trial gets it."""
+        if self.run.moves_batches:
+            batch = self.context.to_device(batch)
+            self.backend.spread(batch)
+        return batch
+
 
 def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
     """The class, from whichever folder the caller has put on `sys.path`."""

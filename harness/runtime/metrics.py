@@ -37,7 +37,7 @@ def _to_numpy(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_floating_point() and value.element_size() < 4:
-        value = value.float()
+        value = value.cpu().float()
     return value.numpy(force=True)[()]
 
 

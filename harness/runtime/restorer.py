@@ -51,6 +51,7 @@ class Restorer:
         if undoes_closing:
             saved.parts |= closing
         parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
+        parts = self._live.backend.for_restoring(parts)
         plan = self._state.match(parts, self._loader, saved.path, is_same_trial=origin.is_exact)
         if self._live.ranks.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
             plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]

@@ -142,6 +142,8 @@ def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Ite
     }
     if manifest.runtime.ranks > 1 and run.backend.distributed.size > 1:
         conditions["backend"] = manifest.runtime.backend, run.backend.name
+    if manifest.runtime.backend == run.backend.name:
+        conditions["mesh"] = manifest.trial.config.get("runtime", {}).get("mesh"), spec.config.runtime.mesh
     for name, (before, now) in conditions.items():
         if before != now:
             yield f"The {name} was {before} and is now {now}, so results may differ from an uninterrupted run's."

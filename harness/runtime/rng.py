@@ -2,7 +2,9 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,33 @@ from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.report import RestoreReport
 
 
+@dataclass(frozen=True)
+class DeviceGenerator:
+    key: str  # in the saved state
+    seed: Callable[[int], object]
+    get_state: Callable[[], Any]
+    set_state: Callable[[Any], object]
+
+
+def _cuda_generator(device: torch.device) -> DeviceGenerator:
+    get_state, set_state = (partial(f, device=device) for f in (torch.cuda.get_rng_state, torch.cuda.set_rng_state))
+    return DeviceGenerator("gpu_rng_state", torch.cuda.manual_seed, get_state, set_state)
+
+
+# By the kind of device. A backend that brings a kind adds its generator.
+DEVICE_GENERATORS: dict[str, Callable[[torch.device], DeviceGenerator]] = {"cuda": _cuda_generator}
+
+
 class GlobalRng:
     def __init__(self, device: torch.device | None = None) -> None:
-        self._gpu = device if device is not None and device.type == "cuda" else None
+        self._device = DEVICE_GENERATORS[device.type](device) if device and device.type in DEVICE_GENERATORS else None
 
     def seed(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)  # torch.manual_seed visits every device and is far slower
-        if self._gpu is not None:
-            torch.cuda.manual_seed(seed)
+        if self._device is not None:
+            self._device.seed(seed)
 
     def state_dict(self) -> dict[str, Any]:
         # Determined's keys, since checkpoint hooks see them.
@@ -30,16 +49,16 @@ class GlobalRng:
             "np_rng_state": np.random.get_state(),
             "cpu_rng_state": torch.get_rng_state(),
         }
-        if self._gpu is not None:
-            state["gpu_rng_state"] = torch.cuda.get_rng_state(self._gpu)
+        if self._device is not None:
+            state[self._device.key] = self._device.get_state()
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         random.setstate(state["random_rng_state"])
         np.random.set_state(state["np_rng_state"])
         torch.set_rng_state(state["cpu_rng_state"])
-        if self._gpu is not None and "gpu_rng_state" in state:
-            torch.cuda.set_rng_state(state["gpu_rng_state"], self._gpu)
+        if self._device is not None and self._device.key in state:
+            self._device.set_state(state[self._device.key])
 
     @contextlib.contextmanager
     def preserved(self, seed: int | None = None) -> Iterator[None]:

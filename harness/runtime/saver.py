@@ -95,7 +95,7 @@ class Saver:
         if callbacks.any_overrides("on_checkpoint_save_start"):
             state = edit_through_hook_view(state, functools.partial(callbacks.call, "on_checkpoint_save_start"))
         state |= {BEFORE_CLOSING + name: value for name, value in earlier.items()}
-        encoded = self._state.encode(state, self._live.ranks.rank)
+        encoded = self._live.backend.for_saving(self._state.encode(state, self._live.ranks.rank))
         # A hook may edit on one rank alone, and too little for a sample to show.
         share, differing = own_share(encoded, self._live.ranks, self._writing_ranks, thorough=self._edits)
         self._warn_of_differences(differing, state)

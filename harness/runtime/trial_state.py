@@ -53,8 +53,8 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
             if inner not in run.optimizers and inner.state is not getattr(optimizer, "state", None):
                 parts[f"inner_optimizers/{index}/{name}"] = OptimizerState(inner, parameters)
     parts |= {f"lr_schedulers/{i}": SchedulerState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
-    if run.precision.scaler is not None:
-        parts["scaler"] = ScalerState(run.precision.scaler)
+    if (scaler := run.precision.apex or run.precision.scaler) is not None:
+        parts["scaler"] = ScalerState(scaler)
     parts["gradients"] = Gradients(parameters)
     parts |= backend.own_parts(parameters)
     for name, callback in live.callbacks.by_name.items():

@@ -59,11 +59,12 @@ def _evaluate_batches(
     outputs, batches = [], share()
     with live.backend.evaluating_unevenly():
         for batch_idx, batch in enumerate(batches):
-            arguments = {"batch": live.context.to_device(batch) if live.run.moves_batches else batch}
+            arguments = {"batch": live.placed(batch)}
             if takes_index:
                 arguments["batch_idx"] = batch_idx
             with live.run.precision.autocast():
                 outputs.append(kept(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
+            live.backend.mark_step()
             on_batch()
     outputs = [on_host(metrics) for metrics in outputs]
     if outputs or live.ranks.size > 1:

@@ -18,7 +18,7 @@ from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.storage import Storage
 from harness.locks import sign
 from harness.runtime.attempt import Attempt
-from harness.runtime.backends import open_backend
+from harness.runtime.backends import open_backend, start_library
 from harness.runtime.controller import PyTorchTrialController
 from harness.runtime.data.loader_workers import end_leftover_workers
 from harness.runtime.failures import ending_for
@@ -69,6 +69,7 @@ def _run_trial(attempt: Attempt) -> bool:
     saving_rank = spec.config.checkpoint_storage.save_on_rank
     # Joined before the trial's module is imported, since that may ask for its rank.
     team = Team() if ranks == 1 else join(attempt.folder.rendezvous, attempt.rank, ranks, _device(attempt), saving_rank)
+    device = start_library(spec.config, team, _device(attempt))
     trial_class = import_trial_class(spec.config.entrypoint)
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")  # unless the trial did
     if team.files.is_direct:
@@ -77,7 +78,7 @@ def _run_trial(attempt: Attempt) -> bool:
     with team.files.reading():
         origin = choose_origin(spec, team, attempt.pulse.beat)
     first_batch = origin.likely_batch(spec.config.optimizations.aggregation_frequency) if origin else 0
-    backend = open_backend(spec.config, team, _device(attempt), origin.saved.manifest if origin else None)
+    backend = open_backend(spec.config, team, device, origin.saved.manifest if origin else None)
     run = new_run(
         spec.config,
         spec.hparams,

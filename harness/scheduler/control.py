@@ -36,7 +36,7 @@ def pause(store: Store, experiment_id: int) -> None:
 
 
 def activate(store: Store, experiment_id: int) -> None:
-    launch = Launch.from_this_process(store.experiment(experiment_id).config.resources.slots_per_trial)
+    launch = Launch.from_this_process(store.experiment(experiment_id).config)
     with store.transaction():
         experiment = store.experiment(experiment_id)
         if experiment.state not in _RESUMABLE:
@@ -80,7 +80,7 @@ def _ask_workers_to_stop(store: Store, experiment_id: int) -> None:
 
 
 def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
-    wanted = override_config(store.experiment(experiment_id).config, overrides).resources.slots_per_trial
+    wanted = override_config(store.experiment(experiment_id).config, overrides)
     launch = Launch.from_this_process(wanted)  # may be slow, so not inside the transaction
     with store.transaction():
         experiment = store.experiment(experiment_id)

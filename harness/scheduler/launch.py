@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
+from harness.scheduler.libraries import check_library
 
 _MOST_SLOTS = 4096
 _MOST_RANKS_PER_CORE = 4  # enough to try a cluster's config on a laptop, and too few for a typo to exhaust it
@@ -22,8 +24,10 @@ class Launch:
     cores: int
 
     @classmethod
-    def from_this_process(cls, slots_per_trial: int) -> Self:
-        """Raises InputError if a trial of that size could never start here."""
+    def from_this_process(cls, config: ExperimentConfig) -> Self:
+        """Raises InputError if such a trial could never start here."""
+        check_library(config)
+        slots_per_trial = config.resources.slots_per_trial
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = _visible_gpus()
         count = _slot_count(default=len(gpus) or max(cores, min(slots_per_trial, _MOST_RANKS_PER_CORE * cores)))

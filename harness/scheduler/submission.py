@@ -48,7 +48,7 @@ def read_submission(config_path: Path, code_path: Path | None, overrides: Sequen
     home = Home.open()
     storage = checked_storage(config, config_path)
     code = CodeFolder(code_path, excluded={home.root, home.experiments, *([storage] if storage else [])})
-    launch = Launch.from_this_process(config.resources.slots_per_trial)
+    launch = Launch.from_this_process(config)
     return Submission(config, config_path, code, launch, start if has_start else None)
 
 

@@ -8,8 +8,10 @@ import torch
 from harness.checkpoint.deferred import AnyTensor, leaves, loaded
 from harness.checkpoint.opening import open_checkpoint
 
-BACKENDS = ("ddp", "zero", "fsdp")
+TORCHS_BACKENDS = ("ddp", "zero", "fsdp")
+BACKENDS = (*TORCHS_BACKENDS, "horovod", "xla")  # conftest marks the cases of those that need a library
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
+each_of_torchs_backends = pytest.mark.parametrize("backend", TORCHS_BACKENDS)
 slow = pytest.mark.ranks
 
 

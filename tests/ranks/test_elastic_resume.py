@@ -9,10 +9,12 @@ from tests.ranks.layouts import assert_close, assert_same_bits, each_backend, mo
 from tests.support.lab import resume_from, warm_start
 
 LAYOUTS = [(1, None), (2, "ddp"), (3, "zero"), (2, "fsdp"), (3, "fsdp")]
+ACROSS_LIBRARIES = [((2, "horovod"), (3, "ddp")), ((2, "horovod"), (1, "horovod")), ((2, "xla"), (1, None))]
+PAIRS = [*itertools.permutations(LAYOUTS, 2), *ACROSS_LIBRARIES, *(pair[::-1] for pair in ACROSS_LIBRARIES)]
 
 
 @slow
-@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(LAYOUTS, 2)), ids=str)
+@pytest.mark.parametrize(("saver", "loader"), PAIRS, ids=str)
 def test_every_layout_resumes_every_other(lab, saver, loader):
     adam = {"optimizer": ["Adam", {}]}
     first = lab.run("ranks:Calm", 5, **on(*saver, adam))

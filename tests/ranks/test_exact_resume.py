@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import load_trial
-from tests.ranks.layouts import assert_close, each_backend, on, slow, whole_tensors
+from tests.ranks.layouts import BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow, whole_tensors
 from tests.support.lab import saved_state
 
 EVERYTHING = "ranks:Everything"
@@ -43,7 +43,7 @@ def test_cadence_changes_nothing(lab, backend):
 @pytest.mark.parametrize(
     ("trial", "backend", "hparams"),
     [
-        *((EVERYTHING, backend, {}) for backend in ("ddp", "zero", "fsdp")),
+        *((EVERYTHING, backend, {}) for backend in BACKENDS),
         *(("ranks:Plateau", backend, {}) for backend in ("zero", "fsdp")),
         ("ranks:Experts", "ddp", {}),
         ("ranks:OwnShards", "ddp", {"bf16": True}),
@@ -92,7 +92,7 @@ def test_every_rank_writes_its_share_and_nothing_is_written_twice(lab, backend):
     sizes = [(three.final / f"rank-{rank}.safetensors").stat().st_size for rank in range(3)]
     assert sum(sizes) < 1.05 * (one.final / "rank-0.safetensors").stat().st_size
     # The one large matrix, its two moments and its average are four equal tensors.
-    assert max(sizes) < {"ddp": 0.55, "zero": 0.8, "fsdp": 0.35}[backend] * sum(sizes)
+    assert max(sizes) < {"zero": 0.8, "fsdp": 0.35}.get(backend, 0.55) * sum(sizes)
     weights = load_trial(three.final).model.state_dict()
     assert weights["3.weight"].equal(whole_tensors(three.final)["models/0/3.weight"])
 
@@ -132,7 +132,7 @@ def test_damage_to_one_ranks_file_sends_all_to_the_earlier_checkpoint(lab, save_
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@each_backend
+@each_of_torchs_backends
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_on_gpus(lab, monkeypatch, backend, precision):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

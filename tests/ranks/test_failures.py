@@ -23,6 +23,9 @@ CASES = [
             ("hang", False, "fsdp"),
             ("hang", True, "ddp"),
             ("freeze", False, "zero"),
+            ("raise", False, "horovod"),
+            ("die", False, "horovod"),
+            ("die", True, "xla"),
         ]
     ),
 ]

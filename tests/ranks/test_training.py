@@ -2,14 +2,19 @@
 
 import pytest
 
-from tests.ranks.layouts import BACKENDS, assert_close, each_backend, on, slow
+from tests.ranks.layouts import BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow
 
 ON_EVERY_BACKEND = ("Clips", "StepsByItself", "Thaws", "OptimizerFirst", "Adversarial", "Tied", "Compiled")
 WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "Recomputes", "SetsGradients", "Experts", "UsesAClosure")
 CASES = [
     *(("Calm", backend) for backend in BACKENDS),
     *(pytest.param(trial, backend, marks=slow) for trial in ON_EVERY_BACKEND for backend in BACKENDS),
-    *(pytest.param(trial, backend, marks=slow) for trial in WHERE_WEIGHTS_ARE_WHOLE for backend in ("ddp", "zero")),
+    *(
+        pytest.param(trial, backend, marks=slow)
+        for trial in WHERE_WEIGHTS_ARE_WHOLE
+        for backend in BACKENDS
+        if backend != "fsdp"
+    ),
 ]
 
 
@@ -41,13 +46,14 @@ def test_other_optimizers_match_one_ranks_and_resume(lab, optimizer, backend):
 
 
 @slow
-def test_sparse_gradients_match_one_ranks(lab):
+@pytest.mark.parametrize("backend", ["ddp", "horovod"])
+def test_sparse_gradients_match_one_ranks(lab, backend):
     hparams = {"optimizer": ["SGD", {}]}
-    assert_close(lab.run("ranks:Sparse", **on(2, "ddp", hparams)), lab.run("ranks:Sparse", **on(1, hparams=hparams)))
+    assert_close(lab.run("ranks:Sparse", **on(2, backend, hparams)), lab.run("ranks:Sparse", **on(1, hparams=hparams)))
 
 
 @slow
-@each_backend
+@each_of_torchs_backends
 @pytest.mark.parametrize(("compresses", "dtype"), [(False, "float"), (True, "c10::Half")])
 def test_gradients_travel_only_for_a_step_and_as_fp16_if_compressed(lab, backend, compresses, dtype):
     optimizations = {"aggregation_frequency": 3, "gradient_compression": compresses}
@@ -106,9 +112,10 @@ def test_training_metrics_are_averaged_over_ranks_unless_that_is_off(lab, averag
     assert result.history("rank") == [(4, expected)]
 
 
-def test_ranks_know_their_place_talk_on_loopback_and_tag_their_lines(lab, monkeypatch):
+@pytest.mark.parametrize("backend", ["ddp", "horovod", "xla"])
+def test_ranks_know_their_place_talk_on_loopback_and_tag_their_lines(lab, monkeypatch, backend):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")
-    result = lab.run("ranks:Talks", 1, **on(2, hparams={"global_batch_size": 5}))
+    result = lab.run("ranks:Talks", 1, **on(2, backend, {"global_batch_size": 5}))
     for rank, gathered in enumerate([[0, 1], None]):
         assert result.journal("place", rank) == [[rank, 2, rank, 2, 0, 1]]
         assert result.journal("heard", rank) == [[gathered, [False, True], "from 0"]]

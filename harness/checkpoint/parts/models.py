@@ -28,11 +28,11 @@ class ModelWeights(Part):
 
     def capture(self) -> dict[str, Any]:
         state = by_bare_name(self._model, self._model.state_dict().items())
-        # Sharded tensors are known to be tied only by being one object.
+        # Tensors without an address are known to be tied only by being one object.
         parameters = by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False))
         first: dict[int, Any] = {}
         for key, parameter in parameters.items():
-            if shards.is_sharded(state.get(key)):
+            if isinstance(state.get(key), torch.Tensor) and shards.address_of(parameter) is None:
                 state[key] = first.setdefault(id(parameter), state[key])
         return state
 
@@ -214,15 +214,17 @@ def shape_of(value: Any) -> list[int] | None:
 
 def loaded_like(live: Any, saved: Any) -> Any:
     """A saved leaf in memory. If it goes with a sharded tensor, only this rank's shard is."""
-    if not (isinstance(saved, AnyTensor) and saved.ndim and shards.is_sharded(live)) or shards.is_sharded(saved):
-        return saved.read() if isinstance(saved, StoredTensor) else saved
-    return saved.read_sharded_like(live) if isinstance(saved, StoredTensor) else shards.sharded_like(live, saved)
+    if isinstance(saved, StoredTensor):
+        return saved.read_like(live)
+    is_whole = isinstance(saved, torch.Tensor) and saved.ndim and not shards.is_sharded(saved)
+    return shards.sharded_like(live, saved) if is_whole and shards.is_sharded(live) else saved
 
 
 def _memory_of(tensor: Any) -> tuple[object, ...] | None:
     tensor = shards.local_part(tensor)[0] if shards.is_sharded(tensor) else tensor
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return (tensor.data_ptr(), tensor.shape, tensor.stride()) if is_plain else None
+    address = shards.address_of(tensor) if is_plain else None
+    return None if address is None else (address, tensor.shape, tensor.stride())
 
 
 def _same(one: AnyTensor, other: AnyTensor) -> bool:

@@ -11,6 +11,7 @@ from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, References, StoredTensor, leaves
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.hook_view import AMP_STATE
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.parts.models import ModelWeights
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
@@ -74,6 +75,14 @@ class ScalerState(ObjectState):
             report.restored.remove(name)
             (report.unused if saved else report.missing).append(name)
             return lambda: None
+        before, now = (len(state.get(AMP_STATE, ())) for state in (saved, self.capture()))
+        if before and not now:
+            only = f", from the first of its {before} loss scales" if before > 1 else ""
+            report.adapted.append(f"Apex's amp_state is read as the state of torch's scaler{only}.")
+        elif now and not before:
+            report.adapted.append("The state of torch's scaler is read as Apex's amp_state.")
+        elif before != now:
+            report.adapted.append(f"amp_state has {before} loss scales, and num_losses is now {now}.")
         return super().match(name, saved, report)
 
 

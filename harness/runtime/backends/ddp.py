@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.runtime.backends.single import NOTHING_TO_DO, SingleProcess
 from harness.runtime.backends.support import replicas
 from harness.runtime.backends.support.averaging import GradientAverager
+from harness.runtime.backends.support.ddp_averaging import DdpAverager
 from harness.runtime.backends.support.sharded_math import SplitMixedLists, WholeReductions
 from harness.runtime.backends.support.sharded_modules import PendingGradients, ShardedModules
 from harness.runtime.ranks.team import Team
@@ -32,11 +33,14 @@ class Ddp(SingleProcess):
     def __init__(self, device: torch.device, team: Team, config: ExperimentConfig) -> None:
         super().__init__(device, team)
         self._config = config
-        self._averager = GradientAverager(team.runtime, config.optimizations.gradient_compression)
+        self._averager = self._new_averager()
         self._sharded = ShardedModules([], team.runtime)
         self._models: list[Module] = []
         self._saved_modules: list[Module] = []
         self._ends_accumulation = False
+
+    def _new_averager(self) -> GradientAverager:
+        return DdpAverager(self.team.runtime, self._config.optimizations.gradient_compression)
 
     def prepare_model(self, model: Module) -> Module:
         if any(isinstance(layer, DistributedDataParallel) for layer in model.modules()):
@@ -49,7 +53,7 @@ class Ddp(SingleProcess):
         # A model that the trial has sharded may be offloaded on purpose.
         return model if any(map(shards.is_sharded, model.parameters())) else model.to(self.device)
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         if fp16_compression is not None:
             self._averager.set_compression(_parameters_of(optimizer), fp16_compression)
         if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
@@ -76,6 +80,10 @@ class Ddp(SingleProcess):
     def clipping(self) -> contextlib.AbstractContextManager[Any]:
         return WholeReductions() if self._sharded else NOTHING_TO_DO
 
+    def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        held = [shards.local_part(gradient)[0] for gradient in super().gradients(parameters)]
+        return held + self._sharded.pending_gradients(parameters)
+
     def adopt(self, run: Run) -> None:
         self._saved_modules = [thing for thing in (*run.models, *run.objects.values()) if isinstance(thing, Module)]
         self._sharded = ShardedModules(self._saved_modules, self.team.runtime)
@@ -86,12 +94,15 @@ class Ddp(SingleProcess):
     def begin_batch(self, batch_idx: int) -> None:
         batches = self._config.optimizations.aggregation_frequency
         if batch_idx % batches == 0:
-            replicas.broadcast(replicas.persistent_buffers(self._models), self.team.runtime, self.device)
+            self._share_buffers()
         communicates = (batch_idx + 1) % batches == 0
         self._averager.begin_batch(communicates)
         if batches > 1:
             self._sharded.set_communicates(communicates)
             self._ends_accumulation = communicates
+
+    def _share_buffers(self) -> None:
+        replicas.broadcast(replicas.persistent_buffers(self._models), self.team.runtime, self.device)
 
     def end_batch(self) -> None:
         self._averager.end_batch()

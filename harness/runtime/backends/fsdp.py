@@ -65,10 +65,10 @@ class Fsdp(Ddp):
             self._follow_replacements(optimizer)
         return model
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         self._optimizers.append(optimizer)
         self._follow_replacements(optimizer)
-        super().prepare_optimizer(optimizer, fp16_compression)
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
 
     def adopt(self, run: Run) -> None:
         if unmatched := [pattern for pattern in self._patterns or () if pattern not in self._matched]:

@@ -1,6 +1,7 @@
 """One process on one device. The other backends override what differs."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,10 @@ from harness.checkpoint.parts.base import Part
 from harness.checkpoint.parts.models import NamedTensors
 from harness.checkpoint.parts.objects import ObjectState
 from harness.checkpoint.parts.optimizers import OptimizerState
+from harness.checkpoint.sharing import EncodedState
+from harness.config.experiment import ExperimentConfig
 from harness.runtime.ranks.team import Team
+from trial_api._backend import PartitionSpec
 from trial_api._run import Run
 
 NOTHING_TO_DO = contextlib.nullcontext()
@@ -23,12 +27,17 @@ class SingleProcess:
         self.team = team
         self.distributed = team.trial
 
+    @classmethod
+    def start_library(cls, config: ExperimentConfig, team: Team, device: torch.device) -> torch.device:
+        """A collective, before the trial's module is imported. Returns the device to train on."""
+        return device
+
     # For the context: `trial_api._backend.Backend`
 
     def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.to(self.device)
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         pass
 
     def backward(
@@ -42,6 +51,12 @@ class SingleProcess:
     def clipping(self) -> contextlib.AbstractContextManager[Any]:
         return NOTHING_TO_DO
 
+    def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+    def mark_sharding(self, tensor: torch.Tensor, partition_spec: PartitionSpec) -> None:
+        pass
+
     # For the controller
 
     def adopt(self, run: Run) -> None:
@@ -52,6 +67,12 @@ class SingleProcess:
 
     def end_batch(self) -> None:
         pass
+
+    def spread(self, batch: Any) -> None:
+        """For a batch that has been moved to the device."""
+
+    def mark_step(self) -> None:
+        """After each unit of work. A device that only records operations runs them now."""
 
     def validating(self) -> contextlib.AbstractContextManager[Any]:
         """Around a validation, on every rank. Inside, each evaluates the model that a checkpoint would hold."""
@@ -68,6 +89,12 @@ class SingleProcess:
 
     def object_part(self, thing: object, is_bookkeeping: bool = False) -> ObjectState:
         return ObjectState(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+
+    def for_saving(self, state: EncodedState) -> EncodedState:
+        return state
+
+    def for_restoring(self, parts: dict[str, Any]) -> dict[str, Any]:
+        return parts
 
     def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
         """State that only this backend has."""

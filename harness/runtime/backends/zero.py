@@ -27,8 +27,8 @@ class Zero(Ddp):
         super().__init__(device, team, config)
         self._partitions: dict[int, _Partition] = {}
 
-    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None) -> None:
-        super().prepare_optimizer(optimizer, fp16_compression)
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         if is_torchs_zero(optimizer) or any(map(shards.is_sharded, parameters)):
             return

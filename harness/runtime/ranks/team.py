@@ -83,8 +83,12 @@ def start_group_of_one(device: torch.device) -> None:
     _start_default_group(HashStore(), 0, 1, device)
 
 
+def loopback_interface() -> str:
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+
+
 def _start_default_group(store: Store, rank: int, size: int, device: torch.device) -> None:
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
+    loopback = loopback_interface()
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
     libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(libraries, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)

@@ -45,6 +45,7 @@ def make_equal(tensors: Iterable[torch.Tensor], ranks: Ranks) -> None:
 
 def broadcast(tensors: Sequence[torch.Tensor], ranks: Ranks, device: torch.device, source: int = 0) -> None:
     """A collective that overwrites `tensors` with rank `source`'s."""
+    device = device if device.type == "cuda" else torch.device("cpu")  # gloo passes over any other without a word
     for bundle in _bundles(tensors) if ranks.size > 1 else ():
         # As bytes, since the transports do not know every dtype.
         parts = [tensor.data.to(device).contiguous().view(-1).view(torch.uint8) for tensor in bundle]

@@ -68,6 +68,11 @@ class ShardedModules:
             groups = getattr(state, "_fsdp_param_groups", None)
             yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
 
+    def pending_gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        wanted = set(parameters)
+        pending = (_pending_gradient(state) for state in self.parameter_states() if state.sharded_param in wanted)
+        return [gradient for gradient in pending if gradient is not None]
+
     @torch.no_grad()
     def reduce_pending(self) -> None:
         """A collective. FSDP reduces a model's accumulated gradients only in that model's own backward pass."""

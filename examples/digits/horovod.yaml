@@ -1,0 +1,26 @@
+# yaml-language-server: $schema=../../schemas/experiment.schema.json
+name: digits_horovod
+entrypoint: model_def:DigitsTrial
+hyperparameters:
+  global_batch_size: 32
+  lr: 3e-3
+  width: 32
+  dropout: 0.25
+searcher:
+  name: single
+  metric: accuracy
+  smaller_is_better: false
+  max_length:
+    epochs: 30
+min_validation_period:
+  epochs: 2
+scheduling_unit: 45
+reproducibility:
+  experiment_seed: 1
+resources:
+  slots_per_trial: 2
+runtime:
+  backend: horovod  # first: harness install horovod
+optimizations:
+  gradient_compression: true
+  tensor_fusion_threshold: 16

@@ -1,0 +1,24 @@
+# yaml-language-server: $schema=../../schemas/experiment.schema.json
+name: digits_xla_spmd
+entrypoint: variants:ShardedDigitsTrial
+hyperparameters:
+  global_batch_size: 32
+  lr: 3e-3
+  width: 32
+  dropout: 0.25
+searcher:
+  name: single
+  metric: accuracy
+  smaller_is_better: false
+  max_length:
+    epochs: 30
+min_validation_period:
+  epochs: 2
+scheduling_unit: 45
+reproducibility:
+  experiment_seed: 1
+runtime:
+  backend: xla_spmd  # first: pip install '.[xla]'
+  mesh: {data: 2, model: 2}
+environment:
+  environment_variables: [PJRT_DEVICE=CPU]  # or TPU

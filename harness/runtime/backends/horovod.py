@@ -1,0 +1,184 @@
+"""Every rank has the whole model, and Horovod averages the gradients while the backward pass runs.
+
+Its `DistributedOptimizer` is not used. That is a new object, which a scheduler built on the old one never reaches, it
+gives unused parameters optimizer state, and it fuses whichever gradients happen to be ready, so that sums over three
+ranks differ from run to run.
+"""
+
+import logging
+import os
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
+
+from harness.config.experiment import ExperimentConfig, Optimizations
+from harness.ranks import Ranks
+from harness.runtime.backends.ddp import Ddp
+from harness.runtime.backends.support.averaging import GradientAverager
+from harness.runtime.ranks.team import Team, loopback_interface
+from trial_api._run import Run
+
+_log = logging.getLogger("harness")
+_MEBIBYTE = 1 << 20
+_A_WEEK = 7 * 24 * 3600  # the supervisor tells when ranks hang
+# Horovod has none of these types.
+_WIDENED = {torch.bfloat16: torch.float32, torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
+class Horovod(Ddp):
+    name = "horovod"
+    _averager: "_HorovodAverager"
+
+    @classmethod
+    def start_library(cls, config: ExperimentConfig, team: Team, device: torch.device) -> torch.device:
+        ranks = team.runtime
+        os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")  # or each rank reports the death of another
+        os.environ.update(_tuning(config.optimizations) | _place(ranks))
+        # Horovod's own launcher would listen on every interface.
+        server = RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=0) if ranks.rank == 0 else None
+        if server is not None:
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"] = str(ranks.broadcast(server and server.server_port))
+        hvd.init()
+        if config.optimizations.auto_tune_tensor_fusion and ranks.size > 2 and ranks.rank == 0:
+            _log.warning("auto_tune_tensor_fusion orders sums by timing, so on %d ranks no run repeats.", ranks.size)
+        return device
+
+    def _new_averager(self) -> GradientAverager:
+        return _HorovodAverager(self.team.runtime, self._config.optimizations)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
+        self._averager.passes |= {p: passes for group in optimizer.param_groups for p in group["params"]}
+
+    def adopt(self, run: Run) -> None:
+        super().adopt(run)
+        if run.precision.scaler is not None and not run.precision.scales_automatically:
+            self._averager.passes.clear()  # the trial looks for overflows by itself, and all ranks must find the same
+
+
+def _tuning(settings: Optimizations) -> dict[str, str]:
+    if settings.auto_tune_tensor_fusion:
+        return {"HOROVOD_AUTOTUNE": "1"}  # it tunes only what is not set
+    return {
+        "HOROVOD_FUSION_THRESHOLD": str(settings.tensor_fusion_threshold * _MEBIBYTE),
+        "HOROVOD_CYCLE_TIME": str(settings.tensor_fusion_cycle_time),
+        "HOROVOD_DISABLE_GROUP_FUSION": "1",
+    }
+
+
+def _place(ranks: Ranks) -> dict[str, str]:
+    names = "rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"
+    return {f"HOROVOD_{name.upper()}": str(getattr(ranks, name)) for name in names} | {
+        "HOROVOD_HOSTNAME": "localhost",
+        "HOROVOD_CONTROLLER": "gloo",
+        "HOROVOD_CPU_OPERATIONS": "gloo",
+        "HOROVOD_GLOO_IFACE": loopback_interface(),
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
+        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_A_WEEK),
+    }
+
+
+@dataclass(eq=False)
+class _Group:
+    """Gradients that are fused into one message. Each is in the same group and place in every run."""
+
+    name: str
+    dtype: torch.dtype  # in which they travel
+    parameters: list[torch.Tensor] = field(default_factory=list)
+    size: int = 0
+    arrived: set[torch.Tensor] = field(default_factory=set)
+    handle: int | None = None
+    is_stale: bool = False  # a gradient has changed since it was sent
+
+    def send(self) -> None:
+        tensors = [_as_message(p, self.dtype) for p in self.parameters]
+        self.handle = hvd.grouped_allreduce_async_(tensors, name=self.name, op=hvd.Sum, prescale_factor=1 / hvd.size())
+
+
+class _HorovodAverager(GradientAverager):
+    def __init__(self, ranks: Ranks, settings: Optimizations) -> None:
+        super().__init__(ranks, settings.gradient_compression)
+        self.passes: dict[torch.Tensor, int] = {}  # of a batch, before the last of which nothing is sent
+        self._threshold = settings.tensor_fusion_threshold * _MEBIBYTE
+        self._passes_made = 0
+        self._group_of: dict[torch.Tensor, _Group] = {}  # during an exchange
+
+    def begin_batch(self, communicates: bool) -> None:
+        super().begin_batch(communicates)
+        self._passes_made = 0
+
+    def _due_in_this_pass(self) -> list[torch.Tensor]:
+        self._passes_made += 1
+        return [p for p in super()._due_in_this_pass() if self.passes.get(p, 1) <= self._passes_made]
+
+    def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
+        self._group_of = self._grouped(due) if self._may_overlap else {}
+        super()._backward(due, loss, *options)
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if (group := self._group_of.get(parameter)) is not None:
+            group.arrived.add(parameter)
+            if group.handle is not None:  # reentrant activation checkpointing comes by twice
+                group.is_stale = True
+            elif len(group.arrived) == len(group.parameters):
+                group.send()
+        super()._on_gradient(parameter)
+
+    def _exchange(self, parameters: list[torch.Tensor]) -> None:
+        group_of, self._group_of = self._group_of or self._grouped(parameters), {}
+        groups = list(dict.fromkeys(group_of.values()))
+        for group in (group for group in groups if group.handle is None):
+            group.send()
+        flags = [group.is_stale for group in groups] + [parameter.grad is not None for parameter in parameters]
+        counts = hvd.allreduce(torch.tensor(flags, dtype=torch.int32, device="cpu"), name="flags", op=hvd.Sum).tolist()
+        used = {parameter for parameter, count in zip(parameters, counts[len(groups) :], strict=True) if count}
+        for group, is_stale in zip(groups, counts, strict=False):
+            means = hvd.synchronize(group.handle)
+            if is_stale:
+                group.send()
+                means = hvd.synchronize(group.handle)
+            for parameter, mean in zip(group.parameters, means, strict=True):
+                if parameter in used:
+                    _set_gradient(parameter, mean)
+        for parameter in (p for p in parameters if p in used and p not in group_of):
+            own = torch.zeros_like(parameter).to_sparse(1) if parameter.grad is None else parameter.grad
+            parameter.grad = _sparse_mean(own.coalesce())
+
+    def _grouped(self, parameters: list[torch.Tensor]) -> dict[torch.Tensor, _Group]:
+        """Last layers first, as a backward pass reaches them. Sparse gradients are in no group."""
+        sparse = {layer.weight for layer in self._sparse_layers()}
+        filling: dict[tuple[torch.dtype, torch.device], _Group] = {}
+        group_of: dict[torch.Tensor, _Group] = {}
+        for parameter in (parameter for parameter in reversed(parameters) if parameter not in sparse):
+            dtype = torch.float16 if self._compresses(parameter) else _WIDENED.get(parameter.dtype, parameter.dtype)
+            size, kind = parameter.numel() * dtype.itemsize * (1 + parameter.is_complex()), (dtype, parameter.device)
+            if kind not in filling or filling[kind].size + size > self._threshold:
+                filling[kind] = _Group(f"gradients.{len(group_of)}", dtype)
+            group_of[parameter] = group = filling[kind]
+            group.parameters.append(parameter)
+            group.size += size
+        return group_of
+
+
+def _as_message(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach().to_dense()
+    real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+    return real.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor) -> None:
+    if parameter.grad is None or parameter.grad.is_sparse:
+        parameter.grad = torch.empty_like(parameter)
+    gradient = parameter.grad.detach()
+    (torch.view_as_real(gradient) if gradient.is_complex() else gradient).copy_(mean)
+
+
+def _sparse_mean(own: torch.Tensor) -> torch.Tensor:
+    rows = hvd.allgather(own.indices()[0], name="rows")
+    values = hvd.allgather(own.values().to(_WIDENED.get(own.dtype, own.dtype)), name="values") / hvd.size()
+    return torch.sparse_coo_tensor(rows[None], values.to(own.dtype), own.shape, check_invariants=False).coalesce()

@@ -1,0 +1,84 @@
+"""What both ways of running Apex's opt levels offer, and the state that they share with torch's scaler."""
+
+import abc
+import contextlib
+from typing import Any
+
+import torch
+
+from trial_api._apex.options import ApexOptions
+
+GROWTH_INTERVAL = 2000
+AmpState = dict[str, dict[str, Any]]  # as `apex.amp.state_dict()` gives it
+
+
+def as_scaler_state(amp_state: AmpState) -> dict[str, Any]:
+    """What `GradScaler.load_state_dict` takes, for the first loss. It ignores the key that keeps them all."""
+    first = amp_state["loss_scaler0"]
+    return {
+        "scale": float(first["loss_scale"]),
+        "growth_factor": 2.0,
+        "backoff_factor": 0.5,
+        "growth_interval": GROWTH_INTERVAL,
+        "_growth_tracker": int(first["unskipped"]),
+        "amp_state": amp_state,
+    }
+
+
+class ApexAmp(abc.ABC):
+    autocast_dtype: torch.dtype | None = None
+
+    def __init__(self, options: ApexOptions, optimizers: list[torch.optim.Optimizer]) -> None:
+        self._options = options
+        self._optimizers = optimizers
+        self._passes = 0
+        self._overflowed: set[int] = set()  # the optimizers whose next step is to be skipped
+        for optimizer in optimizers:
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
+                handle = optimizer.register_step_pre_hook(self._before_direct_step)
+                hooks: Any = optimizer._optimizer_step_pre_hooks
+                hooks.move_to_end(handle.id, last=False)  # before ZeRO narrows it
+
+    def _before_direct_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        self.discard_overflow(optimizer)
+
+    @abc.abstractmethod
+    def _scaling(self, loss: torch.Tensor, loss_id: int) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """On leaving it, the gradients are unscaled."""
+
+    @abc.abstractmethod
+    def _amp_state(self) -> AmpState: ...
+
+    @abc.abstractmethod
+    def _load_amp_state(self, state: AmpState) -> None: ...
+
+    def scaling(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
+        """A batch's backward passes take the losses' scales in turn."""
+        self._passes += 1
+        return self._scaling(loss, (self._passes - 1) % self._options.num_losses)
+
+    def finish_batch(self) -> None:
+        self._passes = 0
+
+    def discard_overflow(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Before a step. After an overflow it drops the gradients, so that the step changes nothing."""
+        index = self._optimizers.index(optimizer) if optimizer in self._optimizers else None
+        if index not in self._overflowed:
+            return False
+        self._overflowed.remove(index)
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            parameter.grad = None
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """A static scale has none, like a scaler that is disabled."""
+        if self._options.static_scale is not None:
+            return {}
+        return as_scaler_state(self._amp_state()) | {"overflowed": sorted(self._overflowed)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state:
+            return
+        first = {"loss_scale": state["scale"], "unskipped": state["_growth_tracker"] % GROWTH_INTERVAL}
+        self._load_amp_state({key: state.get("amp_state", {}).get(key, first) for key in self._amp_state()})
+        self._overflowed = set(state.get("overflowed", ()))
