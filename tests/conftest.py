@@ -5,8 +5,13 @@ import pytest
 
 from tests.support.command import Command
 from tests.support.lab import Lab
+from tests.support.warm import PRELOADED
 
-os.environ["PJRT_DEVICE"] = "CPU"
+
+def pytest_configure(config):
+    os.environ["PJRT_DEVICE"] = "CPU"
+    if config.option.markexpr == "xla":  # not for the other tests, since it patches torch
+        PRELOADED.append("harness.runtime.backends.xla_spmd")
 
 
 @pytest.hookimpl(tryfirst=True)

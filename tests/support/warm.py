@@ -7,9 +7,8 @@ import sys
 from harness.scheduler.executors.local import Exit
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard", "harness.runtime.backends.fsdp"]
-)
+PRELOADED = ["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard", "harness.runtime.backends.fsdp"]
+_context.set_forkserver_preload(PRELOADED)
 
 
 def _work(folder, environment):

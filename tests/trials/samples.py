@@ -24,7 +24,7 @@ class Heads(nn.ModuleDict):
 
 def digest(tensor):
     tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return hashlib.sha256(tensor.detach().numpy().tobytes()).hexdigest()
+    return hashlib.sha256(tensor.detach().cpu().numpy().tobytes()).hexdigest()
 
 
 def digests(module):
