@@ -89,7 +89,7 @@ class PyTorchTrialContext:
     ) -> _Optimizer:
         """Register an optimizer. The last two arguments override the config's `optimizations` for it.
 
-        Under Horovod, its gradients are not exchanged before a batch's `backward_passes_per_step`-th backward pass.
+        Under Horovod, its gradients are not exchanged before a step's `backward_passes_per_step`-th backward pass.
         """
         self._run.check_can_wrap("wrap_optimizer")
         if not (has_state_dict(optimizer) and hasattr(optimizer, "param_groups")):

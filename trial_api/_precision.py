@@ -92,9 +92,11 @@ class Precision:
 
     def step(self, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None, scaler: Any) -> None:
         """Unscale where that is our job, clip, and step."""
+        if self.apex is not None:
+            self.apex.step(optimizer, clip)
+            return
         if self.scaler is None or not self.scales_automatically:
-            overflowed = self.apex is not None and self.apex.discard_overflow(optimizer)
-            if clip is not None and not overflowed:
+            if clip is not None:
                 clip()
             if scaler is None:
                 optimizer.step()

@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
+from trial_api._apex.masters import master_of
+
 _Value = TypeVar("_Value")
 WRAPPER_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -34,14 +36,9 @@ def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str
     return {bare_name(model, name): value for name, value in items}
 
 
-def _as_trained(parameter: torch.Tensor) -> torch.Tensor:
-    """Where an optimizer trains an fp32 master of a weight, that has the weight's name."""
-    return getattr(parameter, "master_weight", parameter)
-
-
 def loose_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
     """What the optimizers train outside any wrapped model, such as a learned temperature."""
-    seen = {id(_as_trained(parameter)) for model in models for parameter in model.parameters()}
+    seen = {id(master_of(parameter)) for model in models for parameter in model.parameters()}
     loose: dict[str, torch.Tensor] = {}
     for optimizer in optimizers:
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
@@ -56,5 +53,5 @@ def named_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for index, model in enumerate(models):
         for name, parameter in model.named_parameters():
-            first.setdefault(id(parameter), (f"models/{index}/{bare_name(model, name)}", _as_trained(parameter)))
+            first.setdefault(id(parameter), (f"models/{index}/{bare_name(model, name)}", master_of(parameter)))
     return dict(first.values()) | loose_parameters(models, optimizers)

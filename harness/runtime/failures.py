@@ -51,6 +51,8 @@ def _hint(error: BaseException) -> str:
         return ". Import the same names from trial_api."
     if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "apex":
         return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
+    if isinstance(error, AttributeError) and "'torch' has no attribute 'xla'" in str(error):
+        return ". On XLA, use torch_xla.utils.checkpoint in place of torch.utils.checkpoint."
     if isinstance(error, FileNotFoundError) and str(error.filename).startswith(".."):
         return ". A trial runs in a copy of its folder, so a path that leads out of it must be absolute."
     if lacks_a_process_group(error):

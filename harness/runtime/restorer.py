@@ -86,7 +86,7 @@ class Restorer:
                 view.update(self._loader.load(view))
                 callbacks.call("on_checkpoint_load_start", view)
 
-            saved.parts = edit_through_hook_view(saved.parts, hooks)
+            saved.parts = edit_through_hook_view(self._live.backend.for_restoring(saved.parts), hooks)
             if saved.layout in ("trial-harness", "Determined"):  # there, only hooks add keys
                 saved.parts.pop(EXTRAS, None)
 

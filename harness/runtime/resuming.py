@@ -25,7 +25,7 @@ _WEIGHTS = ("models", "loose_parameters")
 # These mean something only at the batch where they were saved.
 _TIED_TO_THE_POSITION = (
     *("sequencer", "reporter", "metrics", "data", "dataset", "reducers", "gradients"),
-    *("pending_gradients", "model_modes", "object_modes", "before_closing"),
+    *("pending_gradients", "backward_passes", "model_modes", "object_modes", "before_closing"),
 )
 
 

@@ -40,13 +40,16 @@ def test_each_level_has_its_types_and_unscaled_gradients(lab, level, computed, r
 
 def test_o2_has_the_bits_of_an_fp16_model_with_fp32_masters(lab):
     ours, by_hand = lab.run(LEVEL, hparams=apex("O2")), lab.run("apex_levels:O2ByHand")
-    trained = load_trial(ours.final).model.parameters(), load_trial(by_hand.final).model.parameters()
-    assert all(one.equal(other) for one, other in zip(*trained, strict=True))
+    masters = load_trial(ours.final).model.state_dict()
+    assert all(masters[name].equal(master) for name, master in load_trial(by_hand.final).model.named_parameters())
     assert ours.history() == by_hand.history()
 
 
-def test_under_o2_a_layer_may_be_called_alone_and_recomputed(lab):
-    assert scales(lab.run("apex_levels:Recomputed", 2, hparams=apex("O2"))) == [(2**16, 2)]
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_under_o2_what_is_written_into_a_weight_reaches_its_master(lab, ranks):
+    result, _ = lab.check_exact("apex_levels:Edits", pause_at=[3], **on(ranks, hparams=apex("O2")))
+    assert whole_tensors(result.final)["models/0/0.weight"].half().abs().max() == 0.5
+    assert scales(result) == [(2**16, 12)]
 
 
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])

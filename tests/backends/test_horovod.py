@@ -36,6 +36,14 @@ def test_wrap_optimizer_overrides_the_config_for_its_own_gradients(lab):
     assert_close(result, alone, tolerance=2e-3)
 
 
+def test_backward_passes_per_step_may_span_batches(lab):
+    trial = "libraries:AccumulatesByItself"
+    result, sent, _ = traced(lab, trial, 12)
+    assert sum(shape == [5, 5] for _, shape in sent) == 4
+    assert_close(result, lab.run(trial, **on(1)))
+    lab.run(trial, data={"pause_at": [3]}, **on(2, "horovod")).assert_equals(result)
+
+
 @pytest.mark.parametrize(
     ("settings", "fuses"),
     [

@@ -61,20 +61,26 @@ def test_a_second_loss_is_resumed_before_the_first_step_at_the_end_of_that_epoch
         assert resumed.learned() == straight.learned()
 
 
-def test_shardings_come_back_also_those_that_xla_chose(lab):
-    first = lab.run("libraries:CalmlyMarked", 3, **meshed(hparams=ADAM))
+def test_recurrent_and_normed_layers_and_a_tensors_hooks_reach_the_device(lab):
+    assert_close(lab.run("libraries:Awkward", 3, **on(1, "xla")), lab.run("libraries:Awkward", 3, **on(1)))
+
+
+@pytest.mark.parametrize("hook", [False, True])
+def test_shardings_come_back_also_those_that_xla_chose(lab, hook):
+    keys = meshed(hparams=ADAM | {"hook": hook})
+    first = lab.run("libraries:CalmlyMarked", 3, **keys)
     saved = {name: entry["sharding"] for name, entry in tensors_of(first).items() if entry["device"] == "xla"}
     assert saved["models/0/2.weight"] == "data=2,model=2 {devices=[2,2]0,1,2,3}"
     assert all("devices=" in saved[name] for name in ("models/0/0.bias", "optimizers/0/state/models/0/0.bias/exp_avg"))
     # With nothing left to train, it saves what it has loaded.
-    again = lab.run("libraries:CalmlyMarked", 3, start=resume_from(first.final), **meshed(hparams=ADAM))
+    again = lab.run("libraries:CalmlyMarked", 3, start=resume_from(first.final), **keys)
     assert {name: tensors_of(again)[name]["sharding"] for name in saved} == saved
 
 
 @pytest.mark.parametrize(
     ("saver", "loader"),
     [
-        (meshed(hparams=ADAM), meshed(hparams=ADAM, data=1, model=3)),
+        (meshed(hparams=ADAM), meshed(hparams=ADAM | {"hook": True}, data=1, model=3)),
         (meshed(hparams=ADAM), on(1, hparams=ADAM)),
         (on(2, "fsdp", ADAM), meshed(hparams=ADAM)),
     ],

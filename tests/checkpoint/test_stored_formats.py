@@ -10,7 +10,7 @@ from harness.scheduler.home import Home
 from harness.scheduler.store.schema import MIGRATIONS
 from harness.scheduler.store.store import Store
 from tests.checkpoint.test_format import EVERYTHING, exactly, read
-from tests.ranks.layouts import assert_close, on
+from tests.ranks.layouts import assert_close, assert_same_bits, on
 from tests.support.lab import Result, resume_from
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -46,6 +46,13 @@ def test_a_stored_checkpoint_of_two_ranks_continues(lab):
     assert_close(
         lab.run("sample:Sample", start=resume_from(SAMPLES / "ranks-1"), **keys), lab.run("sample:Sample", **keys)
     )
+
+
+def test_a_stored_checkpoint_of_an_xla_mesh_continues_on_plain_torch(lab):
+    shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
+    keys = {"start": resume_from(SAMPLES / "mesh-1"), "optimizations": {"aggregation_frequency": 2}}
+    assert_same_bits(lab.run("sample:Sample", 5, **keys).final, SAMPLES / "mesh-1")
+    assert "rng/xla_rng_state" in lab.run("sample:Sample", 8, **keys).log
 
 
 def test_a_home_from_a_later_release_is_refused(tmp_path):

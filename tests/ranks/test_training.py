@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.ranks.layouts import BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow
+from tests.ranks.layouts import BACKENDS, TORCHS_BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow
 
 ON_EVERY_BACKEND = ("Clips", "StepsByItself", "Thaws", "OptimizerFirst", "Adversarial", "Tied", "Compiled")
-WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "Recomputes", "SetsGradients", "Experts", "UsesAClosure")
+WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "SetsGradients", "Experts", "UsesAClosure")
 CASES = [
+    *(pytest.param("Recomputes", backend, marks=slow) for backend in ("ddp", "zero", "horovod")),
     *(("Calm", backend) for backend in BACKENDS),
     *(pytest.param(trial, backend, marks=slow) for trial in ON_EVERY_BACKEND for backend in BACKENDS),
     *(
@@ -35,9 +36,13 @@ def test_accumulated_gradients_match_one_ranks(lab, trial, backend):
 
 
 @slow
-@each_backend
 @pytest.mark.parametrize(
-    "optimizer", [["AdamW", {"foreach": True}], ["Adam", {"fused": True}], ["RMSprop", {"centered": True}]]
+    ("optimizer", "backend"),
+    [
+        *((["AdamW", {"foreach": True}], backend) for backend in BACKENDS),
+        *((["Adam", {"fused": True}], backend) for backend in TORCHS_BACKENDS),
+        *((["RMSprop", {"centered": True}], backend) for backend in TORCHS_BACKENDS),
+    ],
 )
 def test_other_optimizers_match_one_ranks_and_resume(lab, optimizer, backend):
     hparams = {"optimizer": optimizer}

@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from noisy import Noisy, note
 from ranks import Calm
 from torch import nn
@@ -38,16 +39,30 @@ class Watched(Level):
 
     def step(self, batch, batch_idx):
         self.context.backward(loss := self.loss(batch, batch_idx))
-        note("gradient", self.model[3].bias.grad.item())
+        note("gradient", self.optimizer.param_groups[0]["params"][-1].grad.item())
         self.optimizer.step()
         self.optimizer.zero_grad()
         note("weight", self.model[3].bias.item())
         return loss
 
 
-class Recomputed(Level):
-    def predict(self, inputs):
-        return checkpoint(self.model[3], self.model[2](self.model[0](inputs.half())), use_reentrant=False)
+class Edits(Level):
+    """It uses a weight outside any layer, has a sparse gradient, and clamps its weights after each step."""
+
+    def build_model(self):
+        return nn.ModuleList([nn.Embedding(24, 3, sparse=True), nn.Linear(3, 1)])
+
+    def build_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), 0.05)
+
+    def loss(self, batch, batch_idx):
+        rows = self.model[0](batch[2])
+        return checkpoint(lambda: rows @ self.model[1].weight.T, use_reentrant=False).mean() / 8
+
+    def step(self, batch, batch_idx):
+        metrics = super().step(batch, batch_idx)
+        self.model[0].weight.data.clamp_(-0.5, 0.5)
+        return metrics
 
 
 class O2ByHand(Level):

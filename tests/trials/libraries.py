@@ -6,7 +6,7 @@ from ranks import Adversarial, Calm, Everything, Still
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from trial_api import DataLoader, LRScheduler
+from trial_api import DataLoader, LRScheduler, PyTorchCallback
 
 
 class CallsHorovod(Calm):
@@ -35,6 +35,32 @@ class Overrides(Adversarial):
         self.context.step_optimizer(self.optimizer)
         self.context.step_optimizer(self.critics_optimizer)
         return loss
+
+
+class AccumulatesByItself(Calm):
+    def __init__(self, context):
+        self.context, self.hparams, self.plan = context, context.get_hparams(), context.get_data_config()
+        self.model = context.wrap_model(self.build_model())
+        self.optimizer = context.wrap_optimizer(self.build_optimizer(), backward_passes_per_step=3)
+
+    def step(self, batch, batch_idx):
+        self.context.backward(loss := self.loss(batch, batch_idx))
+        if batch_idx % 3 == 2:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+            self.context.step_optimizer(self.optimizer)
+        return loss
+
+
+class Awkward(Calm):
+    """Its parameters are held elsewhere too, and one has a hook."""
+
+    def build_model(self):
+        model = nn.ModuleList([nn.LSTM(3, 4), nn.utils.weight_norm(nn.Linear(4, 1))])
+        model[1].bias.register_hook(torch.zeros_like)
+        return model
+
+    def predict(self, inputs):
+        return self.model[1](self.model[0](inputs[None])[0][0])
 
 
 class ComesByTwice(Calm):
@@ -78,6 +104,11 @@ class Marked(Everything):
 
 class CalmlyMarked(Calm):
     after_optimizer = mark
+
+    def build_callbacks(self):
+        callback = PyTorchCallback()
+        callback.on_checkpoint_load_start = lambda checkpoint: None
+        return {"looks": callback} if self.hparams.get("hook") else {}
 
 
 class AddsALoss(Noisy):

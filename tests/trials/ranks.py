@@ -362,7 +362,7 @@ class EvaluatesWhole(Calm):
 
     def evaluate_full_dataset(self, data_loader):
         note("evaluated")
-        return {"loss": sum(self.loss(batch, None) for batch in data_loader)}
+        return {"loss": sum(self.loss(self.context.to_device(batch), None) for batch in data_loader)}
 
 
 class Talks(Calm):

@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from trial_api._apex.masters import Masters
 from trial_api._apex.options import ApexOptions
 
 GROWTH_INTERVAL = 2000
@@ -32,15 +34,32 @@ class ApexAmp(abc.ABC):
         self._options = options
         self._optimizers = optimizers
         self._passes = 0
+        self._is_stepping = False
+        self._masters: dict[torch.optim.Optimizer, Masters] = {}
         self._overflowed: set[int] = set()  # the optimizers whose next step is to be skipped
         for optimizer in optimizers:
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
                 handle = optimizer.register_step_pre_hook(self._before_direct_step)
                 hooks: Any = optimizer._optimizer_step_pre_hooks
                 hooks.move_to_end(handle.id, last=False)  # before ZeRO narrows it
+                optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped))
 
     def _before_direct_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        self.discard_overflow(optimizer)
+        if not self._is_stepping:
+            self._before_step(optimizer)
+
+    def step(self, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None) -> None:
+        if self._before_step(optimizer) and clip is not None:
+            clip()
+        self._is_stepping = True
+        optimizer.step()
+        self._is_stepping = False
+        if not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # one that wraps another
+            self._after_step(optimizer)
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer in self._masters:
+            self._masters[optimizer].after_step()
 
     @abc.abstractmethod
     def _scaling(self, loss: torch.Tensor, loss_id: int) -> contextlib.AbstractContextManager[torch.Tensor]:
@@ -54,21 +73,25 @@ class ApexAmp(abc.ABC):
 
     def scaling(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
         """A batch's backward passes take the losses' scales in turn."""
+        for masters in self._masters.values():
+            masters.before_backward()
         self._passes += 1
         return self._scaling(loss, (self._passes - 1) % self._options.num_losses)
 
     def finish_batch(self) -> None:
         self._passes = 0
 
-    def discard_overflow(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Before a step. After an overflow it drops the gradients, so that the step changes nothing."""
+    def _before_step(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the step counts. After an overflow the gradients are dropped, so that it changes nothing."""
+        if optimizer in self._masters:
+            self._masters[optimizer].before_step()
         index = self._optimizers.index(optimizer) if optimizer in self._optimizers else None
         if index not in self._overflowed:
-            return False
+            return True
         self._overflowed.remove(index)
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             parameter.grad = None
-        return True
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         """A static scale has none, like a scaler that is disabled."""

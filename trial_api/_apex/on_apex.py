@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from trial_api._apex import masters
 from trial_api._apex.base import AmpState, ApexAmp
 from trial_api._apex.options import ApexOptions
 
@@ -24,8 +25,7 @@ class ApexOnApex(ApexAmp):
     ) -> None:
         super().__init__(options, optimizers)
         self._amp = amp
-        weights = [parameter for model in models for parameter in model.parameters() if options.has_master_weights]
-        originals: dict[torch.Tensor, torch.Tensor] = {weight: weight.detach().clone() for weight in weights}
+        originals = masters.originals_of(models if options.has_master_weights else ())
         amp.initialize(
             models,
             optimizers,
@@ -40,9 +40,7 @@ class ApexOnApex(ApexAmp):
         if options.has_master_weights:
             for optimizer in optimizers:
                 _link_masters(optimizer, originals)
-            for layer in (layer for model in models for layer in model.modules()):
-                layer._register_state_dict_hook(_save_masters)
-                layer._register_load_state_dict_pre_hook(_load_masters, with_module=True)
+            masters.save_masters_of(models)
 
     @contextlib.contextmanager
     def _scaling(self, loss: torch.Tensor, loss_id: int) -> Iterator[torch.Tensor]:
@@ -59,24 +57,10 @@ class ApexOnApex(ApexAmp):
         self._amp.load_state_dict(state)
 
 
-def _link_masters(optimizer: Any, originals: dict[torch.Tensor, torch.Tensor]) -> None:
+def _link_masters(optimizer: Any, originals: masters.Originals) -> None:
     """Apex makes them at the first backward pass, and saves none. Here they stand in for their weights throughout."""
     optimizer._amp_lazy_init()
     stash = optimizer._amp_stash
     for weight, master in zip(stash.all_fp16_params, stash.all_fp32_from_fp16_params, strict=True):
         master.detach().copy_(originals[weight])
-        weight.master_weight = master
-
-
-def _masters_of(layer: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor]:
-    weights: Any = layer._parameters.items()
-    return {prefix + name: weight.master_weight for name, weight in weights if hasattr(weight, "master_weight")}
-
-
-def _save_masters(layer: torch.nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    state.update({key: master.detach() for key, master in _masters_of(layer, prefix).items()})
-
-
-def _load_masters(layer: torch.nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    for key, master in _masters_of(layer, prefix).items():
-        master.detach().copy_(state.get(key, master))
+        masters.link(weight, master)

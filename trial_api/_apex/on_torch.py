@@ -13,6 +13,7 @@ import torch
 
 from trial_api._apex.base import GROWTH_INTERVAL, AmpState, ApexAmp
 from trial_api._apex.casts import cast_model
+from trial_api._apex.masters import Masters, originals_of, save_masters_of
 from trial_api._apex.options import ApexOptions
 from trial_api._backend import Backend
 
@@ -38,8 +39,12 @@ class ApexOnTorch(ApexAmp):
         self.autocast_dtype = torch.float16 if options.autocasts else None
         self._backend = backend
         self._scales = [_Scale(options.static_scale or self._bounded(_FIRST_SCALE)) for _ in range(options.num_losses)]
+        originals = originals_of(models if options.has_master_weights else ())
         for model in models:
             cast_model(model, options)
+        if originals:
+            self._masters = {optimizer: Masters(optimizer, originals) for optimizer in optimizers}
+            save_masters_of(models)
         for optimizer in optimizers:
             if getattr(optimizer, "state", None):  # Adagrad's, which follows its parameters' type on loading
                 optimizer.load_state_dict(optimizer.state_dict())

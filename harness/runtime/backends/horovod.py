@@ -8,6 +8,7 @@ ranks differ from run to run.
 import logging
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,9 @@ import horovod.torch as hvd
 import torch
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
+from harness.checkpoint.parts.base import Part
+from harness.checkpoint.parts.models import NamedTensors
+from harness.checkpoint.parts.objects import ObjectState
 from harness.config.experiment import ExperimentConfig, Optimizations
 from harness.ranks import Ranks
 from harness.runtime.backends.ddp import Ddp
@@ -53,12 +57,18 @@ class Horovod(Ddp):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         super().prepare_optimizer(optimizer, fp16_compression, passes)
-        self._averager.passes |= {p: passes for group in optimizer.param_groups for p in group["params"]}
+        if passes > 1:
+            self._averager.countdowns.append(_Countdown(optimizer, passes))
 
     def adopt(self, run: Run) -> None:
         super().adopt(run)
         if run.precision.scaler is not None and not run.precision.scales_automatically:
-            self._averager.passes.clear()  # the trial looks for overflows by itself, and all ranks must find the same
+            self._averager.countdowns.clear()  # the trial looks for overflows itself, and all ranks must find the same
+
+    def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
+        countdowns = enumerate(self._averager.countdowns)
+        passes = {f"backward_passes/{index}": ObjectState(each, is_bookkeeping=True) for index, each in countdowns}
+        return super().own_parts(parameters) | passes
 
 
 def _tuning(settings: Optimizations) -> dict[str, str]:
@@ -83,6 +93,24 @@ def _place(ranks: Ranks) -> dict[str, str]:
     }
 
 
+@dataclass
+class _Countdown:
+    """An optimizer's `backward_passes_per_step`. Its gradients are not sent before the last of them."""
+
+    optimizer: torch.optim.Optimizer
+    passes: int
+    made: int = 0  # since its last step
+
+    def parameters(self) -> set[torch.Tensor]:
+        return {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"made": self.made} if self.made else {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.made = state.get("made", 0)
+
+
 @dataclass(eq=False)
 class _Group:
     """Gradients that are fused into one message. Each is in the same group and place in every run."""
@@ -103,18 +131,21 @@ class _Group:
 class _HorovodAverager(GradientAverager):
     def __init__(self, ranks: Ranks, settings: Optimizations) -> None:
         super().__init__(ranks, settings.gradient_compression)
-        self.passes: dict[torch.Tensor, int] = {}  # of a batch, before the last of which nothing is sent
+        self.countdowns: list[_Countdown] = []
         self._threshold = settings.tensor_fusion_threshold * _MEBIBYTE
-        self._passes_made = 0
         self._group_of: dict[torch.Tensor, _Group] = {}  # during an exchange
 
-    def begin_batch(self, communicates: bool) -> None:
-        super().begin_batch(communicates)
-        self._passes_made = 0
+    def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().ensure_averaged(parameters)
+        for countdown in (each for each in self.countdowns if not each.parameters().isdisjoint(parameters)):
+            countdown.made = 0
 
     def _due_in_this_pass(self) -> list[torch.Tensor]:
-        self._passes_made += 1
-        return [p for p in super()._due_in_this_pass() if self.passes.get(p, 1) <= self._passes_made]
+        waiting: set[torch.Tensor] = set()
+        for countdown in self.countdowns if self._communicates else ():
+            countdown.made += 1
+            waiting |= countdown.parameters() if countdown.made < countdown.passes else set()
+        return [parameter for parameter in super()._due_in_this_pass() if parameter not in waiting]
 
     def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
         self._group_of = self._grouped(due) if self._may_overlap else {}
@@ -151,7 +182,7 @@ class _HorovodAverager(GradientAverager):
 
     def _grouped(self, parameters: list[torch.Tensor]) -> dict[torch.Tensor, _Group]:
         """Last layers first, as a backward pass reaches them. Sparse gradients are in no group."""
-        sparse = {layer.weight for layer in self._sparse_layers()}
+        sparse = set(self._sparse_weights())
         filling: dict[tuple[torch.dtype, torch.device], _Group] = {}
         group_of: dict[torch.Tensor, _Group] = {}
         for parameter in (parameter for parameter in reversed(parameters) if parameter not in sparse):

@@ -1,6 +1,7 @@
 """torch_xla, with one device for each rank. Operations are recorded, and run as one graph where a step is marked."""
 
 import dataclasses
+import logging
 from collections.abc import Iterable
 
 import torch
@@ -19,6 +20,8 @@ from harness.runtime.backends.support.averaging import GradientAverager
 from harness.runtime.ranks.team import Team
 from trial_api import TrialError
 from trial_api._run import Run
+
+_log = logging.getLogger("harness")
 
 
 class Xla(Ddp):
@@ -45,7 +48,12 @@ class Xla(Ddp):
     def _placed(self, model: Module) -> Module:
         """`to` would make new parameters, which unties weights and leaves an earlier optimizer with the old ones."""
         if any(map(is_lazy, model.parameters())):
-            raise TrialError("XLA cannot hold lazy layers. Call the model once before wrap_model.")
+            raise TrialError("XLA cannot hold lazy layers. Call the model once, under no_grad, before wrap_model.")
+        for layer in model.modules():  # a parameter can be swapped only if nothing else holds it
+            if isinstance(layer, torch.nn.RNNBase):
+                layer._flat_weight_refs = []  # `to` makes them anew
+            derived = {name: value for name, value in vars(layer).items() if getattr(value, "grad_fn", None)}
+            vars(layer).update({name: derived.pop(name).detach() for name in list(derived)})  # as by `weight_norm`
         self._move(model.parameters())
         return model.to(self.device)
 
@@ -53,7 +61,20 @@ class Xla(Ddp):
         for parameter in (parameter for parameter in parameters if parameter.device != self.device):
             moved = Parameter(parameter.detach().to(self.device), parameter.requires_grad)
             vars(moved).update(vars(parameter))
-            torch.utils.swap_tensors(parameter, moved)
+            hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+            try:
+                torch.utils.swap_tensors(parameter, moved)
+            except RuntimeError:
+                raise TrialError(
+                    f"A parameter of shape {list(parameter.shape)} cannot move to XLA, since a view or a result of it "
+                    "is still held. Wrap the model before using it, or use it under no_grad."
+                ) from None
+            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):  # they stayed with the old values
+                setattr(parameter, kind, None)
+            for hook in (hooks or {}).values():
+                parameter.register_hook(hook)
+            for hook in (late_hooks or {}).values():
+                parameter.register_post_accumulate_grad_hook(hook)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         self._move(parameter for group in optimizer.param_groups for parameter in group["params"])
@@ -64,6 +85,8 @@ class Xla(Ddp):
             if getattr(optimizer, "state", None):  # Adagrad makes its state at once, maybe before the move
                 optimizer.load_state_dict(optimizer.state_dict())
         super().adopt(run)
+        if run.precision.scaler is not None and run.precision.scaler.is_enabled():
+            _log.info("A loss scaler waits for the device in every step. runtime.precision bf16 needs none.")
 
     def _share_buffers(self) -> None:
         """It would take them through the host in every step. Validation still uses rank 0's."""

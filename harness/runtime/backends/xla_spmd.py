@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import warnings
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class XlaSpmd(Xla):
             os.environ.setdefault("CPU_NUM_DEVICES", str(math.prod(mesh.values())))
         if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # torch_xla's default, at which each compilation warns
             os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+        warnings.filterwarnings("ignore", "Using a non-tuple sequence", module="torch_xla")
         xr.use_spmd()
         count = xr.global_runtime_device_count()
         sizes = mesh or {_BATCH_AXIS: count}
@@ -73,13 +75,14 @@ class XlaSpmd(Xla):
 
     def for_restoring(self, parts: dict[str, Any]) -> dict[str, Any]:
         """XLA also shards what the trial has not marked. Its sums repeat only if all of that comes back alike."""
-        made: dict[StoredTensor, StoredTensor] = {}  # what was one tensor stays one
+        made: dict[Any, StoredTensor] = {}  # what was one tensor stays one
 
         def convert(leaf: Any, is_a_weight: bool) -> Any:
-            if not isinstance(leaf, StoredTensor):
+            stored = xla_shards.as_stored(leaf)
+            if stored is None:
                 return leaf
-            mesh, _, sharding = (leaf.sharding or "").partition(" ")
-            fields: dict[str, Any] = vars(leaf) | {"sharding": sharding if mesh == self._label else None}
+            mesh, _, sharding = (stored.sharding or "").partition(" ")
+            fields: dict[str, Any] = vars(stored) | {"sharding": sharding if mesh == self._label else None}
             return made.setdefault(leaf, xla_shards.MeshTensor(**fields, prefers_live_sharding=is_a_weight))
 
         return {

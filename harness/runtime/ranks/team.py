@@ -1,8 +1,11 @@
 """One rank's connections to the others."""
 
+import contextlib
 import os
 import socket
+import sys
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -91,8 +94,24 @@ def _start_default_group(store: Store, rank: int, size: int, device: torch.devic
     loopback = loopback_interface()
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
     libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(libraries, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+    with _without_gloos_greeting():
+        dist.init_process_group(libraries, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
 
 
 def _new_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=_FOR_EVER)
+    with _without_gloos_greeting():
+        return dist.new_group(backend="gloo", timeout=_FOR_EVER)
+
+
+@contextlib.contextmanager
+def _without_gloos_greeting() -> Iterator[None]:
+    """Under torch 2.9 it prints a line for each rank of each group."""
+    sys.stdout.flush()
+    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        os.close(nowhere)

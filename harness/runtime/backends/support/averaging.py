@@ -15,6 +15,7 @@ from torch import nn
 
 from harness.ranks import Ranks
 from harness.runtime.backends.support import replicas
+from trial_api._apex.masters import master_of
 
 
 class GradientAverager(abc.ABC):
@@ -40,8 +41,11 @@ class GradientAverager(abc.ABC):
         self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer], may_overlap: bool
     ) -> None:
         self._models, self._optimizers = models, optimizers
-        self._in_models = [parameter for model in models for parameter in model.parameters()]
-        self._is_active, self._may_overlap = self._ranks.size > 1, may_overlap
+        weights = [weight for model in models for weight in model.parameters()]
+        self._in_models = [master_of(weight) for weight in weights]
+        self._is_active = self._ranks.size > 1
+        # A master's gradient does not come from autograd, so nothing tells when it is there.
+        self._may_overlap = may_overlap and all(master_of(weight) is weight for weight in weights)
         for parameter in self._parameters():
             self._watch(parameter)
 
@@ -90,9 +94,10 @@ class GradientAverager(abc.ABC):
     def _compresses(self, parameter: torch.Tensor) -> bool:
         return self._compression.get(parameter, self._compresses_by_default)
 
-    def _sparse_layers(self) -> list[nn.Module]:
+    def _sparse_weights(self) -> list[torch.Tensor]:
         layers = (layer for model in self._models for layer in model.modules())
-        return [layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse]
+        tables = (layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        return list(dict.fromkeys(master_of(table.weight) for table in tables if table.sparse))
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
         if late := [parameter for parameter in parameters if parameter not in self._watched]:

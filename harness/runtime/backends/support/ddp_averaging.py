@@ -61,7 +61,7 @@ class DdpAverager(GradientAverager):
         if key not in self._engines:
             if len(self._engines) == _ENGINES_KEPT:
                 del self._engines[next(iter(self._engines))]
-            self._engines[key] = _Engine(parameters, self._sparse_layers(), set(filter(self._compresses, parameters)))
+            self._engines[key] = _Engine(parameters, self._sparse_weights(), set(filter(self._compresses, parameters)))
         return self._engines[key]
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -76,14 +76,14 @@ class _Engine:
     """DDP for one set of parameters."""
 
     def __init__(
-        self, parameters: list[torch.Tensor], sparse_layers: list[nn.Module], compressed: set[torch.Tensor]
+        self, parameters: list[torch.Tensor], sparse: list[torch.Tensor], compressed: set[torch.Tensor]
     ) -> None:
         self.parameters = parameters
         self.members = set(parameters)
         self.key = tuple(map(id, parameters))
         self.was_watched = self.has_seen_a_batch = False  # it overlaps with a pass once it has watched a batch's
         self.seen: set[torch.Tensor] = set()  # DDP notes the gradients of passes that it is not armed for, too
-        listing = _Listing(parameters, [layer for layer in sparse_layers if layer.weight in self.members])
+        listing = _Listing(parameters, [weight for weight in sparse if weight in self.members])
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That would
         # change the order of the sums, and a resume on three ranks would no longer be exact.
         self._ddp = DistributedDataParallel(listing, init_sync=False, find_unused_parameters=True)
@@ -101,10 +101,13 @@ class _Engine:
 
 
 class _Listing(nn.Module):
-    def __init__(self, parameters: list[torch.Tensor], sparse_layers: list[nn.Module]) -> None:
+    def __init__(self, parameters: list[torch.Tensor], sparse_weights: list[torch.Tensor]) -> None:
         super().__init__()
         self._listed = parameters
-        self.sparse_layers = nn.ModuleList(sparse_layers)  # DDP tells from the layer that a gradient is sparse
+        self.sparse_layers = nn.ModuleList()  # DDP tells from the layer that a gradient is sparse
+        for weight in sparse_weights:
+            self.sparse_layers.append(nn.Embedding(1, 1, sparse=True, device="meta"))
+            self.sparse_layers[-1].weight = weight
         sparse = set(self.parameters())
         self.dense = nn.Module()
         self.dense._parameters.update({str(i): p for i, p in enumerate(parameters) if p not in sparse})  # type: ignore[misc]

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 from torch_xla.experimental.distributed_checkpoint import SPMDLoadPlanner, SPMDSavePlanner
 
-from harness.checkpoint.deferred import StoredTensor
+from harness.checkpoint.deferred import Piece, StoredTensor
 
 _KEY = "tensor"
 # `{devices=[2,1,2]0,2,1,3 last_tile_dim_replicate}`, where the list may be shortened to `<=[2,2]T(1,0)`.
@@ -80,6 +80,16 @@ def _parsed(sharding: str) -> Any:
     groups = devices.reshape(-1, devices.shape[-1])
     places = np.arange(len(groups)).reshape(devices.shape[:-1])
     return build(devices.tolist(), places.tolist(), groups.tolist(), xs.ShardingType.PARTIAL)
+
+
+def as_stored(leaf: Any) -> StoredTensor | None:
+    """A leaf that has yet to find its sharding. A hook may have loaded it, or made it."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf if type(leaf) is StoredTensor else None
+    is_on_cpu = leaf.device.type == "cpu"
+    if leaf.layout is not torch.strided or (not is_on_cpu and sharding_of(leaf)):
+        return None
+    return StoredTensor(leaf.dtype, tuple(leaf.shape), [Piece([0] * leaf.ndim, leaf.shape, leaf.cpu)], is_on_cpu)
 
 
 @dataclass(frozen=True, eq=False)
