@@ -57,7 +57,7 @@ class Edits(Level):
 
     def loss(self, batch, batch_idx):
         rows = self.model[0](batch[2])
-        return checkpoint(lambda: rows @ self.model[1].weight.T, use_reentrant=False).mean() / 64
+        return checkpoint(lambda: rows @ self.model[1].weight.T, use_reentrant=False).float().mean() / 8
 
     def step(self, batch, batch_idx):
         metrics = super().step(batch, batch_idx)
