@@ -5,9 +5,10 @@ CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/trial-harness
 # Horovod is compiled against one torch.
 HOROVOD := $(CACHE)/horovod-$(subst ==,-,$(shell grep '^torch==' constraints.txt))
 XLA := $(CACHE)/xla-2.9
+SEAWEEDFS := $(CACHE)/seaweedfs
 
-.PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory test-install test-formats lint schemas
-.PHONY: setup setup-xla
+.PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
+.PHONY: test-platform test-s3 setup setup-xla
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -28,9 +29,16 @@ test-horovod: $(HOROVOD)/ready
 test-xla: setup-xla
 	$(XLA)/bin/pytest -n 2 -m xla
 
-# The oldest torch that the package takes.
+# The oldest torch that the package takes. The other folders test the scheduler and the config, which import none.
 test-torch-2.9: setup-xla
-	$(XLA)/bin/pytest -n 2
+	$(XLA)/bin/pytest -n 2 tests/api tests/checkpoint tests/foreign tests/ranks tests/resume
+
+# Searches and the sharing of slots, under kills and concurrent commands.
+test-platform: $(READY)
+	$(BIN)/pytest -n 2 -m platform
+
+test-s3: $(READY) $(SEAWEEDFS)/ready
+	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
 
 # Downloads distilgpt2, and fine-tunes it under FSDP.
 test-examples: $(READY)
@@ -38,6 +46,9 @@ test-examples: $(READY)
 
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory/measure.py
+
+bench-search: $(READY)
+	$(BIN)/python benchmarks/search/measure.py
 
 # Builds the wheel, and installs it and the git HEAD into a new environment.
 test-install: $(READY)
@@ -61,7 +72,7 @@ setup: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples,s3]'
 	touch $@
 
 # Needs cmake and a C++ compiler.
@@ -75,6 +86,11 @@ $(HOROVOD)/ready:
 $(XLA)/ready:
 	rm -rf $(XLA)
 	micromamba create --quiet --yes --prefix $(XLA) --channel conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip
+	touch $@
+
+$(SEAWEEDFS)/ready:
+	rm -rf $(SEAWEEDFS)
+	micromamba create --quiet --yes --prefix $(SEAWEEDFS) --channel conda-forge seaweedfs
 	touch $@
 
 setup-xla: $(XLA)/ready

@@ -1,13 +1,15 @@
 """Runs PyTorch trials that resume by themselves. Trials themselves import `trial_api`."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from harness.errors import HarnessError
 
 __version__ = "0.1.0"
-__all__ = ["HarnessError", "__version__", "load_trial"]
+__all__ = ["HarnessError", "__version__", "client", "load_trial"]
 
 if TYPE_CHECKING:
+    from harness import client
     from harness.runtime.inference import load_trial
 else:
 
@@ -17,4 +19,6 @@ else:
             from harness.runtime.inference import load_trial
 
             return load_trial
+        if name == "client":
+            return importlib.import_module("harness.client")
         raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import wait_for
+from tests.support.lab import wait_for
 
 FINETUNE = Path(__file__).parents[1] / "examples/finetune_lm/fsdp.yaml"
 SHORTER = ("--config", "searcher.max_length.batches=10", "--config", "min_checkpoint_period.batches=4")

@@ -38,6 +38,20 @@ class CheckpointSaved:
     reason: str
 
 
+@dataclass(frozen=True)
+class UploadBegun:
+    """Until it is also saved, what an object store has under this name is a leftover."""
+
+    uuid: str
+
+
+@dataclass(frozen=True)
+class RungsReached:
+    count: int  # all that the trial has reached, at this validation or before
+    batches: int
+    metric: float
+
+
 # "failed" may go better next time; "broken" can only repeat.
 Outcome = Literal["completed", "paused", "invalid", "failed", "broken"]
 
@@ -48,12 +62,14 @@ class Ended:
     message: str | None = None
 
 
-Event = Started | MetricsReported | CheckpointSaved | Ended
+Event = Started | MetricsReported | CheckpointSaved | UploadBegun | RungsReached | Ended
 
 _KINDS: dict[str, type[Event]] = {
     "started": Started,
     "metrics": MetricsReported,
     "checkpoint": CheckpointSaved,
+    "upload": UploadBegun,
+    "rungs": RungsReached,
     "ended": Ended,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}

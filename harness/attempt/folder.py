@@ -48,6 +48,19 @@ class AttemptFolder:
     def stop_is_requested(self) -> bool:
         return (self.path / "stop").exists()
 
+    def write_verdict(self, entered: int, cleared: int) -> None:
+        """How many of the trial's rungs the searcher has judged, and past how many it may go."""
+        if self.read_verdict() != (entered, cleared):
+            (draft := self.path / "verdict.partial").write_text(f"{entered} {cleared}")
+            draft.rename(self.path / "verdict")
+
+    def read_verdict(self) -> tuple[int, int]:
+        try:
+            entered, cleared = map(int, (self.path / "verdict").read_text().split())
+        except (OSError, ValueError):
+            return 0, 0
+        return entered, cleared
+
     def note(self, message: str) -> None:
         with self.log.open("a", errors="replace") as log:
             log.write(f"{LOG_PREFIX}{message}\n")

@@ -7,6 +7,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict
 
 from harness.attempt.start import Start
+from harness.checkpoint.remote.jobs import Remote
 from harness.config.experiment import ExperimentConfig
 
 
@@ -35,8 +36,14 @@ class AttemptSpec(BaseModel):
     checkpoints: list[Path]  # to resume from, newest first
     start: Start | None  # for as long as there are none
     rehearsal: Rehearsal | None = None
+    rungs: list[int] = []  # where the searcher judges it, in its unit
+    rungs_cleared: int = 0
+    # With an object store, `storage` only stages the files.
+    upload_to: Remote | None = None
+    downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
 
     def write(self, path: Path) -> None:
+        path.touch(0o600)  # it may hold credentials
         path.write_text(json.dumps(self.model_dump(), default=str))
 
     @classmethod

@@ -13,6 +13,7 @@ class Start(BaseModel):
     trust_pickle: bool = False
     # Settled when the experiment is created.
     path: str = ""
+    url: str | None = None  # if `path` is in a download of that
     seed: int | None = None  # these two are the saver's, where continuing exactly needs them
     threads: int | None = None
 

@@ -50,7 +50,7 @@ class CheckpointWriter:
         self._crew = crew or Crew()
         self._staging = Staging(self._crew.ranks.local_size)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
-        self._in_flight: Future[None] | None = None
+        self._in_flight: Future[object] | None = None
         self._said_no_memory = False
 
     def write(self, description: Description, state: EncodedState) -> Path:
@@ -58,7 +58,9 @@ class CheckpointWriter:
         self.wait()
         return self._write(_job(description, state))
 
-    def write_in_background(self, description: Description, state: EncodedState, then: Callable[[Path], None]) -> None:
+    def write_in_background(
+        self, description: Description, state: EncodedState, then: Callable[[Path], object]
+    ) -> None:
         """Return once the tensors are copied. `then` gets the committed folder, on another thread."""
         self.wait()
         job = _job(description, state)

@@ -7,10 +7,10 @@ import click
 from harness.attempt.log_lines import LOG_PREFIX, untagged
 from harness.attempt.start import Start
 from harness.cli import options
-from harness.cli.connection import Connection
 from harness.cli.output import print_json
 from harness.cli.starting_point import settled_start
 from harness.errors import InputError
+from harness.scheduler.connection import Connection
 from harness.scheduler.rehearsal import rehearse
 from harness.scheduler.submission import read_submission
 

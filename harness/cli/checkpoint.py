@@ -12,10 +12,10 @@ import click
 from harness.attempt.log_lines import shown
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.cli import options
-from harness.cli.connection import Connection
 from harness.cli.output import byte_size, print_json, print_table
 from harness.errors import InputError
 from harness.scheduler import views
+from harness.scheduler.connection import Connection
 
 if TYPE_CHECKING:
     from harness.checkpoint.saved import SavedState

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 import click
 
 from harness.attempt.log_lines import metrics_text, shown
-from harness.cli.connection import Connection
+from harness.cli.leaderboard import curve
 from harness.cli.output import print_json, print_table
 from harness.errors import InputError
+from harness.scheduler import views
+from harness.scheduler.connection import Connection
 from harness.scheduler.logs import LogLine, LogReader
-from harness.scheduler.store.records import TrialRecord
+from harness.scheduler.store.records import ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.store import Store
 from harness.scheduler.views import View
 
 
@@ -26,7 +29,31 @@ def result_lines(trial: View) -> list[str]:
     return lines
 
 
-def print_trial(trial: View) -> None:
+def search_result_lines(details: View, top: list[View]) -> list[str]:
+    failed = [trial for trial in details["trials"] if trial["state"] == State.ERROR]
+    lines = []
+    if failed:
+        first = failed[0]
+        count = f"{len(failed)} of {len(details['trials'])}"
+        lines.append(f"{count} trials failed. Trial {first['id']}: {first['message']}")
+    best = next(trial for trial in details["trials"] if trial["id"] == details["ranking"][0])
+    if best["best_validation"]:
+        lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
+        lines.append(f"Hyperparameters: {shown(best['hyperparameters'])}")
+    return lines + [f"Checkpoint of trial {c['trial_id']} at batch {c['batches']}: {c['path']}" for c in top]
+
+
+def outcome_lines(store: Store, experiment: ExperimentRecord) -> list[str]:
+    details = views.experiment_details(store, experiment, with_metrics=False)
+    if experiment.config.searcher.is_a_search:
+        return search_result_lines(details, views.top_checkpoints(store, experiment, 1))
+    (trial,) = details["trials"]
+    return [trial["message"]] if trial["message"] else result_lines(trial)
+
+
+def print_trial(trial: View, metric: str, with_metrics: bool) -> None:
+    """`trial` has its metrics, for the curve."""
+
     def path_of(checkpoint: View | None) -> str | None:
         return f"{checkpoint['path']} (batch {checkpoint['batches']})" if checkpoint else None
 
@@ -39,6 +66,7 @@ def print_trial(trial: View) -> None:
             ("Seed", trial["seed"]),
             ("Hyperparameters", trial["hyperparameters"]),
             ("Best validation", best_text(trial)),
+            ("Curve", curve(trial, metric)),
             ("Best checkpoint", path_of(trial["best_checkpoint"])),
             ("Latest checkpoint", path_of(trial["latest_checkpoint"])),
             ("TensorBoard", trial["tensorboard"]),
@@ -46,7 +74,7 @@ def print_trial(trial: View) -> None:
     )
     if trial["message"]:
         click.echo(f"\n{trial['message']}")
-    if "metrics" in trial:
+    if with_metrics:
         reports = [
             (row["batches"], kind, metrics_text(row["metrics"]))
             for kind, rows in trial["metrics"].items()
@@ -57,11 +85,15 @@ def print_trial(trial: View) -> None:
 
 
 def print_logs(
-    connection: Connection, experiment_id: int, trials: list[TrialRecord], follow: bool, rank: int | None, as_json: bool
+    connection: Connection, experiment_id: int, trial: TrialRecord | None, follow: bool, rank: int | None, as_json: bool
 ) -> None:
-    reader = LogReader(connection.store, trials)
+    """Of one trial, or of all that the experiment has."""
+    store = connection.store
+    reader = LogReader(store, [])
+    names_trials = trial is None and store.experiment(experiment_id).config.searcher.is_a_search
 
     def new_lines() -> Iterator[LogLine]:
+        reader.trials = [trial] if trial else store.trials(experiment_id)
         return (line for line in reader.new_lines() if rank in (None, line.rank or 0))
 
     if as_json and follow:
@@ -70,5 +102,8 @@ def print_logs(
         print_json([dataclasses.asdict(line) for line in new_lines()])
         return
     for _ in connection.while_busy(experiment_id) if follow else [None]:
+        has_ended = trial is not None and store.trial(trial.id).state is not State.ACTIVE
         for line in new_lines():
-            click.echo(line.text)
+            click.echo(f"[trial {line.trial_id}] {line.text}" if names_trials else line.text)
+        if has_ended and store.experiment(experiment_id).config.searcher.is_a_search:
+            return

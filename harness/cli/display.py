@@ -1,4 +1,4 @@
-"""What `harness run` shows while a trial trains: a live bar on a terminal, and plain lines elsewhere."""
+"""What `harness run` shows while it trains: a live bar or standings on a terminal, and plain lines elsewhere."""
 
 import contextlib
 import os
@@ -7,8 +7,10 @@ from collections.abc import Iterator
 
 import click
 from rich.console import Console
+from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column
+from rich.text import Text
 
 from harness.attempt.log_lines import training_metrics_in
 
@@ -31,8 +33,36 @@ class PlainDisplay:
     def progress(self, status: str, batches: int, total: int | None) -> None:
         """Plain output has the lines of metrics instead."""
 
+    def aside(self, text: str) -> None:
+        """What live standings would show."""
+        self.line(text)
+
+    def standings(self, lines: list[str]) -> None:
+        pass
+
     def close(self) -> None:
         pass
+
+
+class LiveStandings(PlainDisplay):
+    def __init__(self) -> None:
+        self._live = Live(console=_console(), auto_refresh=False, transient=True, redirect_stdout=False)
+        self._live.start()
+
+    def line(self, text: str) -> None:
+        with _surviving_a_closed_output():
+            self._live.console.print(Text(text), soft_wrap=True)
+
+    def aside(self, text: str) -> None:
+        pass
+
+    def standings(self, lines: list[str]) -> None:
+        with _surviving_a_closed_output():
+            self._live.update(Text("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
+
+    def close(self) -> None:
+        with _surviving_a_closed_output():
+            self._live.stop()
 
 
 class LiveDisplay(PlainDisplay):
@@ -43,7 +73,7 @@ class LiveDisplay(PlainDisplay):
             MofNCompleteColumn(),
             TimeRemainingColumn(),
             TextColumn("{task.fields[metrics]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
-            console=Console(width=Console().width - 3),  # room for an echoed ^C, which would wrap the line
+            console=_console(),
             auto_refresh=False,
             transient=True,
             expand=True,
@@ -73,5 +103,11 @@ class LiveDisplay(PlainDisplay):
             self._bar.stop()
 
 
-def open_display() -> PlainDisplay:
-    return LiveDisplay() if sys.stdout.isatty() and os.environ.get("TERM") != "dumb" else PlainDisplay()
+def _console() -> Console:
+    return Console(width=Console().width - 3)  # room for an echoed ^C, which would wrap the line
+
+
+def open_display(is_a_search: bool) -> PlainDisplay:
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return PlainDisplay()
+    return LiveStandings() if is_a_search else LiveDisplay()

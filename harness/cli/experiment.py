@@ -6,18 +6,21 @@ import click
 
 from harness.attempt.start import Start
 from harness.cli import options
-from harness.cli.connection import Connection
-from harness.cli.describing import print_logs, print_trial, result_lines
+from harness.cli.describing import outcome_lines, print_logs, print_trial
+from harness.cli.leaderboard import leaderboard
 from harness.cli.output import local_time, print_json, print_table
+from harness.cli.results import download, metrics
+from harness.cli.sharing import set_
 from harness.cli.starting_point import settled_start, start_options
 from harness.errors import InputError
 from harness.scheduler import control, submission, views
+from harness.scheduler.connection import Connection
 from harness.scheduler.store.records import BUSY, State
 
 _PATIENCE_SECONDS = 10
 
 
-@click.group()
+@click.group(commands=[download, metrics, set_])
 def experiment() -> None:
     """Run experiments in the background, and look after them."""
 
@@ -55,9 +58,10 @@ def list_(as_json: bool) -> None:
 @options.with_metrics
 @options.as_json
 def describe(experiment_id: int, with_metrics: bool, as_json: bool) -> None:
-    """Show an experiment and its trial. JSON also has the config."""
+    """Show an experiment and its trials, best first. JSON also has the config."""
     store = Connection().store
-    details = views.experiment_details(store, store.experiment(experiment_id), with_metrics)
+    record = store.experiment(experiment_id)
+    details = views.experiment_details(store, record, with_metrics or not as_json)
     if as_json:
         print_json(details)
         return
@@ -70,9 +74,14 @@ def describe(experiment_id: int, with_metrics: bool, as_json: bool) -> None:
             ("Ended", local_time(details["ended_at"])),
         ]
     )
-    for trial in details["trials"]:
+    searcher = record.config.searcher
+    if searcher.is_a_search:
         click.echo()
-        print_trial(trial)
+        print_table(leaderboard(details, record.config))
+        click.echo("\n".join(["", *outcome_lines(store, record)]))
+    for trial in details["trials"] if with_metrics or not searcher.is_a_search else ():
+        click.echo()
+        print_trial(trial, searcher.metric, with_metrics)
 
 
 @experiment.command()
@@ -81,16 +90,16 @@ def describe(experiment_id: int, with_metrics: bool, as_json: bool) -> None:
 @options.rank
 @options.as_json
 def logs(experiment_id: int, follow: bool, rank: int | None, as_json: bool) -> None:
-    """Print what an experiment's trial wrote."""
+    """Print what an experiment's trials wrote."""
     connection = Connection()
     record = connection.store.experiment(experiment_id)
-    print_logs(connection, record.id, connection.store.trials(record.id), follow, rank, as_json)
+    print_logs(connection, record.id, None, follow, rank, as_json)
 
 
 @experiment.command()
 @options.experiment_id
 def pause(experiment_id: int) -> None:
-    """Checkpoint at the next optimizer step, and free the slot."""
+    """Checkpoint at the next optimizer step, and free the slots."""
     connection = Connection()
     control.pause(connection.store, experiment_id)
     _report_stop(connection, experiment_id)
@@ -135,9 +144,8 @@ def wait(experiment_id: int, as_json: bool) -> int:
         print_json(views.experiment_summary(connection.store, record))
     else:
         click.echo(f"Experiment {experiment_id} is {record.state}")
-        for trial in views.experiment_details(connection.store, record, with_metrics=False)["trials"]:
-            for line in [trial["message"]] if trial["message"] else result_lines(trial):
-                click.echo(line)
+        for line in outcome_lines(connection.store, record):
+            click.echo(line)
     return 0 if record.state is State.COMPLETED else 1
 
 

@@ -9,21 +9,24 @@ from harness.cli.check import check
 from harness.cli.checkpoint import checkpoint
 from harness.cli.experiment import experiment
 from harness.cli.install import install
+from harness.cli.preview_search import preview_search
 from harness.cli.run import run
+from harness.cli.sharing import queue
+from harness.cli.tensorboard import tensorboard
 from harness.cli.trial import trial
 from harness.cli.validate import validate
 from harness.errors import HarnessError, cause_of
 
 
 @click.group(
-    commands=[run, check, validate, experiment, trial, checkpoint, install],
+    commands=[run, check, validate, experiment, trial, checkpoint, install, preview_search, queue, tensorboard],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(harness.__version__, prog_name="harness")
 def cli() -> None:
     """Run PyTorch trials that resume by themselves, bit for bit.
 
-    State lives in $HARNESS_HOME, by default your data folder. $HARNESS_SLOTS sets how many trials run at once.
+    State lives in $HARNESS_HOME, by default your data folder. $HARNESS_SLOTS sets how many slots there are.
     """
 
 

@@ -1,7 +1,9 @@
 """Tables, JSON and numbers as the commands print them."""
 
+import csv
 import json
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
@@ -9,6 +11,8 @@ from typing import Any
 import click
 
 from harness.attempt.log_lines import shown
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # also in their full-width forms
 
 
 def _strict(value: Any) -> Any:
@@ -36,9 +40,28 @@ def byte_size(size: float) -> str:
     return f"{size:.3g} TB"
 
 
+def print_csv(rows: Iterable[Sequence[Any]]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for row in rows:
+        writer.writerow(map(_cell, row))
+
+
+def _cell(value: Any) -> str:
+    """Numbers keep every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
+    if value is None or isinstance(value, int | float):
+        return "" if value is None else json.dumps(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = text.encode(errors="replace").decode().replace("\r", "\n")  # a bare return would begin a row
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\n")) else text
+
+
 def print_table(rows: Iterable[Sequence[Any]]) -> None:
+    for line in table_lines(rows):
+        click.echo(line)
+
+
+def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
     """Never wrapped or cut, so that a path can be copied and a line can be searched."""
     cells = [[shown(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

@@ -3,20 +3,24 @@
 import contextlib
 import signal
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import click
 
 from harness.attempt.start import Start
 from harness.cli import options
-from harness.cli.connection import Connection
-from harness.cli.describing import result_lines
+from harness.cli.describing import outcome_lines, result_lines
 from harness.cli.display import PlainDisplay, open_display
+from harness.cli.following import LEADERS, SearchFollower, TrialFollower
+from harness.cli.leaderboard import leaderboard
+from harness.cli.output import table_lines
 from harness.cli.starting_point import settled_start, start_options
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
-from harness.scheduler.logs import LogReader
+from harness.scheduler.connection import Connection
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
+from harness.scheduler.store.store import Store
 from harness.scheduler.submission import find_or_create, read_submission
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
@@ -55,13 +59,14 @@ def run(config: Path, code: Path | None, overrides: tuple[str, ...], fresh: bool
     signals = _Signals()
     connection = Connection()
     experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
-    with contextlib.closing(open_display()) as display:
+    with contextlib.closing(open_display(experiment.config.searcher.is_a_search)) as display:
         for line in (_opening(experiment, is_new), *notices):
             display.line(line)
-        follower = _Follower(connection, experiment.id, display)
+        kind = SearchFollower if experiment.config.searcher.is_a_search else TrialFollower
+        follower = kind(connection.store, experiment, display)
         with control.in_foreground(connection.store, experiment.id, submitted.launch):
-            experiment = follower.follow(signals)
-    return _conclude(connection, experiment, signals)
+            experiment = _follow(connection, experiment.id, follower.show, display, signals)
+    return _conclude(connection.store, experiment, signals)
 
 
 def _opening(experiment: ExperimentRecord, is_new: bool) -> str:
@@ -72,65 +77,62 @@ def _opening(experiment: ExperimentRecord, is_new: bool) -> str:
     return f"Continuing experiment {experiment.id}"
 
 
-class _Follower:
-    def __init__(self, connection: Connection, experiment_id: int, display: PlainDisplay) -> None:
-        self._connection = connection
-        self._store = connection.store
-        self._experiment_id = experiment_id
-        self._display = display
-        (self._trial,) = self._store.trials(experiment_id)
-        self._logs = LogReader(self._store, [self._trial])
-        self._logs.skip_to_end()
-        self._said_queued = False
-
-    def follow(self, signals: _Signals) -> ExperimentRecord:
-        asked_to_pause = False
-        for experiment in self._connection.while_busy(self._experiment_id):
-            self._show(experiment)
-            if signals.first and not asked_to_pause and experiment.state in BUSY:
-                asked_to_pause = True
-                self._display.line("Pausing at the next optimizer step...")
-                with contextlib.suppress(InputError):  # it has just ended
-                    control.pause(self._store, experiment.id)
-            if signals.was_repeated and experiment.state in BUSY:
-                signals.was_repeated = False
-                self._display.line(f"Still pausing. To end it unsaved: harness experiment kill {experiment.id}")
-            if signals.gave_up:
-                break
-        return experiment
-
-    def _show(self, experiment: ExperimentRecord) -> None:
-        store, trial = self._store, self._store.trial(self._trial.id)
-        for line in self._logs.new_lines():
-            self._display.line(line.text)
-        state = views.shown_state(store, experiment, [trial])
-        if state == "QUEUED" and not self._said_queued and store.free_slots_for(experiment) is None:
-            self._said_queued = True
-            self._display.line("Waiting for a free slot. `harness experiment list` shows what is running.")
-        status = {"QUEUED": "queued", "RUNNING": "training" if trial.total_batches else "starting"}.get(
-            state, "stopping"
-        )
-        self._display.progress(status, views.batches_trained(store, trial), trial.total_batches)
+def _follow(
+    connection: Connection,
+    number: int,
+    show: Callable[[ExperimentRecord], None],
+    display: PlainDisplay,
+    signals: _Signals,
+) -> ExperimentRecord:
+    store, asked_to_pause = connection.store, False
+    for latest in connection.while_busy(number):
+        show(latest)
+        if signals.first and not asked_to_pause and latest.state in BUSY:
+            asked_to_pause = True
+            display.line("Pausing at the next optimizer step...")
+            with contextlib.suppress(InputError):  # it has just ended
+                control.pause(store, latest.id)
+        if signals.was_repeated and latest.state in BUSY:
+            signals.was_repeated = False
+            display.line(f"Still pausing. To end it unsaved: harness experiment kill {latest.id}")
+        if signals.gave_up:
+            break
+    return latest
 
 
-def _conclude(connection: Connection, experiment: ExperimentRecord, signals: _Signals) -> int:
+def _conclude(store: Store, experiment: ExperimentRecord, signals: _Signals) -> int:
     say, number = PlainDisplay().line, experiment.id
-    (trial,) = views.experiment_details(connection.store, experiment, with_metrics=False)["trials"]
-    latest = trial["latest_checkpoint"]
-    if experiment.state is State.ERROR:
-        may_help = latest and connection.store.attempts(trial["id"])[-1].outcome == "failed"
-        saved = (
-            f"\nBatch {latest['batches']} is saved, and the same command tries again from there." if may_help else ""
-        )
-        raise HarnessError(f"Experiment {number} failed. {trial['message']}{saved}")
-    if experiment.state is State.COMPLETED:
-        say("\n".join([f"Experiment {number} completed after {trial['batches']} batches.", *result_lines(trial)]))
+    if experiment.state in (State.COMPLETED, State.ERROR):
+        say("\n".join((_search_ending if experiment.config.searcher.is_a_search else _trial_ending)(store, experiment)))
         return 0
     if experiment.state is State.PAUSED:
-        batch = latest["batches"] if latest else 0
-        say(f"Experiment {number} is paused at batch {batch}. The same command continues it.")
+        batch = next((checkpoint.batches for checkpoint in store.experiments_checkpoints(number)), 0)
+        where = "" if experiment.config.searcher.is_a_search else f" at batch {batch}"
+        say(f"Experiment {number} is paused{where}. The same command continues it.")
     elif experiment.state in BUSY:
         say(f"Experiment {number} will pause when it can. To end it now, unsaved: harness experiment kill {number}")
     else:
         say(f"Experiment {number} is {experiment.state}.")
     return 128 + signals.first if signals.first else 1
+
+
+def _trial_ending(store: Store, experiment: ExperimentRecord) -> list[str]:
+    (trial,) = views.experiment_details(store, experiment, with_metrics=False)["trials"]
+    if experiment.state is State.COMPLETED:
+        return [f"Experiment {experiment.id} completed after {trial['batches']} batches.", *result_lines(trial)]
+    latest = trial["latest_checkpoint"]
+    may_help = latest and store.attempts(trial["id"])[-1].outcome == "failed"
+    saved = f"\nBatch {latest['batches']} is saved, and the same command tries again from there." if may_help else ""
+    raise HarnessError(f"Experiment {experiment.id} failed. {trial['message']}{saved}")
+
+
+def _search_ending(store: Store, experiment: ExperimentRecord) -> list[str]:
+    details = views.experiment_details(store, experiment, with_metrics=True)
+    if experiment.state is State.ERROR:
+        raise HarnessError(f"Experiment {experiment.id} failed. {outcome_lines(store, experiment)[0]}")
+    trials, batches = len(details["trials"]), sum(trial["batches"] for trial in details["trials"])
+    return [
+        *table_lines(leaderboard(details, experiment.config, LEADERS)),
+        f"Experiment {experiment.id} completed after {trials} trials and {batches} batches.",
+        *outcome_lines(store, experiment),
+    ]

@@ -1,10 +1,10 @@
 import click
 
 from harness.cli import options
-from harness.cli.connection import Connection
 from harness.cli.describing import print_logs, print_trial
 from harness.cli.output import print_json
 from harness.scheduler import views
+from harness.scheduler.connection import Connection
 
 
 @click.group()
@@ -19,8 +19,11 @@ def trial() -> None:
 def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
     """Show a trial's state, hyperparameters and checkpoints. JSON always has the metrics."""
     store = Connection().store
-    details = views.trial_details(store, store.trial(trial_id), with_metrics or as_json)
-    (print_json if as_json else print_trial)(details)
+    details = views.trial_details(store, store.trial(trial_id), with_metrics=True)
+    if as_json:
+        print_json(details)
+    else:
+        print_trial(details, store.experiment(details["experiment_id"]).config.searcher.metric, with_metrics)
 
 
 @trial.command()
@@ -32,4 +35,4 @@ def logs(trial_id: int, follow: bool, rank: int | None, as_json: bool) -> None:
     """Print what a trial wrote, over all its attempts."""
     connection = Connection()
     record = connection.store.trial(trial_id)
-    print_logs(connection, record.experiment_id, [record], follow, rank, as_json)
+    print_logs(connection, record.experiment_id, record, follow, rank, as_json)

@@ -17,7 +17,7 @@ def validate(configs: tuple[Path, ...], overrides: tuple[str, ...], as_json: boo
     results = []
     for path in configs:
         try:
-            config, problems = load_config(path, overrides).as_dict(), []
+            config, problems = load_config(path, overrides).as_shown(), []
             if not as_json:
                 click.echo(f"{path}: valid")
         except ConfigError as error:

@@ -1,131 +1,17 @@
 """The experiment file's keys and defaults. The docstrings become the editor schema's descriptions."""
 
 import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator, model_serializer, model_validator
+from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator
 
+from harness.config.length import Length
+from harness.config.searcher import Searcher
+from harness.config.secrets import HIDDEN, may_hold_a_secret, without_secrets
 from harness.config.section import Count, PositiveCount, Section
+from harness.config.storage import CheckpointStorage
 
-UNITS = ("batches", "records", "epochs")
 ENTRYPOINT_PATTERN = r"^\w+(\.\w+)*:\w+$"
-
-
-class Length(Section):
-    """An amount of training, in exactly one unit."""
-
-    batches: Count | None = None
-    records: Count | None = None
-    """Rounded down to whole batches of `global_batch_size`, and at least one."""
-    epochs: Count | None = None
-    """Passes over the training loader, which must have a length."""
-
-    @model_validator(mode="after")
-    def _has_one_unit(self) -> Self:
-        given = list(self._as_written())
-        if len(given) != 1:
-            raise ValueError(f"takes exactly one of batches, records or epochs, got {' and '.join(given) or 'none'}.")
-        return self
-
-    @model_serializer
-    def _as_written(self) -> dict[str, int]:
-        return {unit: getattr(self, unit) for unit in UNITS if getattr(self, unit) is not None}
-
-    def in_batches(self, global_batch_size: int | None, epoch_length: int | None) -> int | None:
-        """None if the size of this length's unit is unknown."""
-        if self.records:
-            return max(self.records // global_batch_size, 1) if global_batch_size else None
-        if self.epochs:
-            return self.epochs * epoch_length if epoch_length else None
-        return self.batches or 0
-
-
-class Searcher(Section):
-    """Which trials to run, for how long, and how to rank them."""
-
-    name: Literal["single"]
-    """`single` runs one trial."""
-    metric: str = Field(min_length=1)
-    """The validation metric that ranks checkpoints."""
-    smaller_is_better: bool = True
-    max_length: Length
-    """How long a trial trains."""
-    source_trial_id: PositiveCount | None = None
-    """Warm-start from this trial's newest checkpoint."""
-    source_checkpoint_uuid: str | None = None
-    """Warm-start from this checkpoint: one of this home's, or a folder of that name in `checkpoint_storage`."""
-
-    @property
-    def has_source(self) -> bool:
-        return self.source_trial_id is not None or self.source_checkpoint_uuid is not None
-
-    @model_validator(mode="after")
-    def _has_one_source_at_most(self) -> Self:
-        if self.source_trial_id is not None and self.source_checkpoint_uuid is not None:
-            raise ValueError("source_trial_id and source_checkpoint_uuid cannot be combined. Keep one.")
-        return self
-
-    @field_validator("source_checkpoint_uuid")
-    @classmethod
-    def _is_a_name(cls, uuid: str | None) -> str | None:
-        if uuid is not None and not re.fullmatch(r"[\w-]+", uuid):
-            raise ValueError(f"expected a checkpoint's uuid, got {uuid!r}. For a path, use --warm-start.")
-        return uuid
-
-    @field_validator("max_length")
-    @classmethod
-    def _is_not_zero(cls, length: Length) -> Length:
-        if not (length.batches or length.records or length.epochs):
-            raise ValueError("must be at least 1, got 0.")
-        return length
-
-
-def _without_null_bytes(text: str) -> str:
-    if "\0" in text:
-        raise ValueError(f"{text!r} holds a null character. Remove it.")
-    return text
-
-
-_PathText = Annotated[str, Field(min_length=1), AfterValidator(_without_null_bytes)]
-
-
-class CheckpointStorage(Section):
-    """Where checkpoints go, and which are kept."""
-
-    type: Literal["shared_fs", "directory"] | None = None
-    """Left out, checkpoints go under the home folder."""
-    host_path: _PathText | None = None
-    """The folder, for `shared_fs`. A relative path starts at the experiment file."""
-    storage_path: _PathText | None = None
-    """A folder inside `host_path`."""
-    container_path: _PathText | None = None
-    """The folder, for `directory`."""
-    save_trial_latest: Count = 1
-    """How many of a trial's newest checkpoints to keep. An unfinished trial keeps at least two."""
-    save_trial_best: Count = 1
-    """How many of a trial's best validated checkpoints to keep."""
-    save_experiment_best: Count = 0
-    """How many of the experiment's best validated checkpoints to keep."""
-    save_on_rank: Count | None = None
-    """The one rank that writes and reads all files. Left out, each rank writes its share."""
-
-    @model_validator(mode="after")
-    def _paths_suit_the_type(self) -> Self:
-        owners = {"host_path": "shared_fs", "storage_path": "shared_fs", "container_path": "directory"}
-        for key, owner in owners.items():
-            if getattr(self, key) is not None and self.type != owner:
-                raise ValueError(f"{key} needs `type: {owner}`.")
-        if self.type and not (self.host_path or self.container_path):
-            needed = "host_path" if self.type == "shared_fs" else "container_path"
-            raise ValueError(f"type {self.type} needs {needed}, the folder for checkpoints.")
-        return self
-
-    def folder(self, relative_to: Path) -> Path | None:
-        root = self.host_path or self.container_path
-        if root is None:
-            return None
-        return (relative_to / Path(root).expanduser() / (self.storage_path or "")).resolve()
 
 
 class Optimizations(Section):
@@ -161,6 +47,10 @@ class Resources(Section):
 
     slots_per_trial: Count = 1
     """How many ranks train it, each on a slot. 0 trains on the CPU without taking one."""
+    max_slots: PositiveCount | None = None
+    """The most slots that all its trials hold at once."""
+    priority: Count = 42
+    """A smaller number is more urgent, and pauses trials with a larger one."""
 
     @property
     def ranks(self) -> int:
@@ -169,7 +59,7 @@ class Resources(Section):
 
 def _is_assignment(text: str) -> str:
     if not re.fullmatch(r"[^=\s\0]+=[^\0]*", text):
-        raise ValueError(f"expected NAME=value, got {text!r}.")
+        raise ValueError(f"expected NAME=value, got {HIDDEN if may_hold_a_secret(text) else repr(text)}.")
     return text
 
 
@@ -249,6 +139,8 @@ class ExperimentConfig(Section):
     reproducibility: Reproducibility = Reproducibility()
     max_restarts: Count = 5
     """How often a crashed trial is restarted."""
+    preemption_timeout: float = Field(default=3600.0, gt=0, allow_inf_nan=False)
+    """Seconds after which a trial that was asked to pause or stop is killed."""
     records_per_epoch: Count = 0
     """For the trial to read. An epoch is always the length of the training loader."""
     resources: Resources = Resources()
@@ -267,3 +159,7 @@ class ExperimentConfig(Section):
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump()
+
+    def as_shown(self) -> dict[str, Any]:
+        """For whatever leaves the home."""
+        return without_secrets(self.as_dict())

@@ -104,3 +104,10 @@ def map_leaves(
             typed = raw if isinstance(raw, dict) else {"type": "const", "val": raw}
             converted[name] = convert((*path, name), KINDS[typed["type"]].model_validate(typed))
     return converted
+
+
+def ranges(section: Mapping[str, Any]) -> dict[KeyPath, Hyperparameter]:
+    """Those of a valid section that are no constants."""
+    found: dict[KeyPath, Hyperparameter] = {}
+    map_leaves(section, found.setdefault)
+    return {path: leaf for path, leaf in found.items() if not isinstance(leaf, Const)}

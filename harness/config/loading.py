@@ -1,17 +1,32 @@
 """The ways in: a file or a stored config, with `--config a.b=value` overrides on top."""
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from harness.config.experiment import UNITS, ExperimentConfig
+from harness.config.experiment import ExperimentConfig
+from harness.config.length import UNITS
 from harness.config.problems import ConfigError, Place, Problem, dotted, shortened
+from harness.config.secrets import override_as_shown
 from harness.config.text_file import read_text
 from harness.config.validation import STORED, validate
 from harness.config.yaml_reader import MAX_DEPTH, Document, read_yaml
+from harness.errors import InputError
 
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> ExperimentConfig:
     return _with_overrides(read_yaml(read_text(path), str(path)), overrides)
+
+
+def config_from(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> ExperimentConfig:
+    """From a program's dict. Its paths and tuples become text and lists."""
+    try:
+        plain = json.loads(json.dumps(dict(values), default=os.fspath))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"The config holds what YAML could not: {error}. Use plain values.") from None
+    return _with_overrides(Document(plain, {(): Place("the config")}), overrides)
 
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
@@ -20,7 +35,7 @@ def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> Exper
 
 def _with_overrides(document: Document, overrides: Sequence[str]) -> ExperimentConfig:
     for override in overrides if isinstance(document.value, dict) else ():
-        place = Place(f"--config {shortened(override)}")
+        place = Place(f"--config {shortened(override_as_shown(override))}")
         try:
             _apply(document, override, place)
         except ConfigError as error:

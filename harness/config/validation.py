@@ -7,9 +7,12 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from harness.config.experiment import ExperimentConfig, Length
+from harness.config.experiment import ExperimentConfig
 from harness.config.hyperparameters import KINDS, leaves
+from harness.config.length import Length
 from harness.config.problems import ConfigError, KeyPath, Place, Problem, dotted, shortened
+from harness.config.searcher_checks import check_searcher
+from harness.config.secrets import HIDDEN, SECRET_KEYS, may_hold_a_secret
 from harness.config.section import whole_number
 from harness.config.yaml_reader import Document
 from harness.config.yaml_scalars import plain_scalar
@@ -38,7 +41,6 @@ _EXAMPLES = {
     "searcher": "searcher: {name: single, metric: loss, max_length: {batches: 1000}}",
     "searcher.name": "name: single",
     "searcher.metric": "metric: validation_loss",
-    "searcher.max_length": "max_length: {batches: 1000}",
 }
 STORED = Place("the stored config")
 _MOVED_TO_OPTIMIZATIONS = ("aggregation_frequency", "gradient_compression", "grad_updates_size_file")
@@ -51,7 +53,9 @@ def validate(document: Document) -> ExperimentConfig:
     if isinstance(raw, dict):
         findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
         findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
-        findings += _check_moved_keys(document)
+        findings += [*_check_moved_keys(document), *_check_max_slots(raw)]
+        hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
+        findings += [(path, message) for path, message in check_searcher(raw) if f"{path[-1]}`" not in hints]
     else:
         findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
     problems = [Problem(document.place_of(path), path, message) for path, message in findings]
@@ -68,8 +72,12 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Findi
         details = [(_path_of(detail), detail) for detail in error.errors()]
     meant = {path: _meant_key(model, path) for path, detail in details if detail["type"] == "extra_forbidden"}
     for path, detail in details:
-        if path in meant:
+        if path in meant and (key := str(path[-1]).partition(":"))[1] and may_hold_a_secret(f"{key[0]}:"):
+            yield (*prefix, *path[:-1]), f"`{key[0]}:` needs a space after its colon."
+        elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
+        elif path and path[-1] in SECRET_KEYS:
+            yield (*prefix, *path), "expected text. Put it in quotes."
         elif detail["type"] != "missing":
             yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
         elif path not in meant.values():  # a misspelt key is one mistake, not two
@@ -162,6 +170,8 @@ def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
     path = ("hyperparameters", "global_batch_size")
     size = _value_at(raw, path)
     if size is None:
+        if _value_at(raw, ("searcher", "time_metric")) == "records":
+            yield ("searcher", "time_metric"), f"counting records needs `{dotted(path)}`. Add it, or count batches."
         for length in _LENGTHS:
             if _value_at(raw, (*length, "records")):
                 yield ((*length, "records"), f"counting records needs `{dotted(path)}`. Add it, or count batches.")
@@ -184,6 +194,13 @@ def _check_saving_rank(raw: dict[str, Any]) -> Iterator[_Finding]:
     rank = whole_number(_value_at(raw, path))
     if type(rank) is int and rank >= (ranks := _ranks(raw)):
         yield path, f"there is no rank {rank}, since the trial has {ranks}. Choose one from 0 to {ranks - 1}."
+
+
+def _check_max_slots(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("resources", "max_slots")
+    most = whole_number(_value_at(raw, path))
+    if type(most) is int and 0 < most < (ranks := _ranks(raw)):
+        yield path, f"{most} is too few for one trial, which takes {ranks}. Raise it."
 
 
 def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:
@@ -213,4 +230,5 @@ def _value_at(raw: Any, path: KeyPath) -> Any:
 
 
 def _shown(value: Any) -> str:
-    return "nothing" if value is None else shortened(json.dumps(value, ensure_ascii=False))
+    text = json.dumps(value, ensure_ascii=False)
+    return "nothing" if value is None else HIDDEN if may_hold_a_secret(text) else shortened(text)

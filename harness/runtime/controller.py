@@ -20,6 +20,7 @@ from harness.runtime.ranks.supervisor import GRACE_SECONDS
 from harness.runtime.reporter import Reporter
 from harness.runtime.restorer import Restorer
 from harness.runtime.resuming import Origin
+from harness.runtime.rung_gate import RungGate
 from harness.runtime.saver import Saver
 from harness.runtime.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
 from harness.runtime.tracing import Tracer
@@ -46,7 +47,8 @@ class PyTorchTrialController:
         live.backend.adopt(live.run)
         self._agreement = Agreement(live.ranks, attempt.requests, live.run)
         spec = attempt.spec
-        self._sequencer = WorkloadSequencer(spec.config, live.run, self._agreement.requests, spec.rehearsal)
+        self._sequencer = WorkloadSequencer(spec, live.run, self._agreement.requests)
+        self._gate = RungGate(attempt, self._sequencer.rung_batches)
         self._metrics = TrainingMetrics()
         self._reporter = Reporter(live.run, attempt.emit, self._sequencer.total_batches)
         runtime_parts = {
@@ -99,6 +101,8 @@ class PyTorchTrialController:
                     self._save(workload)
             self._poll()
             self._agreement.settle()
+        if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
+            self._save(Checkpoint("end" if self._sequencer.is_finished else "pause", is_last=True))
 
     def _start(self, origin: Origin | None) -> None:
         run, sequencer = self._run, self._sequencer
@@ -216,7 +220,11 @@ class PyTorchTrialController:
         name = self._attempt.spec.config.searcher.metric
         # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
         value = searcher_metric(metrics, name, self._run.experiment_id) if self._attempt.rank == 0 else 0
-        self._sequencer.record_validation(self._live.ranks.broadcast(value))
+        sequencer = self._sequencer
+        passes = self._attempt.rank or self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
+        value, passes = self._live.ranks.broadcast((value, passes))
+        sequencer.record_validation(value)
+        sequencer.is_held = not passes
 
     def _save(self, workload: Checkpoint) -> None:
         self._unwrapped.check()  # again, for attributes that were made during training

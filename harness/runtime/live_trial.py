@@ -84,7 +84,7 @@ def new_run(
     return Run(
         backend=backend,
         precision=Precision(config.runtime.precision, backend.device),
-        config=config.as_dict() | {"hyperparameters": long_form},
+        config=config.as_shown() | {"hyperparameters": long_form},
         hparams=copy.deepcopy(hparams),
         seed=seed,
         trial_id=trial_id,

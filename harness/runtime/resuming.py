@@ -16,6 +16,7 @@ from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.position import UnknownPosition, position_of
 from harness.checkpoint.saved import Position, SavedState
+from harness.runtime import object_store
 from harness.runtime.ranks.team import Team
 from trial_api import LRScheduler
 from trial_api._run import Run
@@ -95,7 +96,8 @@ def choose_origin(spec: AttemptSpec, team: Team, on_progress: Callable[[], None]
     """A collective. A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
     faults = []
     for path in spec.checkpoints:
-        saved = _verified(functools.partial(open_checkpoint, path, files=team.files), team, on_progress)
+        opening = functools.partial(open_checkpoint, path, files=team.files)
+        saved = object_store.download(spec, path, team.runtime, on_progress) or _verified(opening, team, on_progress)
         if isinstance(saved, str):
             faults.append(saved)
             continue

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import harness
-from harness.attempt.events import CheckpointSaved
+from harness.attempt.events import CheckpointSaved, UploadBegun
 from harness.checkpoint.frozen import FrozenState
 from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.manifest import Description, Progress, RuntimeInfo, TrialInfo
@@ -22,6 +22,7 @@ from harness.checkpoint.state_map import BEFORE_CLOSING, StateMap
 from harness.checkpoint.storage import Storage
 from harness.checkpoint.writer import CheckpointWriter, Crew
 from harness.files import sync_tree
+from harness.runtime import object_store
 from harness.runtime.attempt import Attempt
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.sequencer import Checkpoint
@@ -45,7 +46,7 @@ class Saver:
         self._folder_hooks = live.callbacks.any_overrides("on_checkpoint_end", "on_checkpoint_write_end")
         self._edits = any(live.ranks.allgather(live.callbacks.any_overrides("on_checkpoint_save_start")))
         self._waits = self._folder_hooks or live.callbacks.any_overrides("on_checkpoint_upload_end")
-        self._said_ranks_differ = False
+        self._said_ranks_differ = self._was_dropped = False
         self._before_closing: FrozenState | None = None
         self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
@@ -70,7 +71,9 @@ class Saver:
         if (tensorboard := self._live.run.tensorboard_writer) is not None:
             tensorboard.flush()
         description = self._live.ranks.broadcast(self._describe(batches))
-        record = functools.partial(self._record, description, workload.reason)
+        record = functools.partial(self._record, description, workload)
+        if self._spec.upload_to is not None:
+            self._attempt.emit(UploadBegun(description.uuid))
         with self._live.rng.preserved():
             state = self._capture()
             if workload.is_last or self._waits:
@@ -78,12 +81,17 @@ class Saver:
                 if self._folder_hooks and self._commits:
                     self._live.callbacks.checkpoint_written(str(folder))
                     sync_tree(folder)  # they may have added files
-                record(folder)
-                self._live.callbacks.call("on_checkpoint_upload_end", uuid=description.uuid)
+                if record(folder):
+                    self._live.callbacks.call("on_checkpoint_upload_end", uuid=description.uuid)
             else:
                 self._writer.write_in_background(description, state, then=record)
         self._saved_at = time.monotonic()
         self._seconds_stopped = self._saved_at - began
+
+    def lost_the_last_save(self) -> bool:
+        """Waits for it."""
+        self._writer.wait()
+        return self._was_dropped
 
     def finish(self) -> None:
         self._writer.release()
@@ -113,11 +121,19 @@ class Saver:
                 some(names),
             )
 
-    def _record(self, description: Description, reason: str, folder: Path) -> None:
-        files = folder.rglob("*") if self._commits else ()
-        sizes = self._live.backend.team.writers.allgather(sum(path.stat().st_size for path in files if path.is_file()))
-        self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, sum(sizes), reason))
-        self._attempt.saving_pulse.stop()
+    def _record(self, description: Description, workload: Checkpoint, folder: Path) -> bool:
+        """A collective. Returns whether the checkpoint counts."""
+        size, is_stored, pulse = 0, True, self._attempt.saving_pulse
+        if self._commits:
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            if self._spec.upload_to is not None:
+                is_stored = object_store.upload(self._spec, folder, workload.is_last, pulse.beat)
+        size, is_stored = self._live.backend.team.writers.allgather((size, is_stored))[self._writing_ranks[0]]
+        if is_stored:
+            self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, size, workload.reason))
+        self._was_dropped = not is_stored
+        pulse.stop()
+        return is_stored
 
     def _describe(self, batches: int) -> Description:
         spec, backend = self._spec, self._live.run.backend

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from harness.attempt.spec import Rehearsal
-from harness.config.experiment import ExperimentConfig, Length
+from harness.attempt.spec import AttemptSpec
+from harness.config.length import UNITS, Length
 from harness.config.section import LARGEST_COUNT
 from trial_api import TrialError
 from trial_api._run import Run
@@ -47,14 +47,22 @@ Workload = Train | Report | Validate | Close | Checkpoint
 
 
 class WorkloadSequencer:
-    def __init__(self, config: ExperimentConfig, run: Run, requests: Requests, rehearsal: Rehearsal | None) -> None:
-        self._config = config
+    def __init__(self, spec: AttemptSpec, run: Run, requests: Requests) -> None:
+        self._config = config = spec.config
+        rehearsal = spec.rehearsal
         self._run = run
         self._requests = requests
-        self.total_batches = self._in_batches(config.searcher.max_length, "searcher.max_length")
+        length, time_metric = config.searcher.length, config.searcher.time_metric
+        key = "searcher.max_time" if time_metric in UNITS else "searcher.max_length"
+        self.total_batches = self._in_batches(length, key)
         self._validation_period = self._in_batches(config.min_validation_period, "min_validation_period")
         self._checkpoint_period = self._in_batches(config.min_checkpoint_period, "min_checkpoint_period")
         self._periods = [p for p in (config.scheduling_unit, self._validation_period, self._checkpoint_period) if p]
+        counts_training = time_metric is None or time_metric in UNITS
+        self.rung_batches = [self._in_batches(length.of(rung), key) for rung in spec.rungs if counts_training]
+        # With `time_metric`, the first periodic validation past a rung enters it. The last rung is the trial's end.
+        self._forced_validations = [] if time_metric and self._validation_period else self.rung_batches[:-1]
+        self.is_held = False  # at a rung, by the searcher
         self._rehearsal = rehearsal
         self._rehearsal_stops: list[int] = []
         if rehearsal is not None:
@@ -77,9 +85,10 @@ class WorkloadSequencer:
                 yield Checkpoint(reason)
                 continue
             yield Train(until=self._next_stop())
-            if any(self.batches % period == 0 for period in self._periods):
+            is_at_a_rung = self.batches in self._forced_validations
+            if is_at_a_rung or any(self.batches % period == 0 for period in self._periods):
                 yield Report()
-            if self._validation_period and self.batches % self._validation_period == 0:
+            if is_at_a_rung or (self._validation_period and self.batches % self._validation_period == 0):
                 yield Validate()
         if self.batches >= self.total_batches and self._validated_at != self.batches:
             yield Close()
@@ -157,6 +166,8 @@ class WorkloadSequencer:
         return self.batches % self._run.aggregation_frequency == 0
 
     def _pauses_here(self) -> bool:
+        if self.is_held:  # even between two optimizer steps, whose gradients are saved
+            return True
         if self._rehearsal and self._rehearsal.pauses and self.batches == self._rehearsal_stops[0]:
             return self.has_unsaved_work
         return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
@@ -176,7 +187,8 @@ class WorkloadSequencer:
 
     def _next_stop(self) -> int:
         periods = [*self._periods, self._run.aggregation_frequency] if self._period_has_passed() else self._periods
-        stops = [stop for stop in (self.total_batches, *self._rehearsal_stops) if stop > self.batches]
+        planned = self.total_batches, *self._rehearsal_stops, *self._forced_validations
+        stops = [stop for stop in planned if stop > self.batches]
         return min(*stops, *((self.batches // period + 1) * period for period in periods))
 
     def _in_batches(self, length: Length, key: str) -> int:

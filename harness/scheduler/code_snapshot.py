@@ -24,6 +24,7 @@ _MOST_FILES_COPIED = 2000
 _MOST_SOURCES = 20_000
 _BULK_ENTRIES = 1000  # a folder with this many entries and no Python among them is data
 _MOST_FOLDERS_SEARCHED = 500
+_CODECS = ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")
 _MOST_BYTES_ARCHIVED = 8 << 20  # the archive goes into every checkpoint
 
 
@@ -76,7 +77,7 @@ class CodeFolder:
         self.digests = {name: xxhash.xxh3_64_hexdigest(content) for name, content in self._copied.items()}
         self.digests |= {name: _link_digest(root / name) for name in self._linked}
 
-    def write(self, snapshot: SnapshotFolder) -> None:
+    def write(self, snapshot: SnapshotFolder, secrets: Collection[str]) -> None:
         for name in ("", *self._folders):
             (snapshot.code / name).mkdir(parents=True)
         for name, content in self._copied.items():
@@ -86,14 +87,15 @@ class CodeFolder:
         for name in self._linked:
             (snapshot.code / name).symlink_to(self.root / name)
         snapshot.index.write_text(json.dumps(self.digests))
-        self._write_archive(snapshot.archive)
+        self._write_archive(snapshot.archive, [secret.encode(codec) for secret in secrets for codec in _CODECS])
 
-    def _write_archive(self, path: Path) -> None:
+    def _write_archive(self, path: Path, secrets: list[bytes]) -> None:
         room = _MOST_BYTES_ARCHIVED
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, content in sorted(self._copied.items(), key=lambda item: len(item[1])):
                 # Checkpoints get passed around, and hidden files such as `.env` hold secrets.
                 is_private = Path(name).name.startswith(".") or not name.isprintable()
+                is_private = is_private or any(secret in content for secret in secrets)  # as the config itself may
                 if is_source(name) or (len(content) <= room and not is_private):
                     archive.writestr(name, content)
                     room -= 0 if is_source(name) else len(content)

@@ -2,21 +2,21 @@
 
 import contextlib
 import dataclasses
+import json
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
-from harness.config.experiment import ExperimentConfig
+from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
 from harness.config.loading import override_config
 from harness.errors import HarnessError, InputError
 from harness.locks import holding
+from harness.scheduler.continuing import check_can_continue, reopen
 from harness.scheduler.home import MARKER
 from harness.scheduler.launch import Launch
-from harness.scheduler.sampling import sample_hyperparameters
-from harness.scheduler.store.records import BUSY, ENDED, ExperimentRecord, State, TrialRecord
+from harness.scheduler.storage import checked_root, runner_for, settle_folder
+from harness.scheduler.store.records import BUSY, ENDED, ExperimentRecord, State
 from harness.scheduler.store.store import Store
-from harness.scheduler.submission import checked_storage, storage_folder
 
 _RESUMABLE = (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
 
@@ -61,7 +61,7 @@ def in_foreground(store: Store, experiment_id: int, launch: Launch) -> Iterator[
         with store.transaction():
             experiment = store.experiment(experiment_id)
             if experiment.state is State.ERROR:
-                _reopen_trials(store, experiment.id, experiment.config)
+                reopen(store, experiment, experiment.config)
             if experiment.state in (*_RESUMABLE, State.ERROR):
                 follows = experiment.in_foreground or experiment.state is not State.ACTIVE
                 store.update(experiment, state=State.ACTIVE, in_foreground=follows, launch=launch, ended_at=None)
@@ -80,25 +80,29 @@ def _ask_workers_to_stop(store: Store, experiment_id: int) -> None:
 
 
 def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
-    wanted = override_config(store.experiment(experiment_id).config, overrides)
-    launch = Launch.from_this_process(wanted)  # may be slow, so not inside the transaction
+    # These may be slow, so they are not inside the transaction.
+    stored = store.experiment(experiment_id)
+    config = override_config(stored.config, overrides)
+    launch = _renewed(stored, Launch.from_this_process(config))
+    root = checked_root(config, Path(stored.config_path), launch)
     with store.transaction():
         experiment = store.experiment(experiment_id)
         if experiment.state not in (*ENDED, State.PAUSED):
             raise _refusal(experiment, "continue", f"Wait for it, or use `harness experiment pause {experiment_id}`.")
         config = override_config(experiment.config, overrides)
-        if config.reproducibility != experiment.config.reproducibility:
-            raise InputError(
-                "reproducibility.experiment_seed cannot change in a continued experiment. Create a new one."
-            )
-        for trial in store.trials(experiment_id):
-            _check_can_continue(store, experiment, trial, config)
-        config_path, storage = Path(experiment.config_path), experiment.storage
-        if checked_storage(config, config_path) != (Path(storage).parent if storage else None):
-            storage = storage_folder(config, config_path, experiment_id)
-        _reopen_trials(store, experiment_id, config)
-        changes: dict[str, Any] = {"config": config, "storage": storage, "launch": _renewed(experiment, launch)}
-        store.update(experiment, state=State.ACTIVE, in_foreground=False, ended_at=None, **changes)
+        check_can_continue(store, experiment, config)
+        settle_folder(store, experiment, config, root)
+        reopen(store, experiment, config)
+        store.update(experiment, state=State.ACTIVE, in_foreground=False, ended_at=None, config=config, launch=launch)
+
+
+def set_resource(store: Store, experiment_id: int, key: str, value: int | None) -> None:
+    """`priority` or `max_slots`, which the scheduler acts on at once."""
+    with store.transaction():
+        experiment = store.experiment(experiment_id)
+        if experiment.state not in (*BUSY, State.PAUSED):
+            raise _refusal(experiment, "change", f"Use `harness experiment continue {experiment_id} --config ...`.")
+        store.update(experiment, config=override_config(experiment.config, [f"resources.{key}={json.dumps(value)}"]))
 
 
 def delete(store: Store, experiment_id: int) -> None:
@@ -112,8 +116,16 @@ def delete(store: Store, experiment_id: int) -> None:
                 raise InputError(f"Experiment {other} has yet to start from {path}. Let it run, or delete it first.")
         store.update(experiment, state=State.DELETING)  # the record goes last, so a second try finds the rest
     attempts = [attempt for trial in store.trials(experiment_id) for attempt in store.attempts(trial.id)]
-    in_storage = {store.storage_of(attempt).folder.parent for attempt in attempts}
-    for folder in (*(f for f in in_storage if (f / MARKER).exists()), store.home.experiment(experiment_id)):
+    for remote in (remote for remote in store.remotes() if remote.experiment_id == experiment_id):
+        try:
+            runner_for(experiment.config, experiment.launch.renewed()).run("delete", store.remote(remote.url))
+        except StoreUnreachable as error:
+            raise HarnessError(f"{error}. Delete the experiment again once the store is back.") from None
+    in_storage = {store.storage_of(attempt).folder.parent for attempt in attempts if not is_url(attempt.storage)}
+    folders = [folder for folder in in_storage if (folder / MARKER).exists()]
+    start = Path(experiment.start.path) if experiment.start and experiment.start.url else Path()
+    folders += [folder for folder in start.parents if folder.parent == store.home.downloads]
+    for folder in (*folders, store.home.experiment(experiment_id)):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
     store.execute("DELETE FROM experiments WHERE id = ?", experiment_id)
@@ -122,30 +134,3 @@ def delete(store: Store, experiment_id: int) -> None:
 def _renewed(experiment: ExperimentRecord, launch: Launch) -> Launch:
     """Another shell may have a new token, and may lack a variable that the trial was submitted with."""
     return dataclasses.replace(launch, environment=experiment.launch.environment | launch.environment)
-
-
-def _reopen_trials(store: Store, experiment_id: int, config: ExperimentConfig) -> None:
-    for trial in store.trials(experiment_id):
-        hparams = sample_hyperparameters(config, trial.seed)
-        store.update(trial, state=State.ACTIVE, restarts=0, message=None, hparams=hparams)
-
-
-def _check_can_continue(
-    store: Store, experiment: ExperimentRecord, trial: TrialRecord, config: ExperimentConfig
-) -> None:
-    if any(attempt.outcome == "invalid" for attempt in store.attempts(trial.id)):
-        raise InputError(f"Trial {trial.id} rejected its hyperparameters ({trial.message}). Create a new experiment.")
-    checkpoints = store.checkpoints(trial.id)
-    is_completed = trial.state is State.COMPLETED
-    if is_completed and not checkpoints:
-        raise InputError(f"Trial {trial.id} has no checkpoint left to continue from. Create a new experiment.")
-    batch_size = sample_hyperparameters(config, trial.seed).get("global_batch_size")
-    total = config.searcher.max_length.in_batches(batch_size, trial.epoch_length)
-    if total is None or not checkpoints:
-        return
-    reached = max(trial.batches, trial.total_batches or 0) if is_completed else checkpoints[0].batches
-    if total <= reached and (is_completed or config.searcher.max_length != experiment.config.searcher.max_length):
-        raise InputError(
-            f"searcher.max_length is {total} batches, and trial {trial.id} needs more than {reached} to go on. "
-            f"Give it more, as in --config searcher.max_length.batches={2 * max(reached, 1)}."
-        )

@@ -5,7 +5,7 @@ import signal
 from harness.attempt.events import Outcome
 from harness.attempt.exits import describe_exit
 from harness.scheduler.executors.local import Exit
-from harness.scheduler.ingest import apply_retention
+from harness.scheduler.retention import apply_retention
 from harness.scheduler.store.records import AttemptRecord, State
 from harness.scheduler.store.store import Store
 
@@ -22,8 +22,8 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
         store.update(attempt, is_running=False, outcome=outcome, message=message)
         limit = experiment.config.max_restarts
         if outcome in ("completed", "invalid"):
-            store.update(trial, state=State.COMPLETED, message=message)
-            apply_retention(store, store.trial(trial.id))
+            store.update(trial, state=State.COMPLETED, message=message, is_invalid=outcome == "invalid")
+            apply_retention(store, experiment)
             return f"The trial raised InvalidHP: {message}" if outcome == "invalid" else None
         # Whatever comes next starts from the newest checkpoint.
         store.update(trial, batches=next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0))

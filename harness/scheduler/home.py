@@ -54,6 +54,11 @@ class Home:
     def experiments(self) -> Path:
         return self.root / "experiments"
 
+    @property
+    def downloads(self) -> Path:
+        """Checkpoints from object stores that experiments start from."""
+        return self.root / "downloads"
+
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
 
@@ -65,6 +70,9 @@ class Home:
 
     def tensorboard(self, experiment_id: int, trial_id: int) -> Path:
         return self.trial(experiment_id, trial_id) / "tensorboard"
+
+    def staging(self, experiment_id: int, trial_id: int) -> Path:
+        return self.trial(experiment_id, trial_id) / "staging"
 
     def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
         return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")

@@ -1,15 +1,23 @@
 """Brings a worker's events into the store. Each batch commits with its file offset, so none counts twice."""
 
-from harness.attempt.events import CheckpointSaved, Ended, Event, MetricsReported, Started, read_events
+from harness.attempt.events import (
+    CheckpointSaved,
+    Ended,
+    Event,
+    MetricsReported,
+    RungsReached,
+    Started,
+    UploadBegun,
+    read_events,
+)
 from harness.attempt.folder import AttemptFolder
-from harness.scheduler.retention import expendable
+from harness.scheduler.retention import apply_retention
 from harness.scheduler.store.database import now
 from harness.scheduler.store.records import (
     AttemptRecord,
     CheckpointRecord,
     CheckpointState,
     MetricsRecord,
-    State,
     TrialRecord,
 )
 from harness.scheduler.store.store import Store
@@ -24,19 +32,7 @@ def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
             _record(store, attempt, event)
         store.update(attempt, events_read=offset)
         if any(isinstance(event, CheckpointSaved) for event in events):
-            apply_retention(store, store.trial(attempt.trial_id))
-
-
-def apply_retention(store: Store, trial: TrialRecord) -> None:
-    """Only marks. The files go once this has committed."""
-    is_completed = trial.state is State.COMPLETED
-    doomed = expendable(store.checkpoints(trial.id), store.experiment(trial.experiment_id).config, is_completed)
-    if is_completed:
-        doomed += store.checkpoints(trial.id, CheckpointState.DAMAGED)
-    needed = store.needed_as_starts() if doomed else {}
-    for checkpoint in doomed:
-        if store.path_of(checkpoint) not in needed:
-            store.update(checkpoint, state=CheckpointState.DELETING)
+            apply_retention(store, store.experiment(store.trial(attempt.trial_id).experiment_id))
 
 
 def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
@@ -61,10 +57,22 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
                 metrics=store.validation_at(trial_id, event.batches),
                 created_at=now(),
             )
+            store.execute("DELETE FROM uploads WHERE uuid = ?", event.uuid)
+        case UploadBegun():
+            store.execute("INSERT INTO uploads (uuid, attempt_id) VALUES (?, ?)", event.uuid, attempt.id)
+        case RungsReached():
+            _enter_rungs(store, store.trial(trial_id), event)
         case Ended():
             store.update(attempt, outcome=event.outcome, message=event.message)
     if isinstance(event, MetricsReported | CheckpointSaved):
         store.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", event.batches, trial_id)
+
+
+def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:
+    score = event.metric if store.experiment(trial.experiment_id).config.searcher.smaller_is_better else -event.metric
+    sql = "INSERT OR IGNORE INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
+    for rung in range(event.count):
+        store.execute(sql, trial.id, rung, event.batches, float(score))  # SQLite stores NaN as NULL
 
 
 def _supersede(store: Store, trial: TrialRecord, start: Started) -> None:

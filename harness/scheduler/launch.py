@@ -1,5 +1,6 @@
 """What a trial takes over from the command that submitted it: its Python, its environment and its slots."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from typing import Self
 
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
-from harness.scheduler.libraries import check_library
+from harness.scheduler.libraries import check_libraries
 
 _MOST_SLOTS = 4096
 _MOST_RANKS_PER_CORE = 4  # enough to try a cluster's config on a laptop, and too few for a typo to exhaust it
@@ -26,17 +27,18 @@ class Launch:
     @classmethod
     def from_this_process(cls, config: ExperimentConfig) -> Self:
         """Raises InputError if such a trial could never start here."""
-        check_library(config)
+        check_libraries(config)
         slots_per_trial = config.resources.slots_per_trial
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = _visible_gpus()
         count = _slot_count(default=len(gpus) or max(cores, min(slots_per_trial, _MOST_RANKS_PER_CORE * cores)))
         _check_fits(slots_per_trial, count, gpus)
         slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
-        environment = dict(os.environ)
-        if search_path := environment.get("PYTHONPATH"):  # a worker starts in another folder
-            environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in search_path.split(os.pathsep))
-        return cls(sys.executable, environment, slots, cores)
+        return cls(sys.executable, _own_environment(), slots, cores)
+
+    def renewed(self) -> "Launch":
+        """For a job of this command's. Its shell may have a new token, and may lack a variable of the old one."""
+        return dataclasses.replace(self, python=sys.executable, environment=self.environment | _own_environment())
 
     def free_slots(self, count: int, taken: Container[str]) -> list[str] | None:
         """`count` slots, each on a device of its own, or None until there are as many."""
@@ -50,6 +52,13 @@ class Launch:
         """A slot's share of the cores, unless OMP_NUM_THREADS says otherwise."""
         asked = (self.environment | variables).get("OMP_NUM_THREADS", "")
         return int(asked) if asked.isdecimal() and int(asked) else max(self.cores // len(self.slots), 1)
+
+
+def _own_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    if search_path := environment.get("PYTHONPATH"):  # a worker starts in another folder
+        environment["PYTHONPATH"] = os.pathsep.join(str(Path(p).resolve()) for p in search_path.split(os.pathsep))
+    return environment
 
 
 def gpu_of(slot: str) -> str | None:

@@ -1,6 +1,7 @@
-"""Whether the library that a backend needs is installed. None is imported, which would take seconds."""
+"""Whether the library that a config needs is installed. None is imported, which would take seconds."""
 
 import importlib.metadata
+import importlib.util
 import os
 import sys
 
@@ -13,9 +14,31 @@ _LIBRARIES = {
     "xla": ("torch_xla", _INSTALL_XLA),
     "xla_spmd": ("torch_xla", _INSTALL_XLA),
 }
+_STORE_LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 
 
-def check_library(config: ExperimentConfig) -> None:
+def check_libraries(config: ExperimentConfig) -> None:
+    _check_backend(config)
+    if config.searcher.name == "tpe":
+        check_installed("optuna", "searcher.name tpe")
+    if url := config.checkpoint_storage.url:
+        check_store_library(url)
+
+
+def check_store_library(url: str) -> None:
+    scheme = url.partition(":")[0]
+    if scheme not in _STORE_LIBRARIES:
+        raise InputError(f"{scheme}:// is no object store that is known here. Use s3://, gs:// or az://, or a path.")
+    check_installed(_STORE_LIBRARIES[scheme], f"Storage at {scheme}://")
+
+
+def check_installed(name: str, user: str) -> None:
+    if importlib.util.find_spec(name) is None:
+        fix = f"Install it with: pip install {name}"
+        raise InputError(f"{user} needs {name}, which {sys.executable} does not have. {fix}")
+
+
+def _check_backend(config: ExperimentConfig) -> None:
     backend = config.runtime.backend
     if backend not in _LIBRARIES:
         return

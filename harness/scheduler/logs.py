@@ -22,7 +22,7 @@ class LogLine:
 class LogReader:
     def __init__(self, store: Store, trials: Sequence[TrialRecord]) -> None:
         self._store = store
-        self._trials = trials
+        self.trials = trials
         self._offsets: dict[Path, int] = {}
 
     def skip_to_end(self) -> None:
@@ -42,7 +42,7 @@ class LogReader:
                     yield LogLine(trial_id, attempt, untagged(text)[0], text)
 
     def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:
-        for trial in self._trials:
+        for trial in self.trials:
             for attempt in self._store.attempts(trial.id):
                 path = self._store.home.attempt(trial.experiment_id, trial.id, attempt.number).log
                 if path.exists():

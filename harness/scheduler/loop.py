@@ -1,16 +1,22 @@
 """The scheduler: moves the machine towards what the store asks for. It keeps nothing that a crash would lose."""
 
 import contextlib
+import shutil
 import sqlite3
 import time
 import traceback
 from collections.abc import Iterator
 
 from harness.attempt.folder import AttemptFolder
+from harness.errors import InputError
 from harness.locks import is_held
+from harness.scheduler.allotment import allot
+from harness.scheduler.claims import Demand, demand_of
 from harness.scheduler.ending import end_attempt
 from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.ingest import ingest
+from harness.scheduler.janitor import Janitor
+from harness.scheduler.search.trials import create_trial, decide
 from harness.scheduler.starting import start_attempt
 from harness.scheduler.store.database import now
 from harness.scheduler.store.records import AttemptRecord, CheckpointState, ExperimentRecord, State
@@ -25,21 +31,30 @@ class Scheduler:
         self._store = store
         self._executor = executor
         self._reported_end_at: dict[int, float] = {}
+        self._janitor = Janitor(store)
+        self._planned_on: tuple[int, int] | None = None
 
     def run_until_idle(self) -> None:
         while True:
-            self._tick()
-            if not self._store.has_work():
+            self.tick()
+            if not (self._store.has_work() or self._janitor.is_busy):
+                self._janitor.stop()
                 return
             time.sleep(_TICK_SECONDS)
 
-    def _tick(self) -> None:
-        for attempt in self._store.running_attempts():
+    def tick(self) -> None:
+        store = self._store
+        for attempt in store.running_attempts():
             with self._failing_only(attempt.trial_id):
                 self._watch(attempt)
-        self._delete_checkpoints()
-        for experiment in self._store.busy_experiments():
-            self._advance(experiment)
+        for experiment in store.busy_experiments():
+            if experiment.state is State.ACTIVE and experiment.in_foreground:
+                self._pause_if_abandoned(experiment.id)
+        if self._planned_on != (stamp := store.stamp()):  # plans follow from the store alone
+            self._planned_on = stamp
+            demands = {experiment.id: self._advance(experiment) for experiment in store.busy_experiments()}
+            self._share_slots({number: demand for number, demand in demands.items() if demand is not None})
+        self._janitor.tidy()
 
     @contextlib.contextmanager
     def _failing_only(self, trial_id: int) -> Iterator[None]:
@@ -69,56 +84,87 @@ class Scheduler:
                 since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
                 if time.monotonic() - since > _LINGER_SECONDS:
                     self._executor.kill(folder)
+            elif attempt.asked_to_stop_at is not None:
+                self._enforce_stop(attempt, folder)
             return
         self._reported_end_at.pop(attempt.id, None)
         exit_ = self._executor.clean_up(folder)
         on_disk = (CheckpointState.COMPLETED, CheckpointState.DAMAGED)
         recorded = [checkpoint.uuid for state in on_disk for checkpoint in store.checkpoints(attempt.trial_id, state)]
+        shutil.rmtree(
+            store.home.staging(store.trial(attempt.trial_id).experiment_id, attempt.trial_id), ignore_errors=True
+        )
         with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
             store.storage_of(attempt).sweep(keep=recorded)
         if note := end_attempt(store, store.attempts(attempt.trial_id)[-1], exit_):
             with contextlib.suppress(OSError):
                 folder.note(note)
 
-    def _delete_checkpoints(self) -> None:
-        for checkpoint in self._store.checkpoints_being_deleted():
-            try:
-                self._store.storage_of(checkpoint).delete(checkpoint.uuid)
-                state = CheckpointState.DELETED
-            except OSError:
-                state = CheckpointState.COMPLETED  # still there, so retention will try again
-            self._store.update(checkpoint, state=state)
-
-    def _advance(self, experiment: ExperimentRecord) -> None:
+    def _advance(self, experiment: ExperimentRecord) -> Demand | None:
+        """Returns what it wants of the slots."""
         store = self._store
-        if experiment.state is State.ACTIVE and experiment.in_foreground and self._pause_if_abandoned(experiment.id):
-            return
-        unfinished = {trial.id: trial for trial in store.trials(experiment.id) if trial.state is State.ACTIVE}
-        running = [attempt for attempt in store.running_attempts() if attempt.trial_id in unfinished]
-        if experiment.state is State.ACTIVE and unfinished:
-            for trial_id in unfinished.keys() - {attempt.trial_id for attempt in running}:
-                if (slots := store.free_slots_for(experiment)) is not None:
-                    with self._failing_only(trial_id):
-                        start_attempt(store, self._executor, unfinished[trial_id], slots)
-        elif not running:
-            self._settle(experiment)
-        else:
-            stop = self._executor.kill if experiment.state is State.STOPPING_KILLED else AttemptFolder.request_stop
-            for attempt in running:
-                stop(self._folder(attempt))
+        progress = decide(store, experiment)
+        trials = {trial.id: trial for trial in progress.trials}
+        running = [attempt for attempt in store.running_attempts() if attempt.trial_id in trials]
+        for attempt in running:
+            with contextlib.suppress(OSError):  # unanswered, the trial pauses
+                self._folder(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
+        has_work = any(progress.left_to_create()) or any(trial.state is State.ACTIVE for trial in trials.values())
+        if experiment.state is State.ACTIVE and has_work:
+            return demand_of(experiment, progress, running)
+        if not running:
+            self._settle(experiment, has_work)
+        for attempt in running:
+            if experiment.state is State.STOPPING_KILLED:
+                self._executor.kill(self._folder(attempt))
+            else:
+                self._ask_to_stop(attempt)
+        return None
 
-    def _pause_if_abandoned(self, experiment_id: int) -> bool:
+    def _share_slots(self, demands: dict[int, Demand]) -> None:
+        store = self._store
+        running = {attempt.id: attempt for attempt in store.running_attempts()}
+        taken = {slot for attempt in running.values() for slot in attempt.slots}
+        allotment = allot([demand.claim for demand in demands.values()], taken)
+        for attempt_id, winner in allotment.pauses.items():
+            why = "to keep to the experiment's limits" if winner is None else f"to make room for experiment {winner}"
+            self._ask_to_stop(running[attempt_id], f"Pausing {why}. It resumes by itself, and spends no restart.")
+        for experiment_id, slots in allotment.starts:
+            trial = demands[experiment_id].next_up.pop(0)
+            with contextlib.suppress(InputError):  # a command has removed the experiment
+                trial = create_trial(store, store.experiment(experiment_id), trial) if isinstance(trial, int) else trial
+                with self._failing_only(trial.id):
+                    start_attempt(store, self._executor, trial, slots)
+
+    def _ask_to_stop(self, attempt: AttemptRecord, note: str | None = None) -> None:
+        if attempt.asked_to_stop_at is None:
+            self._store.update(attempt, asked_to_stop_at=time.time())
+            with contextlib.suppress(OSError):
+                self._folder(attempt).request_stop()
+                if note:
+                    self._folder(attempt).note(note)
+
+    def _enforce_stop(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+        assert attempt.asked_to_stop_at is not None
+        if not folder.stop_is_requested():  # an earlier scheduler died in between
+            folder.request_stop()
+        timeout = self._store.experiment(self._store.trial(attempt.trial_id).experiment_id).config.preemption_timeout
+        if time.time() - attempt.asked_to_stop_at > timeout:
+            message = f"The trial had not stopped after preemption_timeout ({timeout:g} seconds), so it was killed."
+            self._store.update(attempt, outcome="paused", message=message)
+            self._executor.kill(folder)
+
+    def _pause_if_abandoned(self, experiment_id: int) -> None:
         """A foreground experiment whose `harness run` was killed must not train on unseen."""
         followers = self._store.home.followers_lock(experiment_id)
         if is_held(followers):
-            return False
+            return
         with self._store.transaction():  # asked again, since a command may have got in first
             experiment = self._store.experiment(experiment_id)
             if experiment.state is State.ACTIVE and experiment.in_foreground and not is_held(followers):
                 self._store.update(experiment, state=State.STOPPING_PAUSED)
-        return True
 
-    def _settle(self, experiment: ExperimentRecord) -> None:
+    def _settle(self, experiment: ExperimentRecord, has_work: bool) -> None:
         """Give an experiment with no worker left its resting state."""
         store = self._store
         with store.transaction():
@@ -126,8 +172,10 @@ class Scheduler:
                 return  # a command got in first
             trials = store.trials(experiment.id)
             unfinished = [trial for trial in trials if trial.state is State.ACTIVE]
-            if not unfinished:
-                state = State.ERROR if all(trial.state is State.ERROR for trial in trials) else State.COMPLETED
+            if not (has_work or unfinished):
+                counted = [trial for trial in trials if not trial.is_invalid]
+                has_failed = bool(counted) and all(trial.state is State.ERROR for trial in counted)
+                state = State.ERROR if has_failed else State.COMPLETED
                 store.update(experiment, state=state, ended_at=now())
             elif experiment.state is State.STOPPING_PAUSED:
                 store.update(experiment, state=State.PAUSED)

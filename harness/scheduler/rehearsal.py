@@ -10,7 +10,10 @@ from pathlib import Path
 
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec, Rehearsal
-from harness.config.experiment import CheckpointStorage, Length, Reproducibility
+from harness.config.experiment import Reproducibility
+from harness.config.length import Length
+from harness.config.searcher import Searcher
+from harness.config.storage import CheckpointStorage
 from harness.errors import HarnessError
 from harness.scheduler import submission
 from harness.scheduler.executors.local import LocalExecutor
@@ -49,7 +52,7 @@ class _RehearsingExecutor(LocalExecutor):
 @contextlib.contextmanager
 def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[RehearsedRun, RehearsedRun]]:
     """The straight run and the paused one. Their files last as long as the block."""
-    config = submitted.config
+    config, searcher = submitted.config, submitted.config.searcher
     seed = config.reproducibility.experiment_seed
     changes = {
         "reproducibility": Reproducibility(experiment_seed=seed or 0),
@@ -57,8 +60,14 @@ def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[R
         "checkpoint_policy": "none",
         "min_checkpoint_period": Length(batches=0),
         "max_restarts": 0,
+        "searcher": Searcher(  # of a search, one sample stands for all
+            name="single",
+            metric=searcher.metric,
+            smaller_is_better=searcher.smaller_is_better,
+            max_length=searcher.length,
+        ),
     }
-    submitted = dataclasses.replace(submitted, config=config.model_copy(update=changes))
+    submitted = dataclasses.replace(submitted, config=config.model_copy(update=changes), storage_root=None)
     # Under the real home, since the temporary folder may be too small for checkpoints.
     root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
     try:

@@ -1,11 +1,14 @@
-"""Which checkpoints are kept: a pure function of the stored records."""
+"""Which checkpoints are kept, which follows from the stored records alone."""
 
+import collections
 import math
-from collections.abc import Iterable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
-from harness.config.experiment import ExperimentConfig, Searcher
-from harness.scheduler.store.records import CheckpointRecord
+from harness.config.experiment import ExperimentConfig
+from harness.config.searcher import Searcher
+from harness.scheduler.store.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.store import Store
 
 _KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
 
@@ -31,13 +34,33 @@ def best_first(records: Iterable[_Record], searcher: Searcher) -> list[_Record]:
     return [record for _, record in sorted(ranked, key=lambda pair: pair[0])]
 
 
+def best_validation(store: Store, trial: TrialRecord, searcher: Searcher) -> Any:
+    """A record with `metrics` and `batches`, or None. A checkpoint may keep one that the history has dropped."""
+    records: list[Any] = [*store.metrics(trial.id, "validation"), *store.checkpoints(trial.id)]
+    return next(iter(best_first(records, searcher)), None)
+
+
 def expendable(
-    newest_first: Sequence[CheckpointRecord], config: ExperimentConfig, trial_is_completed: bool
+    newest_first: Sequence[CheckpointRecord], config: ExperimentConfig, completed_trials: Container[int]
 ) -> list[CheckpointRecord]:
-    policy = config.checkpoint_storage
-    latest = policy.save_trial_latest if trial_is_completed else max(policy.save_trial_latest, _KEPT_WHILE_UNFINISHED)
-    best = max(policy.save_trial_best, policy.save_experiment_best)  # an experiment has one trial
-    kept = {
-        checkpoint.uuid for checkpoint in (*newest_first[:latest], *best_first(newest_first, config.searcher)[:best])
-    }
-    return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in kept]
+    """Of all an experiment's checkpoints."""
+    policy, by_trial = config.checkpoint_storage, collections.defaultdict(list)
+    for checkpoint in newest_first:
+        by_trial[checkpoint.trial_id].append(checkpoint)
+    kept = best_first(reversed(newest_first), config.searcher)[: policy.save_experiment_best]
+    for trial_id, own in by_trial.items():
+        latest = max(policy.save_trial_latest, 0 if trial_id in completed_trials else _KEPT_WHILE_UNFINISHED)
+        kept += [*own[:latest], *best_first(own, config.searcher)[: policy.save_trial_best]]
+    uuids = {checkpoint.uuid for checkpoint in kept}
+    return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]
+
+
+def apply_retention(store: Store, experiment: ExperimentRecord) -> None:
+    """Only marks. The files go once this has committed."""
+    completed = {trial.id for trial in store.trials(experiment.id) if trial.state is State.COMPLETED}
+    doomed = expendable(store.experiments_checkpoints(experiment.id), experiment.config, completed)
+    doomed += [each for each in store.checkpoints_in(CheckpointState.DAMAGED) if each.trial_id in completed]
+    needed = {*map(str, store.needed_as_starts()), *store.named_as_warm_starts()} if doomed else set()
+    for checkpoint in doomed:
+        if store.location_of(checkpoint) not in needed:
+            store.update(checkpoint, state=CheckpointState.DELETING)

@@ -1,26 +1,91 @@
-"""The checkpoint that a config's `searcher.source_*` key names."""
+"""Finds the checkpoint that an experiment starts from, and pins it."""
 
+import shutil
+import uuid
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from harness.config.experiment import ExperimentConfig
+from harness.attempt.start import Start
+from harness.checkpoint.errors import CheckpointError, UntrustedPickle
+from harness.checkpoint.remote.jobs import NotInStore, Remote, StoreUnreachable, is_url
 from harness.errors import InputError
+from harness.scheduler.libraries import check_store_library
+from harness.scheduler.storage import runner_for
 from harness.scheduler.store.store import Store
+from harness.scheduler.submission import Submission
 
 
-def source_path(store: Store, config: ExperimentConfig, config_path: Path) -> Path:
-    searcher = config.searcher
+def settled_start(store: Store, submission: Submission, say: Callable[[str], None] = lambda _: None) -> Start | None:
+    """The start, pinned to one checkpoint that is known to open."""
+    start = submission.start
+    if start is None:
+        return None
+    given = start.given or _named_source(store, submission)
+    if not is_url(given):
+        return _opened(store, start, Path(given), say)
+    folder = store.home.downloads / uuid.uuid4().hex
+    try:
+        path = _download(store, submission, given, folder)
+        return _opened(store, start.model_copy(update={"url": given}), path, say)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _named_source(store: Store, submission: Submission) -> str:
+    searcher, settings = submission.config.searcher, submission.config.checkpoint_storage
     if searcher.source_trial_id is not None:
         for checkpoint in store.checkpoints(store.trial(searcher.source_trial_id).id):
-            return store.path_of(checkpoint)
+            return store.location_of(checkpoint)
         raise InputError(f"searcher.source_trial_id: trial {searcher.source_trial_id} has no checkpoint. Name another.")
-    uuid = searcher.source_checkpoint_uuid or ""
-    if recorded := store.checkpoint(uuid):
-        return store.path_of(recorded)
+    name = searcher.source_checkpoint_uuid or ""
+    if recorded := store.checkpoint(name):
+        return store.location_of(recorded)
     # Where Determined keeps its checkpoints.
-    storage = config.checkpoint_storage.folder(relative_to=config_path.parent)
-    if storage is not None and (storage / uuid).is_dir():
-        return storage / uuid
+    if settings.url or (submission.storage_root and Path(submission.storage_root, name).is_dir()):
+        return f"{submission.storage_root}/{name}"
     raise InputError(
-        f"searcher.source_checkpoint_uuid: {uuid} is neither in `harness checkpoint list` nor a folder in "
+        f"searcher.source_checkpoint_uuid: {name} is neither in `harness checkpoint list` nor a folder in "
         "checkpoint_storage. For a checkpoint elsewhere, use --warm-start PATH."
     )
+
+
+def _download(store: Store, submission: Submission, url: str, folder: Path) -> Path:
+    """With the config's credentials for that kind of store, or those that this home used for that very folder."""
+    check_store_library(url)
+    settings, holder = submission.config.checkpoint_storage, store.remote_holding(url)
+    is_same_kind = (settings.url or "").partition(":")[0] == url.partition(":")[0]
+    remote = Remote(url=url, access=holder.access if holder else settings.access() if is_same_kind else {})
+    target = folder / url.rpartition("/")[2]  # a step's name may be all that tells its position
+    try:
+        runner_for(submission.config, submission.launch).run("download_newest", remote, str(target))
+    except (NotInStore, StoreUnreachable) as error:
+        raise InputError(f"Cannot start from that checkpoint. {error}.") from None
+    return target / target.name if [entry.name for entry in target.iterdir()] == [target.name] else target
+
+
+def _opened(store: Store, start: Start, given: Path, say: Callable[[str], None]) -> Start:
+    from harness.checkpoint.opening import open_checkpoint  # imports torch
+    from harness.checkpoint.steps import locate
+
+    try:
+        path, notes = locate(given.resolve())
+        recorded = store.checkpoint(path.name)
+        location = store.location_of(recorded) if recorded else ""
+        is_ours = location == str(path) or (start.url is not None and f"{location}/".startswith(f"{start.url}/"))
+        settled: dict[str, Any] = {"path": str(path), "trust_pickle": start.trust_pickle or is_ours}
+        try:
+            manifest = open_checkpoint(path).manifest  # a trusted pickle is run in the worker, beside its classes
+        except UntrustedPickle:
+            if not settled["trust_pickle"]:
+                raise
+            manifest = None
+    except CheckpointError as error:
+        shown = str(error).replace(str(given), start.url or str(given))
+        raise InputError(f"Cannot start from that checkpoint. {shown.rstrip('.')}.") from None
+    for note in notes:
+        say(note)
+    if manifest is not None and start.keeps_position:
+        settled |= {"seed": manifest.trial.seed, "threads": manifest.runtime.threads}
+    return start.model_copy(update=settled)

@@ -2,16 +2,19 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
+from harness.checkpoint.remote.jobs import is_url
 from harness.errors import cause_of
 from harness.files import make_folder_durably
 from harness.scheduler.code_snapshot import SnapshotFolder
 from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.home import MARKER
 from harness.scheduler.launch import gpu_of
+from harness.scheduler.search.trials import progress_of
 from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
@@ -21,14 +24,15 @@ def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slo
     home, gpus = store.home, [gpu for slot in slots if (gpu := gpu_of(slot))]
     with store.transaction():
         experiment = store.experiment(trial.experiment_id)
-        if experiment.state is not State.ACTIVE:
-            return
         trial = store.trial(trial.id)
+        if experiment.state is not State.ACTIVE or trial.state is not State.ACTIVE:
+            return
+        store.update(experiment, served_at=time.time())
         variables = experiment.config.environment.variables(on_gpu=bool(gpus))
         threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
         spec = _spec(store, experiment, trial, bool(gpus), threads)
         store.update(trial, threads=threads)
-        storage, slot = home.to_stored(spec.storage), ",".join(slots) or None
+        storage, slot = spec.upload_to.url if spec.upload_to else home.to_stored(spec.storage), ",".join(slots) or None
         store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
@@ -42,7 +46,13 @@ def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slo
 def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu: bool, threads: int) -> AttemptSpec:
     home = store.home
     snapshot = SnapshotFolder(home.experiment(experiment.id))
-    in_home = home.trial(experiment.id, trial.id) / "checkpoints"
+    storage, upload_to = home.trial(experiment.id, trial.id) / "checkpoints", None
+    if experiment.storage and is_url(experiment.storage):
+        storage = home.staging(experiment.id, trial.id)
+        upload_to = store.remote(experiment.storage) / f"trial-{trial.id}"
+    elif experiment.storage:
+        storage = Path(experiment.storage, f"trial-{trial.id}")
+    checkpoints, progress = store.checkpoints(trial.id), progress_of(store, experiment)
     return AttemptSpec(
         experiment_id=experiment.id,
         trial_id=trial.id,
@@ -54,10 +64,14 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         on_gpu=on_gpu,
         code=snapshot.code,
         code_archive=snapshot.archive,
-        storage=Path(experiment.storage, f"trial-{trial.id}") if experiment.storage else in_home,
+        storage=storage,
         tensorboard=home.tensorboard(experiment.id, trial.id),
         start=experiment.start,
-        checkpoints=[store.path_of(checkpoint) for checkpoint in store.checkpoints(trial.id)],
+        checkpoints=[store.path_of(checkpoint) for checkpoint in checkpoints],
+        rungs=progress.rungs_of(trial),
+        rungs_cleared=progress.standing(trial)[1],
+        upload_to=upload_to,
+        downloads={each.uuid: store.remote(store.location_of(each)) for each in checkpoints if is_url(each.storage)},
     )
 
 
@@ -65,7 +79,7 @@ def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRec
     shutil.rmtree(folder.path, ignore_errors=True)
     make_folder_durably(folder.path)
     spec.write(folder.spec)
-    if experiment.storage:
+    if experiment.storage and spec.upload_to is None:
         make_folder_durably(Path(experiment.storage))
         Path(experiment.storage, MARKER).touch()
 

@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.attempt.start import Start
-from harness.checkpoint.errors import StorageError
-from harness.checkpoint.storage import Storage
 from harness.config.experiment import ExperimentConfig, Reproducibility
 from harness.config.loading import load_config
+from harness.config.secrets import secrets_in
 from harness.errors import InputError
 from harness.files import sync, sync_tree
 from harness.locks import holding
 from harness.scheduler.code_snapshot import CodeFolder, SnapshotFolder, is_source, source_digest
 from harness.scheduler.home import Home
 from harness.scheduler.launch import Launch
-from harness.scheduler.sampling import sample_hyperparameters, trial_seed
+from harness.scheduler.search.trials import create_trial
+from harness.scheduler.storage import checked_root, settle_folder
 from harness.scheduler.store.database import now
-from harness.scheduler.store.records import BUSY, ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 
 
@@ -33,11 +33,15 @@ class Submission:
     code: CodeFolder
     launch: Launch
     start: Start | None
+    storage_root: str | None
 
 
 def read_submission(config_path: Path, code_path: Path | None, overrides: Sequence[str], start: Start) -> Submission:
     """Raises InputError for whatever is wrong with them, before anything is stored."""
-    config = load_config(config_path, overrides)
+    return submission_of(load_config(config_path, overrides), config_path, code_path, start)
+
+
+def submission_of(config: ExperimentConfig, config_path: Path, code_path: Path | None, start: Start) -> Submission:
     config_path = config_path.parent.resolve() / config_path.name
     code_path = (code_path or config_path.parent).resolve()
     if not code_path.is_dir():
@@ -45,27 +49,12 @@ def read_submission(config_path: Path, code_path: Path | None, overrides: Sequen
     has_start = start.given is not None or config.searcher.has_source
     if not has_start and start != Start():
         raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
-    home = Home.open()
-    storage = checked_storage(config, config_path)
-    code = CodeFolder(code_path, excluded={home.root, home.experiments, *([storage] if storage else [])})
-    launch = Launch.from_this_process(config)
-    return Submission(config, config_path, code, launch, start if has_start else None)
-
-
-def checked_storage(config: ExperimentConfig, config_path: Path) -> Path | None:
-    try:
-        root = config.checkpoint_storage.folder(relative_to=config_path.parent)
-        if root is not None:
-            Storage(root).check_writable()
-    except (StorageError, RuntimeError) as error:  # pathlib's, for `~nobody` or a loop of links
-        raise InputError(f"checkpoint_storage: {error}") from None
-    return root
-
-
-def storage_folder(config: ExperimentConfig, config_path: Path, experiment_id: int) -> str | None:
-    """Several homes may share one storage, so the id alone would not do."""
-    root = checked_storage(config, config_path)
-    return None if root is None else str(root / f"experiment-{experiment_id}-{uuid.uuid4().hex[:8]}")
+    if start.keeps_position and config.searcher.is_a_search:
+        raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
+    home, launch = Home.open(), Launch.from_this_process(config)
+    storage = checked_root(config, config_path, launch)
+    code = CodeFolder(code_path, excluded={home.root, home.experiments, *([Path(storage)] if storage else [])})
+    return Submission(config, config_path, code, launch, start if has_start else None, storage)
 
 
 def create(store: Store, submission: Submission) -> ExperimentRecord:
@@ -102,7 +91,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
     config = config.model_copy(update=filled_in)
     incoming = SnapshotFolder(store.home.experiments / "incoming")
     shutil.rmtree(incoming.path, ignore_errors=True)
-    submission.code.write(incoming)
+    submission.code.write(incoming, secrets_in(config.as_dict()))
     sync_tree(incoming.path)
     with store.transaction():
         experiment_id = store.insert(
@@ -117,20 +106,10 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
             start=submission.start,
             launch=submission.launch,
             created_at=now(),
+            served_at=time.time(),
         )
-        storage = storage_folder(config, submission.config_path, experiment_id)
-        store.update(store.experiment(experiment_id), storage=storage)
-        start = submission.start or Start()
-        seed = trial_seed(config, trial_index=0) if start.seed is None else start.seed
-        hparams = sample_hyperparameters(config, seed)
-        store.insert(
-            TrialRecord,
-            experiment_id=experiment_id,
-            state=State.ACTIVE,
-            seed=seed,
-            hparams=hparams,
-            threads=start.threads,
-        )
+        settle_folder(store, store.experiment(experiment_id), config, submission.storage_root)
+        create_trial(store, store.experiment(experiment_id), number=0)
         _claim(store.home.experiment(experiment_id), incoming.path)
     return store.experiment(experiment_id)
 
@@ -215,4 +194,5 @@ def _how_to_resume(store: Store, old: ExperimentRecord) -> str | None:
     if old.state is State.COMPLETED or not (saved or is_paused):
         return None
     command = f"harness experiment {'activate' if is_paused else 'continue'} {old.id}"
-    return f"To resume experiment {old.id} at batch {max(saved, default=0)}: {command}"
+    where = "" if old.config.searcher.is_a_search else f" at batch {max(saved, default=0)}"
+    return f"To resume experiment {old.id}{where}: {command}"

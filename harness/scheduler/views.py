@@ -1,13 +1,18 @@
 """Stored records as the dicts that commands print. Their keys are the public JSON output."""
 
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from harness.config.experiment import Searcher
-from harness.scheduler.retention import best_first
+from harness.config.searcher import Searcher
+from harness.scheduler.retention import best_first, best_validation
+from harness.scheduler.search.progress import SearchProgress
+from harness.scheduler.search.trials import progress_of
 from harness.scheduler.store.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
 View = dict[str, Any]
+GROUPS = ("training", "validation")
 
 
 def batches_trained(store: Store, trial: TrialRecord) -> int:
@@ -22,39 +27,81 @@ def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRe
     if experiment.state is not State.ACTIVE:
         return experiment.state
     running = {attempt.trial_id for attempt in store.running_attempts()}
-    return "QUEUED" if all(t.state is State.ACTIVE and t.id not in running for t in trials) else "RUNNING"
+    is_waiting = any(t.state is State.ACTIVE for t in trials) or experiment.config.searcher.is_a_search
+    return "QUEUED" if is_waiting and running.isdisjoint(trial.id for trial in trials) else "RUNNING"
+
+
+def _share_done(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> float:
+    """A trial that waits at a rung counts as done, since most are."""
+
+    def share(trial: TrialRecord) -> float:
+        has_failed_in_a_search = trial.state is State.ERROR and experiment.config.searcher.is_a_search
+        if trial.state is State.COMPLETED or has_failed_in_a_search or progress.held_at(trial):
+            return 1.0
+        return batches_trained(store, trial) / (trial.total_batches or math.inf)
+
+    return sum(map(share, progress.trials)) / (len(progress.trials) + sum(progress.left_to_create()))
 
 
 def experiment_summary(store: Store, experiment: ExperimentRecord) -> View:
-    trials = store.trials(experiment.id)
-    shares = [
-        1.0 if trial.state is State.COMPLETED else batches_trained(store, trial) / (trial.total_batches or float("inf"))
-        for trial in trials
-    ]
+    progress = progress_of(store, experiment)
     return {
         "id": experiment.id,
         "name": experiment.config.name,
         "description": experiment.config.description,
         "labels": experiment.config.labels,
-        "state": shown_state(store, experiment, trials),
-        "progress": sum(shares) / len(shares),
+        "state": shown_state(store, experiment, list(progress.trials)),
+        "progress": _share_done(store, experiment, progress),
         "created_at": experiment.created_at,
         "ended_at": experiment.ended_at,
     }
 
 
 def experiment_details(store: Store, experiment: ExperimentRecord, with_metrics: bool) -> View:
+    progress = progress_of(store, experiment)
+    trials = [trial_details(store, trial, with_metrics, progress) for trial in progress.trials]
     return experiment_summary(store, experiment) | {
-        "config": experiment.config.as_dict(),
-        "trials": [trial_details(store, trial, with_metrics) for trial in store.trials(experiment.id)],
+        "config": experiment.config.as_shown(),
+        "trials": trials,
+        "ranking": [trial["id"] for trial in ranked(trials, experiment.config.searcher)],
     }
 
 
-def trial_details(store: Store, trial: TrialRecord, with_metrics: bool) -> View:
+def ranked(trials: list[View], searcher: Searcher) -> list[View]:
+    """By their best validation. Then come those that had only NaN, those that failed, and those with no result."""
+
+    def place(trial: View) -> tuple[int, float]:
+        if trial["best_validation"] is None:
+            return 3, 0
+        value = trial["best_validation"]["value"]
+        score = 0 if math.isnan(value) else value if searcher.smaller_is_better else -value
+        return 2 if trial["state"] == State.ERROR else int(math.isnan(value)), score
+
+    return sorted(trials, key=place)
+
+
+def top_checkpoints(store: Store, experiment: ExperimentRecord, count: int) -> list[View]:
+    """Each trial's best that is still kept, the best of them first."""
+    best_of: dict[int, CheckpointRecord] = {}
+    searcher = experiment.config.searcher
+    for checkpoint in best_first(reversed(store.experiments_checkpoints(experiment.id)), searcher):
+        best_of.setdefault(checkpoint.trial_id, checkpoint)
+    return [_checkpoint(store, each, store.trial(each.trial_id), searcher) for each in list(best_of.values())[:count]]
+
+
+def metric_rows(store: Store, trials: Iterable[TrialRecord], groups: Iterable[str] = GROUPS) -> Iterator[View]:
+    for trial in trials:
+        for row in sorted((row for group in groups for row in store.metrics(trial.id, group)), key=lambda r: r.number):
+            yield {"trial_id": trial.id, "group": row.kind, "batches": row.batches, "metrics": row.metrics}
+
+
+def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress: SearchProgress | None = None) -> View:
     experiment = store.experiment(trial.experiment_id)
+    state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
+    is_held = state == "QUEUED" and (progress or progress_of(store, experiment)).held_at(trial) is not None
     searcher = experiment.config.searcher
     checkpoints = store.checkpoints(trial.id)
-    best: list[Any] = best_first([*store.metrics(trial.id, "validation"), *checkpoints], searcher)
+    best = best_validation(store, trial, searcher)
 
     def first_of(records: list[CheckpointRecord]) -> View | None:
         return _checkpoint(store, records[0], trial, searcher) if records else None
@@ -62,7 +109,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool) -> View:
     details = {
         "id": trial.id,
         "experiment_id": experiment.id,
-        "state": shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state,
+        "state": State.PAUSED if is_held else state,
         "message": trial.message,
         "batches": batches_trained(store, trial),
         "total_batches": trial.total_batches,
@@ -72,7 +119,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool) -> View:
         "threads": trial.threads,
         "hyperparameters": trial.hparams,
         "best_validation": (
-            {"metric": searcher.metric, "value": best[0].metrics[searcher.metric], "batches": best[0].batches}
+            {"metric": searcher.metric, "value": best.metrics[searcher.metric], "batches": best.batches}
             if best
             else None
         ),
@@ -83,7 +130,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool) -> View:
     if with_metrics:
         details["metrics"] = {
             kind: [{"batches": row.batches, "metrics": row.metrics} for row in store.metrics(trial.id, kind)]
-            for kind in ("training", "validation")
+            for kind in GROUPS
         }
     return details
 
@@ -106,6 +153,6 @@ def _checkpoint(store: Store, record: CheckpointRecord, trial: TrialRecord, sear
         "searcher_metric": (record.metrics or {}).get(searcher.metric),
         "validation_metrics": record.metrics,
         "size": record.size,
-        "path": str(store.path_of(record)),
+        "path": store.location_of(record),
         "created_at": record.created_at,
     }

@@ -6,6 +6,7 @@ import pytest
 
 import harness
 from harness.checkpoint.manifest import FORMAT_VERSION
+from harness.scheduler import control
 from harness.scheduler.home import Home
 from harness.scheduler.store.schema import MIGRATIONS
 from harness.scheduler.store.store import Store
@@ -38,6 +39,15 @@ def test_a_stored_home_opens_where_it_is_moved_and_its_experiment_continues(lab,
     assert len(continued.history()) == 3
     for ours, theirs in zip(continued.trial["metrics"]["training"], straight.trial["metrics"]["training"], strict=True):
         assert ours["metrics"] == pytest.approx(theirs["metrics"], rel=1e-5)  # the sample is from another machine
+
+
+def test_a_stored_search_goes_on_from_its_rung(lab, monkeypatch):
+    monkeypatch.setenv("HARNESS_HOME", str(shutil.copytree(SAMPLES / "home-2", lab.folder / "moved")))
+    lab.store = Store(Home.open())
+    assert [result.trial["batches"] for result in lab.results(2)] == [2]
+    control.activate(lab.store, 2)
+    lab.finish(2)
+    assert sorted(result.trial["batches"] for result in lab.results(2)) == [2, 2, 6]
 
 
 def test_a_stored_checkpoint_of_two_ranks_continues(lab):

@@ -5,8 +5,7 @@ import time
 
 import psutil
 
-from tests.support.command import wait_for
-from tests.support.lab import saved_state
+from tests.support.lab import saved_state, wait_for
 
 KILLS = 24
 KEYS = {

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from tests.support.command import wait_for
+from tests.support.lab import wait_for
 
 ENDLESS = {"batches": 100_000, "data": {"hold_at": 3}}
 ENVIRONMENT_PROBE = """

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.command import wait_for
-from tests.support.lab import saved_state
+from tests.support.lab import saved_state, wait_for
 
 LONG = {"batches": 400, "scheduling_unit": 100}
 

@@ -1,5 +1,5 @@
 from harness.config.experiment import ExperimentConfig
-from harness.scheduler.sampling import sample_hyperparameters
+from harness.scheduler.search.sampling import sample_hyperparameters
 from harness.seeds import derive_seed
 from tests.support.lab import make_config
 

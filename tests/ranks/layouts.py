@@ -12,6 +12,7 @@ TORCHS_BACKENDS = ("ddp", "zero", "fsdp")
 BACKENDS = (*TORCHS_BACKENDS, "horovod", "xla")  # conftest marks the cases of those that need a library
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_of_torchs_backends = pytest.mark.parametrize("backend", TORCHS_BACKENDS)
+all_but_xla = pytest.mark.parametrize("backend", [*TORCHS_BACKENDS, "horovod"])  # which compiles in every process
 slow = pytest.mark.ranks
 
 

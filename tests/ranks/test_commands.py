@@ -4,8 +4,7 @@ import pytest
 
 from harness.scheduler.launch import Launch
 from tests.ranks.layouts import on, slow
-from tests.support.command import wait_for
-from tests.support.lab import saved_state
+from tests.support.lab import saved_state, wait_for
 
 
 def test_ctrl_c_pauses_all_ranks_and_the_same_command_goes_on(harness):

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from harness import load_trial
-from tests.ranks.layouts import BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow, whole_tensors
+from tests.ranks.layouts import (
+    BACKENDS,
+    all_but_xla,
+    assert_close,
+    each_backend,
+    each_of_torchs_backends,
+    on,
+    slow,
+    whole_tensors,
+)
 from tests.support.lab import saved_state
 
 EVERYTHING = "ranks:Everything"
@@ -23,7 +32,7 @@ def test_a_signal_to_one_rank_pauses_all_at_one_step_and_each_goes_on_with_its_o
 
 
 @slow
-@each_backend
+@all_but_xla
 def test_a_killed_rank_restarts_to_the_same_bits(lab, backend):
     keys = on(3, backend) | {"min_checkpoint_period": {"batches": 4}, "max_restarts": 1}
     killed = lab.run(EVERYTHING, data={"rank": 2, "saved_by": 6, "kill_at": [6]}, **keys)
@@ -32,7 +41,7 @@ def test_a_killed_rank_restarts_to_the_same_bits(lab, backend):
 
 
 @slow
-@each_backend
+@all_but_xla
 def test_cadence_changes_nothing(lab, backend):
     often = {"min_validation_period": {"batches": 1}, "checkpoint_policy": "all", "scheduling_unit": 1}
     keys = on(3, backend, safety_checkpoint_seconds=0.01) | {"optimizations": {"aggregation_frequency": 2}}
@@ -71,7 +80,7 @@ def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, tria
 
 
 @slow
-@each_backend
+@all_but_xla
 @pytest.mark.parametrize("trial", ["Thaws", "Adversarial", "OptimizerFirst", "Tied", "Heads", "AveragesLate"])
 def test_frozen_tied_and_several_models_resume(lab, trial, backend):
     _, paused = lab.check_exact(

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from tests.ranks.layouts import on, slow
-from tests.support.command import wait_for
+from tests.support.lab import wait_for
 
 TROUBLED = "rank_faults:Troubled"
 CAUSES = {

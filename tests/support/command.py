@@ -10,17 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.lab import copy_trials, make_config
+from tests.support.lab import copy_trials, make_config, wait_for
 
 HARNESS = Path(sys.executable).with_name("harness")
-
-
-def wait_for(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return value
 
 
 def _refuse_constant(name):

@@ -4,14 +4,15 @@ import copy
 import dataclasses
 import json
 import shutil
+import time
 from pathlib import Path
 
 from harness.attempt.start import Start
-from harness.cli.starting_point import settled_start
 from harness.scheduler import control, submission, views
 from harness.scheduler.home import Home
 from harness.scheduler.logs import LogReader
 from harness.scheduler.loop import Scheduler
+from harness.scheduler.sources import settled_start
 from harness.scheduler.store.store import Store
 from tests.support.warm import WarmExecutor
 
@@ -24,6 +25,14 @@ BASE_CONFIG = {
     "max_restarts": 0,
     "reproducibility": {"experiment_seed": 7},
 }
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
 
 
 def make_config(trial=None, batches=None, hparams=None, data=None, **keys):
@@ -63,9 +72,11 @@ def warm_start(path, **options):
 
 
 class Result:
-    def __init__(self, lab, experiment_id):
+    """Of one trial."""
+
+    def __init__(self, lab, experiment_id, index=0):
         store = lab.store
-        (trial,) = store.trials(experiment_id)
+        trial = store.trials(experiment_id)[index]
         self.id = experiment_id
         self.trial = views.trial_details(store, trial, with_metrics=True)
         self.state = store.experiment(experiment_id).state
@@ -123,6 +134,17 @@ class Lab:
 
     def run(self, *args, expect="COMPLETED", **keys):
         return self.finish(self.submit(*args, **keys), expect)
+
+    def results(self, experiment_id):
+        return [Result(self, experiment_id, index) for index in range(len(self.store.trials(experiment_id)))]
+
+    def search(self, *args, expect="COMPLETED", **keys):
+        return self.results(self.run(*args, expect=expect, **keys).id)
+
+    def until(self, condition):
+        """Runs the scheduler until then, and leaves the workers as they are."""
+        scheduler = Scheduler(self.store, self._executor)
+        return wait_for(lambda: scheduler.tick() or condition())
 
     def resume(self, result, *overrides, expect="COMPLETED"):
         control.continue_(self.store, result.id, overrides)

@@ -40,6 +40,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "metrics": json.loads,
     "in_foreground": bool,
     "is_running": bool,
+    "is_invalid": bool,
+    "goes_on": bool,
+    "access": json.loads,
 }
 
 
@@ -80,6 +83,10 @@ class Database:
                 for statement in migration:
                     self._connection.execute(statement)
             self._connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def stamp(self) -> tuple[int, int]:
+        """Changes whenever any connection has written."""
+        return self._connection.execute("PRAGMA data_version").fetchone()[0], self._connection.total_changes
 
     def close(self) -> None:
         self._connection.close()

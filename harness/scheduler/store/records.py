@@ -51,11 +51,12 @@ class ExperimentRecord(Record):
     config_path: str
     code_path: str
     source_digest: str
-    storage: str | None  # its own folder in checkpoint_storage, or None for the home
+    storage: str | None  # its own folder in checkpoint_storage, as a path or a URL, or None for the home
     start: Start | None
     launch: Launch
     created_at: str
     ended_at: str | None
+    served_at: float  # when it was created or last got slots, which orders those that wait
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,8 @@ class TrialRecord(Record):
     total_batches: int | None
     epoch_length: int | None
     message: str | None
+    number: int  # within its search. It decides the seed and the bracket
+    is_invalid: bool  # it raised InvalidHP
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,7 @@ class AttemptRecord(Record):
     events_read: int
     outcome: Outcome | None
     message: str | None
+    asked_to_stop_at: float | None
 
     @property
     def slots(self) -> list[str]:
@@ -112,3 +116,25 @@ class CheckpointRecord(Record):
     reason: str
     created_at: str
     metrics: dict[str, Any] | None  # of the validation at the same batch, if there was one
+
+
+@dataclass(frozen=True)
+class RungEntry(Record):
+    """A trial's first result at a rung. A restart that gets there again changes nothing."""
+
+    table = "rung_entries"
+    trial_id: int
+    rung: int
+    batches: int
+    score: float | None  # smaller is better, and None is NaN
+    goes_on: bool | None  # None until the searcher has decided
+
+
+@dataclass(frozen=True)
+class RemoteRecord(Record):
+    """How to reach an experiment's folder on an object store, also once its config names another."""
+
+    table = "remotes"
+    experiment_id: int
+    url: str
+    access: dict[str, Any]

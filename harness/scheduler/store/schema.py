@@ -71,4 +71,32 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX checkpoints_by_trial ON checkpoints (trial_id, state)",
         "CREATE INDEX checkpoints_by_state ON checkpoints (state)",
     ),
+    (
+        "ALTER TABLE experiments ADD COLUMN served_at REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE trials ADD COLUMN number INTEGER NOT NULL DEFAULT 0",
+        "CREATE UNIQUE INDEX trials_by_number ON trials (experiment_id, number)",
+        "ALTER TABLE trials ADD COLUMN is_invalid INTEGER NOT NULL DEFAULT 0",
+        "UPDATE trials SET is_invalid = 1 WHERE id IN (SELECT trial_id FROM attempts WHERE outcome = 'invalid')",
+        "ALTER TABLE attempts ADD COLUMN asked_to_stop_at REAL",
+        """CREATE TABLE rung_entries (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            trial_id INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE,
+            rung INTEGER NOT NULL,
+            batches INTEGER NOT NULL,
+            score REAL,
+            goes_on INTEGER,
+            UNIQUE (trial_id, rung)
+        )""",
+        """CREATE TABLE uploads (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            uuid TEXT NOT NULL UNIQUE,
+            attempt_id INTEGER NOT NULL REFERENCES attempts ON DELETE CASCADE
+        )""",
+        """CREATE TABLE remotes (
+            id INTEGER PRIMARY KEY AUTOINCREMENT,
+            experiment_id INTEGER NOT NULL REFERENCES experiments ON DELETE CASCADE,
+            url TEXT NOT NULL UNIQUE,
+            access TEXT NOT NULL
+        )""",
+    ),
 )

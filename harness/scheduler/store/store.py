@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint.remote.jobs import Remote, is_url
 from harness.checkpoint.storage import Storage
 from harness.errors import InputError
 from harness.scheduler.home import Home
@@ -14,6 +15,8 @@ from harness.scheduler.store.records import (
     CheckpointState,
     ExperimentRecord,
     MetricsRecord,
+    RemoteRecord,
+    RungEntry,
     TrialRecord,
 )
 
@@ -55,11 +58,6 @@ class Store(Database):
     def attempts(self, trial_id: int) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "SELECT * FROM attempts WHERE trial_id = ? ORDER BY number", trial_id)
 
-    def free_slots_for(self, experiment: ExperimentRecord) -> list[str] | None:
-        """Those that its next trial would get, or None while too many are taken."""
-        taken = {slot for attempt in self.running_attempts() for slot in attempt.slots}
-        return experiment.launch.free_slots(experiment.config.resources.slots_per_trial, taken)
-
     def running_attempts(self) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "SELECT * FROM attempts WHERE is_running = 1")
 
@@ -80,19 +78,57 @@ class Store(Database):
         sql = "SELECT * FROM checkpoints WHERE uuid = ? AND state = ?"
         return next(iter(self.select(CheckpointRecord, sql, uuid, CheckpointState.COMPLETED)), None)
 
-    def needed_as_starts(self) -> dict[Path, int]:
-        """The checkpoints that experiments have yet to start from, each with one such experiment."""
-        sql = """SELECT * FROM experiments e
-            WHERE start IS NOT NULL AND state NOT IN ('COMPLETED', 'CANCELED', 'DELETING') AND NOT EXISTS (
-                SELECT 1 FROM trials t JOIN checkpoints c ON c.trial_id = t.id WHERE t.experiment_id = e.id
-            )"""
-        return {Path(e.start.path): e.id for e in self.select(ExperimentRecord, sql) if e.start}
+    def experiments_checkpoints(self, experiment_id: int) -> list[CheckpointRecord]:
+        """Newest first."""
+        sql = """SELECT c.* FROM checkpoints c JOIN trials t ON t.id = c.trial_id
+            WHERE t.experiment_id = ? AND c.state = 'COMPLETED' ORDER BY c.id DESC"""
+        return self.select(CheckpointRecord, sql, experiment_id)
 
-    def checkpoints_being_deleted(self) -> list[CheckpointRecord]:
-        return self.select(CheckpointRecord, "SELECT * FROM checkpoints WHERE state = ?", CheckpointState.DELETING)
+    def rung_entries(self, experiment_id: int) -> list[RungEntry]:
+        """In the order in which they came."""
+        sql = "SELECT r.* FROM rung_entries r JOIN trials t ON t.id = r.trial_id WHERE experiment_id = ? ORDER BY r.id"
+        return self.select(RungEntry, sql, experiment_id)
+
+    def needed_as_starts(self) -> dict[Path, int]:
+        """The checkpoints that trials have yet to start from, each with one such experiment."""
+        sql = """SELECT * FROM experiments e
+            WHERE start IS NOT NULL AND state NOT IN ('COMPLETED', 'CANCELED', 'DELETING')"""
+        return {
+            Path(each.start.path): each.id
+            for each in self.select(ExperimentRecord, sql)
+            if each.start and (each.config.searcher.is_a_search or not self.experiments_checkpoints(each.id))
+        }
+
+    def named_as_warm_starts(self) -> set[str]:
+        """Their locations."""
+        starts = (each.start for each in self.select(ExperimentRecord, "SELECT * FROM experiments WHERE start NOTNULL"))
+        return {start.url or start.path for start in starts if start and not start.keeps_position}
+
+    def checkpoints_in(self, state: CheckpointState) -> list[CheckpointRecord]:
+        return self.select(CheckpointRecord, "SELECT * FROM checkpoints WHERE state = ?", state)
 
     def storage_of(self, record: AttemptRecord | CheckpointRecord) -> Storage:
+        """On this machine. For an object store, that is where the trial stages its files."""
+        if is_url(record.storage):
+            return Storage(self.home.staging(self.trial(record.trial_id).experiment_id, record.trial_id))
         return Storage(self.home.root / record.storage)
 
     def path_of(self, checkpoint: CheckpointRecord) -> Path:
         return self.storage_of(checkpoint).path_of(checkpoint.uuid)
+
+    def location_of(self, checkpoint: CheckpointRecord) -> str:
+        """Its path or URL."""
+        if is_url(checkpoint.storage):
+            return f"{checkpoint.storage}/{checkpoint.uuid}"
+        return str(self.path_of(checkpoint))
+
+    def remotes(self) -> list[RemoteRecord]:
+        return self.select(RemoteRecord, "SELECT * FROM remotes")
+
+    def remote_holding(self, url: str) -> RemoteRecord | None:
+        return next((remote for remote in self.remotes() if f"{url}/".startswith(f"{remote.url}/")), None)
+
+    def remote(self, url: str) -> Remote:
+        """For a URL that this home has stored."""
+        holder = self.remote_holding(url)
+        return Remote(url=url, access=holder.access if holder else {})

@@ -1,4 +1,4 @@
-"""A command's link to the home."""
+"""A command's or a client's link to the home."""
 
 import time
 from collections.abc import Iterator

@@ -1,0 +1,60 @@
+"""`harness queue` and `harness experiment set`: who gets the slots."""
+
+import click
+
+from harness.attempt.log_lines import shown
+from harness.cli import options
+from harness.cli.output import print_json, print_table
+from harness.config.section import LARGEST_COUNT
+from harness.errors import InputError
+from harness.scheduler import control, queue_view
+from harness.scheduler.connection import Connection
+
+
+@click.command()
+@options.as_json
+def queue(as_json: bool) -> None:
+    """Show who holds each slot, and who waits, in the order in which they will be served."""
+    view = queue_view.queue(Connection().store)
+    if as_json:
+        print_json(view)
+        return
+    if not (view["running"] or view["waiting"]):
+        click.echo("Nothing is running or waiting.")
+        return
+    rows: list[tuple[object, ...]] = [("Slot", "Experiment", "Name", "Priority", "Trial", "Batches")]
+    for each in view["running"]:
+        batches = f"{each['batches']} of {shown(each['total_batches'])}{', stopping' if each['is_stopping'] else ''}"
+        holder = each["experiment_id"], each["name"], each["priority"], each["trial_id"], batches
+        rows += [(slot, *holder) for slot in each["slots"] or [None]]
+    print_table([*rows, *((slot, "free", "", "", "", "") for slot in view["free_slots"])])
+    if view["waiting"]:
+        keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"
+        waiting = [(*map(w.get, keys), "its own limits" if w["is_at_its_limit"] else "slots") for w in view["waiting"]]
+        click.echo()
+        print_table([("Waiting", "Name", "Priority", "Trials", "Slots each", "For"), *waiting])
+
+
+@click.group("set")
+def set_() -> None:
+    """Change an unfinished experiment's share of the slots, at once."""
+
+
+@set_.command()
+@options.experiment_id
+@click.argument("value", type=click.IntRange(0, LARGEST_COUNT))
+def priority(experiment_id: int, value: int) -> None:
+    """A smaller VALUE is more urgent. The default is 42."""
+    control.set_resource(Connection().store, experiment_id, "priority", value)
+    click.echo(f"Experiment {experiment_id} has priority {value}")
+
+
+@set_.command("max-slots")
+@options.experiment_id
+@click.argument("value")
+def max_slots(experiment_id: int, value: str) -> None:
+    """The most slots that its trials hold together, or `none`."""
+    if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
+        raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
+    control.set_resource(Connection().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
+    click.echo(f"Experiment {experiment_id} has max-slots {value}")

@@ -1,0 +1,60 @@
+"""`harness tensorboard`: the trials of some experiments, side by side."""
+
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+
+from harness.cli import options
+from harness.errors import HarnessError
+from harness.scheduler.connection import Connection
+from harness.scheduler.store.store import Store
+
+_SECONDS_BETWEEN_LOOKS = 2
+
+
+@click.command()
+@click.argument("experiment_ids", metavar="EXPERIMENT...", nargs=-1, required=True, type=options.ID)
+@click.option("--port", type=click.IntRange(0, 65535), help="Left out, 6006 or the next free one.")
+@click.option("--host", default="127.0.0.1", show_default=True, help="Whoever reaches it sees the metrics.")
+def tensorboard(experiment_ids: tuple[int, ...], port: int | None, host: str) -> None:
+    """Serve TensorBoard for all trials of these experiments, until Ctrl-C."""
+    store = Connection().store
+    for experiment_id in experiment_ids:
+        store.experiment(experiment_id)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # Links, since an experiment's own folder also holds its code and data.
+    with tempfile.TemporaryDirectory(prefix="harness-tensorboard-") as folder:
+        _link_trials(store, experiment_ids, Path(folder))
+        # Only the loader in Python honours the marks by which a resume drops what a dead attempt wrote.
+        flags = [f"--logdir={folder}", f"--host={host}", "--load_fast=false"]
+        flags += [] if port is None else [f"--port={port}"]
+        server = subprocess.Popen([sys.executable, "-P", "-m", "tensorboard.main", *flags])
+        try:
+            while not _has_ended(server):
+                _link_trials(store, experiment_ids, Path(folder))
+        finally:
+            server.terminate()
+            server.wait()
+    if server.returncode:
+        raise HarnessError(f"TensorBoard ended with code {server.returncode}. Its message is above.")
+
+
+def _has_ended(server: "subprocess.Popen[bytes]") -> bool:
+    try:
+        server.wait(_SECONDS_BETWEEN_LOOKS)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _link_trials(store: Store, experiment_ids: tuple[int, ...], folder: Path) -> None:
+    for trial in (trial for number in experiment_ids for trial in store.trials(number)):
+        link = folder / f"experiment-{trial.experiment_id}" / f"trial-{trial.id}"
+        target = store.home.tensorboard(trial.experiment_id, trial.id)
+        if target.exists() and not link.is_symlink():
+            link.parent.mkdir(exist_ok=True)
+            link.symlink_to(target)

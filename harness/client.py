@@ -1,0 +1,223 @@
+"""Experiments from Python: what the `harness experiment` commands do, in the same home.
+
+Every object reads the home when it is asked, so none goes stale. Faults are raised as `harness.HarnessError`.
+"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from harness.attempt.start import Start
+from harness.config.loading import config_from, load_config
+from harness.errors import InputError
+from harness.scheduler import control, sources, submission, views
+from harness.scheduler.connection import Connection
+from harness.scheduler.logs import LogReader
+from harness.scheduler.storage import copy_out
+from harness.scheduler.store.records import BUSY
+
+__all__ = [
+    "Checkpoint",
+    "Experiment",
+    "Metrics",
+    "Trial",
+    "create_experiment",
+    "get_experiment",
+    "get_trial",
+    "list_experiments",
+]
+
+_Group = Literal["training", "validation"]
+_PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def _connected() -> Iterator[Connection]:
+    """One for each call, so that any thread may make it."""
+    connection = Connection()
+    with contextlib.closing(connection.store):
+        yield connection
+        connection.scheduler.ensure_running()
+
+
+def _groups(group: _Group | None) -> Sequence[str]:
+    if group not in (None, *views.GROUPS):
+        raise InputError(f"group is {group!r}. Choose 'training' or 'validation', or leave it out for both.")
+    return [group] if group else views.GROUPS
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """One report."""
+
+    trial_id: int
+    group: _Group
+    batches: int
+    metrics: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    uuid: str
+    trial_id: int
+    batches: int
+    validation_metrics: dict[str, Any] | None
+    path: str  # or URL, for as long as retention keeps it
+
+    def download(self, path: _PathLike | None = None) -> Path:
+        """Copy it to the folder `path`, by default `checkpoints/UUID`, which `harness.load_trial` takes."""
+        with _connected() as connection:
+            return copy_out(connection.store, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
+
+
+def _checkpoint(view: views.View) -> Checkpoint:
+    return Checkpoint(**{field.name: view[field.name] for field in dataclasses.fields(Checkpoint)})
+
+
+@dataclass(frozen=True)
+class Trial:
+    id: int
+
+    def describe(self) -> dict[str, Any]:
+        """What `harness trial describe --json` prints, without the metrics."""
+        with _connected() as connection:
+            return views.trial_details(connection.store, connection.store.trial(self.id), with_metrics=False)
+
+    @property
+    def state(self) -> str:
+        return str(self.describe()["state"])
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        return dict(self.describe()["hyperparameters"])
+
+    def iter_metrics(self, group: _Group | None = None) -> Iterator[Metrics]:
+        """The reports so far."""
+        with _connected() as connection:
+            rows = views.metric_rows(connection.store, [connection.store.trial(self.id)], _groups(group))
+            return iter([Metrics(**row) for row in rows])
+
+    def iter_logs(self) -> Iterator[str]:
+        with _connected() as connection:
+            reader = LogReader(connection.store, [connection.store.trial(self.id)])
+            return iter([line.text for line in reader.new_lines()])
+
+    def list_checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        with _connected() as connection:
+            listed = views.checkpoint_list(connection.store, connection.store.trial(self.id), with_deleted=False)
+        return [_checkpoint(view) for view in listed if view["state"] == "COMPLETED"]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    id: int
+
+    def describe(self) -> dict[str, Any]:
+        """What `harness experiment describe --json` prints."""
+        with _connected() as connection:
+            return views.experiment_details(connection.store, connection.store.experiment(self.id), with_metrics=False)
+
+    @property
+    def state(self) -> str:
+        with _connected() as connection:
+            return str(views.experiment_summary(connection.store, connection.store.experiment(self.id))["state"])
+
+    def wait(self, timeout: float | None = None) -> str:
+        """Until it has ended or is paused, and return that state. Raises TimeoutError after `timeout` seconds."""
+        with _connected() as connection:
+            state = connection.wait(self.id, float("inf") if timeout is None else timeout).state
+        if state in BUSY:
+            raise TimeoutError(f"Experiment {self.id} is still under way after {timeout} seconds.")
+        return str(state)
+
+    def pause(self) -> None:
+        """Returns at once, as `cancel` and `kill` do. `wait` sees it through."""
+        with _connected() as connection:
+            control.pause(connection.store, self.id)
+
+    def activate(self) -> None:
+        with _connected() as connection:
+            control.activate(connection.store, self.id)
+
+    def cancel(self) -> None:
+        with _connected() as connection:
+            control.stop(connection.store, self.id, kill=False)
+
+    def kill(self) -> None:
+        with _connected() as connection:
+            control.stop(connection.store, self.id, kill=True)
+
+    def delete(self) -> None:
+        """With its checkpoints, logs and metrics."""
+        with _connected() as connection:
+            control.delete(connection.store, self.id)
+
+    def set_priority(self, priority: int) -> None:
+        with _connected() as connection:
+            control.set_resource(connection.store, self.id, "priority", priority)
+
+    def set_max_slots(self, max_slots: int | None) -> None:
+        with _connected() as connection:
+            control.set_resource(connection.store, self.id, "max_slots", max_slots)
+
+    def list_trials(self) -> list[Trial]:
+        """Best first."""
+        return [Trial(number) for number in self.describe()["ranking"]]
+
+    def iter_metrics(self, group: _Group | None = None) -> Iterator[Metrics]:
+        """The reports so far, trial by trial."""
+        with _connected() as connection:
+            trials = connection.store.trials(connection.store.experiment(self.id).id)
+            return iter([Metrics(**row) for row in views.metric_rows(connection.store, trials, _groups(group))])
+
+    def top_n_checkpoints(self, limit: int) -> list[Checkpoint]:
+        """The best checkpoint of each of the best trials."""
+        with _connected() as connection:
+            top = views.top_checkpoints(connection.store, connection.store.experiment(self.id), max(limit, 0))
+        return list(map(_checkpoint, top))
+
+    def top_checkpoint(self) -> Checkpoint:
+        for checkpoint in self.top_n_checkpoints(1):
+            return checkpoint
+        raise InputError(f"Experiment {self.id} has no validated checkpoint. Wait for it, or see its logs.")
+
+
+def create_experiment(
+    config: _PathLike | Mapping[str, Any], model_dir: _PathLike | None = None, *, overrides: Sequence[str] = ()
+) -> Experiment:
+    """Start an experiment in the background, from a YAML file or a dict of the same keys.
+
+    `model_dir` holds the code. It defaults to the file's folder, or for a dict to the current one. Each of the
+    `overrides` is a `KEY=VALUE`, as for `--config`.
+    """
+    code = None if model_dir is None else Path(model_dir).expanduser()
+    overrides = [overrides] if isinstance(overrides, str) else overrides
+    if isinstance(config, Mapping):
+        loaded, path = config_from(config, overrides), (code or Path.cwd()) / "<dict>"
+    else:
+        path = Path(config).expanduser()
+        loaded = load_config(path, overrides)
+    submitted = submission.submission_of(loaded, path, code, Start())
+    with _connected() as connection:
+        submitted = dataclasses.replace(submitted, start=sources.settled_start(connection.store, submitted))
+        return Experiment(submission.create(connection.store, submitted).id)
+
+
+def get_experiment(experiment_id: int) -> Experiment:
+    with _connected() as connection:
+        return Experiment(connection.store.experiment(experiment_id).id)
+
+
+def list_experiments() -> list[Experiment]:
+    with _connected() as connection:
+        return [Experiment(record.id) for record in connection.store.experiments()]
+
+
+def get_trial(trial_id: int) -> Trial:
+    with _connected() as connection:
+        return Trial(connection.store.trial(trial_id).id)

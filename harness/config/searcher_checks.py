@@ -1,0 +1,66 @@
+"""Which keys each searcher needs and takes. They are checked on the raw document, so that all faults show at once."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from harness.config.hyperparameters import leaves
+from harness.config.length import UNITS
+from harness.config.problems import KeyPath
+
+_Finding = tuple[KeyPath, str]
+_HALVING = ("max_trials", "max_concurrent_trials", "divisor", "stop_once")
+_KEYS = {
+    "single": (),
+    "random": ("max_trials", "max_concurrent_trials"),
+    "tpe": ("max_trials", "max_concurrent_trials"),
+    "grid": ("max_concurrent_trials",),
+    "async_halving": (*_HALVING, "num_rungs"),
+    "adaptive_asha": (*_HALVING, "max_rungs", "mode", "bracket_rungs"),
+}
+_REQUIRED = {"max_trials": 32, "num_rungs": 3}  # wherever they are taken, each with an example
+
+
+def check_searcher(raw: dict[str, Any]) -> Iterator[_Finding]:
+    section = raw.get("searcher")
+    if not isinstance(section, dict):
+        return
+    given = {key: value for key, value in section.items() if value is not None}
+    yield from _check_length(given, raw.get("min_validation_period"))
+    name = given.get("name")
+    if not isinstance(name, str) or name not in _KEYS:
+        return
+    for key in given:
+        if (takers := [each for each in _KEYS if key in _KEYS[each]]) and name not in takers:
+            yield ("searcher", key), f"the {name} searcher does not take it. Remove it, or use {' or '.join(takers)}."
+    for key in (key for key in _REQUIRED if key in _KEYS[name] and key not in given):
+        yield ("searcher", key), f"is required. Add it, as in `{key}: {_REQUIRED[key]}`."
+    yield from _check_counts(name, given)
+    if name == "grid" and isinstance(raw.get("hyperparameters"), dict):
+        for path, leaf in leaves(raw["hyperparameters"], ("hyperparameters",)):
+            if isinstance(leaf, dict) and leaf["type"] in ("int", "double", "log") and leaf.get("count") is None:
+                yield path, "a grid needs the number of points in each range. Add it, as in `count: 3`."
+
+
+def _check_counts(name: str, given: dict[str, Any]) -> Iterator[_Finding]:
+    brackets, trials = given.get("bracket_rungs"), given.get("max_trials")
+    if isinstance(brackets, list) and type(trials) is int and len(brackets) > trials:
+        yield ("searcher", "max_trials"), f"{len(brackets)} brackets need a trial each. Raise it, or drop a bracket."
+    at_once = given.get("max_concurrent_trials")
+    if name == "tpe" and type(at_once) is int and type(trials) is int and not 0 < at_once < max(trials, 2):
+        fix = "Give a small number, such as 4."
+        yield ("searcher", "max_concurrent_trials"), f"with {at_once}, tpe has no result to learn from. {fix}"
+
+
+def _check_length(given: dict[str, Any], validation_period: Any) -> Iterator[_Finding]:
+    metric = given.get("time_metric")
+    if ("max_time" in given) != (metric is not None):
+        missing, example = ("max_time", "max_time: 20") if metric else ("time_metric", "time_metric: epochs")
+        yield ("searcher", missing), f"time_metric and max_time go together. Add it, as in `{example}`."
+    elif metric in UNITS:
+        if "max_length" in given:
+            yield ("searcher", "max_length"), f"max_time already gives the length in {metric}. Keep one of them."
+    elif "max_length" not in given:
+        why = f" as a bound, since only the trial knows its {metric}" if metric else ""
+        yield ("searcher", "max_length"), f"is required{why}. Add it, as in `max_length: {{batches: 1000}}`."
+    elif metric is not None and not (isinstance(validation_period, dict) and any(validation_period.values())):
+        yield ("searcher", "time_metric"), f"{metric} is read at validations. Set `min_validation_period`."

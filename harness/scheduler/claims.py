@@ -1,0 +1,39 @@
+"""What an experiment holds and wants, for the allotment of slots and for `harness queue`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.scheduler.allotment import Claim, Holder
+from harness.scheduler.search.progress import SearchProgress
+from harness.scheduler.search.trials import wanting_to_run
+from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, TrialRecord
+
+
+@dataclass(frozen=True)
+class Demand:
+    claim: Claim
+    next_up: list[TrialRecord | int]  # trials, and then the numbers of those yet to be created
+
+
+def demand_of(experiment: ExperimentRecord, progress: SearchProgress, running: Sequence[AttemptRecord]) -> Demand:
+    resources, launch = experiment.config.resources, experiment.launch
+    ids = {trial.id for trial in progress.trials}
+    own = sorted((attempt for attempt in running if attempt.trial_id in ids), key=lambda attempt: attempt.id)
+    # Trials that take no slot are limited as if each took one, or a search of them would swamp the cores.
+    most = min(resources.max_slots or len(launch.slots), len(launch.slots)) // resources.ranks
+    most = min(most, sum(bracket.concurrency for bracket in progress.brackets))
+    next_up: list[TrialRecord | int] = [*wanting_to_run(progress, {attempt.trial_id for attempt in own})]
+    next_up += progress.next_numbers(most)
+    holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
+    claim = Claim(
+        experiment.id,
+        launch,
+        resources.priority,
+        experiment.served_at,
+        resources.slots_per_trial,
+        most_trials=most,
+        holders=holders,
+        # A trial that is stopping still counts against the limit, so that it is never exceeded.
+        wanted=min(len(next_up), max(most - len(own), 0)),
+    )
+    return Demand(claim, next_up)

@@ -1,0 +1,117 @@
+"""Where a search stands: a pure function of its config, its trials and their results at the rungs."""
+
+import collections
+from collections.abc import Sequence
+
+from harness.config.brackets import HALVING, Bracket, brackets_of, divisor_of, stops_once
+from harness.config.experiment import ExperimentConfig
+from harness.scheduler.search import halving
+from harness.scheduler.search.grid import grid_size
+from harness.scheduler.search.tpe import RANDOM_TRIALS
+from harness.scheduler.store.records import RungEntry, State, TrialRecord
+
+_INVALID_PER_TRIAL = 10  # beyond that, a search gives up replacing them
+_FAILURES_ALIKE = 3  # if its first trials all fail in the same words, so would the rest
+
+
+def planned_brackets(config: ExperimentConfig) -> list[Bracket]:
+    searcher = config.searcher
+    trials = grid_size(config.hyperparameters) if searcher.name == "grid" else searcher.max_trials or 1
+    return brackets_of(searcher, trials)
+
+
+class SearchProgress:
+    def __init__(
+        self, config: ExperimentConfig, trials: Sequence[TrialRecord], entries: Sequence[RungEntry] = ()
+    ) -> None:
+        self._searcher = config.searcher
+        self.brackets = planned_brackets(config)
+        self.trials = trials
+        self._entries = entries
+        self._entries_of: dict[int, list[RungEntry]] = collections.defaultdict(list)
+        for entry in entries:
+            self._entries_of[entry.trial_id].append(entry)
+        count = len(self.brackets)
+        self._members = [[trial for trial in trials if trial.number % count == index] for index in range(count)]
+
+    def rungs_of(self, trial: TrialRecord) -> list[int]:
+        """Those that its worker has to look out for."""
+        has_rungs = self._searcher.name in HALVING or self._searcher.time_metric is not None
+        return list(self.brackets[trial.number % len(self.brackets)].rungs) if has_rungs else []
+
+    def standing(self, trial: TrialRecord) -> tuple[int, int]:
+        """How many rungs it has entered, and past how many it may go."""
+        entries = self._entries_of[trial.id]
+        return len(entries), next((entry.rung for entry in entries if not entry.goes_on), len(entries))
+
+    def held_at(self, trial: TrialRecord) -> RungEntry | None:
+        """Where an unfinished trial waits, or has been stopped."""
+        entries = self._entries_of[trial.id] if trial.state is State.ACTIVE else ()
+        return next((entry for entry in entries if not entry.goes_on), None)
+
+    def is_under_way(self, trial: TrialRecord) -> bool:
+        return trial.state is State.ACTIVE and self.held_at(trial) is None
+
+    def left_to_create(self) -> list[int]:
+        """In each bracket."""
+        messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
+        is_hopeless = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
+        is_sampled = self._searcher.name != "grid"  # whose first points are neighbours
+        if is_hopeless and is_sampled and not any(trial.batches for trial in self.trials):
+            return [0] * len(self.brackets)
+        replaces = self._searcher.name not in ("single", "grid")
+        left = []
+        for bracket, members in zip(self.brackets, self._members, strict=True):
+            invalid = sum(trial.is_invalid for trial in members) if replaces else 0
+            left.append(max(bracket.trials + min(invalid, _INVALID_PER_TRIAL * bracket.trials) - len(members), 0))
+        return left
+
+    def room(self) -> list[int]:
+        """How many more trials each bracket may have under way."""
+        pairs = zip(self.brackets, self._members, strict=True)
+        return [bracket.concurrency - sum(map(self.is_under_way, members)) for bracket, members in pairs]
+
+    def next_numbers(self, most: int) -> list[int]:
+        """Of the trials that could be created now. The brackets advance alike."""
+        made, count = [len(members) for members in self._members], len(self.brackets)
+        allowed = list(map(min, self.left_to_create(), self.room()))
+        numbers: list[int] = []
+        while len(numbers) < most and (open_ := [index for index in range(count) if allowed[index] > 0]):
+            index = min(open_, key=lambda each: made[each] / self.brackets[each].trials)
+            number = made[index] * count + index
+            if any(trial.state is State.ACTIVE for trial in self.guides_of(number)):
+                break
+            numbers.append(number)
+            made[index], allowed[index] = made[index] + 1, allowed[index] - 1
+        return numbers
+
+    def guides_of(self, number: int) -> list[TrialRecord]:
+        """The trials whose results decide that one's hyperparameters. They never depend on which ended first."""
+        if self._searcher.name != "tpe" or number < RANDOM_TRIALS:
+            return []
+        return [trial for trial in self.trials if trial.number <= number - self.brackets[0].concurrency]
+
+    def decisions(self) -> dict[RungEntry, bool]:
+        """Those that can be made now. Making them may allow more."""
+        decided: dict[RungEntry, bool] = {}
+        divisor = divisor_of(self._searcher)
+        for bracket, members, left in zip(self.brackets, self._members, self.left_to_create(), strict=True):
+            valid = {trial.id: trial for trial in members if not trial.is_invalid}
+            for rung in range(len(bracket.rungs)):
+                entries = [entry for entry in self._entries if entry.rung == rung and entry.trial_id in valid]
+                # One validation may enter several rungs, and counts in each only if it cleared those below.
+                entries = [entry for entry in entries if self.standing(valid[entry.trial_id])[1] >= rung]
+                failures = sum(t.state is State.ERROR and self.standing(t) == (rung, rung) for t in valid.values())
+                if rung == len(bracket.rungs) - 1:
+                    decided |= {entry: False for entry in entries if entry.goes_on is None}
+                elif stops_once(self._searcher):
+                    decided |= halving.by_stopping(entries, failures, divisor)
+                else:
+                    is_full = not left and not any(self._may_yet_enter(trial, rung) for trial in valid.values())
+                    decided |= halving.by_promotion(entries, failures, divisor, is_full)
+        return decided
+
+    def _may_yet_enter(self, trial: TrialRecord, rung: int) -> bool:
+        if (entry := self.held_at(trial)) is not None:
+            return entry.goes_on is None and entry.rung < rung
+        return trial.state is State.ACTIVE and self.standing(trial)[0] <= rung
