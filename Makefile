@@ -8,7 +8,7 @@ XLA := $(CACHE)/xla-2.9
 SEAWEEDFS := $(CACHE)/seaweedfs
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: test-platform test-s3 setup setup-xla
+.PHONY: test-platform test-s3 setup setup-xla environments
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -33,7 +33,7 @@ test-xla: setup-xla
 test-torch-2.9: setup-xla
 	$(XLA)/bin/pytest -n 2 tests/api tests/checkpoint tests/foreign tests/ranks tests/resume
 
-# Searches and the sharing of slots, under kills and concurrent commands.
+# The longer tests of the commands and the scheduler: kills, searches and the sharing of slots.
 test-platform: $(READY)
 	$(BIN)/pytest -n 2 -m platform
 
@@ -70,6 +70,8 @@ schemas: $(READY)
 
 setup: $(READY)
 
+environments: $(HOROVOD)/ready setup-xla $(SEAWEEDFS)/ready
+
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples,s3]'
@@ -79,7 +81,7 @@ $(READY): pyproject.toml constraints.txt
 $(HOROVOD)/ready:
 	$(PYTHON) -m venv --clear $(HOROVOD)
 	$(HOROVOD)/bin/pip install --quiet --constraint constraints.txt --editable .
-	$(HOROVOD)/bin/harness install horovod
+	env -u MAKEFLAGS $(HOROVOD)/bin/harness install horovod
 	touch $@
 
 # Needs micromamba, since PyPI's torch 2.9 comes with gigabytes of CUDA.

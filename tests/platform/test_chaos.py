@@ -4,6 +4,7 @@ import random
 import time
 
 import psutil
+import pytest
 
 from tests.support.lab import saved_state, wait_for
 
@@ -32,6 +33,7 @@ def kill(processes):
             process.kill()
 
 
+@pytest.mark.platform
 def test_random_kills_of_worker_and_scheduler_change_nothing(harness, lab):
     calm = lab.run(**KEYS)
     # Slowed, so that the kills fit in, and held short of the end until they have all landed.

@@ -8,6 +8,7 @@ def test_an_exact_trial(harness):
     assert (list(harness.home.glob("check-*")), harness.processes()) == ([], [])
 
 
+@pytest.mark.platform
 @pytest.mark.parametrize(
     ("trial", "batches", "state", "cause"),
     [

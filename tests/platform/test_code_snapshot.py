@@ -20,7 +20,7 @@ def test_code_is_copied_and_bulk_is_linked(tmp_path):
     (root / "outputs").mkdir()
     os.mkfifo(root / "pipe")
     snapshot = SnapshotFolder(tmp_path / "snapshot")
-    CodeFolder(root, excluded=()).write(snapshot)
+    CodeFolder(root, excluded=()).write(snapshot, secrets=())
     found = [
         os.path.relpath(f"{parent}/{name}", snapshot.code) for parent, a, b in os.walk(snapshot.code) for name in a + b
     ]

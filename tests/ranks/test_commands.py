@@ -7,6 +7,7 @@ from tests.ranks.layouts import on, slow
 from tests.support.lab import saved_state, wait_for
 
 
+@slow
 def test_ctrl_c_pauses_all_ranks_and_the_same_command_goes_on(harness):
     config = harness.config("ranks:Everything", 400, data={"hold_at": 3}, **on(2, "fsdp") | {"scheduling_unit": 100})
     running = harness.start("run", config)
