@@ -76,5 +76,6 @@ class S3Server:
         self._store.wait()
 
     def checkpoints(self):
-        """The uuids that have any file."""
-        return {path.split("/")[4] for path in self.files.find(f"bucket/{self.prefix}")}
+        """The uuids that have any file. SeaweedFS may list an emptied folder for a while."""
+        paths = (path.rstrip("/").split("/") for path in self.files.find(f"bucket/{self.prefix}"))
+        return {steps[4] for steps in paths if len(steps) > 5}
