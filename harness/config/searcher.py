@@ -54,6 +54,10 @@ class Searcher(Section):
         assert self.max_length is not None
         return self.max_length
 
+    def score(self, value: float) -> float:
+        """The metric's value, turned so that smaller is better."""
+        return value if self.smaller_is_better else -value
+
     @property
     def is_a_search(self) -> bool:
         return self.name != "single"

@@ -117,7 +117,7 @@ class WorkloadSequencer:
         self.has_unsaved_work = True
 
     def record_validation(self, metric: float) -> None:
-        score = metric if self._config.searcher.smaller_is_better else -metric
+        score = self._config.searcher.score(metric)
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score

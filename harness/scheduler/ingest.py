@@ -69,7 +69,7 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
 
 
 def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:
-    score = event.metric if store.experiment(trial.experiment_id).config.searcher.smaller_is_better else -event.metric
+    score = store.experiment(trial.experiment_id).config.searcher.score(event.metric)
     sql = "INSERT OR IGNORE INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
     for rung in range(event.count):
         store.execute(sql, trial.id, rung, event.batches, float(score))  # SQLite stores NaN as NULL

@@ -29,7 +29,7 @@ def best_first(records: Iterable[_Record], searcher: Searcher) -> list[_Record]:
     for record in records:
         value = (record.metrics or {}).get(searcher.metric)
         if isinstance(value, int | float):
-            score = 0 if math.isnan(value) else value if searcher.smaller_is_better else -value
+            score = 0 if math.isnan(value) else searcher.score(value)
             ranked.append(((math.isnan(value), score, record.batches), record))
     return [record for _, record in sorted(ranked, key=lambda pair: pair[0])]
 

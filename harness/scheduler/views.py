@@ -74,7 +74,7 @@ def ranked(trials: list[View], searcher: Searcher) -> list[View]:
         if trial["best_validation"] is None:
             return 3, 0
         value = trial["best_validation"]["value"]
-        score = 0 if math.isnan(value) else value if searcher.smaller_is_better else -value
+        score = 0 if math.isnan(value) else searcher.score(value)
         return 2 if trial["state"] == State.ERROR else int(math.isnan(value)), score
 
     return sorted(trials, key=place)

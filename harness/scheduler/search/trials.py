@@ -41,7 +41,7 @@ def _guided_sample(store: Store, experiment: ExperimentRecord, seed: int, guides
     for trial in (trial for trial in guides if not trial.is_invalid):
         best = None if trial.state is State.ERROR else best_validation(store, trial, searcher)
         value = math.nan if best is None else best.metrics[searcher.metric]
-        score = value if searcher.smaller_is_better else -value
+        score = searcher.score(value)
         results.append((trial.hparams, math.inf if math.isnan(score) else score))
     try:
         return json.loads(
