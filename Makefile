@@ -2,13 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/trial-harness
+TORCH := $(subst ==,-,$(shell grep '^torch==' constraints.txt))
 # Horovod is compiled against one torch.
-HOROVOD := $(CACHE)/horovod-$(subst ==,-,$(shell grep '^torch==' constraints.txt))
+HOROVOD := $(CACHE)/horovod-$(TORCH)
 XLA := $(CACHE)/xla-2.9
 SEAWEEDFS := $(CACHE)/seaweedfs
+DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: test-platform test-s3 setup setup-xla environments
+.PHONY: test-platform test-parity test-s3 setup setup-xla environments
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -37,6 +39,10 @@ test-torch-2.9: setup-xla
 test-platform: $(READY)
 	$(BIN)/pytest -n 2 -m platform
 
+# The same trial files here and on real Determined, and the longer tests of its scripts and launchers.
+test-parity: $(READY) $(DETERMINED)/ready
+	DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 2 -m '(parity or scripts) and not horovod'
+
 test-s3: $(READY) $(SEAWEEDFS)/ready
 	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
 
@@ -54,7 +60,7 @@ bench-search: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
-# Resumes every sample of another tool's checkpoint through the command, and has real Determined load an export.
+# Resumes every sample of another tool's checkpoint through the command.
 test-formats: $(READY)
 	$(BIN)/pytest -n 2 -m formats
 
@@ -70,7 +76,7 @@ schemas: $(READY)
 
 setup: $(READY)
 
-environments: $(HOROVOD)/ready setup-xla $(SEAWEEDFS)/ready
+environments: $(HOROVOD)/ready setup-xla $(SEAWEEDFS)/ready $(DETERMINED)/ready
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -88,6 +94,11 @@ $(HOROVOD)/ready:
 $(XLA)/ready:
 	rm -rf $(XLA)
 	micromamba create --quiet --yes --prefix $(XLA) --channel conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip
+	touch $@
+
+$(DETERMINED)/ready:
+	$(PYTHON) -m venv --clear $(DETERMINED)
+	$(DETERMINED)/bin/pip install --quiet $(subst -,==,$(TORCH)) determined==0.38.1 'setuptools<80' tensorboard
 	touch $@
 
 $(SEAWEEDFS)/ready:

@@ -6,19 +6,27 @@ from typing import TYPE_CHECKING
 from harness.errors import HarnessError
 
 __version__ = "0.1.0"
-__all__ = ["HarnessError", "__version__", "client", "load_trial"]
+__all__ = ["Batch", "Epoch", "HarnessError", "Trainer", "__version__", "client", "init", "load_trial"]
 
 if TYPE_CHECKING:
     from harness import client
     from harness.runtime.inference import load_trial
+    from harness.scripts.starting import init
+    from harness.scripts.trainer import Trainer
+    from harness.scripts.units import Batch, Epoch
 else:
+    _MODULES = {
+        "load_trial": "runtime.inference",
+        "init": "scripts.starting",
+        "Trainer": "scripts.trainer",
+        "Batch": "scripts.units",
+        "Epoch": "scripts.units",
+    }
 
     def __getattr__(name: str) -> object:
         # Resolved late, so that the command line starts without torch.
-        if name == "load_trial":
-            from harness.runtime.inference import load_trial
-
-            return load_trial
+        if name in _MODULES:
+            return getattr(importlib.import_module(f"harness.{_MODULES[name]}"), name)
         if name == "client":
             return importlib.import_module("harness.client")
         raise AttributeError(f"module 'harness' has no attribute {name!r}")

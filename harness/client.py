@@ -3,22 +3,20 @@
 Every object reads the home when it is asked, so none goes stale. Faults are raised as `harness.HarnessError`.
 """
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from harness.attempt.start import Start
-from harness.config.loading import config_from, load_config
 from harness.errors import InputError
-from harness.scheduler import control, sources, submission, views
-from harness.scheduler.connection import Connection
+from harness.scheduler import control, creating, views
+from harness.scheduler.connection import connected
+from harness.scheduler.downloads import copy_out
 from harness.scheduler.logs import LogReader
-from harness.scheduler.storage import copy_out
-from harness.scheduler.store.records import BUSY
+from harness.scheduler.store.records import BUSY, TrialRecord
+from harness.scheduler.store.store import Store
 
 __all__ = [
     "Checkpoint",
@@ -31,23 +29,12 @@ __all__ = [
     "list_experiments",
 ]
 
-_Group = Literal["training", "validation"]
 _PathLike = str | os.PathLike[str]
 
 
-@contextlib.contextmanager
-def _connected() -> Iterator[Connection]:
-    """One for each call, so that any thread may make it."""
-    connection = Connection()
-    with contextlib.closing(connection.store):
-        yield connection
-        connection.scheduler.ensure_running()
-
-
-def _groups(group: _Group | None) -> Sequence[str]:
-    if group not in (None, *views.GROUPS):
-        raise InputError(f"group is {group!r}. Choose 'training' or 'validation', or leave it out for both.")
-    return [group] if group else views.GROUPS
+def _reports(store: Store, trials: list[TrialRecord], group: str | None) -> Iterator["Metrics"]:
+    views.check_group(store, trials, group)
+    return iter([Metrics(**row) for row in views.metric_rows(store, trials, group)])
 
 
 @dataclass(frozen=True)
@@ -55,7 +42,7 @@ class Metrics:
     """One report."""
 
     trial_id: int
-    group: _Group
+    group: str
     batches: int
     metrics: dict[str, Any]
 
@@ -70,7 +57,7 @@ class Checkpoint:
 
     def download(self, path: _PathLike | None = None) -> Path:
         """Copy it to the folder `path`, by default `checkpoints/UUID`, which `harness.load_trial` takes."""
-        with _connected() as connection:
+        with connected() as connection:
             return copy_out(connection.store, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
 
 
@@ -84,7 +71,7 @@ class Trial:
 
     def describe(self) -> dict[str, Any]:
         """What `harness trial describe --json` prints, without the metrics."""
-        with _connected() as connection:
+        with connected() as connection:
             return views.trial_details(connection.store, connection.store.trial(self.id), with_metrics=False)
 
     @property
@@ -95,20 +82,19 @@ class Trial:
     def hparams(self) -> dict[str, Any]:
         return dict(self.describe()["hyperparameters"])
 
-    def iter_metrics(self, group: _Group | None = None) -> Iterator[Metrics]:
+    def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
         """The reports so far."""
-        with _connected() as connection:
-            rows = views.metric_rows(connection.store, [connection.store.trial(self.id)], _groups(group))
-            return iter([Metrics(**row) for row in rows])
+        with connected() as connection:
+            return _reports(connection.store, [connection.store.trial(self.id)], group)
 
     def iter_logs(self) -> Iterator[str]:
-        with _connected() as connection:
+        with connected() as connection:
             reader = LogReader(connection.store, [connection.store.trial(self.id)])
             return iter([line.text for line in reader.new_lines()])
 
     def list_checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
-        with _connected() as connection:
+        with connected() as connection:
             listed = views.checkpoint_list(connection.store, connection.store.trial(self.id), with_deleted=False)
         return [_checkpoint(view) for view in listed if view["state"] == "COMPLETED"]
 
@@ -119,17 +105,17 @@ class Experiment:
 
     def describe(self) -> dict[str, Any]:
         """What `harness experiment describe --json` prints."""
-        with _connected() as connection:
+        with connected() as connection:
             return views.experiment_details(connection.store, connection.store.experiment(self.id), with_metrics=False)
 
     @property
     def state(self) -> str:
-        with _connected() as connection:
+        with connected() as connection:
             return str(views.experiment_summary(connection.store, connection.store.experiment(self.id))["state"])
 
     def wait(self, timeout: float | None = None) -> str:
         """Until it has ended or is paused, and return that state. Raises TimeoutError after `timeout` seconds."""
-        with _connected() as connection:
+        with connected() as connection:
             state = connection.wait(self.id, float("inf") if timeout is None else timeout).state
         if state in BUSY:
             raise TimeoutError(f"Experiment {self.id} is still under way after {timeout} seconds.")
@@ -137,47 +123,47 @@ class Experiment:
 
     def pause(self) -> None:
         """Returns at once, as `cancel` and `kill` do. `wait` sees it through."""
-        with _connected() as connection:
+        with connected() as connection:
             control.pause(connection.store, self.id)
 
     def activate(self) -> None:
-        with _connected() as connection:
+        with connected() as connection:
             control.activate(connection.store, self.id)
 
     def cancel(self) -> None:
-        with _connected() as connection:
+        with connected() as connection:
             control.stop(connection.store, self.id, kill=False)
 
     def kill(self) -> None:
-        with _connected() as connection:
+        with connected() as connection:
             control.stop(connection.store, self.id, kill=True)
 
     def delete(self) -> None:
         """With its checkpoints, logs and metrics."""
-        with _connected() as connection:
+        with connected() as connection:
             control.delete(connection.store, self.id)
 
     def set_priority(self, priority: int) -> None:
-        with _connected() as connection:
+        with connected() as connection:
             control.set_resource(connection.store, self.id, "priority", priority)
 
     def set_max_slots(self, max_slots: int | None) -> None:
-        with _connected() as connection:
+        with connected() as connection:
             control.set_resource(connection.store, self.id, "max_slots", max_slots)
 
     def list_trials(self) -> list[Trial]:
         """Best first."""
         return [Trial(number) for number in self.describe()["ranking"]]
 
-    def iter_metrics(self, group: _Group | None = None) -> Iterator[Metrics]:
+    def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
         """The reports so far, trial by trial."""
-        with _connected() as connection:
+        with connected() as connection:
             trials = connection.store.trials(connection.store.experiment(self.id).id)
-            return iter([Metrics(**row) for row in views.metric_rows(connection.store, trials, _groups(group))])
+            return _reports(connection.store, trials, group)
 
     def top_n_checkpoints(self, limit: int) -> list[Checkpoint]:
         """The best checkpoint of each of the best trials."""
-        with _connected() as connection:
+        with connected() as connection:
             top = views.top_checkpoints(connection.store, connection.store.experiment(self.id), max(limit, 0))
         return list(map(_checkpoint, top))
 
@@ -195,29 +181,20 @@ def create_experiment(
     `model_dir` holds the code. It defaults to the file's folder, or for a dict to the current one. Each of the
     `overrides` is a `KEY=VALUE`, as for `--config`.
     """
-    code = None if model_dir is None else Path(model_dir).expanduser()
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    if isinstance(config, Mapping):
-        loaded, path = config_from(config, overrides), (code or Path.cwd()) / "<dict>"
-    else:
-        path = Path(config).expanduser()
-        loaded = load_config(path, overrides)
-    submitted = submission.submission_of(loaded, path, code, Start())
-    with _connected() as connection:
-        submitted = dataclasses.replace(submitted, start=sources.settled_start(connection.store, submitted))
-        return Experiment(submission.create(connection.store, submitted).id)
+    return Experiment(creating.create_from(config, model_dir, overrides))
 
 
 def get_experiment(experiment_id: int) -> Experiment:
-    with _connected() as connection:
+    with connected() as connection:
         return Experiment(connection.store.experiment(experiment_id).id)
 
 
 def list_experiments() -> list[Experiment]:
-    with _connected() as connection:
+    with connected() as connection:
         return [Experiment(record.id) for record in connection.store.experiments()]
 
 
 def get_trial(trial_id: int) -> Trial:
-    with _connected() as connection:
+    with connected() as connection:
         return Trial(connection.store.trial(trial_id).id)

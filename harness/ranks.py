@@ -1,13 +1,59 @@
-"""A process's place among a trial's ranks, and collectives of picklable objects. This class is the only rank."""
+"""A process's place among a trial's ranks, and collectives of picklable objects."""
 
-from typing import TypeVar
+import dataclasses
+import os
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 _Value = TypeVar("_Value")
+# torchrun's names, which libraries read.
+_VARIABLES = {
+    "rank": "RANK",
+    "size": "WORLD_SIZE",
+    "local_rank": "LOCAL_RANK",
+    "local_size": "LOCAL_WORLD_SIZE",
+    "cross_rank": "GROUP_RANK",
+    "cross_size": "GROUP_WORLD_SIZE",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """`local` counts within one machine, and `cross` counts the machines."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    cross_rank: int = 0
+    cross_size: int = 1
+
+    @classmethod
+    def of(cls, holder: Any) -> Self:
+        return cls(**{name: getattr(holder, name) for name in _VARIABLES})
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        given = {name: int(os.environ[key]) for name, key in _VARIABLES.items() if os.environ.get(key, "").isdecimal()}
+        rank, size = given.get("rank", 0), given.get("size", 1)
+        return cls(**{"local_rank": rank, "local_size": size} | given)
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLES[name]: str(value) for name, value in dataclasses.asdict(self).items()}
+
+
+def without_a_place(environment: dict[str, str]) -> dict[str, str]:
+    """For a new trial, whose submitter may itself be a rank."""
+    return {key: value for key, value in environment.items() if key not in _VARIABLES.values()}
 
 
 class Ranks:
-    rank = local_rank = cross_rank = 0
-    size = local_size = cross_size = 1
+    """This class is the only rank. Its subclasses bring the three collectives that span them all."""
+
+    def __init__(self, place: Place | None = None) -> None:
+        place = place or Place()
+        self.rank, self.local_rank, self.cross_rank = place.rank, place.local_rank, place.cross_rank
+        self.size, self.local_size, self.cross_size = place.size, place.local_size, place.cross_size
 
     def get_rank(self) -> int:
         return self.rank
@@ -30,13 +76,14 @@ class Ranks:
     def broadcast(self, stuff: _Value) -> _Value:
         return stuff
 
-    # All ranks are on one machine.
+    # Every rank takes part in these, and gets what the ranks of its own machine gave.
 
     def gather_local(self, stuff: _Value) -> list[_Value] | None:
-        return self.gather(stuff)
+        gathered = self.allgather_local(stuff)
+        return None if self.local_rank else gathered
 
     def allgather_local(self, stuff: _Value) -> list[_Value]:
-        return self.allgather(stuff)
+        return [value for machine, value in self.allgather((self.cross_rank, stuff)) if machine == self.cross_rank]
 
-    def broadcast_local(self, stuff: _Value) -> _Value:
-        return self.broadcast(stuff)
+    def broadcast_local(self, stuff: Any = None) -> Any:
+        return self.allgather_local(None if self.local_rank else stuff)[0]

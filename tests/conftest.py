@@ -1,5 +1,6 @@
 import os
 import re
+import subprocess
 
 import pytest
 
@@ -32,6 +33,19 @@ def lab(tmp_path, monkeypatch):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def determined(tmp_path):
+    """Runs the Python that has real Determined, with its local storage in `tmp_path / "determined"`."""
+    (tmp_path / "determined").mkdir()
+    variables = os.environ | {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path), "OMP_NUM_THREADS": "1"}
+
+    def run(*arguments, cwd, **more):
+        command = [os.environ["DETERMINED_PYTHON"], *map(str, arguments)]
+        return subprocess.check_output(command, cwd=cwd, env=variables | more, text=True)
+
+    return run
 
 
 @pytest.fixture

@@ -269,7 +269,7 @@ class PyTorchTrialContext:
         return self._run.hparams
 
     def get_data_config(self) -> dict[str, Any]:
-        return cast(dict[str, Any], self._run.config["data"])
+        return cast(dict[str, Any], self._run.config.get("data", {}))
 
     def get_experiment_config(self) -> dict[str, Any]:
         return self._run.config

@@ -29,12 +29,14 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
                 "get_data_loader can repeat, shard and skip only batches of indices. "
                 "Return this loader as it is, and the runtime resumes it."
             )
-        batches: Iterable[list[int]] = self.batch_sampler
-        if repeat:
-            batches = samplers.RepeatBatchSampler(batches)
-        batches = samplers.DistributedBatchSampler(batches, num_replicas, rank)
-        batches = samplers.SkipBatchSampler(batches, skip)
-        return rebuilt(self, batch_sampler=batches)
+        return rebuilt(self, batch_sampler=adapt_batch_sampler(self.batch_sampler, repeat, skip, num_replicas, rank))
+
+
+def adapt_batch_sampler(
+    batch_sampler: Iterable[list[int]], repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
+) -> Iterable[list[int]]:
+    batches = samplers.RepeatBatchSampler(batch_sampler) if repeat else batch_sampler
+    return samplers.SkipBatchSampler(samplers.DistributedBatchSampler(batches, num_replicas, rank), skip)
 
 
 def rebuilt(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:

@@ -28,6 +28,7 @@ class Run:
     tensorboard_path: Path
     aggregation_frequency: int
     average_aggregated_gradients: bool
+    average_training_metrics: bool
     initial_batch: int
 
     models: list[torch.nn.Module] = field(default_factory=list)

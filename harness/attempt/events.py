@@ -31,11 +31,30 @@ class MetricsReported:
 
 
 @dataclass(frozen=True)
+class ScriptReported:
+    """Through the Core API, by a script that keeps its own position."""
+
+    group: str
+    batches: int
+    metrics: dict[str, Any]
+    is_first: bool  # of its group in this attempt, so it supersedes what earlier ones reported from this batch on
+
+
+BY_SCRIPT = "script"  # the reason for a checkpoint whose files are a script's own
+
+
+@dataclass(frozen=True)
 class CheckpointSaved:
     uuid: str
     batches: int
     size: int
     reason: str
+
+
+@dataclass(frozen=True)
+class CheckpointDropped:
+    uuid: str
+    is_damaged: bool  # or else the script has deleted it
 
 
 @dataclass(frozen=True)
@@ -52,8 +71,8 @@ class RungsReached:
     metric: float
 
 
-# "failed" may go better next time; "broken" can only repeat.
-Outcome = Literal["completed", "paused", "invalid", "failed", "broken"]
+# "failed" may go better next time; "broken" can only repeat. "held" is a script's pause at a rung, saved or not.
+Outcome = Literal["completed", "paused", "held", "invalid", "failed", "broken"]
 
 
 @dataclass(frozen=True)
@@ -62,12 +81,23 @@ class Ended:
     message: str | None = None
 
 
-Event = Started | MetricsReported | CheckpointSaved | UploadBegun | RungsReached | Ended
+Event = (
+    Started
+    | MetricsReported
+    | ScriptReported
+    | CheckpointSaved
+    | CheckpointDropped
+    | UploadBegun
+    | RungsReached
+    | Ended
+)
 
 _KINDS: dict[str, type[Event]] = {
     "started": Started,
     "metrics": MetricsReported,
+    "script": ScriptReported,
     "checkpoint": CheckpointSaved,
+    "dropped": CheckpointDropped,
     "upload": UploadBegun,
     "rungs": RungsReached,
     "ended": Ended,
@@ -87,7 +117,7 @@ class EventWriter:
         with self._lock:
             write_all(self._descriptor, line.encode())
         # Metrics need to be on disk only once a checkpoint after them is.
-        if not isinstance(event, MetricsReported):
+        if not isinstance(event, MetricsReported | ScriptReported):
             os.fsync(self._descriptor)
 
 

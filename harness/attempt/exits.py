@@ -1,6 +1,16 @@
 """Words for a process that ended without leaving an outcome."""
 
+import re
 import signal
+
+_LOST_A_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)|Horovod has been shut down",
+    re.DOTALL,
+)
+
+
+def tells_of_a_lost_peer(message: str) -> bool:
+    return _LOST_A_PEER.search(message) is not None
 
 
 def describe_exit(subject: str, code: int) -> str:

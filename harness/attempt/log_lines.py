@@ -1,6 +1,7 @@
 """Our own lines in a trial's log. `harness run` shows the log, so they are its output too."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +11,14 @@ LOG_PREFIX = "harness: "  # sets our notices apart from what the trial prints
 _TRAINING_LINE = re.compile(r"batch +\d+/\d+  training    (.*)")
 _RANK_TAG = re.compile(r"\[rank (\d{1,6})\] ")
 _WIDEST_VALUE = 60
+
+
+def log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{LOG_PREFIX}%(message)s"))
+    for logger in map(logging.getLogger, ("harness", "trial_api")):
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
 
 
 def tagged(rank: int, line: str) -> str:
@@ -36,8 +45,9 @@ def metrics_text(metrics: Mapping[str, Any]) -> str:
     return "  ".join(f"{name}={shown(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
 
 
-def metrics_line(group: str, batches: int, total: int, metrics: Mapping[str, Any]) -> str:
-    return f"batch {batches:>{len(str(total))}}/{total}  {group:<10}  {metrics_text(metrics)}"
+def metrics_line(group: str, batches: int, total: int | None, metrics: Mapping[str, Any]) -> str:
+    position = f"step {batches}" if total is None else f"batch {batches:>{len(str(total))}}/{total}"
+    return f"{position}  {group:<10}  {metrics_text(metrics)}"
 
 
 def training_metrics_in(line: str) -> str | None:

@@ -1,4 +1,4 @@
-"""What one of several ranks leaves for the process that watches them."""
+"""What one of several ranks, or a command, leaves for the process that watches it."""
 
 import contextlib
 import dataclasses
@@ -6,6 +6,7 @@ import json
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from harness.attempt.events import Outcome
 
@@ -17,6 +18,10 @@ class RankEnding:
     traceback: str = ""
     lost_a_peer: bool = False  # which is only ever the effect of another rank's end
     at: float = dataclasses.field(default_factory=time.time)
+
+
+# "saved" is a pause that has gone through. The others say only that a script has been told to stop.
+Pause = Literal["saved", "paused", "held"]
 
 
 @dataclass(frozen=True)
@@ -41,9 +46,18 @@ class RankFolder:
         """The first one stands, since what fails after it is its effect."""
         draft = self.path / "ending.partial"
         with contextlib.suppress(OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
             draft.write_text(json.dumps(dataclasses.asdict(ending)))
             if not (self.path / "ending.json").exists():
                 draft.rename(self.path / "ending.json")
+
+    def note_pause(self, pause: Pause) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / pause).touch()
+
+    def noted_pause(self) -> Pause | None:
+        kinds: tuple[Pause, ...] = ("saved", "held", "paused")
+        return next((pause for pause in kinds if (self.path / pause).exists()), None)
 
     def read_ending(self) -> RankEnding | None:
         try:

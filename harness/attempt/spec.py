@@ -12,7 +12,7 @@ from harness.config.experiment import ExperimentConfig
 
 
 class Rehearsal(BaseModel):
-    """A short run for `harness check`. It checkpoints halfway and one step later, and may pause at the first."""
+    """A short run for `check` or `--test`. It checkpoints halfway and one step later, and may pause at the first."""
 
     batches: int
     pauses: bool
@@ -34,6 +34,7 @@ class AttemptSpec(BaseModel):
     storage: Path
     tensorboard: Path
     checkpoints: list[Path]  # to resume from, newest first
+    script_checkpoints: list[Path] = []  # those that a script stored through the Core API
     start: Start | None  # for as long as there are none
     rehearsal: Rehearsal | None = None
     rungs: list[int] = []  # where the searcher judges it, in its unit
@@ -43,8 +44,10 @@ class AttemptSpec(BaseModel):
     downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
 
     def write(self, path: Path) -> None:
-        path.touch(0o600)  # it may hold credentials
-        path.write_text(json.dumps(self.model_dump(), default=str))
+        draft = path.with_suffix(".partial")
+        draft.touch(0o600)  # it may hold credentials
+        draft.write_text(json.dumps(self.model_dump(), default=str))
+        draft.rename(path)
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from pathlib import Path
 
 from harness.errors import HarnessError
@@ -5,6 +6,18 @@ from harness.errors import HarnessError
 
 class CheckpointError(HarnessError):
     """A checkpoint cannot be made or used, and trying again would not help."""
+
+    @staticmethod
+    def for_all_damaged(faults: Iterable[str]) -> "CheckpointError":
+        listed = "".join(f"  {fault}\n" for fault in faults)
+        return CheckpointError(
+            f"Every checkpoint of this trial is damaged:\n{listed}"
+            "Put one back from a copy and continue the experiment, or start again with `harness run --fresh`."
+        )
+
+
+class CheckpointNotFound(CheckpointError):
+    """No checkpoint has that name."""
 
 
 class DamagedCheckpoint(CheckpointError):

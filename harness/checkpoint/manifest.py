@@ -78,6 +78,8 @@ class TrialInfo(_Entry):
     """Where the trial ran. Files too large for `code.zip` are looked for there."""
     config: dict[str, Any]
     """The experiment config without `environment` and `checkpoint_storage`, which may hold secrets."""
+    trial_class: str | None = None
+    """As `module:Class`, perhaps after the folder that it is imported from. Left out, it is the entrypoint."""
 
 
 class RuntimeInfo(_Entry):

@@ -8,11 +8,10 @@ from harness.attempt.log_lines import LOG_PREFIX, untagged
 from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.output import print_json
-from harness.cli.starting_point import settled_start
+from harness.cli.starting_point import read_submission, settled_start
 from harness.errors import InputError
 from harness.scheduler.connection import Connection
 from harness.scheduler.rehearsal import rehearse
-from harness.scheduler.submission import read_submission
 
 _STEPS = 14  # so that the pause comes after an odd number
 
@@ -40,6 +39,8 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
     ):
         from harness.cli.divergence import first_divergence  # imports torch
 
+        if not straight.traces[0].exists():
+            raise InputError("The script fits no PyTorchTrial, and a loop of its own cannot be checked.")
         total = max(straight.checkpoints)
         if paused.paused_at is None:
             raise InputError(f"The trial ended after {total} batches, too soon for a pause. Raise searcher.max_length.")

@@ -11,17 +11,18 @@ import click
 
 from harness.attempt.log_lines import shown
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.cli import options
-from harness.cli.output import byte_size, print_json, print_table
+from harness.cli import downloading, options
+from harness.cli.aliases import Group
+from harness.cli.output import byte_size, confirmed, print_json, print_listing, print_table
 from harness.errors import InputError
-from harness.scheduler import views
+from harness.scheduler import control, views
 from harness.scheduler.connection import Connection
 
 if TYPE_CHECKING:
     from harness.checkpoint.saved import SavedState
 
 
-@click.group()
+@click.group(cls=Group, commands=[downloading.of_checkpoint])
 def checkpoint() -> None:
     """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, or a folder of them."""
 
@@ -29,19 +30,44 @@ def checkpoint() -> None:
 @checkpoint.command("list")
 @click.argument("experiment_id", type=options.ID, required=False)
 @click.option("-a", "--all", "with_deleted", is_flag=True, help="Include those that retention has deleted.")
+@options.as_csv
 @options.as_json
-def list_(experiment_id: int | None, with_deleted: bool, as_json: bool) -> None:
+def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: bool) -> None:
     """List the checkpoints of one experiment, or of all, oldest first."""
     store = Connection().store
     experiments = [store.experiment(experiment_id)] if experiment_id else store.experiments()
     trials = [trial for experiment in experiments for trial in store.trials(experiment.id)]
     found = [view for trial in trials for view in views.checkpoint_list(store, trial, with_deleted)]
-    if as_json:
-        print_json(found)
-        return
     keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
     rows = [(*(view[key] for key in keys), byte_size(view["size"]), view["path"]) for view in found]
-    print_table([("Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"), *rows])
+    header = "Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"
+    print_listing([header, *rows], found, as_csv, as_json)
+
+
+@checkpoint.command()
+@click.argument("uuid")
+@options.as_json
+def describe(uuid: str, as_json: bool) -> None:
+    """Show what the home has recorded of the checkpoint with this uuid."""
+    store = Connection().store
+    if (record := store.checkpoint_in_any_state(uuid)) is None:
+        raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
+    trial = store.trial(record.trial_id)
+    view = views.checkpoint_view(store, record, trial, store.experiment(trial.experiment_id).config.searcher)
+    print_listing(view.items(), view, False, as_json)
+
+
+@checkpoint.command()
+@click.argument("uuids", metavar="UUID[,UUID...]")
+@options.yes
+def delete(uuids: str, yes: bool) -> int:
+    """Delete checkpoints. Their records stay."""
+    listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
+    if not confirmed(f"Delete {', '.join(listed)}", yes):
+        return 1
+    control.delete_checkpoints(Connection().store, listed)
+    click.echo(f"Deleted {', '.join(listed)}")
+    return 0
 
 
 def _open(path: Path, trust_pickle: bool) -> "SavedState":

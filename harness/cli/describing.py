@@ -1,6 +1,8 @@
 """Trials and their logs as text, for the `experiment`, `trial` and `run` commands."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import click
@@ -84,17 +86,36 @@ def print_trial(trial: View, metric: str, with_metrics: bool) -> None:
         print_table([("Batches", "Group", "Metrics"), *sorted(reports)])
 
 
+@dataclasses.dataclass(frozen=True)
+class LogFilter:
+    rank: int | None = None
+    head: int | None = None
+    tail: int | None = None
+
+
 def print_logs(
-    connection: Connection, experiment_id: int, trial: TrialRecord | None, follow: bool, rank: int | None, as_json: bool
+    connection: Connection,
+    experiment_id: int,
+    trial: TrialRecord | None,
+    wanted: LogFilter,
+    follow: bool,
+    as_json: bool,
 ) -> None:
     """Of one trial, or of all that the experiment has."""
     store = connection.store
     reader = LogReader(store, [])
     names_trials = trial is None and store.experiment(experiment_id).config.searcher.is_a_search
 
+    left, tail = wanted.head, wanted.tail
+
     def new_lines() -> Iterator[LogLine]:
+        nonlocal left, tail
         reader.trials = [trial] if trial else store.trials(experiment_id)
-        return (line for line in reader.new_lines() if rank in (None, line.rank or 0))
+        lines = (line for line in reader.new_lines() if wanted.rank in (None, line.rank or 0))
+        for line in itertools.islice(lines if tail is None else collections.deque(lines, tail), left):
+            left = left and left - 1
+            yield line
+        tail = None
 
     if as_json and follow:
         raise InputError("--json prints one whole document, so it cannot follow. Drop --follow or --json.")
@@ -105,5 +126,5 @@ def print_logs(
         has_ended = trial is not None and store.trial(trial.id).state is not State.ACTIVE
         for line in new_lines():
             click.echo(f"[trial {line.trial_id}] {line.text}" if names_trials else line.text)
-        if has_ended and store.experiment(experiment_id).config.searcher.is_a_search:
+        if left == 0 or (has_ended and store.experiment(experiment_id).config.searcher.is_a_search):
             return

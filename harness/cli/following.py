@@ -39,7 +39,7 @@ class TrialFollower:
         if state == "QUEUED" and not self._said_queued and _has_to_wait(store, experiment):
             self._said_queued = True
             self._display.line(_WAITING)
-        statuses = {"QUEUED": "queued", "RUNNING": "training" if trial.total_batches else "starting"}
+        statuses = {"QUEUED": "queued", "RUNNING": "training" if trial.total_batches or trial.batches else "starting"}
         status = statuses.get(state, "stopping")
         self._display.progress(status, views.batches_trained(store, trial), trial.total_batches)
 

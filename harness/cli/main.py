@@ -5,13 +5,15 @@ import sys
 import click
 
 import harness
+from harness.cli.aliases import Group
 from harness.cli.check import check
 from harness.cli.checkpoint import checkpoint
 from harness.cli.experiment import experiment
 from harness.cli.install import install
 from harness.cli.preview_search import preview_search
+from harness.cli.python import python
+from harness.cli.queue import queue
 from harness.cli.run import run
-from harness.cli.sharing import queue
 from harness.cli.tensorboard import tensorboard
 from harness.cli.trial import trial
 from harness.cli.validate import validate
@@ -19,7 +21,8 @@ from harness.errors import HarnessError, cause_of
 
 
 @click.group(
-    commands=[run, check, validate, experiment, trial, checkpoint, install, preview_search, queue, tensorboard],
+    cls=Group,
+    commands=[run, check, validate, experiment, trial, checkpoint, install, preview_search, python, queue, tensorboard],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(harness.__version__, prog_name="harness")
@@ -27,6 +30,7 @@ def cli() -> None:
     """Run PyTorch trials that resume by themselves, bit for bit.
 
     State lives in $HARNESS_HOME, by default your data folder. $HARNESS_SLOTS sets how many slots there are.
+    `e`, `t` and `c` are short for experiment, trial and checkpoint.
     """
 
 

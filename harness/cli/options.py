@@ -18,5 +18,12 @@ overrides = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 with_metrics = click.option("--metrics", "with_metrics", is_flag=True, help="Include every report of metrics.")
 trust_pickle = click.option("--trust-pickle", is_flag=True, help="Load pickled objects, which can run any code.")
+as_csv = click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+yes = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+includes = click.option(
+    "-i", "--include", "includes", type=PATH, multiple=True, metavar="PATH", help="Add a file or folder to the code."
+)
+head = click.option("--head", type=click.IntRange(0), metavar="N", help="Only the first N lines.")
+tail = click.option("--tail", type=click.IntRange(0), metavar="N", help="Only the last N lines so far.")
 follow = click.option("-f", "--follow", is_flag=True, help="Keep printing until it stops running.")
 rank = click.option("--rank-id", "rank", type=click.IntRange(0), metavar="N", help="Only the lines of this rank.")

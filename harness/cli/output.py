@@ -6,11 +6,12 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 import click
 
 from harness.attempt.log_lines import shown
+from harness.errors import InputError
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # also in their full-width forms
 
@@ -40,8 +41,28 @@ def byte_size(size: float) -> str:
     return f"{size:.3g} TB"
 
 
-def print_csv(rows: Iterable[Sequence[Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
+def notice(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def confirmed(deed: str, yes: bool) -> bool:
+    """`deed` is as in "Delete ..."."""
+    if not yes and not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"{deed}? Add --yes to confirm.")
+    return yes or click.confirm(f"{deed}?")
+
+
+def print_listing(rows: Iterable[Sequence[Any]], document: Any, as_csv: bool, as_json: bool) -> None:
+    if as_csv and as_json:
+        raise InputError("--csv and --json cannot be combined. Keep one.")
+    if as_json:
+        print_json(document)
+    else:
+        (print_csv if as_csv else print_table)(rows)
+
+
+def print_csv(rows: Iterable[Sequence[Any]], file: TextIO | None = None) -> None:
+    writer = csv.writer(file or sys.stdout, lineterminator="\n")
     for row in rows:
         writer.writerow(map(_cell, row))
 

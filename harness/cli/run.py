@@ -15,13 +15,13 @@ from harness.cli.display import PlainDisplay, open_display
 from harness.cli.following import LEADERS, SearchFollower, TrialFollower
 from harness.cli.leaderboard import leaderboard
 from harness.cli.output import table_lines
-from harness.cli.starting_point import settled_start, start_options
+from harness.cli.starting_point import read_submission, settled_start, start_options
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
 from harness.scheduler.connection import Connection
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
-from harness.scheduler.submission import find_or_create, read_submission
+from harness.scheduler.submission import find_or_create
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
 
@@ -47,15 +47,18 @@ class _Signals:
 @options.config_file
 @options.code_folder
 @options.overrides
+@options.includes
 @click.option("--fresh", is_flag=True, help="Start a new experiment even if this one has been run before.")
 @start_options
-def run(config: Path, code: Path | None, overrides: tuple[str, ...], fresh: bool, start: Start) -> int:
+def run(
+    config: Path, code: Path | None, overrides: tuple[str, ...], includes: tuple[Path, ...], fresh: bool, start: Start
+) -> int:
     """Train in the foreground. Ctrl-C pauses, and the same command continues.
 
     DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if failed, 2 on bad input,
     and 128+n if paused by signal n.
     """
-    submitted = read_submission(config, code, overrides, start)
+    submitted = read_submission(config, code, overrides, start, includes)
     signals = _Signals()
     connection = Connection()
     experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
@@ -89,7 +92,8 @@ def _follow(
         show(latest)
         if signals.first and not asked_to_pause and latest.state in BUSY:
             asked_to_pause = True
-            display.line("Pausing at the next optimizer step...")
+            when = "at the next optimizer step" if latest.config.entry.trial_class else "when the script can"
+            display.line(f"Pausing {when}...")
             with contextlib.suppress(InputError):  # it has just ended
                 control.pause(store, latest.id)
         if signals.was_repeated and latest.state in BUSY:

@@ -1,7 +1,7 @@
-"""The options that start an experiment from a checkpoint."""
+"""What an experiment starts from: its files, and the options that name a checkpoint."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import click
 from harness.attempt.start import Start
 from harness.checkpoint.remote.jobs import is_url
 from harness.cli import options
+from harness.cli.output import notice
+from harness.config.loading import load_config
 from harness.config.section import LARGEST_COUNT
 from harness.errors import InputError
 from harness.scheduler import sources
 from harness.scheduler.store.store import Store
-from harness.scheduler.submission import Submission
+from harness.scheduler.submission import Submission, submission_of
 
 _OPTIONS = (
     click.option("--resume-from", metavar="PATH", help="Continue a checkpoint of any layout at its saved position."),
@@ -59,4 +61,10 @@ def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def settled_start(store: Store, submission: Submission) -> Start | None:
-    return sources.settled_start(store, submission, say=functools.partial(click.echo, err=True))
+    return sources.settled_start(store, submission, say=notice)
+
+
+def read_submission(
+    config: Path, code: Path | None, overrides: Sequence[str], start: Start, includes: Sequence[Path] = ()
+) -> Submission:
+    return submission_of(load_config(config, overrides, notice), config, code, start, includes)

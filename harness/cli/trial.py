@@ -1,15 +1,15 @@
 import click
 
-from harness.cli import options
-from harness.cli.describing import print_logs, print_trial
+from harness.cli import downloading, options
+from harness.cli.describing import LogFilter, print_logs, print_trial
 from harness.cli.output import print_json
-from harness.scheduler import views
+from harness.scheduler import control, views
 from harness.scheduler.connection import Connection
 
 
-@click.group()
+@click.group(commands=[downloading.of_trial])
 def trial() -> None:
-    """Look at one trial."""
+    """Look at one trial, or end it."""
 
 
 @trial.command()
@@ -30,9 +30,21 @@ def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
 @options.trial_id
 @options.follow
 @options.rank
+@options.head
+@options.tail
 @options.as_json
-def logs(trial_id: int, follow: bool, rank: int | None, as_json: bool) -> None:
+def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: int | None, as_json: bool) -> None:
     """Print what a trial wrote, over all its attempts."""
     connection = Connection()
     record = connection.store.trial(trial_id)
-    print_logs(connection, record.experiment_id, record, follow, rank, as_json)
+    print_logs(connection, record.experiment_id, record, LogFilter(rank, head, tail), follow, as_json)
+
+
+@trial.command()
+@options.trial_id
+def kill(trial_id: int) -> None:
+    """End a trial at once, without a checkpoint. The rest of its search goes on."""
+    connection = Connection()
+    control.kill_trial(connection.store, trial_id)
+    connection.scheduler.ensure_running()
+    click.echo(f"Killed trial {trial_id}")

@@ -26,7 +26,7 @@ def stops_once(searcher: Searcher) -> bool:
 
 def brackets_of(searcher: Searcher, trials: int) -> list[Bracket]:
     """Deepest first."""
-    length, divisor = searcher.max_time or searcher.length.amount, divisor_of(searcher)
+    length, divisor = searcher.extent or 1, divisor_of(searcher)
     depths = _depths(searcher, length, trials)
     weights = [divisor ** (depth - 1) / depth for depth in depths]
     shares = [max(int(trials * weight / sum(weights)), 1) for weight in weights]

@@ -1,17 +1,19 @@
 """The experiment file's keys and defaults. The docstrings become the editor schema's descriptions."""
 
+import copy
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Discriminator, Field, Tag, field_validator
+from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
+from pydantic.json_schema import SkipJsonSchema
 
+from harness.config.entrypoint import Entrypoint, checked, parse_entrypoint
+from harness.config.hyperparameters import map_leaves
 from harness.config.length import Length
 from harness.config.searcher import Searcher
 from harness.config.secrets import HIDDEN, may_hold_a_secret, without_secrets
 from harness.config.section import Count, PositiveCount, Section
 from harness.config.storage import CheckpointStorage
-
-ENTRYPOINT_PATTERN = r"^\w+(\.\w+)*:\w+$"
 
 
 class Optimizations(Section):
@@ -114,11 +116,11 @@ class ExperimentConfig(Section):
     """An experiment for trial-harness."""
 
     name: str | None = None
-    """Left out, it is the name of the trial class."""
+    """Left out, it is the description, or the name of the trial class or script."""
     description: str | None = None
     labels: list[str] = []
-    entrypoint: str = Field(json_schema_extra={"pattern": ENTRYPOINT_PATTERN})
-    """The trial class, as `module:Class`."""
+    entrypoint: Annotated[str | list[str], BeforeValidator(checked)]
+    """The trial class, as `module:Class`, or a command: a line for the shell, or a list of words."""
     hyperparameters: dict[str, Any] = {}
     """What `context.get_hparam` returns: constants, ranges to sample from, or mappings of them."""
     data: dict[str, Any] = {}
@@ -146,20 +148,26 @@ class ExperimentConfig(Section):
     resources: Resources = Resources()
     environment: Environment = Environment()
     runtime: Runtime = Runtime()
+    ignored: SkipJsonSchema[dict[str, Any]] = {}  # no key of the file: what `upgrades` set aside, for trials to read
 
-    @field_validator("entrypoint")
-    @classmethod
-    def _names_a_class(cls, entrypoint: str) -> str:
-        module, _, name = entrypoint.partition(":")
-        if module.endswith(".py") or not re.fullmatch(ENTRYPOINT_PATTERN, entrypoint):
-            guess = module.removesuffix(".py").replace("/", ".").strip(".") + ":" + name.strip()
-            example = guess if re.fullmatch(ENTRYPOINT_PATTERN, guess) else "model_def:MyTrial"
-            raise ValueError(f"expected module:Class, got {entrypoint!r}. Write it like {example}.")
-        return entrypoint
+    @property
+    def entry(self) -> Entrypoint:
+        return parse_entrypoint(self.entrypoint)
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump()
 
     def as_shown(self) -> dict[str, Any]:
         """For whatever leaves the home."""
-        return without_secrets(self.as_dict())
+        return without_secrets(self.model_dump(exclude={"ignored"}))
+
+    def as_trials_see_it(self) -> dict[str, Any]:
+        """In Determined's shape: with the keys that do nothing here, and every hyperparameter in its long form."""
+        values = self.as_shown()
+        values.update(bind_mounts=[], debug=False, profiling={"enabled": False})
+        values["optimizations"]["mixed_precision"] = "O0"
+        for name, value in self.ignored.items():
+            section, _, key = name.rpartition(".")
+            (values[section] if section else values)[key] = copy.deepcopy(value)
+        long_form = map_leaves(self.hyperparameters, lambda _, leaf: leaf.model_dump(exclude_unset=True))
+        return values | {"hyperparameters": long_form}

@@ -37,10 +37,6 @@ class Length(Section):
     def amount(self) -> int:
         return self._as_written()[self.unit]
 
-    def of(self, amount: int) -> "Length":
-        """That much, in the same unit."""
-        return Length.model_validate({self.unit: amount})
-
     def in_batches(self, global_batch_size: int | None, epoch_length: int | None) -> int | None:
         """None if the size of this length's unit is unknown."""
         if self.records:

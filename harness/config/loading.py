@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +11,78 @@ from harness.config.length import UNITS
 from harness.config.problems import ConfigError, Place, Problem, dotted, shortened
 from harness.config.secrets import override_as_shown
 from harness.config.text_file import read_text
+from harness.config.upgrades import replace_old_spellings, upgrade
 from harness.config.validation import STORED, validate
 from harness.config.yaml_reader import MAX_DEPTH, Document, read_yaml
+from harness.config.yaml_writer import write_yaml
 from harness.errors import InputError
 
+Say = Callable[[str], object]
+_LENGTH_KEYS = ("max_length", "min_validation_period", "min_checkpoint_period")
 
-def load_config(path: Path, overrides: Sequence[str] = ()) -> ExperimentConfig:
-    return _with_overrides(read_yaml(read_text(path), str(path)), overrides)
+
+def _to_nobody(_: str) -> None:
+    pass
 
 
-def config_from(values: Mapping[str, Any], overrides: Sequence[str] = ()) -> ExperimentConfig:
+def load_config(path: Path, overrides: Sequence[str] = (), say: Say = _to_nobody) -> ExperimentConfig:
+    """`say` is given each notice about a valid file."""
+    return _checked(read_yaml(read_text(path), str(path)), overrides, say)
+
+
+def upgraded_values(path: Path, overrides: Sequence[str], say: Say) -> dict[str, Any]:
+    """The keys that a valid file sets, in today's spelling."""
+    _checked(document := read_yaml(read_text(path), str(path)), overrides, say)
+    return dict(document.value)
+
+
+def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: Say = _to_nobody) -> ExperimentConfig:
     """From a program's dict. Its paths and tuples become text and lists."""
     try:
         plain = json.loads(json.dumps(dict(values), default=os.fspath))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The config holds what YAML could not: {error}. Use plain values.") from None
-    return _with_overrides(Document(plain, {(): Place("the config")}), overrides)
+    return _checked(Document(plain, {(): Place("the config")}), overrides, say)
+
+
+def overrides_in(path: Path) -> list[str]:
+    """A file with some of a config's keys, as one override for each."""
+    document = read_yaml(read_text(path), str(path))
+    if not isinstance(document.value, dict):
+        document.problems.append(Problem(Place(str(path)), (), "expected a mapping of the keys to set."))
+    if document.problems:
+        raise ConfigError(document.problems)
+
+    def flattened(section: dict[str, Any], prefix: str) -> Iterator[str]:
+        for key, value in section.items():
+            nests = isinstance(value, dict) and value and "type" not in value and all(map(str.isidentifier, value))
+            yield from flattened(value, f"{prefix}{key}.") if nests else [f"{prefix}{key}={write_yaml(value)}"]
+
+    return list(flattened(document.value, ""))
 
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
-    return _with_overrides(Document(config.as_dict(), {(): STORED}), overrides)
+    values = config.as_dict()
+    return _checked(Document(values, {(): STORED}, ignored=values.pop("ignored")), overrides, _to_nobody)
 
 
-def _with_overrides(document: Document, overrides: Sequence[str]) -> ExperimentConfig:
-    for override in overrides if isinstance(document.value, dict) else ():
+def _checked(document: Document, overrides: Sequence[str], say: Say) -> ExperimentConfig:
+    if isinstance(document.value, dict):
+        _apply_all(document, overrides)
+        upgrade(document)
+    config = validate(document)
+    for notice in document.notices:
+        say(notice)
+    return config
+
+
+def _apply_all(document: Document, overrides: Sequence[str]) -> None:
+    for override in overrides:
         place = Place(f"--config {shortened(override_as_shown(override))}")
         try:
             _apply(document, override, place)
         except ConfigError as error:
             document.problems += [Problem(place, p.path, p.message) for p in error.problems]
-    return validate(document)
 
 
 def _apply(document: Document, override: str, place: Place) -> None:
@@ -53,7 +95,7 @@ def _apply(document: Document, override: str, place: Place) -> None:
         raise ConfigError(value.problems)
     section = document.value
     for depth, step in enumerate(path[:-1], start=1):
-        if section.get(step) is None:
+        if section.get(step) is None or (path[-1] in UNITS and step in _LENGTH_KEYS and type(section[step]) is int):
             section[step] = {}
             document.places[path[:depth]] = place
         section = section[step]
@@ -64,5 +106,6 @@ def _apply(document: Document, override: str, place: Place) -> None:
         for unit in UNITS:  # a length has one unit, so the new one replaces the old
             section.pop(unit, None)
     section[path[-1]] = value.value
+    replace_old_spellings(document.value, path)
     document.places = {known: at for known, at in document.places.items() if known[: len(path)] != path}
     document.places[path] = place

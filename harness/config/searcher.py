@@ -3,12 +3,16 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
 
 from harness.config.length import UNITS, Length
 from harness.config.section import Count, PositiveCount, Section
 
 _RungCount = Annotated[PositiveCount, Field(le=64)]
+_LengthOrCount = Annotated[
+    Annotated[Length, Tag("<mapping>")] | Annotated[PositiveCount, Tag("<number>")],
+    Discriminator(lambda raw: "<number>" if type(raw) in (int, float) else "<mapping>"),
+]
 
 
 class Searcher(Section):
@@ -19,8 +23,8 @@ class Searcher(Section):
     metric: str = Field(min_length=1)
     """The validation metric that ranks trials and checkpoints."""
     smaller_is_better: bool = True
-    max_length: Length | None = None
-    """How long a trial trains, unless it is stopped early."""
+    max_length: _LengthOrCount | None = None
+    """How long a trial trains, unless it is stopped early. A command may be given a bare number, or none."""
     time_metric: str | None = Field(default=None, min_length=1)
     """What `max_time` and the rungs count: `batches`, `epochs`, `records`, or a validation metric of the trial's."""
     max_time: PositiveCount | None = None
@@ -47,12 +51,25 @@ class Searcher(Section):
     """Warm-start from this checkpoint: one of this home's, or a folder of that name in `checkpoint_storage`."""
 
     @property
-    def length(self) -> Length:
-        """The most that a trial trains."""
-        if self.time_metric in UNITS:
-            return Length.model_validate({self.time_metric: self.max_time})
-        assert self.max_length is not None
-        return self.max_length
+    def length(self) -> Length | None:
+        """The most that a trial trains. None leaves that to a command."""
+        if self.max_length is None:
+            return self.in_its_unit(self.max_time or 0)
+        return self.max_length if isinstance(self.max_length, Length) else Length(batches=self.max_length)
+
+    @property
+    def unit(self) -> str:
+        """What its rungs count."""
+        return self.time_metric or (self.max_length.unit if isinstance(self.max_length, Length) else "batches")
+
+    @property
+    def extent(self) -> int | None:
+        """Where its last rung lies."""
+        return self.max_time or (self.max_length.amount if isinstance(self.max_length, Length) else self.max_length)
+
+    def in_its_unit(self, amount: int) -> Length | None:
+        """None for 0, and if it counts a metric of the trial's."""
+        return Length.model_validate({self.unit: amount}) if amount and self.unit in UNITS else None
 
     def score(self, value: float) -> float:
         """The metric's value, turned so that smaller is better."""
@@ -81,7 +98,7 @@ class Searcher(Section):
 
     @field_validator("max_length")
     @classmethod
-    def _is_not_zero(cls, length: Length) -> Length:
-        if not (length.batches or length.records or length.epochs):
+    def _is_not_zero(cls, length: Length | int) -> Length | int:
+        if isinstance(length, Length) and not length.amount:
             raise ValueError("must be at least 1, got 0.")
         return length

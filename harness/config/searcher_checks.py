@@ -20,12 +20,12 @@ _KEYS = {
 _REQUIRED = {"max_trials": 32, "num_rungs": 3}  # wherever they are taken, each with an example
 
 
-def check_searcher(raw: dict[str, Any]) -> Iterator[_Finding]:
+def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[_Finding]:
     section = raw.get("searcher")
     if not isinstance(section, dict):
         return
     given = {key: value for key, value in section.items() if value is not None}
-    yield from _check_length(given, raw.get("min_validation_period"))
+    yield from _check_length(given, raw.get("min_validation_period"), is_a_command)
     name = given.get("name")
     if not isinstance(name, str) or name not in _KEYS:
         return
@@ -51,14 +51,21 @@ def _check_counts(name: str, given: dict[str, Any]) -> Iterator[_Finding]:
         yield ("searcher", "max_concurrent_trials"), f"with {at_once}, tpe has no result to learn from. {fix}"
 
 
-def _check_length(given: dict[str, Any], validation_period: Any) -> Iterator[_Finding]:
+def _check_length(given: dict[str, Any], validation_period: Any, is_a_command: bool) -> Iterator[_Finding]:
     metric = given.get("time_metric")
     if ("max_time" in given) != (metric is not None):
         missing, example = ("max_time", "max_time: 20") if metric else ("time_metric", "time_metric: epochs")
         yield ("searcher", missing), f"time_metric and max_time go together. Add it, as in `{example}`."
+    elif is_a_command:
+        if metric is None and "max_length" not in given and given.get("name") in ("async_halving", "adaptive_asha"):
+            yield ("searcher", "max_time"), "rungs need a length. Add `time_metric: batches` and `max_time: 1000`."
+    elif type(count := given.get("max_length")) in (int, float):
+        yield (
+            ("searcher", "max_length"),
+            f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {count}.",
+        )
     elif metric in UNITS:
-        if "max_length" in given:
-            yield ("searcher", "max_length"), f"max_time already gives the length in {metric}. Keep one of them."
+        return
     elif "max_length" not in given:
         why = f" as a bound, since only the trial knows its {metric}" if metric else ""
         yield ("searcher", "max_length"), f"is required{why}. Add it, as in `max_length: {{batches: 1000}}`."

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from harness.config.entrypoint import checked, parse_entrypoint
 from harness.config.experiment import ExperimentConfig
 from harness.config.hyperparameters import KINDS, leaves
 from harness.config.length import Length
@@ -52,16 +53,26 @@ def validate(document: Document) -> ExperimentConfig:
     raw = document.value
     if isinstance(raw, dict):
         findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
+        findings += [(("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None))] if "ignored" in raw else []
         findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
         findings += [*_check_moved_keys(document), *_check_max_slots(raw)]
         hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
-        findings += [(path, message) for path, message in check_searcher(raw) if f"{path[-1]}`" not in hints]
+        of_searcher = check_searcher(raw, _is_a_command(raw))
+        findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
     else:
         findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
     problems = [Problem(document.place_of(path), path, message) for path, message in findings]
     if problems or document.problems:
         raise ConfigError([*document.problems, *problems])
-    return ExperimentConfig.model_validate(raw)
+    return ExperimentConfig.model_validate(raw | {"ignored": document.ignored})
+
+
+def _is_a_command(raw: dict[str, Any]) -> bool:
+    try:
+        checked(raw.get("entrypoint"))
+    except ValueError:
+        return False
+    return parse_entrypoint(raw["entrypoint"]).trial_class is None
 
 
 def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Finding]:
@@ -86,7 +97,7 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Findi
 
 
 def _path_of(detail: ErrorDetails) -> KeyPath:
-    return tuple(step for step in detail["loc"] if step not in ("<list>", "<mapping>"))
+    return tuple(step for step in detail["loc"] if step not in ("<list>", "<mapping>", "<number>"))
 
 
 def _section_in(annotation: Any) -> type[BaseModel] | None:
@@ -104,7 +115,7 @@ def _section_at(model: type[BaseModel] | None, path: KeyPath) -> type[BaseModel]
 
 def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
     section = _section_at(model, path)
-    return list(section.model_fields) if section else []
+    return [key for key in section.model_fields if key != "ignored"] if section else []
 
 
 def _all_keys(model: type[BaseModel], path: KeyPath = ()) -> Iterator[KeyPath]:
@@ -138,7 +149,7 @@ def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
     kind, value, context = detail["type"], detail["input"], detail.get("ctx", {})
     if kind == "value_error":
         return str(context["error"])
-    if section is Length:
+    if section is Length and "<number>" not in detail["loc"]:
         count = value if type(value) is int else 100
         return f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {_shown(value)}."
     if kind not in _EXPECTED:
@@ -170,11 +181,10 @@ def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
     path = ("hyperparameters", "global_batch_size")
     size = _value_at(raw, path)
     if size is None:
-        if _value_at(raw, ("searcher", "time_metric")) == "records":
-            yield ("searcher", "time_metric"), f"counting records needs `{dotted(path)}`. Add it, or count batches."
-        for length in _LENGTHS:
-            if _value_at(raw, (*length, "records")):
-                yield ((*length, "records"), f"counting records needs `{dotted(path)}`. Add it, or count batches.")
+        counting = [(*length, "records") for length in _LENGTHS if _value_at(raw, (*length, "records"))]
+        counting += [("searcher", "time_metric")] if _value_at(raw, ("searcher", "time_metric")) == "records" else []
+        for key in () if _is_a_command(raw) else counting:  # a command may count its own
+            yield key, f"counting records needs `{dotted(path)}`. Add it, or count batches."
         return
     candidates = [size]
     if isinstance(size, dict) and "type" in size:

@@ -26,6 +26,8 @@ class Document:
     value: Any
     places: dict[KeyPath, Place]
     problems: list[Problem] = field(default_factory=list)  # those that did not stop the reading
+    notices: list[str] = field(default_factory=list)
+    ignored: dict[str, Any] = field(default_factory=dict)  # Determined's keys that do nothing here, by dotted name
 
     def place_of(self, path: KeyPath) -> Place:
         """Where `path` is written, or else the closest section around it."""

@@ -1,46 +1,43 @@
 """One rank's end of an attempt's folder, and the signals that ask it to pause."""
 
-import os
-import signal
+from contextlib import AbstractContextManager
+from pathlib import Path
 from types import TracebackType
 
-from harness.attempt.events import Event, EventWriter, Started
+from harness.attempt.events import CheckpointSaved, Event, EventWriter, Started
 from harness.attempt.folder import AttemptFolder
+from harness.attempt.rank_folder import RankEnding
+from harness.attempt.signals import pausing_on_signals
 from harness.attempt.spec import AttemptSpec
 from harness.runtime.failures import ending_for
 from harness.runtime.ranks.hangs import Pulse
 from harness.runtime.sequencer import Requests
 
-PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 class Attempt:
-    def __init__(self, folder: AttemptFolder, spec: AttemptSpec, rank: int) -> None:
+    def __init__(self, folder: AttemptFolder, spec: AttemptSpec, rank: int, is_watched: bool) -> None:
         self.folder = folder
         self.spec = spec
         self.rank = rank
         self.requests = Requests()
         self.has_started = False
+        self.latest_saved: Path | None = None
+        self.first_signal: int | None = None
         self._events = EventWriter(folder.events) if rank == 0 else None
-        self.rank_folder = own = folder.rank(rank) if spec.config.resources.ranks > 1 else None
+        self.rank_folder = own = folder.rank(rank) if is_watched else None
         self.pulse = Pulse(own.pulse if own else None)
         self.saving_pulse = Pulse(own.saving if own else None)
 
-    def pause_on_signals(self) -> None:
-        previous = {number: signal.signal(number, self._on_signal) for number in PAUSE_SIGNALS}
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
+    def pausing_on_signals(self) -> AbstractContextManager[None]:
+        return pausing_on_signals(self._on_signal)
 
-        def restore_handlers() -> None:  # or a multiprocessing pool could never terminate its processes
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-        os.register_at_fork(after_in_child=restore_handlers)
-
-    def _on_signal(self, *_: object) -> None:
-        self.requests.pause = True
+    def _on_signal(self, number: int) -> None:
+        self.requests.pause, self.first_signal = True, self.first_signal or number
 
     def emit(self, event: Event) -> None:
         """Rank 0 speaks for all."""
+        if isinstance(event, CheckpointSaved):
+            self.latest_saved = self.spec.storage / event.uuid
         if self._events is not None:
             self._events.emit(event)
 
@@ -56,7 +53,10 @@ class Attempt:
         if self.folder.stop_is_requested():
             self.requests.pause = True
 
+    def ending_for(self, error: BaseException) -> RankEnding:
+        return ending_for(error, self.has_started)
+
     def announce_failure(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         """An exit handler to run before any clean-up, which may wait for ranks that will never come."""
         if error is not None and self.rank_folder is not None:
-            self.rank_folder.write_ending(ending_for(error, self.has_started))
+            self.rank_folder.write_ending(self.ending_for(error))

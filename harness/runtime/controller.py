@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from harness.runtime.restorer import Restorer
 from harness.runtime.resuming import Origin
 from harness.runtime.rung_gate import RungGate
 from harness.runtime.saver import Saver
+from harness.runtime.schedule import Schedule
 from harness.runtime.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
 from harness.runtime.tracing import Tracer
 from harness.runtime.trial_state import training_state
@@ -37,20 +39,22 @@ _PROGRESS_LINE_SECONDS = 5
 
 
 class PyTorchTrialController:
-    def __init__(self, live: LiveTrial, attempt: Attempt) -> None:
+    def __init__(self, live: LiveTrial, attempt: Attempt, schedule: Schedule) -> None:
         self._live = live
+        self._schedule = schedule
         self._run = live.run
         self._attempt = attempt
         self._loaders = Loaders(live.trial, live.run, live.ranks)
         self._run.epoch_length = self._loaders.epoch_length
-        self._run.wrapping_is_over = True
-        live.backend.adopt(live.run)
+        if not self._run.wrapping_is_over:  # as it is when a script fits a trial again
+            self._run.wrapping_is_over = True
+            live.backend.adopt(live.run)
         self._agreement = Agreement(live.ranks, attempt.requests, live.run)
         spec = attempt.spec
-        self._sequencer = WorkloadSequencer(spec, live.run, self._agreement.requests)
+        self._sequencer = WorkloadSequencer(spec, schedule, live.run, self._agreement.requests)
         self._gate = RungGate(attempt, self._sequencer.rung_batches)
         self._metrics = TrainingMetrics()
-        self._reporter = Reporter(live.run, attempt.emit, self._sequencer.total_batches)
+        self._reporter = Reporter(live.run, attempt, self._sequencer.total_batches)
         runtime_parts = {
             "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
             "reporter": ObjectState(self._reporter, is_bookkeeping=True),
@@ -204,22 +208,23 @@ class PyTorchTrialController:
 
     def _report_training(self) -> None:
         live = self._live
-        averages, batches = self._metrics.take(
-            live.ranks, self._attempt.spec.config.optimizations.average_training_metrics
-        )
+        averages, batches = self._metrics.take(live.ranks, self._run.average_training_metrics)
         with live.rng.preserved():  # how often we report must not change the weights
             metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
             self._reporter.report("training", self._sequencer.batches, metrics)
+            self._reporter.keep_each_batch(self._sequencer.batches, batches)
             self._sequencer.record_report()
             live.callbacks.call("on_training_workload_end", avg_metrics=metrics, batch_metrics=batches)
             live.context.reset_reducers()
 
     def _validate(self) -> None:
-        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat)
+        most = 1 if self._schedule.is_a_test else None
+        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat, most)
         self._reporter.report("validation", self._sequencer.batches, metrics)
         name = self._attempt.spec.config.searcher.metric
         # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
-        value = searcher_metric(metrics, name, self._run.experiment_id) if self._attempt.rank == 0 else 0
+        reads_it = self._attempt.rank == 0 and self._schedule.needs_its_metric
+        value = searcher_metric(metrics, name, self._run.experiment_id) if reads_it else math.nan
         sequencer = self._sequencer
         passes = self._attempt.rank or self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
         value, passes = self._live.ranks.broadcast((value, passes))

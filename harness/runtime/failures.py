@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import re
 import traceback
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import torch
 
 import harness
 import trial_api
+from harness.attempt.exits import tells_of_a_lost_peer
 from harness.attempt.rank_folder import RankEnding
 from harness.checkpoint.errors import CheckpointError
 from harness.errors import HarnessError
@@ -23,10 +23,6 @@ _PLUMBING = (
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
-_LOST_A_PEER = re.compile(
-    r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)|Horovod has been shut down",
-    re.DOTALL,
-)
 
 
 def ending_for(error: BaseException, has_started: bool) -> RankEnding:
@@ -37,7 +33,7 @@ def ending_for(error: BaseException, has_started: bool) -> RankEnding:
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}".removesuffix(": ") + _hint(error)
-    lost_a_peer = isinstance(error, RuntimeError | HarnessError) and _LOST_A_PEER.search(message) is not None
+    lost_a_peer = isinstance(error, RuntimeError | HarnessError) and tells_of_a_lost_peer(message)
     return RankEnding("broken" if repeats else "failed", message, users_traceback(error), lost_a_peer)
 
 
@@ -47,8 +43,6 @@ def lacks_a_process_group(error: BaseException) -> bool:
 
 
 def _hint(error: BaseException) -> str:
-    if isinstance(error, ModuleNotFoundError) and error.name == "determined":
-        return ". Import the same names from trial_api."
     if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "apex":
         return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
     if isinstance(error, AttributeError) and "'torch' has no attribute 'xla'" in str(error):

@@ -2,19 +2,19 @@
 
 import atexit
 import contextlib
-import importlib.util
 import os
 import shutil
 import sys
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import ModuleType
+from typing import Any
 
 import torch
 
+from harness import determined_path
 from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError, UntrustedPickle
 from harness.checkpoint.manifest import CODE_FILE, Manifest
@@ -25,12 +25,12 @@ from harness.checkpoint.steps import locate
 from harness.config.experiment import ExperimentConfig
 from harness.runtime.backends.single import SingleProcess
 from harness.runtime.failures import lacks_a_process_group
+from harness.runtime.importing import importing_from
 from harness.runtime.live_trial import import_trial_class, new_run
 from harness.runtime.ranks.team import Team, start_group_of_one
 from harness.runtime.rng import GlobalRng
 from harness.runtime.trial_state import inference_parts, references_of
 from trial_api import PyTorchTrial, PyTorchTrialContext
-from trial_api._run import Run
 
 
 def load_trial(
@@ -39,11 +39,12 @@ def load_trial(
     *,
     device: str | torch.device = "cpu",
     trust_pickle: bool = False,
+    trial_kwargs: Mapping[str, Any] | None = None,
 ) -> PyTorchTrial:
     """The trial in the checkpoint folder `path`, with its models in eval mode and its `wrap_state` objects restored.
 
-    This runs the code stored in the checkpoint, unless `trial_class` is given. State that only pickle could
-    store is loaded only with `trust_pickle`.
+    This runs the code stored in the checkpoint, unless `trial_class` is given. `trial_kwargs` go to its `__init__`.
+    State that only pickle could store is loaded only with `trust_pickle`.
     """
     saved = open_checkpoint(locate(Path(path).expanduser().absolute())[0])
     manifest, device = saved.manifest, torch.device(device)
@@ -53,11 +54,9 @@ def load_trial(
             "`harness checkpoint export` gives its weights, and `harness run --warm-start` puts them in a trial."
         )
     config = ExperimentConfig.model_validate(manifest.trial.config)
-    scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
-    backend = SingleProcess(device, Team())
+    backend, scratch = SingleProcess(device, Team()), scratch_folder()
 
-    def build(trial_class: type[PyTorchTrial]) -> tuple[Run, StateMap, PyTorchTrial]:
+    def new_context() -> PyTorchTrialContext:
         run = new_run(
             config,
             manifest.hyperparameters,
@@ -68,28 +67,53 @@ def load_trial(
             tensorboard=scratch / "tensorboard",
             initial_batch=manifest.progress.batches,
         )
-        context = PyTorchTrialContext(run)
         GlobalRng(device).seed(run.seed)  # so that what __init__ draws and does not save comes out as in training
-        trial = trial_class(context)
-        return run, StateMap(inference_parts(run, backend), references_of(trial, context, run)), trial
+        return PyTorchTrialContext(run)
 
     with contextlib.ExitStack() as stack:
         if trial_class is None:
-            stack.enter_context(_importing_from(_unpack_code(saved.path, manifest, scratch / "code")))
-            trial_class = import_trial_class(config.entrypoint)
+            code = _unpack_code(saved.path, manifest, scratch / "code")
+            trial_class = class_in(code, manifest.trial.trial_class or config.entry.trial_class or "", stack)
         stack.enter_context(GlobalRng(device).preserved())
-        try:
-            run, state, trial = build(trial_class)
-        except (ValueError, RuntimeError) as error:
-            if not lacks_a_process_group(error):
-                raise
-            start_group_of_one(device)  # it stays in the caller's process, so only a trial that needs it gets it
-            run, state, trial = build(trial_class)
+        trial, context = built(trial_class, new_context, trial_kwargs or {})
+        run = context._run
+        state = StateMap(inference_parts(run, backend), references_of(trial, context, run))
         _restore(saved, state, Loader(device, state.references, trust_pickle))
     for model in (*run.models, *run.objects.values()):
         if isinstance(model, torch.nn.Module):
             model.eval()
     return trial
+
+
+def scratch_folder() -> Path:
+    scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return scratch
+
+
+def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorchTrial]:
+    """The folder is the current one, and the first to import from, until `stack` is closed."""
+    folder, _, entrypoint = name.rpartition("/")
+    if entrypoint.startswith(":") or "<locals>" in entrypoint:
+        raise CheckpointError(f"The trial's class {entrypoint} is in no file that can be imported. Pass trial_class.")
+    stack.enter_context(importing_from(code / folder))
+    stack.enter_context(contextlib.chdir(code))
+    if determined_path.FOLDER not in sys.path:
+        sys.path.insert(0, determined_path.FOLDER)
+        stack.callback(sys.path.remove, determined_path.FOLDER)
+    return import_trial_class(entrypoint)
+
+
+def built(
+    trial_class: Callable[..., PyTorchTrial], new_context: Callable[[], PyTorchTrialContext], kwargs: Mapping[str, Any]
+) -> tuple[PyTorchTrial, PyTorchTrialContext]:
+    try:
+        return trial_class(context := new_context(), **kwargs), context
+    except (ValueError, RuntimeError) as error:
+        if not lacks_a_process_group(error):
+            raise
+    start_group_of_one((context := new_context()).device)  # it stays in the caller's process, so only when needed
+    return trial_class(context, **kwargs), context
 
 
 def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
@@ -126,35 +150,3 @@ def _link_the_rest(original: Path, folder: Path) -> None:
                 _link_the_rest(entry, here)
             elif entry.exists() and not here.exists() and entry.suffix != ".py" and entry.name != "__pycache__":
                 here.symlink_to(entry)
-
-
-@contextlib.contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    """Two checkpoints, or the caller, may each have a `model_def`. None of them gets another's."""
-    provided = {path.stem for path in folder.glob("*.py")}
-    packages = [entry for entry in folder.iterdir() if not entry.is_symlink() and any(entry.glob("*.py"))]
-    # A folder without __init__.py never shadows an installed package, so that package stays loaded.
-    provided |= {p.name for p in packages if (p / "__init__.py").exists() or _is_no_installed_package(p.name)}
-    provided -= {"harness", "trial_api", "__main__"}
-
-    def take_out() -> dict[str, ModuleType]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in provided}
-
-    callers = take_out()
-    sys.path.insert(0, str(folder))
-    try:
-        with contextlib.chdir(folder):
-            yield
-    finally:
-        sys.path.remove(str(folder))
-        sys.path.append(str(folder))  # for imports inside the trial's methods
-        take_out()
-        sys.modules.update(callers)
-
-
-def _is_no_installed_package(name: str) -> bool:
-    try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
-        return False
-    return spec is None or spec.origin is None

@@ -3,12 +3,12 @@
 import copy
 import importlib
 import inspect
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.hyperparameters import map_leaves
 from harness.errors import nearest
 from harness.ranks import Ranks
 from harness.runtime.backends.single import SingleProcess
@@ -42,7 +42,7 @@ class LiveTrial:
 
 
 def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
-    """The class, from whichever folder the caller has put on `sys.path`."""
+    """The class `module:Class`, from whichever folder the caller has put on `sys.path`."""
     module_name, _, class_name = entrypoint.partition(":")
     try:
         module = importlib.import_module(module_name)
@@ -79,12 +79,10 @@ def new_run(
     tensorboard: Path,
     initial_batch: int,
 ) -> Run:
-    # Trials written for Determined expect every hyperparameter here in its long form.
-    long_form = map_leaves(config.hyperparameters, lambda _, leaf: leaf.model_dump(exclude_unset=True))
     return Run(
         backend=backend,
         precision=Precision(config.runtime.precision, backend.device),
-        config=config.as_shown() | {"hyperparameters": long_form},
+        config=config.as_trials_see_it(),
         hparams=copy.deepcopy(hparams),
         seed=seed,
         trial_id=trial_id,
@@ -92,16 +90,26 @@ def new_run(
         tensorboard_path=tensorboard,
         aggregation_frequency=config.optimizations.aggregation_frequency,
         average_aggregated_gradients=config.optimizations.average_aggregated_gradients,
+        average_training_metrics=config.optimizations.average_training_metrics,
         initial_batch=initial_batch,
     )
 
 
-def build_trial(trial_class: type[PyTorchTrial], run: Run, backend: SingleProcess) -> LiveTrial:
-    rng = GlobalRng(run.backend.device)
-    rng.seed(run.seed)
-    context = PyTorchTrialContext(run)
-    trial = trial_class(context)
-    name = trial_class.__name__
+def name_of_class(trial_class: type, code: Path) -> str:
+    """As `module:Class`, after the folder within `code` that the module is imported from, as in `src/train:Net`."""
+    module = sys.modules.get(trial_class.__module__)
+    name, file = trial_class.__module__, Path(getattr(module, "__file__", None) or "").resolve()
+    if name == "__main__":
+        name = getattr(getattr(module, "__spec__", None), "name", file.stem)
+    root = (
+        file.parents[min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)] if file.parents else file
+    )
+    folder = root.relative_to(code.resolve()) if root.is_relative_to(code.resolve()) else Path()
+    return f"{folder / name}:{trial_class.__qualname__}"
+
+
+def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: SingleProcess) -> LiveTrial:
+    name, run = type(trial).__name__, context._run
     if not run.models or not run.optimizers:
         kind = "optimizer" if run.models else "model"
         raise TrialError(f"{name} wraps no {kind}. Call context.wrap_{kind}(...) in its __init__.")
@@ -111,4 +119,4 @@ def build_trial(trial_class: type[PyTorchTrial], run: Run, backend: SingleProces
         for optimizer in run.optimizers:
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
                 optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
-    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), rng, backend)
+    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), GlobalRng(backend.device), backend)

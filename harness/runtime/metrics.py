@@ -62,6 +62,13 @@ def reportable(value: Any) -> Any:
     return value if isinstance(value, int | float | str) else None
 
 
+def as_columns(batches: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each metric's values in JSON's types. An array may be large, so it is None."""
+    names = dict.fromkeys(name for metrics in batches for name in metrics)
+    columns = {str(name): [metrics.get(name) for metrics in batches] for name in names}
+    return {name: [reportable(v) if np.isscalar(v) else None for v in values] for name, values in columns.items()}
+
+
 class TrainingMetrics:
     """The batches since the last report. They are saved, so that a pause does not split a report."""
 

@@ -74,7 +74,7 @@ class Regrouping:
 
     def _merge_metrics(self, everyone: Sequence[_Parts]) -> None:
         if self._takes("metrics"):
-            averages = self._live.run.config["optimizations"]["average_training_metrics"]
+            averages = self._live.run.average_training_metrics
             self._put("metrics", TrainingMetrics.inherit([parts["metrics"] for parts in everyone], averages))
 
     def _merge_gradients(self, everyone: Sequence[_Parts]) -> None:

@@ -1,14 +1,16 @@
 """Sends metrics to the scheduler and to TensorBoard."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from harness.attempt import batch_metrics
 from harness.attempt.events import MetricsReported
 from harness.attempt.log_lines import metrics_line
-from harness.runtime.metrics import reportable
+from harness.runtime.attempt import Attempt
+from harness.runtime.metrics import as_columns, reportable
 from trial_api._run import Run
 
 
@@ -21,9 +23,9 @@ def supersede_tensorboard(run: Run, from_batch: int) -> None:
 
 
 class Reporter:
-    def __init__(self, run: Run, emit: Callable[[MetricsReported], None], total_batches: int) -> None:
+    def __init__(self, run: Run, attempt: Attempt, total_batches: int) -> None:
         self._run = run
-        self._emit = emit
+        self._attempt = attempt
         self._total_batches = total_batches
         self.reports = 0
 
@@ -31,7 +33,7 @@ class Reporter:
         values = reportable(metrics)
         position = {"batches": batches, "epochs": self._run.epoch_of(batches)}
         added = {name: value for name, value in position.items() if name not in values}
-        self._emit(MetricsReported(self.reports, group, batches, values | added))
+        self._attempt.emit(MetricsReported(self.reports, group, batches, values | added))
         self.reports += 1
         if self._run.backend.distributed.rank:
             return
@@ -40,6 +42,10 @@ class Reporter:
             for name, value in values.items():
                 if isinstance(value, int | float):
                     self._run.open_tensorboard().add_scalar(f"{group}/{name}", value, batches)
+
+    def keep_each_batch(self, batches: int, each: list[dict[str, Any]]) -> None:
+        if self._attempt.rank == 0:
+            batch_metrics.append(self._attempt.folder, batches, as_columns(each))
 
     def state_dict(self) -> dict[str, Any]:
         return {"reports": self.reports}

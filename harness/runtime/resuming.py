@@ -105,11 +105,7 @@ def choose_origin(spec: AttemptSpec, team: Team, on_progress: Callable[[], None]
             _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
         return Origin(saved, None)
     if faults:
-        listed = "".join(f"  {fault}\n" for fault in faults)
-        raise CheckpointError(
-            f"Every checkpoint of this trial is damaged:\n{listed}"
-            "Put one back from a copy and continue the experiment, or start again with `harness run --fresh`."
-        )
+        raise CheckpointError.for_all_damaged(faults)
     if spec.start is None:
         return None
     saved = open_checkpoint(Path(spec.start.path), spec.start.trust_pickle)

@@ -1,41 +1,28 @@
-"""Tells the searcher when a validation has reached a rung, and learns whether the trial may go on."""
+"""Tells which rungs a validation has reached, and whether the trial may go on."""
 
-import time
 from typing import Any
 
 from harness.attempt.events import RungsReached
+from harness.attempt.verdicts import Verdicts
 from harness.config.length import UNITS
 from harness.runtime.attempt import Attempt
 from harness.runtime.metrics import reportable
 from trial_api import TrialError
 
-_PATIENCE_SECONDS = 10  # without a scheduler to answer, pausing is always safe
-_POLL_SECONDS = 0.01
-
 
 class RungGate:
     def __init__(self, attempt: Attempt, rung_batches: list[int]) -> None:
-        self._attempt = attempt
+        self._spec = attempt.spec
         self._rung_batches = rung_batches
-        self._cleared = attempt.spec.rungs_cleared
+        self._verdicts = Verdicts(attempt.folder, attempt.emit, attempt.spec.rungs_cleared, attempt.pulse.beat)
 
     def lets_pass(self, batches: int, metrics: dict[str, Any], value: float, is_finished: bool) -> bool:
-        attempt, reached = self._attempt, self._rungs_reached(batches, metrics)
-        if reached <= self._cleared or batches == 0:
-            return True
-        attempt.emit(RungsReached(reached, batches, value))
-        if is_finished:
-            return True
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while (verdict := attempt.folder.read_verdict())[0] < reached and time.monotonic() < deadline:
-            attempt.pulse.beat()
-            time.sleep(_POLL_SECONDS)
-        self._cleared = max(verdict[1], self._cleared)
-        return reached <= self._cleared
+        reached = RungsReached(self._rungs_reached(batches, metrics), batches, value)
+        return batches == 0 or self._verdicts.lets_pass(reached, waits=not is_finished)
 
     def _rungs_reached(self, batches: int, metrics: dict[str, Any]) -> int:
-        name = self._attempt.spec.config.searcher.time_metric
-        if name is None or name in UNITS:
+        name = self._spec.config.searcher.unit
+        if name in UNITS:
             return sum(rung <= batches for rung in self._rung_batches)
         now = reportable(metrics.get(name))
         if not isinstance(now, int | float):
@@ -43,4 +30,4 @@ class RungGate:
                 f"searcher.time_metric is {name!r}, but validation gives {list(metrics)} and no such number. "
                 f"Return it from the evaluation, or count one of {', '.join(UNITS)}."
             )
-        return sum(rung <= now for rung in self._attempt.spec.rungs)
+        return sum(rung <= now for rung in self._spec.rungs)

@@ -24,7 +24,7 @@ from harness.checkpoint.writer import CheckpointWriter, Crew
 from harness.files import sync_tree
 from harness.runtime import object_store
 from harness.runtime.attempt import Attempt
-from harness.runtime.live_trial import LiveTrial
+from harness.runtime.live_trial import LiveTrial, name_of_class
 from harness.runtime.sequencer import Checkpoint
 
 _log = logging.getLogger("harness")
@@ -48,6 +48,7 @@ class Saver:
         self._waits = self._folder_hooks or live.callbacks.any_overrides("on_checkpoint_upload_end")
         self._said_ranks_differ = self._was_dropped = False
         self._before_closing: FrozenState | None = None
+        self._trial_class = spec.config.entry.trial_class or name_of_class(type(live.trial), spec.code)
         self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
 
@@ -148,7 +149,8 @@ class Saver:
                 attempt=spec.attempt,
                 seed=spec.seed,
                 code_folder=str(spec.code),
-                config=spec.config.model_dump(exclude={"environment", "checkpoint_storage"}),
+                config=spec.config.model_dump(exclude={"environment", "checkpoint_storage", "ignored"}),
+                trial_class=self._trial_class,
             ),
             runtime=RuntimeInfo(
                 backend=backend.name,

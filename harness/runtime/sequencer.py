@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.attempt.spec import AttemptSpec
-from harness.config.length import UNITS, Length
-from harness.config.section import LARGEST_COUNT
-from trial_api import TrialError
+from harness.runtime.schedule import Cadence, Schedule, Setting
 from trial_api._run import Run
+
+_FURTHEST_LOOK = 100_000  # a container of points can only be asked about each batch in turn
 
 
 @dataclass
@@ -47,21 +47,21 @@ Workload = Train | Report | Validate | Close | Checkpoint
 
 
 class WorkloadSequencer:
-    def __init__(self, spec: AttemptSpec, run: Run, requests: Requests) -> None:
-        self._config = config = spec.config
-        rehearsal = spec.rehearsal
+    def __init__(self, spec: AttemptSpec, schedule: Schedule, run: Run, requests: Requests) -> None:
+        assert schedule.length is not None
+        self._searcher, rehearsal = spec.config.searcher, spec.rehearsal
+        self._schedule = schedule
         self._run = run
         self._requests = requests
-        length, time_metric = config.searcher.length, config.searcher.time_metric
-        key = "searcher.max_time" if time_metric in UNITS else "searcher.max_length"
-        self.total_batches = self._in_batches(length, key)
-        self._validation_period = self._in_batches(config.min_validation_period, "min_validation_period")
-        self._checkpoint_period = self._in_batches(config.min_checkpoint_period, "min_checkpoint_period")
-        self._periods = [p for p in (config.scheduling_unit, self._validation_period, self._checkpoint_period) if p]
-        counts_training = time_metric is None or time_metric in UNITS
-        self.rung_batches = [self._in_batches(length.of(rung), key) for rung in spec.rungs if counts_training]
-        # With `time_metric`, the first periodic validation past a rung enters it. The last rung is the trial's end.
-        self._forced_validations = [] if time_metric and self._validation_period else self.rung_batches[:-1]
+        rungs = filter(None, map(self._searcher.in_its_unit, spec.rungs))
+        length = schedule.length.in_batches(run)
+        self.rung_batches = [Setting("A rung", rung).in_batches(run) for rung in rungs]
+        self.total_batches = min([length, *self.rung_batches[-1:]])  # the last rung ends a trial
+        self._validation = Cadence(schedule.validation, run)
+        self._checkpointing = Cadence(schedule.checkpointing, run)
+        self._cadences = [Cadence(schedule.reporting, run), self._validation, self._checkpointing]
+        # With `time_metric`, the first periodic validation past a rung enters it.
+        self._forced_validations = [] if self._searcher.time_metric and self._validation else self.rung_batches[:-1]
         self.is_held = False  # at a rung, by the searcher
         self._rehearsal = rehearsal
         self._rehearsal_stops: list[int] = []
@@ -78,7 +78,7 @@ class WorkloadSequencer:
         self.has_unsaved_work = False
 
     def __iter__(self) -> Iterator[Workload]:
-        if self._config.perform_initial_validation and self.batches == 0 and self._validated_at is None:
+        if self._schedule.validates_first and self.batches == 0 and self._validated_at is None:
             yield Validate()
         while not self.is_finished and not self._pauses_here():
             if reason := self._checkpoint_reason():
@@ -86,9 +86,9 @@ class WorkloadSequencer:
                 continue
             yield Train(until=self._next_stop())
             is_at_a_rung = self.batches in self._forced_validations
-            if is_at_a_rung or any(self.batches % period == 0 for period in self._periods):
+            if is_at_a_rung or any(cadence.is_due(self.batches) for cadence in self._cadences):
                 yield Report()
-            if is_at_a_rung or (self._validation_period and self.batches % self._validation_period == 0):
+            if is_at_a_rung or self._validation.is_due(self.batches):
                 yield Validate()
         if self.batches >= self.total_batches and self._validated_at != self.batches:
             yield Close()
@@ -117,11 +117,11 @@ class WorkloadSequencer:
         self.has_unsaved_work = True
 
     def record_validation(self, metric: float) -> None:
-        score = self._config.searcher.score(metric)
+        score = self._searcher.score(metric)
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score
-        policy = self._config.checkpoint_policy
+        policy = self._schedule.checkpoint_policy if self.batches or self._schedule.saves_untrained else "none"
         self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
         self._validated_at = self.batches
         self.has_unsaved_work = True
@@ -160,7 +160,7 @@ class WorkloadSequencer:
         self.has_unsaved_work = self.is_finished  # even with nothing to train, the experiment gets a checkpoint
 
     def _ranking(self) -> list[object]:
-        return [self._config.searcher.metric, self._config.searcher.smaller_is_better]
+        return [self._searcher.metric, self._searcher.smaller_is_better]
 
     def _at_optimizer_step(self) -> bool:
         return self.batches % self._run.aggregation_frequency == 0
@@ -173,8 +173,7 @@ class WorkloadSequencer:
         return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
 
     def _period_has_passed(self) -> bool:
-        period = self._checkpoint_period
-        return period > 0 and self.batches // period > self._checkpointed_at // period
+        return self._checkpointing.first_after(self._checkpointed_at, self.batches + 1) <= self.batches
 
     def _checkpoint_reason(self) -> str | None:
         if self._validation_wants_checkpoint:  # must hold the validated weights, so it cannot wait for a step
@@ -186,14 +185,10 @@ class WorkloadSequencer:
         return "safety" if self._requests.safety_checkpoint else None
 
     def _next_stop(self) -> int:
-        periods = [*self._periods, self._run.aggregation_frequency] if self._period_has_passed() else self._periods
-        planned = self.total_batches, *self._rehearsal_stops, *self._forced_validations
-        stops = [stop for stop in planned if stop > self.batches]
-        return min(*stops, *((self.batches // period + 1) * period for period in periods))
-
-    def _in_batches(self, length: Length, key: str) -> int:
-        batches = length.in_batches(self._run.hparams.get("global_batch_size"), self._run.epoch_length)
-        if batches is None or batches > LARGEST_COUNT:
-            fault = {0: "is empty", None: "has no length"}.get(self._run.epoch_length, "is all but endless")
-            raise TrialError(f"{key} is {length.epochs} epochs, but the training loader {fault}. Count batches.")
-        return batches
+        step = self._run.aggregation_frequency
+        planned = [self.total_batches, *self._rehearsal_stops, *self._forced_validations]
+        planned += [(self.batches // step + 1) * step] if self._period_has_passed() else []
+        stop = min(self.batches + _FURTHEST_LOOK, *(stop for stop in planned if stop > self.batches))
+        for cadence in self._cadences:
+            stop = cadence.first_after(self.batches, stop)
+        return stop

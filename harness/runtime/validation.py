@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,9 @@ from trial_api import PyTorchTrial, TrialError
 from trial_api._reducers import merge_metrics
 
 
-def validate(live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: Callable[[], None]) -> dict[str, Any]:
+def validate(
+    live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: Callable[[], None], most_batches: int | None
+) -> dict[str, Any]:
     """A collective, which gives every rank the same metrics."""
     seed = derive_seed(live.run.seed, "validation", batches_trained)
     own_seed = derive_seed(seed, "rank", live.ranks.rank) if live.ranks.rank else seed
@@ -27,7 +30,8 @@ def validate(live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: 
         with _eval_mode(live.run.models, live.run.objects.values()):
             live.callbacks.call("on_validation_start")
             if overrides(live.trial, PyTorchTrial, "evaluate_batch"):
-                metrics = _evaluate_batches(live, functools.partial(loaders.validation_share, loader, seed), on_batch)
+                share = functools.partial(loaders.validation_share, loader, seed)
+                metrics = _evaluate_batches(live, lambda: itertools.islice(share(), most_batches), on_batch)
             else:
                 metrics = _evaluate_full_dataset(live, loader)
             metrics = merge_metrics([metrics, on_host(live.context.reduce_metrics(for_training=False))])

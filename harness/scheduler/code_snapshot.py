@@ -6,10 +6,11 @@ import shutil
 import stat
 import zipfile
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import pathspec
 import xxhash
 
 from harness.errors import InputError, cause_of
@@ -62,30 +63,32 @@ def source_digest(digests: dict[str, str]) -> str:
 class CodeFolder:
     """A code folder as it is now: what a snapshot would copy, and what it would link."""
 
-    def __init__(self, root: Path, excluded: Collection[Path]) -> None:
+    def __init__(self, root: Path, excluded: Collection[Path], includes: Sequence[Path] = ()) -> None:
         self.root = root
         self._excluded = excluded
         self._copied: dict[str, bytes] = {}
         self._linked: list[str] = []
+        self._ignored = _read_detignore(root / ".detignore")
+        self._included = _by_name(includes, root)
         self._folders: list[str] = []
         self._sources = self._other_files = self._other_bytes = 0
         # Breadth first, so that the budget goes to the files nearest the code.
-        folders: deque[tuple[Path, tuple[Path, ...]]] = deque([(root, (root,))])
+        folders: deque[tuple[Path, tuple[Path, ...]]] = deque([(Path(), (root,))])
         while folders:
             folder, lineage = folders.popleft()
-            folders.extend((inner, (*lineage, inner.resolve())) for inner in self._visit(folder, lineage))
+            folders.extend((inner, (*lineage, self._source(inner).resolve())) for inner in self._visit(folder, lineage))
         self.digests = {name: xxhash.xxh3_64_hexdigest(content) for name, content in self._copied.items()}
-        self.digests |= {name: _link_digest(root / name) for name in self._linked}
+        self.digests |= {name: _link_digest(self._source(name)) for name in self._linked}
 
     def write(self, snapshot: SnapshotFolder, secrets: Collection[str]) -> None:
         for name in ("", *self._folders):
             (snapshot.code / name).mkdir(parents=True)
         for name, content in self._copied.items():
             (snapshot.code / name).write_bytes(content)
-            if os.access(self.root / name, os.X_OK):
-                shutil.copymode(self.root / name, snapshot.code / name)
+            if os.access(self._source(name), os.X_OK):
+                shutil.copymode(self._source(name), snapshot.code / name)
         for name in self._linked:
-            (snapshot.code / name).symlink_to(self.root / name)
+            (snapshot.code / name).symlink_to(self._source(name))
         snapshot.index.write_text(json.dumps(self.digests))
         self._write_archive(snapshot.archive, [secret.encode(codec) for secret in secrets for codec in _CODECS])
 
@@ -100,15 +103,21 @@ class CodeFolder:
                     archive.writestr(name, content)
                     room -= 0 if is_source(name) else len(content)
 
+    def _source(self, name: str | Path) -> Path:
+        first, *rest = Path(name).parts or [""]
+        return self._included.get(first, self.root / first).joinpath(*rest)
+
     def _visit(self, folder: Path, lineage: tuple[Path, ...]) -> list[Path]:
         """Sort one folder's entries, and return the folders to look into."""
         try:
-            entries = sorted(folder.iterdir())
+            entries = sorted(entry.name for entry in self._source(folder).iterdir())
         except OSError as error:
-            raise InputError(f"Cannot read the code folder {folder}: {cause_of(error)}.") from None
+            raise InputError(f"Cannot read the code folder {self._source(folder)}: {cause_of(error)}.") from None
         inner = []
-        for path in entries:
-            name = str(path.relative_to(self.root))
+        for name in (str(folder / entry) for entry in (*entries, *(() if folder.parts else self._included))):
+            path = self._source(name)
+            if name not in self._included and self._ignored.match_file(name + "/" * os.path.isdir(path)):  # noqa: PTH112
+                continue
             if os.path.isfile(path):  # noqa: PTH113 (Path's raises where permission is lacking)
                 self._add_file(path, name)
             elif not os.path.isdir(path) or self._is_left_out(path):  # noqa: PTH112
@@ -117,7 +126,7 @@ class CodeFolder:
                 self._linked.append(name)
             else:
                 self._folders.append(name)
-                inner.append(path)
+                inner.append(Path(name))
         return inner
 
     def _is_left_out(self, folder: Path) -> bool:
@@ -147,6 +156,25 @@ class CodeFolder:
                 f"{self.root} holds more than {_MOST_SOURCES:,} source files. "
                 "Give the folder of the trial's own code after the config."
             )
+
+
+def _read_detignore(file: Path) -> pathspec.GitIgnoreSpec:
+    try:
+        lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.exists() else []
+        return pathspec.GitIgnoreSpec.from_lines(lines)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {file}: {error}. Its lines are those of a .gitignore.") from None
+
+
+def _by_name(includes: Iterable[Path], root: Path) -> dict[str, Path]:
+    found: dict[str, Path] = {}
+    for path in (Path(os.path.abspath(each.expanduser())) for each in includes):  # noqa: PTH100 (a link keeps its name)
+        if not path.exists():
+            raise InputError(f"Cannot include {path}, which does not exist.")
+        if path.parent != root and (path.name in found or os.path.lexists(root / path.name)):
+            raise InputError(f"Cannot include {path}, since the code already has a {path.name}. Rename one.")
+        found |= {} if path.parent == root else {path.name: path}
+    return found
 
 
 def _link_digest(path: Path) -> str:

@@ -1,5 +1,6 @@
 """A command's or a client's link to the home."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 
@@ -32,3 +33,12 @@ class Connection:
             if time.monotonic() > deadline:
                 return experiment
         return experiment
+
+
+@contextlib.contextmanager
+def connected() -> Iterator[Connection]:
+    """One for each call of a client, so that any thread may make it."""
+    connection = Connection()
+    with contextlib.closing(connection.store):
+        yield connection
+        connection.scheduler.ensure_running()

@@ -55,6 +55,8 @@ def _check_trial(store: Store, experiment: ExperimentRecord, trial: TrialRecord,
         raise InputError(f"Trial {trial.id} rejected its hyperparameters ({trial.message}). Create a new experiment.")
     checkpoints = store.checkpoints(trial.id)
     is_completed = trial.state is State.COMPLETED
+    if config.entry.trial_class is None or config.searcher.length is None:
+        return  # only the command knows how long it trains, and what it needs for that
     if is_completed and not checkpoints:
         raise InputError(f"Trial {trial.id} has no checkpoint left to continue from. Create a new experiment.")
     hparams = trial.hparams if config.searcher.is_a_search else sample_hyperparameters(config, trial.seed)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
@@ -12,10 +12,13 @@ from harness.config.loading import override_config
 from harness.errors import HarnessError, InputError
 from harness.locks import holding
 from harness.scheduler.continuing import check_can_continue, reopen
+from harness.scheduler.downloads import kept_checkpoint
 from harness.scheduler.home import MARKER
+from harness.scheduler.janitor import tidy_now
 from harness.scheduler.launch import Launch
+from harness.scheduler.retention import apply_retention
 from harness.scheduler.storage import checked_root, runner_for, settle_folder
-from harness.scheduler.store.records import BUSY, ENDED, ExperimentRecord, State
+from harness.scheduler.store.records import BUSY, ENDED, CheckpointState, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 
 _RESUMABLE = (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
@@ -96,13 +99,69 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> Non
         store.update(experiment, state=State.ACTIVE, in_foreground=False, ended_at=None, config=config, launch=launch)
 
 
+def kill_trial(store: Store, trial_id: int) -> None:
+    """The rest of its search goes on."""
+    with store.transaction():
+        trial = store.trial(trial_id)
+        if not store.experiment(trial.experiment_id).config.searcher.is_a_search:
+            stop(store, trial.experiment_id, kill=True)
+        elif trial.state not in (State.ACTIVE, State.CANCELED):
+            raise InputError(f"Cannot kill trial {trial_id}: it is {trial.state}.")
+        else:
+            store.update(trial, state=State.CANCELED)
+
+
 def set_resource(store: Store, experiment_id: int, key: str, value: int | None) -> None:
     """`priority` or `max_slots`, which the scheduler acts on at once."""
     with store.transaction():
         experiment = store.experiment(experiment_id)
         if experiment.state not in (*BUSY, State.PAUSED):
             raise _refusal(experiment, "change", f"Use `harness experiment continue {experiment_id} --config ...`.")
-        store.update(experiment, config=override_config(experiment.config, [f"resources.{key}={json.dumps(value)}"]))
+        set_keys(store, experiment_id, {f"resources.{key}": value})
+
+
+def set_keys(store: Store, experiment_id: int, values: Mapping[str, object]) -> None:
+    """For those that no worker reads."""
+    with store.transaction():
+        experiment = store.experiment(experiment_id)
+        overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+        store.update(experiment, config=override_config(experiment.config, overrides))
+
+
+def relabel(store: Store, experiment_id: int, add: Sequence[str] = (), remove: Sequence[str] = ()) -> None:
+    with store.transaction():
+        labels = dict.fromkeys((*store.experiment(experiment_id).config.labels, *add))
+        set_keys(store, experiment_id, {"labels": [label for label in labels if label not in remove]})
+
+
+def set_retention(store: Store, experiment_id: int, policy: Mapping[str, int]) -> None:
+    with store.transaction():
+        set_keys(store, experiment_id, {f"checkpoint_storage.{key}": value for key, value in policy.items()})
+        apply_retention(store, store.experiment(experiment_id))
+    tidy_now(store)
+
+
+def set_archived(store: Store, experiment_id: int, is_archived: bool) -> None:
+    """It is left out of `experiment list`."""
+    experiment, mark = store.experiment(experiment_id), store.home.archived_mark(experiment_id)
+    if is_archived and experiment.state not in ENDED:
+        raise _refusal(experiment, "archive", "Wait for it, or cancel it.")
+    if is_archived:
+        mark.touch()
+    else:
+        mark.unlink(missing_ok=True)
+
+
+def delete_checkpoints(store: Store, uuids: Sequence[str]) -> None:
+    with store.transaction():
+        for checkpoint in [kept_checkpoint(store, each) for each in uuids]:
+            trial = store.trial(checkpoint.trial_id)
+            if trial.state is State.ACTIVE and store.checkpoints(trial.id)[0] == checkpoint:
+                raise InputError(f"Trial {trial.id} resumes from {checkpoint.uuid}. Let it end, or kill it first.")
+            if other := store.needed_as_starts().get(store.path_of(checkpoint)):
+                raise InputError(f"Experiment {other} has yet to start from {checkpoint.uuid}. Let it run first.")
+            store.update(checkpoint, state=CheckpointState.DELETING)
+    tidy_now(store)
 
 
 def delete(store: Store, experiment_id: int) -> None:

@@ -15,12 +15,15 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
     with store.transaction():
         trial = store.trial(attempt.trial_id)
         experiment = store.experiment(trial.experiment_id)
+        was_killed = experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED
         if attempt.outcome is not None:
             outcome, message = attempt.outcome, attempt.message
         else:
-            outcome, message = _silent_outcome(exit_, was_killed=experiment.state is State.STOPPING_KILLED)
+            outcome, message = _silent_outcome(exit_, was_killed)
         store.update(attempt, is_running=False, outcome=outcome, message=message)
         limit = experiment.config.max_restarts
+        if outcome == "held" or trial.state is State.CANCELED:
+            return message
         if outcome in ("completed", "invalid"):
             store.update(trial, state=State.COMPLETED, message=message, is_invalid=outcome == "invalid")
             apply_retention(store, experiment)

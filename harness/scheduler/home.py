@@ -34,6 +34,10 @@ class Home:
             ) from None
         return home
 
+    @classmethod
+    def around(cls, folder: AttemptFolder) -> Self:
+        return cls(folder.path.parents[3])
+
     @property
     def database(self) -> Path:
         return self.root / "harness.db"
@@ -59,11 +63,19 @@ class Home:
         """Checkpoints from object stores that experiments start from."""
         return self.root / "downloads"
 
+    @property
+    def standalone(self) -> Path:
+        """What scripts leave that are run outside an experiment."""
+        return self.root / "standalone"
+
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
 
     def followers_lock(self, experiment_id: int) -> Path:
         return self.experiment(experiment_id) / "followers.lock"
+
+    def archived_mark(self, experiment_id: int) -> Path:
+        return self.experiment(experiment_id) / "archived"
 
     def trial(self, experiment_id: int, trial_id: int) -> Path:
         return self.experiment(experiment_id) / f"trial-{trial_id}"

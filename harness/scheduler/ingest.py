@@ -1,11 +1,14 @@
 """Brings a worker's events into the store. Each batch commits with its file offset, so none counts twice."""
 
 from harness.attempt.events import (
+    BY_SCRIPT,
+    CheckpointDropped,
     CheckpointSaved,
     Ended,
     Event,
     MetricsReported,
     RungsReached,
+    ScriptReported,
     Started,
     UploadBegun,
     read_events,
@@ -58,14 +61,40 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
                 created_at=now(),
             )
             store.execute("DELETE FROM uploads WHERE uuid = ?", event.uuid)
+        case ScriptReported():
+            _record_scripts_report(store, trial_id, event)
+        case CheckpointDropped():
+            state = CheckpointState.DAMAGED if event.is_damaged else CheckpointState.DELETING
+            store.execute(
+                "UPDATE checkpoints SET state = ? WHERE uuid = ? AND trial_id = ?", state, event.uuid, trial_id
+            )
         case UploadBegun():
             store.execute("INSERT INTO uploads (uuid, attempt_id) VALUES (?, ?)", event.uuid, attempt.id)
         case RungsReached():
             _enter_rungs(store, store.trial(trial_id), event)
         case Ended():
             store.update(attempt, outcome=event.outcome, message=event.message)
-    if isinstance(event, MetricsReported | CheckpointSaved):
+    if isinstance(event, MetricsReported | ScriptReported | CheckpointSaved):
         store.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", event.batches, trial_id)
+
+
+def _record_scripts_report(store: Store, trial_id: int, event: ScriptReported) -> None:
+    """Such reports count down from -1, apart from the numbers that a controller keeps in its checkpoints."""
+    place, own = (trial_id, event.group, event.batches), "FROM metrics WHERE trial_id = ? AND kind = ? AND number < 0"
+    if event.is_first:
+        store.execute(f"DELETE {own} AND batches >= ?", *place)
+    metrics = event.metrics
+    if earlier := store.select(MetricsRecord, f"SELECT * {own} AND batches = ?", *place):
+        store.update(earlier[0], metrics=(metrics := earlier[0].metrics | metrics))
+    else:
+        lowest = store.execute("SELECT min(number) FROM metrics WHERE trial_id = ?", trial_id).fetchone()[0]
+        number = min(lowest or 0, 0) - 1
+        store.insert(
+            MetricsRecord, trial_id=trial_id, number=number, kind=event.group, batches=event.batches, metrics=metrics
+        )
+    if event.group == "validation":  # which may come after its checkpoint
+        sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND reason = ?"
+        store.execute(sql, metrics, trial_id, event.batches, BY_SCRIPT)
 
 
 def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:
@@ -77,7 +106,7 @@ def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:
 
 def _supersede(store: Store, trial: TrialRecord, start: Started) -> None:
     store.execute("DELETE FROM metrics WHERE trial_id = ? AND number >= ?", trial.id, start.reports)
-    for checkpoint in store.checkpoints(trial.id):
+    for checkpoint in (each for each in store.checkpoints(trial.id) if each.reason != BY_SCRIPT):
         if checkpoint.uuid == start.checkpoint_uuid:
             break
         store.update(checkpoint, state=CheckpointState.DAMAGED)  # the worker tried it first, and passed it over

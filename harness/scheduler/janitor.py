@@ -84,5 +84,15 @@ class Janitor:
                 self._store.execute("DELETE FROM uploads WHERE uuid = ?", uuid)
 
 
+def tidy_now(store: Store) -> None:
+    """For a command that has marked some while there may be no scheduler."""
+    janitor = Janitor(store)
+    janitor.tidy()
+    while janitor.is_busy:
+        time.sleep(0.05)
+        janitor.tidy()
+    janitor.stop()
+
+
 def _experiments_folder(trials_folder: str) -> str:
     return trials_folder.rpartition("/")[0]

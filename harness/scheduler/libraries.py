@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 
+from harness.config.entrypoint import ABSENT_LAUNCHERS
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
 
@@ -18,6 +19,8 @@ _STORE_LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 
 
 def check_libraries(config: ExperimentConfig) -> None:
+    if (launcher := config.entry.launcher) in ABSENT_LAUNCHERS:
+        raise InputError(f"entrypoint: there is no {launcher} launcher. {ABSENT_LAUNCHERS[launcher]}")
     _check_backend(config)
     if config.searcher.name == "tpe":
         check_installed("optuna", "searcher.name tpe")

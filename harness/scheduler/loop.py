@@ -107,6 +107,8 @@ class Scheduler:
         trials = {trial.id: trial for trial in progress.trials}
         running = [attempt for attempt in store.running_attempts() if attempt.trial_id in trials]
         for attempt in running:
+            if trials[attempt.trial_id].state is State.CANCELED:
+                self._executor.kill(self._folder(attempt))
             with contextlib.suppress(OSError):  # unanswered, the trial pauses
                 self._folder(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
         has_work = any(progress.left_to_create()) or any(trial.state is State.ACTIVE for trial in trials.values())
@@ -175,7 +177,8 @@ class Scheduler:
             if not (has_work or unfinished):
                 counted = [trial for trial in trials if not trial.is_invalid]
                 has_failed = bool(counted) and all(trial.state is State.ERROR for trial in counted)
-                state = State.ERROR if has_failed else State.COMPLETED
+                was_killed = bool(counted) and all(trial.state is State.CANCELED for trial in counted)
+                state = State.ERROR if has_failed else State.CANCELED if was_killed else State.COMPLETED
                 store.update(experiment, state=state, ended_at=now())
             elif experiment.state is State.STOPPING_PAUSED:
                 store.update(experiment, state=State.PAUSED)

@@ -1,4 +1,4 @@
-"""For `harness check`: runs a trial briefly, straight through and with a pause, in a home that is thrown away."""
+"""For `harness check` and `--test`: runs a trial briefly, in a home that is thrown away."""
 
 import contextlib
 import dataclasses
@@ -52,6 +52,24 @@ class _RehearsingExecutor(LocalExecutor):
 @contextlib.contextmanager
 def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[RehearsedRun, RehearsedRun]]:
     """The straight run and the paused one. Their files last as long as the block."""
+    with _throwaway_store() as store:
+        straight = _run(store, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=False))
+        yield straight, _run(store, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=True))
+
+
+def try_one_batch(submitted: submission.Submission) -> list[str]:
+    """Trains it, validates and saves, and returns the log. A script with a loop of its own gets a length of 1."""
+    submitted = _for_one_trial(submitted)
+    searcher = submitted.config.searcher
+    searcher = searcher.model_copy(
+        update={"max_length": 1 if isinstance(searcher.max_length, int) else Length(batches=1)}
+    )
+    submitted = dataclasses.replace(submitted, config=submitted.config.model_copy(update={"searcher": searcher}))
+    with _throwaway_store() as store:
+        return _run(store, submitted, Rehearsal(batches=1, pauses=False)).log
+
+
+def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
     config, searcher = submitted.config, submitted.config.searcher
     seed = config.reproducibility.experiment_seed
     changes = {
@@ -64,16 +82,19 @@ def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[R
             name="single",
             metric=searcher.metric,
             smaller_is_better=searcher.smaller_is_better,
-            max_length=searcher.length,
+            max_length=searcher.max_length or searcher.length,
         ),
     }
-    submitted = dataclasses.replace(submitted, config=config.model_copy(update=changes), storage_root=None)
+    return dataclasses.replace(submitted, config=config.model_copy(update=changes), storage_root=None)
+
+
+@contextlib.contextmanager
+def _throwaway_store() -> Iterator[Store]:
     # Under the real home, since the temporary folder may be too small for checkpoints.
     root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
     try:
         with contextlib.closing(Store(Home.open(root))) as store:
-            straight = _run(store, submitted, Rehearsal(batches=batches, pauses=False))
-            yield straight, _run(store, submitted, Rehearsal(batches=batches, pauses=True))
+            yield store
     finally:
         shutil.rmtree(root, ignore_errors=True)
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
+from harness.attempt.events import BY_SCRIPT
 from harness.config.experiment import ExperimentConfig
 from harness.config.searcher import Searcher
 from harness.scheduler.store.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
@@ -51,6 +52,8 @@ def expendable(
     for trial_id, own in by_trial.items():
         latest = max(policy.save_trial_latest, 0 if trial_id in completed_trials else _KEPT_WHILE_UNFINISHED)
         kept += [*own[:latest], *best_first(own, config.searcher)[: policy.save_trial_best]]
+        # A script may still hold their names.
+        kept += [each for each in own if each.reason == BY_SCRIPT and trial_id not in completed_trials]
     uuids = {checkpoint.uuid for checkpoint in kept}
     return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]
 

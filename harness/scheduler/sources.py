@@ -9,6 +9,7 @@ from typing import Any
 from harness.attempt.start import Start
 from harness.checkpoint.errors import CheckpointError, UntrustedPickle
 from harness.checkpoint.remote.jobs import NotInStore, Remote, StoreUnreachable, is_url
+from harness.checkpoint.script_folder import METADATA_FILE, fault_in, is_sealed
 from harness.errors import InputError
 from harness.scheduler.libraries import check_store_library
 from harness.scheduler.storage import runner_for
@@ -23,11 +24,11 @@ def settled_start(store: Store, submission: Submission, say: Callable[[str], Non
         return None
     given = start.given or _named_source(store, submission)
     if not is_url(given):
-        return _opened(store, start, Path(given), say)
+        return _opened(store, submission, start, Path(given), say)
     folder = store.home.downloads / uuid.uuid4().hex
     try:
         path = _download(store, submission, given, folder)
-        return _opened(store, start.model_copy(update={"url": given}), path, say)
+        return _opened(store, submission, start.model_copy(update={"url": given}), path, say)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -65,7 +66,22 @@ def _download(store: Store, submission: Submission, url: str, folder: Path) -> P
     return target / target.name if [entry.name for entry in target.iterdir()] == [target.name] else target
 
 
-def _opened(store: Store, start: Start, given: Path, say: Callable[[str], None]) -> Start:
+def _opened(store: Store, submission: Submission, start: Start, given: Path, say: Callable[[str], None]) -> Start:
+    as_it_is = start.model_copy(update={"path": str(given.resolve())})
+    is_for_a_command = submission.config.entry.trial_class is None
+    if is_for_a_command and is_sealed(given):
+        if fault := fault_in(given):
+            raise InputError(f"Cannot start from that checkpoint: {fault}.")
+        return as_it_is
+    try:
+        return _opened_by_us(store, start, given, say)
+    except InputError:
+        if is_for_a_command and (given / METADATA_FILE).exists():  # from Determined's Core API, for a script to read
+            return as_it_is
+        raise
+
+
+def _opened_by_us(store: Store, start: Start, given: Path, say: Callable[[str], None]) -> Start:
     from harness.checkpoint.opening import open_checkpoint  # imports torch
     from harness.checkpoint.steps import locate
 

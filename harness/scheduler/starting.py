@@ -5,11 +5,14 @@ import shutil
 import time
 from pathlib import Path
 
+from harness.attempt.events import BY_SCRIPT
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
 from harness.checkpoint.remote.jobs import is_url
+from harness.determined_path import with_determined
 from harness.errors import cause_of
 from harness.files import make_folder_durably
+from harness.ranks import without_a_place
 from harness.scheduler.code_snapshot import SnapshotFolder
 from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.home import MARKER
@@ -67,7 +70,8 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         storage=storage,
         tensorboard=home.tensorboard(experiment.id, trial.id),
         start=experiment.start,
-        checkpoints=[store.path_of(checkpoint) for checkpoint in checkpoints],
+        checkpoints=[store.path_of(each) for each in checkpoints if each.reason != BY_SCRIPT],
+        script_checkpoints=[store.path_of(each) for each in checkpoints if each.reason == BY_SCRIPT],
         rungs=progress.rungs_of(trial),
         rungs_cleared=progress.standing(trial)[1],
         upload_to=upload_to,
@@ -87,13 +91,13 @@ def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRec
 def _environment(
     experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, gpus: list[str]
 ) -> dict[str, str]:
-    inherited = dict(experiment.launch.environment)
+    inherited = without_a_place(experiment.launch.environment)
     if "PYTHONPATH" in inherited:
         folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
         code = Path(experiment.code_path)
         in_snapshot = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
         inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_snapshot))
-    return {
+    environment = {
         # With Python's random hashing, a vocabulary built from a set would differ after every resume.
         "PYTHONHASHSEED": "0",
         **inherited,
@@ -105,3 +109,4 @@ def _environment(
         **variables,
         "OMP_NUM_THREADS": str(spec.threads),
     }
+    return with_determined(environment)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.attempt.start import Start
+from harness.config.entrypoint import title_of
 from harness.config.experiment import ExperimentConfig, Reproducibility
-from harness.config.loading import load_config
 from harness.config.secrets import secrets_in
 from harness.errors import InputError
 from harness.files import sync, sync_tree
@@ -36,12 +36,10 @@ class Submission:
     storage_root: str | None
 
 
-def read_submission(config_path: Path, code_path: Path | None, overrides: Sequence[str], start: Start) -> Submission:
+def submission_of(
+    config: ExperimentConfig, config_path: Path, code_path: Path | None, start: Start, includes: Sequence[Path] = ()
+) -> Submission:
     """Raises InputError for whatever is wrong with them, before anything is stored."""
-    return submission_of(load_config(config_path, overrides), config_path, code_path, start)
-
-
-def submission_of(config: ExperimentConfig, config_path: Path, code_path: Path | None, start: Start) -> Submission:
     config_path = config_path.parent.resolve() / config_path.name
     code_path = (code_path or config_path.parent).resolve()
     if not code_path.is_dir():
@@ -53,13 +51,13 @@ def submission_of(config: ExperimentConfig, config_path: Path, code_path: Path |
         raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
     home, launch = Home.open(), Launch.from_this_process(config)
     storage = checked_root(config, config_path, launch)
-    code = CodeFolder(code_path, excluded={home.root, home.experiments, *([Path(storage)] if storage else [])})
+    code = CodeFolder(code_path, {home.root, home.experiments, *([Path(storage)] if storage else [])}, includes)
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
 
 
-def create(store: Store, submission: Submission) -> ExperimentRecord:
+def create(store: Store, submission: Submission, is_paused: bool = False) -> ExperimentRecord:
     with holding(store.home.submission_lock):
-        return _create(store, submission, State.ACTIVE)
+        return _create(store, submission, State.PAUSED if is_paused else State.ACTIVE)
 
 
 def find_or_create(
@@ -85,7 +83,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
     config = submission.config
     seed = config.reproducibility.experiment_seed
     filled_in = {
-        "name": config.name or config.entrypoint.partition(":")[2],
+        "name": config.name or title_of(config.entrypoint),
         "reproducibility": Reproducibility(experiment_seed=int(time.time()) if seed is None else seed),
     }
     config = config.model_copy(update=filled_in)
@@ -129,8 +127,13 @@ def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
         update={"name": submitted.name, "reproducibility": submitted.reproducibility}
     )
     # Through JSON, where NaN equals itself.
-    *old, new = (json.dumps(config.as_dict(), sort_keys=True) for config in (submitted, current, submission.config))
+    *old, new = (json.dumps(_settings(config), sort_keys=True) for config in (submitted, current, submission.config))
     return new in old
+
+
+def _settings(config: ExperimentConfig) -> dict[str, object]:
+    """An earlier release left the name empty where there was a description."""
+    return config.as_dict() | {"name": config.name or config.description, "ignored": None}
 
 
 def _what_changed(experiment: ExperimentRecord, submission: Submission) -> list[str]:

@@ -1,10 +1,11 @@
 """Stored records as the dicts that commands print. Their keys are the public JSON output."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from harness.config.searcher import Searcher
+from harness.errors import InputError
 from harness.scheduler.retention import best_first, best_validation
 from harness.scheduler.search.progress import SearchProgress
 from harness.scheduler.search.trials import progress_of
@@ -12,7 +13,6 @@ from harness.scheduler.store.records import CheckpointRecord, CheckpointState, E
 from harness.scheduler.store.store import Store
 
 View = dict[str, Any]
-GROUPS = ("training", "validation")
 
 
 def batches_trained(store: Store, trial: TrialRecord) -> int:
@@ -38,7 +38,10 @@ def _share_done(store: Store, experiment: ExperimentRecord, progress: SearchProg
         has_failed_in_a_search = trial.state is State.ERROR and experiment.config.searcher.is_a_search
         if trial.state is State.COMPLETED or has_failed_in_a_search or progress.held_at(trial):
             return 1.0
-        return batches_trained(store, trial) / (trial.total_batches or math.inf)
+        if trial.total_batches:
+            return batches_trained(store, trial) / trial.total_batches
+        folders = (store.home.attempt(experiment.id, trial.id, each.number) for each in store.attempts(trial.id))
+        return max((folder.read_share_done() for folder in folders), default=0)
 
     return sum(map(share, progress.trials)) / (len(progress.trials) + sum(progress.left_to_create()))
 
@@ -54,6 +57,7 @@ def experiment_summary(store: Store, experiment: ExperimentRecord) -> View:
         "progress": _share_done(store, experiment, progress),
         "created_at": experiment.created_at,
         "ended_at": experiment.ended_at,
+        "archived": store.home.archived_mark(experiment.id).exists(),
     }
 
 
@@ -80,18 +84,40 @@ def ranked(trials: list[View], searcher: Searcher) -> list[View]:
     return sorted(trials, key=place)
 
 
-def top_checkpoints(store: Store, experiment: ExperimentRecord, count: int) -> list[View]:
+def ranking_by(experiment: ExperimentRecord, metric: str | None, smaller_is_better: bool | None) -> Searcher:
+    """What is left out is the experiment's own."""
+    given = {"metric": metric, "smaller_is_better": smaller_is_better}
+    return experiment.config.searcher.model_copy(update={key: each for key, each in given.items() if each is not None})
+
+
+def top_checkpoints(
+    store: Store,
+    experiment: ExperimentRecord,
+    count: int,
+    searcher: Searcher | None = None,
+    of_trials: Container[int] | None = None,
+) -> list[View]:
     """Each trial's best that is still kept, the best of them first."""
     best_of: dict[int, CheckpointRecord] = {}
-    searcher = experiment.config.searcher
+    searcher = searcher or experiment.config.searcher
     for checkpoint in best_first(reversed(store.experiments_checkpoints(experiment.id)), searcher):
-        best_of.setdefault(checkpoint.trial_id, checkpoint)
-    return [_checkpoint(store, each, store.trial(each.trial_id), searcher) for each in list(best_of.values())[:count]]
+        if of_trials is None or checkpoint.trial_id in of_trials:
+            best_of.setdefault(checkpoint.trial_id, checkpoint)
+    return [
+        checkpoint_view(store, each, store.trial(each.trial_id), searcher) for each in list(best_of.values())[:count]
+    ]
 
 
-def metric_rows(store: Store, trials: Iterable[TrialRecord], groups: Iterable[str] = GROUPS) -> Iterator[View]:
+def check_group(store: Store, trials: Iterable[TrialRecord], group: str | None) -> None:
+    known = {"training": None, "validation": None} | {g: None for t in trials for g in store.metric_groups(t.id)}
+    if group is not None and group not in known:
+        raise InputError(f"group is {group!r}. Choose {' or '.join(map(repr, known))}, or leave it out for all.")
+
+
+def metric_rows(store: Store, trials: Iterable[TrialRecord], group: str | None = None) -> Iterator[View]:
     for trial in trials:
-        for row in sorted((row for group in groups for row in store.metrics(trial.id, group)), key=lambda r: r.number):
+        groups = [group] if group else store.metric_groups(trial.id)
+        for row in sorted((row for each in groups for row in store.metrics(trial.id, each)), key=lambda r: r.id):
             yield {"trial_id": trial.id, "group": row.kind, "batches": row.batches, "metrics": row.metrics}
 
 
@@ -104,7 +130,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
     best = best_validation(store, trial, searcher)
 
     def first_of(records: list[CheckpointRecord]) -> View | None:
-        return _checkpoint(store, records[0], trial, searcher) if records else None
+        return checkpoint_view(store, records[0], trial, searcher) if records else None
 
     details = {
         "id": trial.id,
@@ -130,7 +156,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
     if with_metrics:
         details["metrics"] = {
             kind: [{"batches": row.batches, "metrics": row.metrics} for row in store.metrics(trial.id, kind)]
-            for kind in GROUPS
+            for kind in store.metric_groups(trial.id)
         }
     return details
 
@@ -139,10 +165,10 @@ def checkpoint_list(store: Store, trial: TrialRecord, with_deleted: bool) -> lis
     searcher = store.experiment(trial.experiment_id).config.searcher
     states = list(CheckpointState) if with_deleted else [CheckpointState.COMPLETED, CheckpointState.DAMAGED]
     records = sorted((c for state in states for c in store.checkpoints(trial.id, state)), key=lambda c: c.id)
-    return [_checkpoint(store, record, trial, searcher) for record in records]
+    return [checkpoint_view(store, record, trial, searcher) for record in records]
 
 
-def _checkpoint(store: Store, record: CheckpointRecord, trial: TrialRecord, searcher: Searcher) -> View:
+def checkpoint_view(store: Store, record: CheckpointRecord, trial: TrialRecord, searcher: Searcher) -> View:
     return {
         "uuid": record.uuid,
         "experiment_id": trial.experiment_id,

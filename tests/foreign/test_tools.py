@@ -184,22 +184,13 @@ print(json.dumps(trial.seen))
 """
 
 
-@pytest.mark.formats
-@pytest.mark.timeout(1800)
-def test_real_determined_resumes_an_export(harness, lab, tmp_path):
-    environment = tmp_path / "determined-environment"
-    subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-    (torch_pin,) = (line for line in (ROOT / "constraints.txt").read_text().split() if line.startswith("torch=="))
-    subprocess.run(
-        [environment / "bin/pip", "install", "-q", torch_pin, "determined==0.38.1", "setuptools<80"], check=True
-    )
+@pytest.mark.parity
+def test_real_determined_resumes_an_export(harness, lab, determined):
     (lab.code / "script.py").write_text(IN_DETERMINED)
-    (tmp_path / "determined").mkdir()  # its local storage, under XDG_DATA_HOME
     name = "accelerate-fsdp1-sharded2"
     ours = lab.run("samples:Sample", 12, start=resume_from(sample(name))).final
     for index, source in enumerate([sample(name), sample("det-0.13.8"), ours]):
-        harness("checkpoint", "export", source, out := tmp_path / f"export-{index}", "--format", "determined")
-        variables = harness.environment | {"XDG_DATA_HOME": str(tmp_path), "HOME": str(tmp_path)}
-        output = subprocess.check_output([environment / "bin/python", "script.py", out], cwd=lab.code, env=variables)
+        harness("checkpoint", "export", source, out := lab.folder / f"export-{index}", "--format", "determined")
+        output = determined("script.py", out, cwd=lab.code)
         (restored,) = weights("det-0.13.8" if index == 1 else name)
         assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "began_at": 12}

@@ -70,7 +70,6 @@ def test_a_grid_is_the_product_of_evenly_spaced_points(leaf, points):
         ({"name": "tpe", "max_trials": 20, "max_concurrent_trials": 0}, "searcher.max_concurrent_trials", "no result"),
         ({"name": "grid"}, "hyperparameters.x", "as in `count: 3`"),
         ({"time_metric": "epochs"}, "searcher.max_time", "go together"),
-        ({"time_metric": "epochs", "max_time": 3}, "searcher.max_length", "Keep one"),
         ({"time_metric": "tokens", "max_time": 3}, "searcher.time_metric", "Set `min_validation_period`"),
         ({"name": "adaptive_asha", "max_trials": 4, "divisor": 1}, "searcher.divisor", "more than 1"),
     ],

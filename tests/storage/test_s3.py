@@ -6,7 +6,7 @@ import pytest
 
 from harness import load_trial
 from harness.scheduler import control
-from harness.scheduler.storage import copy_out
+from harness.scheduler.downloads import copy_out
 from tests.foreign.samples import assert_restored, hparams_for, sample
 from tests.ranks.layouts import on
 from tests.storage.server import ACCESS_KEY, SECRET_KEY, S3Server

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from harness.attempt.start import Start
+from harness.config.loading import load_config
 from harness.scheduler import control, submission, views
 from harness.scheduler.home import Home
 from harness.scheduler.logs import LogReader
@@ -121,7 +122,7 @@ class Lab:
     def submit(self, *args, start=None, **keys):
         path = self.folder / "experiment.yaml"
         path.write_text(json.dumps(make_config(*args, **keys)))
-        submitted = submission.read_submission(path, self.code, (), start or Start())
+        submitted = submission.submission_of(load_config(path), path, self.code, start or Start())
         return submission.create(
             self.store, dataclasses.replace(submitted, start=settled_start(self.store, submitted))
         ).id

@@ -7,7 +7,12 @@ import sys
 from harness.scheduler.executors.local import Exit
 
 _context = multiprocessing.get_context("forkserver")
-PRELOADED = ["harness.runtime.worker", "torch._dynamo", "torch.utils.tensorboard", "harness.runtime.backends.fsdp"]
+PRELOADED = [
+    "harness.runtime.class_runner",
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "harness.runtime.backends.fsdp",
+]
 _context.set_forkserver_preload(PRELOADED)
 
 
@@ -16,7 +21,8 @@ def _work(folder, environment):
 
     os.setsid()
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(environment, HARNESS_ATTEMPT=str(folder.path))
+    sys.path[:0] = environment["PYTHONPATH"].split(os.pathsep)
     multiprocessing.set_start_method("fork", force=True)
     with folder.log.open("a") as log:
         os.dup2(log.fileno(), 1)

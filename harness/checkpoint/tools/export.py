@@ -108,7 +108,7 @@ def _write_determined(saved: SavedState, parts: dict[str, Any], folder: Path, lo
             "trial_type": "PyTorchTrial",
             "experiment_config": manifest.trial.config,
             "hparams": manifest.hyperparameters,
-            "trial_cls_spec": manifest.trial.config.get("entrypoint"),
+            "trial_cls_spec": (manifest.trial.trial_class or manifest.trial.config["entrypoint"]).replace("/", "."),
         }
         (folder / "load_data.json").write_text(json.dumps(load_data))
         with zipfile.ZipFile(saved.path / CODE_FILE) as archive:

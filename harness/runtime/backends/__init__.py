@@ -22,7 +22,7 @@ def start_library(config: ExperimentConfig, team: Team, device: torch.device) ->
 
 def open_backend(config: ExperimentConfig, team: Team, device: torch.device, saved: Manifest | None) -> SingleProcess:
     name = config.runtime.backend
-    if config.resources.ranks == 1:
+    if team.runtime.size == 1:
         if name is None and (saved is None or saved.runtime.backend == SingleProcess.name):
             return SingleProcess(device, team)
         start_group_of_one(device)  # a trial that has had a process group may rely on one

@@ -20,6 +20,7 @@ from harness.runtime.backends.single import NOTHING_TO_DO, SingleProcess
 from harness.runtime.backends.support import replicas
 from harness.runtime.backends.support.averaging import GradientAverager
 from harness.runtime.backends.support.ddp_averaging import DdpAverager
+from harness.runtime.backends.support.module_alias import with_module_attribute
 from harness.runtime.backends.support.sharded_math import SplitMixedLists, WholeReductions
 from harness.runtime.backends.support.sharded_modules import PendingGradients, ShardedModules
 from harness.runtime.ranks.team import Team
@@ -46,7 +47,9 @@ class Ddp(SingleProcess):
         if any(isinstance(layer, DistributedDataParallel) for layer in model.modules()):
             raise TrialError("wrap_model averages gradients over the ranks. Pass it the module, not a DDP around it.")
         replicas.make_equal([*model.parameters(), *model.buffers()], self.team.runtime)
-        self._models.append(self._placed(model))
+        placed = self._placed(model)
+        is_replicated = self.distributed.size > 1 and not any(map(shards.is_sharded, placed.parameters()))
+        self._models.append(with_module_attribute(placed) if is_replicated and self.name == "ddp" else placed)
         return self._models[-1]
 
     def _placed(self, model: Module) -> Module:

@@ -7,28 +7,26 @@ ranks differ from run to run.
 
 import logging
 import os
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import horovod.torch as hvd
 import torch
-from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
 from harness.checkpoint.parts.base import Part
 from harness.checkpoint.parts.models import NamedTensors
 from harness.checkpoint.parts.objects import ObjectState
 from harness.config.experiment import ExperimentConfig, Optimizations
-from harness.ranks import Ranks
+from harness.ranks import Place, Ranks
 from harness.runtime.backends.ddp import Ddp
+from harness.runtime.backends.support import horovod_rendezvous
 from harness.runtime.backends.support.averaging import GradientAverager
-from harness.runtime.ranks.team import Team, loopback_interface
+from harness.runtime.ranks.team import Team
 from trial_api._run import Run
 
 _log = logging.getLogger("harness")
 _MEBIBYTE = 1 << 20
-_A_WEEK = 7 * 24 * 3600  # the supervisor tells when ranks hang
 # Horovod has none of these types.
 _WIDENED = {torch.bfloat16: torch.float32, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
@@ -40,13 +38,9 @@ class Horovod(Ddp):
     @classmethod
     def start_library(cls, config: ExperimentConfig, team: Team, device: torch.device) -> torch.device:
         ranks = team.runtime
-        os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")  # or each rank reports the death of another
-        os.environ.update(_tuning(config.optimizations) | _place(ranks))
-        # Horovod's own launcher would listen on every interface.
-        server = RendezvousHTTPServer(("127.0.0.1", 0), RendezvousHandler, verbose=0) if ranks.rank == 0 else None
-        if server is not None:
-            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"] = str(ranks.broadcast(server and server.server_port))
+        if not hvd.is_initialized():  # as a script may have done
+            port = ranks.broadcast(horovod_rendezvous.serve() if ranks.rank == 0 else 0)
+            os.environ.update(_tuning(config.optimizations) | horovod_rendezvous.variables(Place.of(ranks), port))
         hvd.init()
         if config.optimizations.auto_tune_tensor_fusion and ranks.size > 2 and ranks.rank == 0:
             _log.warning("auto_tune_tensor_fusion orders sums by timing, so on %d ranks no run repeats.", ranks.size)
@@ -78,18 +72,6 @@ def _tuning(settings: Optimizations) -> dict[str, str]:
         "HOROVOD_FUSION_THRESHOLD": str(settings.tensor_fusion_threshold * _MEBIBYTE),
         "HOROVOD_CYCLE_TIME": str(settings.tensor_fusion_cycle_time),
         "HOROVOD_DISABLE_GROUP_FUSION": "1",
-    }
-
-
-def _place(ranks: Ranks) -> dict[str, str]:
-    names = "rank", "size", "local_rank", "local_size", "cross_rank", "cross_size"
-    return {f"HOROVOD_{name.upper()}": str(getattr(ranks, name)) for name in names} | {
-        "HOROVOD_HOSTNAME": "localhost",
-        "HOROVOD_CONTROLLER": "gloo",
-        "HOROVOD_CPU_OPERATIONS": "gloo",
-        "HOROVOD_GLOO_IFACE": loopback_interface(),
-        "HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1",
-        "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_A_WEEK),
     }
 
 

@@ -1,6 +1,9 @@
 """Tells when a trial's ranks have stopped getting anywhere."""
 
 import contextlib
+import faulthandler
+import os
+import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +11,12 @@ from pathlib import Path
 from harness.attempt.rank_folder import RankFolder
 
 _SECONDS_BETWEEN_BEATS = 0.1
+STACK_SIGNAL = signal.SIGUSR2
+
+
+def answer_with_stacks(folder: RankFolder) -> None:
+    folder.path.mkdir(parents=True, exist_ok=True)
+    faulthandler.register(STACK_SIGNAL, os.open(folder.stacks, os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
 
 
 class Pulse:

@@ -1,6 +1,5 @@
 """The worker of a trial with several ranks: it forks them, watches them, and tells how the attempt ended."""
 
-import faulthandler
 import os
 import signal
 import sys
@@ -13,16 +12,16 @@ from harness.attempt.exits import describe_exit
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import LOG_PREFIX, tagged
 from harness.attempt.rank_folder import RankEnding, RankFolder
+from harness.attempt.signals import PAUSE_SIGNALS
 from harness.attempt.spec import AttemptSpec
-from harness.runtime.attempt import PAUSE_SIGNALS
-from harness.runtime.ranks.hangs import HangDetector
+from harness.runtime.commands.endings import ending_of_command
+from harness.runtime.ranks.hangs import STACK_SIGNAL, HangDetector, answer_with_stacks
 from harness.runtime.ranks.log_relay import LogRelay
 
 GRACE_SECONDS = 10  # from one rank's failure until the others are killed; time for their shutdown hooks
 _EXIT_SECONDS = 30  # for exit handlers, once every rank has its outcome
 _TICK_SECONDS = 0.05
 _ANSWER_SECONDS = 1
-_STACK_SIGNAL = signal.SIGUSR2
 
 
 @dataclass
@@ -30,6 +29,7 @@ class _Rank:
     number: int
     pid: int
     folder: RankFolder
+    runs_a_command: bool
     ending: RankEnding | None = None
     is_alive: bool = True
 
@@ -39,8 +39,9 @@ class _Rank:
         if pid:
             self.is_alive = False
             # Dated before all else: it is noticed later than the errors that it causes.
-            silent = RankEnding("failed", describe_exit("It", os.waitstatus_to_exitcode(status)), at=0)
-            self.ending = self.ending or silent
+            code = os.waitstatus_to_exitcode(status)
+            silent = RankEnding("failed", describe_exit("It", code), at=0)
+            self.ending = self.ending or (self.runs_a_command and ending_of_command(self.folder, code)) or silent
 
     @property
     def stacks(self) -> str:
@@ -49,13 +50,14 @@ class _Rank:
 
     @property
     def has_failed(self) -> bool:
-        return self.ending is not None and self.ending.outcome not in ("completed", "paused")
+        return self.ending is not None and self.ending.outcome not in ("completed", "paused", "held")
 
 
 class Supervisor:
     def __init__(self, folder: AttemptFolder, spec: AttemptSpec) -> None:
         self._folder = folder
         self._spec = spec
+        self._runs_a_command = spec.config.entry.trial_class is None
         self._ranks: list[_Rank] = []
         self._pipes: list[int] = []
 
@@ -68,7 +70,7 @@ class Supervisor:
         lifeline, our_end = os.pipe()
         for number in range(self._spec.config.resources.ranks):
             folder = self._folder.rank(number)
-            folder.path.mkdir(parents=True)
+            folder.path.mkdir(parents=True, exist_ok=True)
             pipe, ranks_end = os.pipe()
             self._pipes.append(pipe)
             if not (pid := os.fork()):
@@ -77,7 +79,7 @@ class Supervisor:
                 _become_rank(folder, ranks_end, lifeline)
                 return number
             os.close(ranks_end)
-            self._ranks.append(_Rank(number, pid, folder))
+            self._ranks.append(_Rank(number, pid, folder, self._runs_a_command))
         for pause_signal in PAUSE_SIGNALS:
             signal.signal(pause_signal, lambda *_: self._folder.request_stop())
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
@@ -110,7 +112,7 @@ class Supervisor:
                 deadline = time.monotonic() + GRACE_SECONDS
             elif all(rank.ending for rank in self._ranks):
                 deadline = time.monotonic() + _EXIT_SECONDS
-            elif subject := detector.what_hangs():
+            elif self._has_pulses() and (subject := detector.what_hangs()):
                 self._show_stacks()
                 return Ended(
                     "failed",
@@ -119,10 +121,14 @@ class Supervisor:
                 )
         return None
 
+    def _has_pulses(self) -> bool:
+        """A command has one only while a Trainer fits."""
+        return not self._runs_a_command or any(rank.folder.pulse.exists() for rank in self._ranks)
+
     def _show_stacks(self) -> None:
         alive = [rank for rank in self._ranks if rank.is_alive]
         for rank in alive:
-            os.kill(rank.pid, _STACK_SIGNAL)
+            os.kill(rank.pid, STACK_SIGNAL)
         time.sleep(_ANSWER_SECONDS)
         if silent := [rank for rank in alive if not rank.stacks]:
             for rank in alive:  # a stopped one answers once it is woken, and the others must not train on with it
@@ -135,7 +141,7 @@ class Supervisor:
         failures = [(rank, rank.ending) for rank in self._ranks if rank.ending and rank.has_failed]
         if not failures:
             outcomes = {rank.ending.outcome for rank in self._ranks if rank.ending}
-            return Ended("completed" if outcomes == {"completed"} else "paused")
+            return Ended("held" if "held" in outcomes else "paused" if "paused" in outcomes else "completed")
         (rank, first), *others = sorted(failures, key=lambda each: (each[1].lost_a_peer, each[1].at))
         _show(rank, first.traceback)
         for other, ending in others:
@@ -153,7 +159,7 @@ def _become_rank(folder: RankFolder, output: int, lifeline: int) -> None:
     for standard in (1, 2):
         os.dup2(output, standard)
     os.close(output)
-    faulthandler.register(_STACK_SIGNAL, os.open(folder.stacks, os.O_WRONLY | os.O_CREAT, 0o600), all_threads=True)
+    answer_with_stacks(folder)
 
     def die_with_the_supervisor() -> None:
         os.read(lifeline, 1)  # returns when the other end is closed

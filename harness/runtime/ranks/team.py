@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import sys
 import time
 from collections.abc import Iterator
@@ -13,10 +12,11 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, HashStore, Store  # type: ignore[attr-defined]
+from torch.distributed import FileStore, HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
 
 from harness.checkpoint.file_access import DIRECT, FileAccess
-from harness.ranks import Ranks
+from harness.ranks import Place, Ranks
+from harness.runtime.ranks.network import on_loopback
 from harness.runtime.ranks.storage_relay import RelayedAccess
 
 _Value = TypeVar("_Value")
@@ -27,10 +27,9 @@ _FOR_EVER = timedelta(days=365)
 class GroupRanks(Ranks):
     """Collectives over one of torch's process groups."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, place: Place) -> None:
+        super().__init__(place)
         self.group = group
-        self.rank = self.local_rank = dist.get_rank()
-        self.size = self.local_size = dist.get_world_size()
 
     def gather(self, stuff: _Value, to: int = 0) -> list[_Value] | None:
         gathered: list[Any] | None = [None] * self.size if self.rank == to else None
@@ -69,33 +68,40 @@ class Team:
         return bool(self.store.compare_set(verdict, "", str(everyone)) == b"True")
 
 
-def join(rendezvous: Path, rank: int, size: int, device: torch.device, saving_rank: int | None) -> Team:
-    """A collective. It also sets up torch's default group, for the backend and for the trial."""
-    # What torchrun would set, which libraries read.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    store = FileStore(str(rendezvous), -1)
+def file_store(path: Path) -> Store:
+    return FileStore(str(path), -1)
+
+
+def launchers_store() -> Store:
+    """Where the ranks that torchrun, or the like, has started find each other."""
+    if dist.is_initialized():
+        return PrefixStore("harness", dist.distributed_c10d._get_default_store())
+    return PrefixStore("harness", next(rendezvous("env://"))[0])
+
+
+def join(store: Store, place: Place, device: torch.device, saving_rank: int | None) -> Team:
+    """A collective. It also sets up torch's default group, for the backend and for the trial, unless a script has."""
+    os.environ.update(place.as_environment())
     store.set_timeout(_FOR_EVER)
-    _start_default_group(store, rank, size, device)
-    runtime, writers = (GroupRanks(_new_group()) for _ in range(2))
+    _start_default_group(store, place, device)
+    runtime, writers = (GroupRanks(_new_group(), place) for _ in range(2))
     files = DIRECT if saving_rank is None else RelayedAccess(_new_group(), saving_rank)
-    return Team(GroupRanks(dist.group.WORLD), runtime, writers, files, store)
+    return Team(GroupRanks(dist.group.WORLD, place), runtime, writers, files, store)
 
 
 def start_group_of_one(device: torch.device) -> None:
     """For a trial that shards its own model or optimizer, which torch refuses without a process group."""
-    _start_default_group(HashStore(), 0, 1, device)
+    _start_default_group(HashStore(), Place(), device)
 
 
-def loopback_interface() -> str:
-    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-
-
-def _start_default_group(store: Store, rank: int, size: int, device: torch.device) -> None:
-    loopback = loopback_interface()
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=f"={loopback}")
+def _start_default_group(store: Store, place: Place, device: torch.device) -> None:
+    if dist.is_initialized():
+        return
+    if place.cross_size == 1:
+        os.environ.update(on_loopback())
     libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with _without_gloos_greeting():
-        dist.init_process_group(libraries, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
+        dist.init_process_group(libraries, store=store, rank=place.rank, world_size=place.size, timeout=_FOR_EVER)
 
 
 def _new_group() -> Any:

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from harness.attempt.folder import AttemptFolder
+from harness.attempt.folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.locks import holder_of, is_held, sign, try_lock
-
-_ATTEMPT_VARIABLE = "HARNESS_ATTEMPT"
 
 
 @dataclass(frozen=True)
@@ -34,7 +32,7 @@ class LocalExecutor:
                 self._children[folder] = subprocess.Popen(
                     [python, "-P", "-m", "harness.runtime.worker", str(folder.path), str(lock)],
                     cwd=folder.path,
-                    env=environment | {_ATTEMPT_VARIABLE: str(folder.path)},
+                    env=environment | {ATTEMPT_VARIABLE: str(folder.path)},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -72,4 +70,4 @@ class LocalExecutor:
 
 
 def _belongs_to(pid: int, folder: AttemptFolder) -> bool:
-    return psutil.Process(pid).environ().get(_ATTEMPT_VARIABLE) == str(folder.path)
+    return psutil.Process(pid).environ().get(ATTEMPT_VARIABLE) == str(folder.path)

@@ -5,14 +5,16 @@ from typing import Any
 
 from harness.config.brackets import divisor_of
 from harness.config.experiment import ExperimentConfig
-from harness.config.length import UNITS
+from harness.errors import InputError
 from harness.scheduler.search.progress import planned_brackets
 
 
 def preview(config: ExperimentConfig, epoch_length: int | None) -> dict[str, Any]:
     """The plan if each rung passes exactly its share. A search that decides as results come passes some more."""
     searcher, divisor = config.searcher, divisor_of(config.searcher)
-    unit = searcher.time_metric or searcher.length.unit
+    unit = searcher.unit
+    if searcher.extent is None:
+        raise InputError("The config gives no length, so only its command knows the cost. Add searcher.max_length.")
     size = config.hyperparameters.get("global_batch_size")
     size = size.get("val") if isinstance(size, dict) else size
     batch_size = int(size) if isinstance(size, int | float) else None
@@ -20,7 +22,8 @@ def preview(config: ExperimentConfig, epoch_length: int | None) -> dict[str, Any
         epoch_length = math.ceil(config.records_per_epoch / batch_size)
 
     def in_batches(amount: int) -> int | None:
-        return searcher.length.of(amount).in_batches(batch_size, epoch_length) if unit in UNITS else None
+        length = searcher.in_its_unit(amount)
+        return length.in_batches(batch_size, epoch_length) if length else None
 
     rows: list[dict[str, Any]] = []
     for index, bracket in enumerate(planned_brackets(config)):
@@ -31,7 +34,7 @@ def preview(config: ExperimentConfig, epoch_length: int | None) -> dict[str, Any
                 ending = {"bracket": index, "trials": arriving - passing, "length": rung}
                 rows.append(ending | {"batches": in_batches(rung)})
             arriving = passing
-    trials, longest = sum(row["trials"] for row in rows), searcher.max_time or searcher.length.amount
+    trials, longest = sum(row["trials"] for row in rows), searcher.extent
     is_known = all(row["batches"] for row in rows)
     return {
         "searcher": searcher.name,

@@ -65,6 +65,11 @@ class Store(Database):
         sql = "SELECT * FROM metrics WHERE trial_id = ? AND kind = ? ORDER BY batches"
         return self.select(MetricsRecord, sql, trial_id, kind)
 
+    def metric_groups(self, trial_id: int) -> list[str]:
+        """A script may report under names of its own."""
+        found = (row[0] for row in self.execute("SELECT DISTINCT kind FROM metrics WHERE trial_id = ?", trial_id))
+        return list(dict.fromkeys(("training", "validation", *found)))
+
     def validation_at(self, trial_id: int, batches: int) -> dict[str, Any] | None:
         sql = "SELECT * FROM metrics WHERE trial_id = ? AND kind = 'validation' AND batches = ?"
         return next((record.metrics for record in self.select(MetricsRecord, sql, trial_id, batches)), None)
@@ -77,6 +82,9 @@ class Store(Database):
     def checkpoint(self, uuid: str) -> CheckpointRecord | None:
         sql = "SELECT * FROM checkpoints WHERE uuid = ? AND state = ?"
         return next(iter(self.select(CheckpointRecord, sql, uuid, CheckpointState.COMPLETED)), None)
+
+    def checkpoint_in_any_state(self, uuid: str) -> CheckpointRecord | None:
+        return next(iter(self.select(CheckpointRecord, "SELECT * FROM checkpoints WHERE uuid = ?", uuid)), None)
 
     def experiments_checkpoints(self, experiment_id: int) -> list[CheckpointRecord]:
         """Newest first."""

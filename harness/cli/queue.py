@@ -1,13 +1,11 @@
-"""`harness queue` and `harness experiment set`: who gets the slots."""
+"""`harness queue`: who has the slots."""
 
 import click
 
 from harness.attempt.log_lines import shown
 from harness.cli import options
 from harness.cli.output import print_json, print_table
-from harness.config.section import LARGEST_COUNT
-from harness.errors import InputError
-from harness.scheduler import control, queue_view
+from harness.scheduler import queue_view
 from harness.scheduler.connection import Connection
 
 
@@ -33,28 +31,3 @@ def queue(as_json: bool) -> None:
         waiting = [(*map(w.get, keys), "its own limits" if w["is_at_its_limit"] else "slots") for w in view["waiting"]]
         click.echo()
         print_table([("Waiting", "Name", "Priority", "Trials", "Slots each", "For"), *waiting])
-
-
-@click.group("set")
-def set_() -> None:
-    """Change an unfinished experiment's share of the slots, at once."""
-
-
-@set_.command()
-@options.experiment_id
-@click.argument("value", type=click.IntRange(0, LARGEST_COUNT))
-def priority(experiment_id: int, value: int) -> None:
-    """A smaller VALUE is more urgent. The default is 42."""
-    control.set_resource(Connection().store, experiment_id, "priority", value)
-    click.echo(f"Experiment {experiment_id} has priority {value}")
-
-
-@set_.command("max-slots")
-@options.experiment_id
-@click.argument("value")
-def max_slots(experiment_id: int, value: str) -> None:
-    """The most slots that its trials hold together, or `none`."""
-    if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
-        raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
-    control.set_resource(Connection().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
-    click.echo(f"Experiment {experiment_id} has max-slots {value}")

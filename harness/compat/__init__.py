@@ -1,0 +1,1 @@
+"""Determined's names, mapped onto ours. Trials have this folder on their path, so it holds nothing else."""

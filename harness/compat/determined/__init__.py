@@ -1,0 +1,36 @@
+"""`import determined`, as trial-harness provides it."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.runtime.importing import importing_from
+from harness.scripts.cluster_info import ClusterInfo, TrialInfo, get_cluster_info
+
+from . import _absent, core
+
+__all__ = ["LOG_FORMAT", "ClusterInfo", "TrialInfo", "core", "get_cluster_info", "import_from_path"]
+__version__ = "0.38.1"  # the release whose API this is
+LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
+
+_NEED_TORCH = {"InvalidHP": "InvalidHP", "TrialContext": "PyTorchTrialContext"}
+
+
+@contextlib.contextmanager
+def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Inside, imports come from that folder, even where a module of the same name is already loaded."""
+    if not Path(path).is_dir():
+        raise ValueError(f"import_from_path was given {path}, which is no folder.")
+    with importing_from(Path(path).absolute(), for_later_imports=False):
+        yield
+
+
+def __getattr__(name: str) -> Any:
+    if name in _NEED_TORCH:
+        return getattr(importlib.import_module("trial_api"), _NEED_TORCH[name])
+    if name in ("pytorch", "errors", "experimental", "horovod", "launch", "tensorboard"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise _absent.error_for(__name__, name)

@@ -1,0 +1,120 @@
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import harness.client
+from harness.scheduler import control, views
+from harness.scheduler.connection import connected
+from harness.scheduler.downloads import pack_code
+
+from . import _checkpoint
+from ._checkpoint import Checkpoint
+from ._enums import ExperimentState, OrderBy, TrialSortBy, state_of
+from ._trial import Trial
+
+
+class Experiment:
+    def __init__(self, experiment_id: int) -> None:
+        self.id = experiment_id
+        self._ours = harness.client.Experiment(experiment_id)
+        self.reload()
+
+    def reload(self) -> None:
+        with connected() as connection:
+            record = connection.store.experiment(self.id)
+            self._summary = summary = views.experiment_summary(connection.store, record)
+        self.config = record.config.as_trials_see_it()
+        self.state = state_of(ExperimentState, summary["state"])
+        self.name, self.description, self.labels = summary["name"], summary["description"], set(summary["labels"])
+        self.progress, self.archived = summary["progress"], summary["archived"]
+
+    def wait(self, interval: float = 5.0) -> Any:
+        """Returns the state that it ended in."""
+        state = self._ours.wait()
+        self.reload()
+        if state == "PAUSED":
+            raise ValueError(f"Experiment {self.id} is paused, so it will not end. Activate it, and wait again.")
+        return self.state
+
+    def pause(self) -> None:
+        self._ours.pause()
+
+    def activate(self) -> None:
+        self._ours.activate()
+
+    def cancel(self) -> None:
+        self._ours.cancel()
+
+    def kill(self) -> None:
+        self._ours.kill()
+
+    def delete(self) -> None:
+        self._ours.delete()
+
+    def archive(self) -> None:
+        self._change(control.set_archived, True)
+
+    def unarchive(self) -> None:
+        self._change(control.set_archived, False)
+
+    def set_name(self, name: str) -> None:
+        self._change(control.set_keys, {"name": name})
+
+    def set_description(self, description: str) -> None:
+        self._change(control.set_keys, {"description": description})
+
+    def set_labels(self, labels: Iterable[str]) -> None:
+        self._change(control.set_keys, {"labels": sorted(labels)})
+
+    def add_label(self, label: str) -> None:
+        self._change(control.relabel, [label])
+
+    def remove_label(self, label: str) -> None:
+        self._change(control.relabel, [], [label])
+
+    def _change(self, change: Any, *arguments: Any) -> None:
+        with connected() as connection:
+            change(connection.store, self.id, *arguments)
+        self.reload()
+
+    def list_trials(self, sort_by: Any = TrialSortBy.ID, order_by: OrderBy = OrderBy.ASCENDING) -> list[Trial]:
+        with connected() as connection:
+            trials = [Trial(record.id) for record in connection.store.trials(self.id)]
+        keys = {trial: trial._sort_key(sort_by, self.config["searcher"]["metric"]) for trial in trials}
+        known = sorted(
+            (t for t in trials if keys[t] is not None), key=keys.__getitem__, reverse=order_by is OrderBy.DESCENDING
+        )
+        return [*known, *(trial for trial in trials if keys[trial] is None)]
+
+    get_trials = iter_trials = list_trials
+
+    def await_first_trial(self, interval: float = 0.1) -> Trial:
+        """It is created with the experiment."""
+        return self.list_trials()[0]
+
+    def list_checkpoints(
+        self, sort_by: Any = None, order_by: Any = None, max_results: int | None = None
+    ) -> list[Checkpoint]:
+        with connected() as connection:
+            return _checkpoint.listed(
+                connection.store, connection.store.trials(self.id), sort_by, order_by, max_results
+            )
+
+    def top_n_checkpoints(
+        self, limit: int, sort_by: str | None = None, smaller_is_better: bool | None = None
+    ) -> list[Checkpoint]:
+        with connected() as connection:
+            return _checkpoint.best(
+                connection.store, connection.store.trials(self.id), limit, sort_by, smaller_is_better
+            )
+
+    def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
+        return self.top_n_checkpoints(1, sort_by, smaller_is_better)[0]
+
+    def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
+        with connected() as connection:
+            return str(pack_code(connection.store, self.id, Path(output_dir or "")))
+
+    def __repr__(self) -> str:
+        return f"Experiment(id={self.id})"

@@ -1,0 +1,145 @@
+import math
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import harness.client
+from harness.attempt import batch_metrics
+from harness.errors import InputError
+from harness.scheduler import control
+from harness.scheduler.connection import connected
+from harness.scheduler.logs import LogReader
+from harness.scheduler.store.records import BUSY, State
+
+from . import _checkpoint
+from ._checkpoint import Checkpoint
+from ._enums import CheckpointSortBy, OrderBy, TrialSortBy, TrialState, state_of
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class TrialMetrics:
+    trial_id: int
+    steps_completed: int
+    group: str
+    metrics: dict[str, Any]
+    batch_metrics: list[dict[str, Any]] | None
+
+    @property
+    def total_batches(self) -> int:
+        return self.steps_completed
+
+
+class Trial:
+    def __init__(self, trial_id: int) -> None:
+        self.id = trial_id
+        self.reload()
+
+    def reload(self) -> None:
+        self._details = details = harness.client.Trial(self.id).describe()
+        self.experiment_id, self.hparams = details["experiment_id"], details["hyperparameters"]
+        self.state = state_of(TrialState, details["state"])
+
+    def kill(self) -> None:
+        with connected() as connection:
+            control.kill_trial(connection.store, self.id)
+
+    def iter_logs(
+        self,
+        follow: bool = False,
+        *,
+        head: int | None = None,
+        tail: int | None = None,
+        rank_ids: Collection[int] | None = None,
+        search_text: str | None = None,
+    ) -> Iterator[str]:
+        with connected() as connection:
+            store = connection.store
+            reader = LogReader(store, [store.trial(self.id)])
+            while True:
+                goes_on = follow and store.trial(self.id).state is State.ACTIVE
+                goes_on = goes_on and store.experiment(self.experiment_id).state in BUSY
+                wanted = (line for line in reader.new_lines() if not rank_ids or (line.rank or 0) in rank_ids)
+                lines = [f"{line.text}\n" for line in wanted if (search_text or "") in line.text]
+                yield from lines[:head] if tail is None else lines[len(lines) - min(tail, len(lines)) :]
+                head, tail = None if head is None else max(head - len(lines), 0), None
+                if not goes_on or head == 0:
+                    return
+                connection.scheduler.ensure_running()
+                time.sleep(_POLL_SECONDS)
+
+    logs = iter_logs
+
+    def iter_metrics(self, group: str) -> Iterator[TrialMetrics]:
+        with connected() as connection:
+            store = connection.store
+            folders = [store.home.attempt(self.experiment_id, self.id, each.number) for each in store.attempts(self.id)]
+            rows = store.metrics(self.id, group)
+        each = batch_metrics.read(folders) if group == "training" else {}
+        return (TrialMetrics(self.id, row.batches, group, row.metrics, each.get(row.batches)) for row in rows)
+
+    stream_metrics = iter_metrics
+
+    def stream_training_metrics(self) -> Iterator[TrialMetrics]:
+        return self.iter_metrics("training")
+
+    def stream_validation_metrics(self) -> Iterator[TrialMetrics]:
+        return self.iter_metrics("validation")
+
+    def list_checkpoints(
+        self, sort_by: Any = None, order_by: Any = None, max_results: int | None = None
+    ) -> list[Checkpoint]:
+        with connected() as connection:
+            return _checkpoint.listed(
+                connection.store, [connection.store.trial(self.id)], sort_by, order_by, max_results
+            )
+
+    get_checkpoints = list_checkpoints
+
+    def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
+        with connected() as connection:
+            return _checkpoint.best(connection.store, [connection.store.trial(self.id)], 1, sort_by, smaller_is_better)[
+                0
+            ]
+
+    def select_checkpoint(
+        self,
+        latest: bool = False,
+        best: bool = False,
+        uuid: str | None = None,
+        sort_by: str | None = None,
+        smaller_is_better: bool | None = None,
+    ) -> Checkpoint:
+        if latest + best + (uuid is not None) != 1:
+            raise InputError("select_checkpoint takes exactly one of latest, best and uuid.")
+        if not latest:
+            return Checkpoint(uuid) if uuid else self.top_checkpoint(sort_by, smaller_is_better)
+        for checkpoint in self.list_checkpoints(CheckpointSortBy.END_TIME, OrderBy.DESCENDING, 1):
+            return checkpoint
+        raise InputError(f"Trial {self.id} has no checkpoint. Wait for it, or see its logs.")
+
+    def get_experiment(self) -> Any:
+        from ._experiment import Experiment
+
+        return Experiment(self.experiment_id)
+
+    def _sort_key(self, sort_by: Any, metric: str) -> Any:
+        """None sorts last."""
+        details = self._details
+        if sort_by is TrialSortBy.LATEST_VALIDATION_METRIC:
+            value = next((row.metrics.get(metric) for row in list(self.iter_metrics("validation"))[-1:]), None)
+        elif sort_by is TrialSortBy.BEST_VALIDATION_METRIC:
+            value = (details["best_validation"] or {}).get("value")
+        else:
+            columns = {
+                TrialSortBy.STATE: "state",
+                TrialSortBy.BATCHES_PROCESSED: "batches",
+                TrialSortBy.RESTARTS: "restarts",
+            }
+            value = details[columns.get(sort_by, "id")]
+        return None if isinstance(value, float) and math.isnan(value) else value
+
+    def __repr__(self) -> str:
+        return f"Trial(id={self.id})"

@@ -1,0 +1,3 @@
+from .. import _absent
+
+__getattr__ = _absent.in_module(__name__)

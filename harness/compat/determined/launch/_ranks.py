@@ -1,0 +1,23 @@
+"""The grammar that the launchers share: `[OPTIONS --] (--trial module:Class | COMMAND...)`."""
+
+import sys
+
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.log_lines import LOG_PREFIX
+from harness.runtime.commands.launcher import launch
+
+
+def main(arguments: list[str], with_horovod: bool) -> int | str:
+    """What to exit with."""
+    arguments = [word for word in arguments if word != "--autohorovod"]
+    if "--" in arguments and arguments[0].startswith("-"):
+        options, arguments = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]
+        if options:
+            print(f"{LOG_PREFIX}The launcher takes no options, so {' '.join(options)} is ignored.", file=sys.stderr)
+    if arguments and arguments[0].startswith("--trial"):
+        arguments = [sys.executable, "-m", f"{__package__}._trial", arguments[-1].removeprefix("--trial=")]
+    if not arguments or arguments[0].startswith("-"):
+        return "The launcher takes [OPTIONS --] and then --trial module:Class, or a command."
+    if (folder := AttemptFolder.of_this_process()) is None:
+        return "The launcher is for an experiment's entrypoint. Outside one, use torchrun."
+    return launch(folder, arguments, with_horovod)

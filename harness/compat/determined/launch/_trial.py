@@ -1,0 +1,14 @@
+"""One rank of a `--trial` whose launcher is only a part of the entrypoint."""
+
+import sys
+
+from harness.runtime.live_trial import import_trial_class
+from harness.scripts.cluster_info import get_cluster_info
+from harness.scripts.starting import init
+from harness.scripts.trainer import Trainer
+
+if __name__ == "__main__":
+    info, name = get_cluster_info(), sys.argv.pop()
+    assert info is not None
+    with init(aggregation_frequency=info.trial._config["optimizations"]["aggregation_frequency"]) as context:
+        Trainer(import_trial_class(name)(context), context).fit()

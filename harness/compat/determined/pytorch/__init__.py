@@ -1,0 +1,45 @@
+from harness.scripts.starting import init
+from harness.scripts.trainer import Trainer
+from harness.scripts.units import Batch, Epoch, TrainUnit
+from trial_api import (
+    DataLoader,
+    LRScheduler,
+    MetricReducer,
+    PyTorchCallback,
+    PyTorchExperimentalContext,
+    PyTorchTrial,
+    PyTorchTrialContext,
+    Reducer,
+    TorchData,
+    data_length,
+    to_device,
+)
+from trial_api._data_loader import adapt_batch_sampler
+
+from .. import _absent
+from . import samplers
+from ._loading import CheckpointLoadContext, load_trial_from_checkpoint_path
+
+__all__ = [
+    "Batch",
+    "CheckpointLoadContext",
+    "DataLoader",
+    "Epoch",
+    "LRScheduler",
+    "MetricReducer",
+    "PyTorchCallback",
+    "PyTorchExperimentalContext",
+    "PyTorchTrial",
+    "PyTorchTrialContext",
+    "Reducer",
+    "TorchData",
+    "TrainUnit",
+    "Trainer",
+    "adapt_batch_sampler",
+    "data_length",
+    "init",
+    "load_trial_from_checkpoint_path",
+    "samplers",
+    "to_device",
+]
+__getattr__ = _absent.in_module(__name__)

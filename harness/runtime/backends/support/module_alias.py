@@ -1,0 +1,36 @@
+"""`.module`, for Determined's trials, to which `wrap_model` gave a DDP wrapper on several ranks."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+
+def with_module_attribute(model: Module) -> Module:
+    """A second handle on the model's own attributes. Setting `module` on the model would make unwrapping endless."""
+    has_its_own_machinery = isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule) or hasattr(
+        model, "_orig_mod"
+    )
+    if "determined.pytorch" not in sys.modules or hasattr(model, "module") or has_its_own_machinery:
+        return model
+    return _sharing(_empty_handle(type(model)), model)
+
+
+def _sharing(handle: Module, model: Module) -> Module:
+    object.__setattr__(handle, "__dict__", vars(model))
+    return handle
+
+
+def _empty_handle(base: Any) -> Module:
+    return object.__new__(_handle_class(base))
+
+
+@functools.cache
+def _handle_class(base: type[Module]) -> type[Module]:
+    def reduce(self: Module, _: int) -> Any:
+        return _empty_handle, (base,), self.__getstate__()
+
+    members = {"module": property(lambda self: _sharing(object.__new__(base), self)), "__reduce_ex__": reduce}
+    return type(base.__name__, (base,), members | {"__module__": base.__module__})

@@ -1,0 +1,1 @@
+"""Entrypoints that are commands: running one, launching its ranks, and telling how it ended."""

@@ -1,0 +1,57 @@
+"""How a command ended, from its exit code, the notes that it left, and its last words."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.attempt.events import Ended
+from harness.attempt.exits import tells_of_a_lost_peer
+from harness.attempt.log_lines import untagged
+from harness.attempt.rank_folder import RankEnding, RankFolder
+
+_BYTES_READ = 1 << 18
+_LINES_AFTER_AN_EXCEPTION = 20  # one that more follows was caught
+_TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
+_EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
+_NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
+_ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
+
+
+def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
+    """None for a failure that left no note."""
+    noted, pause = folder.read_ending(), folder.noted_pause()
+    if noted is not None and (code or noted.outcome == "invalid"):
+        return noted
+    if pause == "saved":
+        return RankEnding("paused")
+    return None if code else RankEnding(pause or "completed")
+
+
+def last_exception(log: Path) -> Ended | None:
+    """Of several ranks', the first that is not the effect of another's."""
+    for rank, line in _last_words(log):
+        match = _EXCEPTION.fullmatch(line)
+        if match and match[1] == "InvalidHP":
+            return Ended("invalid", match[2])
+        if not tells_of_a_lost_peer(line) and "ChildFailedError" not in line:  # torchrun's, for any rank's
+            repeats = match is None or _ALWAYS_REPEAT.fullmatch(match[1])
+            return Ended("broken" if repeats else "failed", line if rank is None else f"Rank {rank}: {line}")
+    return None
+
+
+def _last_words(log: Path) -> Iterator[tuple[int | None, str]]:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _BYTES_READ, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    by_rank: dict[int | None, list[tuple[int, str]]] = {}
+    for index, (rank, text) in enumerate(map(untagged, lines)):
+        by_rank.setdefault(rank, []).append((index, _TORCHS_TAG.sub("", text)))
+    found = []
+    for rank, own in by_rank.items():
+        raised = [each for each in own[-_LINES_AFTER_AN_EXCEPTION:] if _is_an_exception(each[1])]
+        found += [(index, rank, text) for index, text in raised[-1:]]
+    return ((rank, text) for _, rank, text in sorted(found, key=lambda each: each[0]))
+
+
+def _is_an_exception(text: str) -> bool:
+    return bool(_EXCEPTION.fullmatch(text) or _NO_SUCH_SCRIPT.fullmatch(text))

@@ -1,0 +1,97 @@
+"""An attempt at a trial whose entrypoint is a command."""
+
+import logging
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import determined_path
+from harness.attempt.events import CheckpointDropped, Ended, EventWriter
+from harness.attempt.exits import describe_exit
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.log_lines import log_to_stderr
+from harness.attempt.signals import pausing_on_signals
+from harness.attempt.spec import AttemptSpec
+from harness.checkpoint import script_folder
+from harness.checkpoint.errors import CheckpointError
+from harness.errors import HarnessError, cause_of
+from harness.ranks import Ranks
+from harness.runtime import object_store
+from harness.runtime.commands.endings import ending_of_command, last_exception
+
+_log = logging.getLogger("harness")
+_CANNOT_RUN = (126, 127)  # the shell's exit codes
+
+
+def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
+    log_to_stderr(logging.INFO)
+    signals: list[int] = []
+
+    def pause(number: int) -> None:
+        signals.append(number)
+        folder.request_stop()
+
+    with pausing_on_signals(pause):
+        try:
+            _pass_over_damage(folder, spec)
+            code = _run(folder, spec)
+        except HarnessError as error:
+            return Ended("broken" if isinstance(error, CheckpointError) else "failed", str(error))
+        except OSError as error:
+            return Ended("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
+    ended = _ending(folder, spec, code)
+    if signals and ended.outcome == "failed":
+        return Ended("paused", "The signal that asked for a pause ended the command unsaved, which spends no restart.")
+    return ended
+
+
+def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
+    entrypoint = spec.config.entrypoint
+    # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
+    words = ["/bin/sh", "-c", f"trap : INT TERM; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
+    programs = [_write_pythons(folder.path / "bin"), Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
+    return subprocess.call(words, cwd=spec.code, env=os.environ | {"PATH": os.pathsep.join(map(str, programs))})
+
+
+def _write_pythons(folder: Path) -> Path:
+    """They are this Python, and have the `determined` names even if the command sets a PYTHONPATH of its own."""
+    folder.mkdir(exist_ok=True)
+    search_path = f"{shlex.quote(determined_path.FOLDER)}${{PYTHONPATH:+:$PYTHONPATH}}"
+    for program in (folder / "python", folder / "python3"):
+        program.write_text(f'#!/bin/sh\nPYTHONPATH={search_path} exec {shlex.quote(sys.executable)} "$@"\n')
+        program.chmod(0o700)
+    return folder
+
+
+def _pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> None:
+    """Leaves the spec with an intact checkpoint at the head of the script's."""
+    faults = {}
+    for path in spec.script_checkpoints:
+        if not (fault := object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)):
+            break
+        faults[path] = fault
+    if not faults:
+        return
+    if len(faults) == len(spec.script_checkpoints):
+        raise CheckpointError.for_all_damaged(faults.values())
+    for path, fault in faults.items():
+        _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
+        EventWriter(folder.events).emit(CheckpointDropped(path.name, is_damaged=True))
+    spec.model_copy(update={"script_checkpoints": spec.script_checkpoints[len(faults) :]}).write(folder.spec)
+
+
+def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> Ended:
+    """Any of a command's processes may have left notes, whoever started it."""
+    ranks = map(folder.rank, range(spec.config.resources.ranks))
+    noted = [ending for rank in (folder.launcher, *ranks) if (ending := ending_of_command(rank, code))]
+    for outcome in ("invalid", "broken", "failed", "held", "paused", "completed"):
+        if alike := [ending for ending in noted if ending.outcome == outcome]:
+            first = min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
+            return Ended(first.outcome, first.message)
+    if code in _CANNOT_RUN:
+        return Ended("broken", "The shell cannot run the entrypoint. Give a command, or a trial class as module:Class.")
+    raised = last_exception(folder.log) if code in (1, 2) else None
+    # A shell reports the signal that killed its command.
+    return raised or Ended("failed", describe_exit("The command", 128 - code if 128 < code < 160 else code))

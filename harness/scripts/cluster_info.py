@@ -1,0 +1,54 @@
+"""What a process can learn about the trial that it is part of."""
+
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from harness.attempt.folder import AttemptFolder
+from harness.attempt.spec import AttemptSpec
+from harness.runtime.ranks.network import LOOPBACK
+from harness.scripts.finding import latest_checkpoint
+
+
+@dataclass(frozen=True)
+class TrialInfo:
+    trial_id: int
+    experiment_id: int
+    trial_seed: int
+    hparams: dict[str, Any]
+    _config: dict[str, Any]  # private in Determined, but published programs read it
+
+
+class ClusterInfo:
+    task_type = "TRIAL"
+    cluster_id = "trial-harness"
+    master_url = "local"  # there is none, and `determined.experimental.client` needs none
+
+    def __init__(self, spec: AttemptSpec) -> None:
+        config = spec.config.as_trials_see_it()
+        config["searcher"] = {key: value for key, value in config["searcher"].items() if value is not None}
+        self.trial = TrialInfo(spec.trial_id, spec.experiment_id, spec.seed, spec.hparams, config)
+        self.latest_checkpoint = latest_checkpoint(spec)
+        self.user_data = config["data"]
+        self.task_id = f"{spec.experiment_id}.{spec.trial_id}"
+        self.allocation_id = f"{self.task_id}.{spec.attempt}"
+        self.agent_id = socket.gethostname()
+        self.slot_ids = list(range(spec.config.resources.slots_per_trial))
+        self.container_addrs = [LOOPBACK]
+        self.container_rank = 0
+        self.container_slot_counts = [len(self.slot_ids)]
+        self._on_gpu = spec.on_gpu
+
+    @property
+    def gpu_uuids(self) -> list[str]:
+        if not self._on_gpu:
+            return []
+        import torch
+
+        return [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(torch.cuda.device_count())]
+
+
+def get_cluster_info() -> ClusterInfo | None:
+    """None outside an experiment."""
+    folder = AttemptFolder.of_this_process()
+    return ClusterInfo(AttemptSpec.read(folder.spec)) if folder else None

@@ -1,0 +1,128 @@
+"""Collectives of picklable objects among processes that any launcher has started. They need no torch."""
+
+import contextlib
+import json
+import os
+import pickle
+import secrets
+import socket
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Client, Connection, Listener
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from harness.attempt.folder import AttemptFolder
+from harness.ranks import Place, Ranks
+from harness.runtime.ranks.network import LOOPBACK
+from harness.scheduler.home import Home
+
+_Value = TypeVar("_Value")
+_RETRY_SECONDS = 0.02
+
+
+class DistributedContext(Ranks):
+    """Making one is a collective. Every rank talks to rank 0."""
+
+    def __init__(
+        self,
+        *,
+        rank: int,
+        size: int,
+        local_rank: int,
+        local_size: int,
+        cross_rank: int,
+        cross_size: int,
+        chief_ip: str | None = None,
+    ) -> None:
+        if not (0 <= rank < size and 0 <= local_rank < local_size and 0 <= cross_rank < cross_size):
+            raise ValueError(
+                f"Each rank must be below its size, got rank {rank} of {size}, local_rank {local_rank} of "
+                f"{local_size} and cross_rank {cross_rank} of {cross_size}."
+            )
+        super().__init__(Place(rank, size, local_rank, local_size, cross_rank, cross_size))
+        self._peers: list[Connection] = []
+        if size > 1:
+            host = LOOPBACK if cross_size == 1 else chief_ip or socket.gethostname()
+            self._peers = [_call(_notice(), rank)] if rank else _answer(_notice(), host, size - 1)
+            self.broadcast(None)  # the notice is gone, so the next context cannot take it for its own
+
+    @classmethod
+    def from_torch_distributed(cls, chief_ip: str | None = None) -> Self:
+        return cls(**vars(Place.from_environment()), chief_ip=chief_ip or os.environ.get("MASTER_ADDR"))
+
+    from_deepspeed = from_torch_distributed  # whose launcher sets the same variables
+
+    @classmethod
+    def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> Self:
+        return cls(**{name: getattr(hvd, name)() for name in vars(Place())}, chief_ip=chief_ip)
+
+    def gather(self, stuff: _Value, to: int = 0) -> list[_Value] | None:
+        if self.rank:
+            _send(self._peers[0], stuff)
+            return None
+        return [stuff, *map(_receive, self._peers)]
+
+    def allgather(self, stuff: _Value) -> list[_Value]:
+        return self.broadcast(self.gather(stuff) or [])
+
+    def broadcast(self, stuff: _Value) -> _Value:
+        if self.rank:
+            received: _Value = _receive(self._peers[0])
+            return received
+        for peer in self._peers:
+            _send(peer, stuff)
+        return stuff
+
+    def close(self) -> None:
+        for peer in self._peers:
+            peer.close()
+
+
+class DummyDistributedContext(DistributedContext):
+    def __init__(self) -> None:
+        super().__init__(**vars(Place()))
+
+
+def _send(peer: Connection, stuff: object) -> None:
+    peer.send_bytes(pickle.dumps(stuff))  # multiprocessing's own pickler would send a tensor as shared memory
+
+
+def _receive(peer: Connection) -> Any:
+    try:
+        return pickle.loads(peer.recv_bytes())
+    except EOFError:
+        raise RuntimeError("Connection closed by peer: another rank has ended.") from None
+
+
+def _notice() -> Path:
+    """Where rank 0 leaves its address and a key."""
+    if folder := AttemptFolder.of_this_process():
+        return folder.path / "core-rendezvous"
+    (standalone := Home.open().standalone).mkdir(exist_ok=True)
+    return standalone / f"rendezvous-{os.environ.get('MASTER_PORT', os.getppid())}"
+
+
+def _answer(notice: Path, host: str, callers: int) -> list[Connection]:
+    key, peers = secrets.token_bytes(32), dict[int, Connection]()
+    with Listener((host, 0), backlog=callers, authkey=key) as listener:
+        draft = notice.with_suffix(".partial")
+        draft.touch(0o600)
+        draft.write_text(json.dumps([listener.address, key.hex()]))
+        draft.rename(notice)
+        while len(peers) < callers:
+            with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger
+                peer: Any = listener.accept()
+                peers[_receive(peer)] = peer
+    notice.unlink()
+    return [peers[rank] for rank in sorted(peers)]
+
+
+def _call(notice: Path, rank: int) -> Connection:
+    while True:
+        with contextlib.suppress(FileNotFoundError, ConnectionError, AuthenticationError):  # not there yet, or stale
+            address, key = json.loads(notice.read_text())
+            chief: Connection = Client(tuple(address), authkey=bytes.fromhex(key))
+            _send(chief, rank)
+            return chief
+        time.sleep(_RETRY_SECONDS)
