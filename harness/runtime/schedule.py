@@ -43,7 +43,7 @@ class Schedule:
     checkpointing: Setting
     checkpoint_policy: str
     validates_first: bool
-    saves_untrained: bool = True  # if the policy says so after that validation
+    saves_each_validation: bool = True  # if false, one at batch 0 or after a periodic save calls for no checkpoint
     needs_its_metric: bool = True  # only a searcher does
     is_a_test: bool = False  # of one validation batch
 

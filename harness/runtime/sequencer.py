@@ -91,12 +91,18 @@ class WorkloadSequencer:
             if is_at_a_rung or self._validation.is_due(self.batches):
                 yield Validate()
         if self.batches >= self.total_batches and self._validated_at != self.batches:
-            yield Close()
-            if self.reported_at != self.batches:
-                yield Report()
-            yield Validate()
+            yield from self._closing()
         if self.has_unsaved_work:
             yield Checkpoint("end" if self.is_finished else "pause", is_last=True)
+
+    def _closing(self) -> Iterator[Workload]:
+        if self._schedule.saves_each_validation or not self._checkpointing.is_due(self.batches):
+            yield Close()
+        elif self.has_unsaved_work:
+            yield Checkpoint("end", is_last=True)
+        if self.reported_at != self.batches:
+            yield Report()
+        yield Validate()
 
     @property
     def is_finished(self) -> bool:
@@ -121,10 +127,11 @@ class WorkloadSequencer:
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score
-        policy = self._schedule.checkpoint_policy if self.batches or self._schedule.saves_untrained else "none"
+        is_saved = self._checkpointed_at == self.batches and not self._schedule.saves_each_validation
+        policy = "none" if is_saved else self._schedule.checkpoint_policy
         self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
         self._validated_at = self.batches
-        self.has_unsaved_work = True
+        self.has_unsaved_work = self.has_unsaved_work or not is_saved
 
     def record_checkpoint(self) -> None:
         self._checkpointed_at = self.batches

@@ -74,6 +74,9 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
             _enter_rungs(store, store.trial(trial_id), event)
         case Ended():
             store.update(attempt, outcome=event.outcome, message=event.message)
+    if isinstance(event, MetricsReported | ScriptReported) and event.group == "validation":  # after its checkpoint
+        sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND (metrics ISNULL OR reason = ?)"
+        store.execute(sql, store.validation_at(trial_id, event.batches), trial_id, event.batches, BY_SCRIPT)
     if isinstance(event, MetricsReported | ScriptReported | CheckpointSaved):
         store.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", event.batches, trial_id)
 
@@ -83,18 +86,19 @@ def _record_scripts_report(store: Store, trial_id: int, event: ScriptReported) -
     place, own = (trial_id, event.group, event.batches), "FROM metrics WHERE trial_id = ? AND kind = ? AND number < 0"
     if event.is_first:
         store.execute(f"DELETE {own} AND batches >= ?", *place)
-    metrics = event.metrics
     if earlier := store.select(MetricsRecord, f"SELECT * {own} AND batches = ?", *place):
-        store.update(earlier[0], metrics=(metrics := earlier[0].metrics | metrics))
+        store.update(earlier[0], metrics=earlier[0].metrics | event.metrics)
     else:
         lowest = store.execute("SELECT min(number) FROM metrics WHERE trial_id = ?", trial_id).fetchone()[0]
         number = min(lowest or 0, 0) - 1
         store.insert(
-            MetricsRecord, trial_id=trial_id, number=number, kind=event.group, batches=event.batches, metrics=metrics
+            MetricsRecord,
+            trial_id=trial_id,
+            number=number,
+            kind=event.group,
+            batches=event.batches,
+            metrics=event.metrics,
         )
-    if event.group == "validation":  # which may come after its checkpoint
-        sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND reason = ?"
-        store.execute(sql, metrics, trial_id, event.batches, BY_SCRIPT)
 
 
 def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:

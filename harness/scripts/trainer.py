@@ -72,7 +72,7 @@ class Trainer:
             "validates_first": step_zero_validation,
         }
         changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
-        schedule = dataclasses.replace(Schedule.of(attempt.spec.config), **changes, saves_untrained=False)
+        schedule = dataclasses.replace(Schedule.of(attempt.spec.config), **changes, saves_each_validation=False)
         schedule = _on_its_own(schedule, test_mode) if is_standalone else schedule
         if schedule.length is None:
             raise TrialError("fit() has no length. Pass max_length, as in Batch(1000), or set searcher.max_length.")
