@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
 import torch
@@ -361,6 +362,14 @@ class PyTorchTrialContext:
     @property
     def _scaler(self) -> GradScaler | None:
         return self._run.precision.scaler
+
+    @_scaler.setter
+    def _scaler(self, scaler: GradScaler) -> None:
+        self._run.precision.scaler = scaler
+
+    @property
+    def env(self) -> SimpleNamespace:
+        return SimpleNamespace(experiment_config=self._run.config, hparams=self._run.hparams, trial_seed=self._run.seed)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

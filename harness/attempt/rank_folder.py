@@ -20,8 +20,7 @@ class RankEnding:
     at: float = dataclasses.field(default_factory=time.time)
 
 
-# "saved" is a pause that has gone through. The others say only that a script has been told to stop.
-Pause = Literal["saved", "paused", "held"]
+Pause = Literal["paused", "held"]  # a script has been told to stop
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class RankFolder:
         (self.path / pause).touch()
 
     def noted_pause(self) -> Pause | None:
-        kinds: tuple[Pause, ...] = ("saved", "held", "paused")
+        kinds: tuple[Pause, ...] = ("held", "paused")
         return next((pause for pause in kinds if (self.path / pause).exists()), None)
 
     def read_ending(self) -> RankEnding | None:

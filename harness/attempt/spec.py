@@ -43,6 +43,10 @@ class AttemptSpec(BaseModel):
     upload_to: Remote | None = None
     downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
 
+    @property
+    def task_id(self) -> str:
+        return f"{self.experiment_id}.{self.trial_id}"
+
     def write(self, path: Path) -> None:
         draft = path.with_suffix(".partial")
         draft.touch(0o600)  # it may hold credentials

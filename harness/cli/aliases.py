@@ -12,7 +12,16 @@ _ALIASES = {
     "unpause": "activate",
 }
 _GONE = {
-    ("agent", "slot", "master", "job", "resource-pool", "rp", "deploy"): "There is no master. See `harness queue`.",
+    (
+        "agent",
+        "slot",
+        "master",
+        "job",
+        "task",
+        "resource-pool",
+        "rp",
+        "deploy",
+    ): "There is no master. See `harness queue`.",
     ("model", "m"): "There is no model registry. Keep a checkpoint's uuid, or `harness checkpoint download` it.",
     ("user", "u", "workspace", "project", "auth"): "There is one user and one home, and nothing to log in to.",
     (
@@ -22,6 +31,7 @@ _GONE = {
         "cmd",
     ): "Trials run in this Python environment. Start it here, with `harness python`.",
     ("template", "tpl"): "There are no templates. Use YAML's anchors, or --config.",
+    ("version",): "Use --version.",
     ("weight",): "Slots are shared by priority and max-slots. Set one of those.",
     ("rm",): "A checkpoint is kept whole. Use `delete`, or `export` the part that you need.",
 }

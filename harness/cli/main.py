@@ -25,6 +25,8 @@ from harness.errors import HarnessError, cause_of
     commands=[run, check, validate, experiment, trial, checkpoint, install, preview_search, python, queue, tensorboard],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+@click.option("-m", "--master", expose_value=False, hidden=True)  # Determined's, which scripts pass
+@click.option("-u", "--user", expose_value=False, hidden=True)
 @click.version_option(harness.__version__, prog_name="harness")
 def cli() -> None:
     """Run PyTorch trials that resume by themselves, bit for bit.

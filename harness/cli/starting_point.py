@@ -67,4 +67,9 @@ def settled_start(store: Store, submission: Submission) -> Start | None:
 def read_submission(
     config: Path, code: Path | None, overrides: Sequence[str], start: Start, includes: Sequence[Path] = ()
 ) -> Submission:
-    return submission_of(load_config(config, overrides, notice), config, code, start, includes)
+    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes)
+    if "startup-hook.sh" in submitted.code.digests and "startup-hook.sh" not in str(submitted.config.entrypoint):
+        notice(
+            "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."
+        )
+    return submitted

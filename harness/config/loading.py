@@ -45,20 +45,24 @@ def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: S
     return _checked(Document(plain, {(): Place("the config")}), overrides, say)
 
 
-def overrides_in(path: Path) -> list[str]:
-    """A file with some of a config's keys, as one override for each."""
-    document = read_yaml(read_text(path), str(path))
+def yaml_values(text: str, source: str = "the config") -> dict[str, Any]:
+    document = read_yaml(text, source)
     if not isinstance(document.value, dict):
-        document.problems.append(Problem(Place(str(path)), (), "expected a mapping of the keys to set."))
+        document.problems.append(Problem(Place(source), (), "expected a mapping of a config's keys."))
     if document.problems:
         raise ConfigError(document.problems)
+    return dict(document.value)
+
+
+def overrides_in(path: Path) -> list[str]:
+    """A file with some of a config's keys, as one override for each."""
 
     def flattened(section: dict[str, Any], prefix: str) -> Iterator[str]:
         for key, value in section.items():
             nests = isinstance(value, dict) and value and "type" not in value and all(map(str.isidentifier, value))
             yield from flattened(value, f"{prefix}{key}.") if nests else [f"{prefix}{key}={write_yaml(value)}"]
 
-    return list(flattened(document.value, ""))
+    return list(flattened(yaml_values(read_text(path), str(path)), ""))
 
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:

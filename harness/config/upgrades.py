@@ -156,6 +156,8 @@ def _map_mounted_paths(document: Document) -> None:
 
 def _set_aside(document: Document) -> None:
     mattered = []
+    if (storage := _section(document.value, "checkpoint_storage")).get("type") == "shared_fs":
+        storage.pop("container_path", None)  # where it would be mounted
     for name in (*_FOR_CONTAINERS, *_WITHOUT_EFFECT):
         parent, _, key = name.rpartition(".")
         section = _section(document.value, parent) if parent else document.value

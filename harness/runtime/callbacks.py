@@ -7,6 +7,9 @@ from typing import Any
 
 from trial_api import PyTorchCallback, TrialError
 
+# Determined called these too, until 0.21.
+_OLDER_NAMES = {"on_validation_start": "on_validation_step_start", "on_validation_end": "on_validation_step_end"}
+
 
 def overrides(thing: object, base: type, method: str) -> bool:
     bound = getattr(thing, method)
@@ -24,6 +27,8 @@ class Callbacks:
 
     def call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         for callback in self.by_name.values():
+            if older := getattr(callback, _OLDER_NAMES.get(hook, ""), None):
+                older(*args, **kwargs)
             getattr(callback, hook)(*args, **kwargs)
 
     def epoch_start(self, epoch_idx: int) -> None:

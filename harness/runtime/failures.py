@@ -47,6 +47,8 @@ def _hint(error: BaseException) -> str:
         return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
     if isinstance(error, AttributeError) and "'torch' has no attribute 'xla'" in str(error):
         return ". On XLA, use torch_xla.utils.checkpoint in place of torch.utils.checkpoint."
+    if isinstance(error, AttributeError) and error.name == "_core":
+        return ". For the Core API inside a trial, call determined.core.init()."
     if isinstance(error, FileNotFoundError) and str(error.filename).startswith(".."):
         return ". A trial runs in a copy of its folder, so a path that leads out of it must be absolute."
     if lacks_a_process_group(error):

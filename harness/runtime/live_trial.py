@@ -59,6 +59,11 @@ def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
         fix = f"Its trials are: {', '.join(trials)}." if trials else "Define a subclass of PyTorchTrial there."
         raise TrialError(f"entrypoint {entrypoint}: {fault}. {fix}")
     trial_class: type[PyTorchTrial] = getattr(module, class_name)
+    if hasattr(trial_class, "build_model") and callable(getattr(trial_class, "optimizer", None)):
+        raise TrialError(
+            f"{class_name} has the build_model() and optimizer() of Determined 0.12. Build both in __init__, "
+            "pass them to context.wrap_model and wrap_optimizer, and step in train_batch."
+        )
     if inspect.isabstract(trial_class):
         raise TrialError(f"{class_name} lacks {', '.join(sorted(trial_class.__abstractmethods__))}. Define that.")
     return trial_class

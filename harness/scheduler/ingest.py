@@ -33,6 +33,7 @@ def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
     with store.transaction():
         for event in events:
             _record(store, attempt, event)
+            _note_position(store, attempt.trial_id, event)
         store.update(attempt, events_read=offset)
         if any(isinstance(event, CheckpointSaved) for event in events):
             apply_retention(store, store.experiment(store.trial(attempt.trial_id).experiment_id))
@@ -74,6 +75,9 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
             _enter_rungs(store, store.trial(trial_id), event)
         case Ended():
             store.update(attempt, outcome=event.outcome, message=event.message)
+
+
+def _note_position(store: Store, trial_id: int, event: Event) -> None:
     if isinstance(event, MetricsReported | ScriptReported) and event.group == "validation":  # after its checkpoint
         sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND (metrics ISNULL OR reason = ?)"
         store.execute(sql, store.validation_at(trial_id, event.batches), trial_id, event.batches, BY_SCRIPT)

@@ -58,7 +58,7 @@ def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[R
 
 
 def try_one_batch(submitted: submission.Submission) -> list[str]:
-    """Trains it, validates and saves, and returns the log. A script with a loop of its own gets a length of 1."""
+    """Trains it, validates and saves, and returns the log. A script with a loop of its own is told to stop at once."""
     submitted = _for_one_trial(submitted)
     searcher = submitted.config.searcher
     searcher = searcher.model_copy(

@@ -46,7 +46,7 @@ def expendable(
 ) -> list[CheckpointRecord]:
     """Of all an experiment's checkpoints."""
     policy, by_trial = config.checkpoint_storage, collections.defaultdict(list)
-    for checkpoint in newest_first:
+    for checkpoint in sorted(newest_first, key=lambda each: -each.batches):  # a script may save an earlier step later
         by_trial[checkpoint.trial_id].append(checkpoint)
     kept = best_first(reversed(newest_first), config.searcher)[: policy.save_experiment_best]
     for trial_id, own in by_trial.items():

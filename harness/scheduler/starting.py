@@ -5,14 +5,13 @@ import shutil
 import time
 from pathlib import Path
 
+from harness.attempt.environment import worker_environment
 from harness.attempt.events import BY_SCRIPT
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
 from harness.checkpoint.remote.jobs import is_url
-from harness.determined_path import with_determined
 from harness.errors import cause_of
 from harness.files import make_folder_durably
-from harness.ranks import without_a_place
 from harness.scheduler.code_snapshot import SnapshotFolder
 from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.home import MARKER
@@ -40,7 +39,8 @@ def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slo
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
         _prepare(folder, spec, experiment)
-        executor.start(folder, experiment.launch.python, _environment(experiment, variables, spec, gpus))
+        inherited = _inherited(experiment, spec) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+        executor.start(folder, experiment.launch.python, worker_environment(inherited, spec))
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
         store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
@@ -88,25 +88,11 @@ def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRec
         Path(experiment.storage, MARKER).touch()
 
 
-def _environment(
-    experiment: ExperimentRecord, variables: dict[str, str], spec: AttemptSpec, gpus: list[str]
-) -> dict[str, str]:
-    inherited = without_a_place(experiment.launch.environment)
+def _inherited(experiment: ExperimentRecord, spec: AttemptSpec) -> dict[str, str]:
+    inherited = dict(experiment.launch.environment)
     if "PYTHONPATH" in inherited:
         folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
         code = Path(experiment.code_path)
         in_snapshot = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
         inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_snapshot))
-    environment = {
-        # With Python's random hashing, a vocabulary built from a set would differ after every resume.
-        "PYTHONHASHSEED": "0",
-        **inherited,
-        "PYTHONUNBUFFERED": "1",
-        "PWD": str(spec.code),
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
-        "MKL_NUM_THREADS": str(spec.threads),
-        "OPENBLAS_NUM_THREADS": str(spec.threads),
-        **variables,
-        "OMP_NUM_THREADS": str(spec.threads),
-    }
-    return with_determined(environment)
+    return inherited

@@ -30,7 +30,7 @@ class ClusterInfo:
         self.trial = TrialInfo(spec.trial_id, spec.experiment_id, spec.seed, spec.hparams, config)
         self.latest_checkpoint = latest_checkpoint(spec)
         self.user_data = config["data"]
-        self.task_id = f"{spec.experiment_id}.{spec.trial_id}"
+        self.task_id = spec.task_id
         self.allocation_id = f"{self.task_id}.{spec.attempt}"
         self.agent_id = socket.gethostname()
         self.slot_ids = list(range(spec.config.resources.slots_per_trial))

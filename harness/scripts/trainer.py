@@ -92,7 +92,7 @@ class Trainer:
         if name is not None and session.origin_path is None and name != latest_of(attempt.spec):
             self._start_from(stack.enter_context(found(name, attempt.spec, attempt.spec.storage)), resumes=False)
         if not session.train(self._trial, schedule):
-            attempt.folder.rank(attempt.rank).note_pause("saved")
+            attempt.folder.rank(attempt.rank).note_pause("paused")
             raise SystemExit(PAUSED_EXIT)
 
     def _fit_standalone(self, schedule: Schedule, name: str | None, stack: contextlib.ExitStack) -> None:

@@ -78,6 +78,7 @@ def test_the_daily_commands(harness):
     assert created.splitlines()[1:] == ["Created experiment 1"]
     assert "environment.image" in created
     assert list(csv.reader(harness("e", "ls", "--csv").splitlines()))[1][:3] == ["1", "counting", "PAUSED"]
+    assert harness("-m", "anywhere", "e", "create", config, "--test").splitlines()[-2].split()[:2] == ["step", "1"]
     harness("e", "unpause", 1)
     harness("e", "wait", 1, "--polling-interval", 1)
     assert "step 16  test" in harness("e", "create", config, "-f", "--config", "hyperparameters.step=2")

@@ -52,7 +52,11 @@ def test_a_warm_start_gets_the_other_trials_files(lab):
     ("entrypoint", "keys", "data"),
     [
         (SCRIPT, {"max_length": None, "time_metric": "batches", "max_time": 16}, {}),
-        (SCRIPT, {"max_length": None, "time_metric": "batches", "max_time": 16}, {"never_saves": True}),
+        (
+            SCRIPT,
+            {"max_length": None, "time_metric": "batches", "max_time": 16},
+            {"never_saves": True, "stops_by_raising": True},
+        ),
         (f"{SCRIPT} operations", {"max_length": 16}, {}),
     ],
 )
@@ -61,6 +65,12 @@ def test_a_search_stops_those_that_fall_behind(lab, entrypoint, keys, data):
     assert {trial["state"] for trial in trials} == {"COMPLETED"}
     assert {4, 16} <= {trial["batches"] for trial in trials} <= {4, 8, 16}
     assert min(trials, key=lambda trial: trial["hyperparameters"]["step"])["batches"] == 16
+
+
+def test_the_furthest_checkpoint_is_the_latest(lab):
+    saves = "[core.checkpoint.upload('.', {'steps_completed': n}, selector=str.isupper) for n in (1, 3, 2)]"
+    result = lab.run(["python", "-c", f"import determined as det; core = det.core.init(); {saves}"])
+    assert [each["batches"] for each in result.checkpoints if each["state"] == "COMPLETED"] == [3]
 
 
 def test_invalid_hyperparameters_spend_no_restart(lab):
@@ -123,6 +133,7 @@ def test_a_script_may_launch_its_own_ranks(lab):
         ("python3 -c 'import absent'", 1, "ModuleNotFoundError: No module named 'absent'"),
         ("python3 -c 'from determined.keras import TFKerasTrial'", 1, "Write a PyTorchTrial"),
         ("python3 -c '1/0'", 2, "ZeroDivisionError: division by zero"),
+        ("echo 'ImportError: harmless'; exit 1", 2, "exited with code 1"),
         ("exit 3", 2, "exited with code 3"),
     ],
 )

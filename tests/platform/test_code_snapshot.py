@@ -43,7 +43,9 @@ def test_code_beside_bulk_is_still_copied_and_found_through_pythonpath(lab, monk
     write(lab.code, {f"src/assets/{n}.png": "" for n in range(1001)} | {"src/project/models/net.py": ""})
     monkeypatch.chdir(lab.code)
     monkeypatch.setenv("PYTHONPATH", "src")
-    lab.write("probe.py", "import os\nfrom noisy import Noisy, note\nnote('path', os.environ['PYTHONPATH'])")
+    lab.write(
+        "probe.py", "import os\nfrom noisy import Noisy, note\nnote('path', os.environ['PYTHONPATH'].split(':')[-1])"
+    )
     result = lab.run("probe:Noisy")
     assert result.journal("path") == [str(result.code / "src")]
     assert (result.code / "src/project/models/net.py").resolve().is_relative_to(result.code)

@@ -43,6 +43,8 @@ def train(until):
         if core.preempt.should_preempt():
             if steps % 4 and not info.user_data.get("never_saves"):
                 save()
+            if info.user_data.get("stops_by_raising"):
+                raise RuntimeError("preempted")
             return False
     return True
 

@@ -12,11 +12,31 @@ from harness.scripts.cluster_info import ClusterInfo, TrialInfo, get_cluster_inf
 
 from . import _absent, core
 
-__all__ = ["LOG_FORMAT", "ClusterInfo", "TrialInfo", "core", "get_cluster_info", "import_from_path"]
+__all__ = ["LOG_FORMAT", "ClusterInfo", "ExperimentConfig", "TrialInfo", "core", "get_cluster_info", "import_from_path"]
 __version__ = "0.38.1"  # the release whose API this is
 LOG_FORMAT = "%(levelname)s: [%(process)s] %(name)s: %(message)s"
 
 _NEED_TORCH = {"InvalidHP": "InvalidHP", "TrialContext": "PyTorchTrialContext"}
+
+
+class ExperimentConfig(dict[str, Any]):
+    def slots_per_trial(self) -> int:
+        return int(self["resources"]["slots_per_trial"])
+
+    def experiment_seed(self) -> int:
+        return int(self.get("reproducibility", {}).get("experiment_seed", 0))
+
+    def scheduling_unit(self) -> int:
+        return int(self.get("scheduling_unit", 100))
+
+    def get_records_per_epoch(self) -> int | None:
+        return self.get("records_per_epoch")
+
+    def get_searcher_metric(self) -> str:
+        return str(self["searcher"]["metric"])
+
+    def get_optimizations_config(self) -> dict[str, Any]:
+        return dict(self.get("optimizations", {}))
 
 
 @contextlib.contextmanager

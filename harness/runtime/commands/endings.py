@@ -1,5 +1,6 @@
 """How a command ended, from its exit code, the notes that it left, and its last words."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ from harness.attempt.log_lines import untagged
 from harness.attempt.rank_folder import RankEnding, RankFolder
 
 _BYTES_READ = 1 << 18
-_LINES_AFTER_AN_EXCEPTION = 20  # one that more follows was caught
+_LINES_AFTER_AN_EXCEPTION = 20  # for the rest of its message. One that more follows was caught
 _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
 _NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
@@ -20,11 +21,11 @@ _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name
 def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
     """None for a failure that left no note."""
     noted, pause = folder.read_ending(), folder.noted_pause()
-    if noted is not None and (code or noted.outcome == "invalid"):
+    if noted is not None and noted.outcome == "invalid":
         return noted
-    if pause == "saved":
-        return RankEnding("paused")
-    return None if code else RankEnding(pause or "completed")
+    if pause is not None:  # whatever the code, since scripts that were told to stop may do so by raising
+        return RankEnding(pause)
+    return noted if code else RankEnding("completed")
 
 
 def last_exception(log: Path) -> Ended | None:
@@ -48,10 +49,12 @@ def _last_words(log: Path) -> Iterator[tuple[int | None, str]]:
         by_rank.setdefault(rank, []).append((index, _TORCHS_TAG.sub("", text)))
     found = []
     for rank, own in by_rank.items():
-        raised = [each for each in own[-_LINES_AFTER_AN_EXCEPTION:] if _is_an_exception(each[1])]
+        pairs = list(itertools.pairwise([(0, ""), *own]))[-_LINES_AFTER_AN_EXCEPTION:]
+        raised = [line for (_, before), line in pairs if _is_an_exception(line[1], before)]
         found += [(index, rank, text) for index, text in raised[-1:]]
     return ((rank, text) for _, rank, text in sorted(found, key=lambda each: each[0]))
 
 
-def _is_an_exception(text: str) -> bool:
-    return bool(_EXCEPTION.fullmatch(text) or _NO_SUCH_SCRIPT.fullmatch(text))
+def _is_an_exception(text: str, line_before: str) -> bool:
+    ends_a_traceback = line_before.startswith("  ") and _EXCEPTION.fullmatch(text)
+    return bool(ends_a_traceback or _NO_SUCH_SCRIPT.fullmatch(text))

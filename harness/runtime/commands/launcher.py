@@ -44,7 +44,7 @@ def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) ->
             ended = last_exception(folder.log) or ended
         folder.launcher.write_ending(RankEnding(ended.outcome, ended.message, at=0))
         return 1
-    return PAUSED_EXIT if folder.rank(0).noted_pause() == "saved" else 0
+    return 0 if ended.outcome in ("completed", "invalid") else PAUSED_EXIT
 
 
 def _serve_store() -> tuple[object, dict[str, str]]:

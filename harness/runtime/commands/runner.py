@@ -86,7 +86,7 @@ def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> Ended:
     """Any of a command's processes may have left notes, whoever started it."""
     ranks = map(folder.rank, range(spec.config.resources.ranks))
     noted = [ending for rank in (folder.launcher, *ranks) if (ending := ending_of_command(rank, code))]
-    for outcome in ("invalid", "broken", "failed", "held", "paused", "completed"):
+    for outcome in ("invalid", "held", "paused", "broken", "failed", "completed"):
         if alike := [ending for ending in noted if ending.outcome == outcome]:
             first = min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
             return Ended(first.outcome, first.message)

@@ -75,8 +75,8 @@ class Store(Database):
         return next((record.metrics for record in self.select(MetricsRecord, sql, trial_id, batches)), None)
 
     def checkpoints(self, trial_id: int, state: CheckpointState = CheckpointState.COMPLETED) -> list[CheckpointRecord]:
-        """Newest first."""
-        sql = "SELECT * FROM checkpoints WHERE trial_id = ? AND state = ? ORDER BY id DESC"
+        """Furthest first, and of those the newest."""
+        sql = "SELECT * FROM checkpoints WHERE trial_id = ? AND state = ? ORDER BY batches DESC, id DESC"
         return self.select(CheckpointRecord, sql, trial_id, state)
 
     def checkpoint(self, uuid: str) -> CheckpointRecord | None:

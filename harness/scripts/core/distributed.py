@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import logging
 import os
 import pickle
 import secrets
 import socket
+import threading
 import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener
@@ -18,7 +20,10 @@ from harness.runtime.ranks.network import LOOPBACK
 from harness.scheduler.home import Home
 
 _Value = TypeVar("_Value")
+_log = logging.getLogger("harness")
 _RETRY_SECONDS = 0.02
+_SECONDS_UNTIL_A_HINT = 60
+_HINT = "Rank 0 is still waiting for the others. Every rank has to call core.init() or make a DistributedContext."
 
 
 class DistributedContext(Ranks):
@@ -110,10 +115,14 @@ def _answer(notice: Path, host: str, callers: int) -> list[Connection]:
         draft.touch(0o600)
         draft.write_text(json.dumps([listener.address, key.hex()]))
         draft.rename(notice)
+        waiting = threading.Timer(_SECONDS_UNTIL_A_HINT, _log.warning, [_HINT])
+        waiting.daemon = True
+        waiting.start()
         while len(peers) < callers:
             with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger
                 peer: Any = listener.accept()
                 peers[_receive(peer)] = peer
+    waiting.cancel()
     notice.unlink()
     return [peers[rank] for rank in sorted(peers)]
 

@@ -24,7 +24,9 @@ class Link:
         self.is_held = not self._verdicts.lets_pass(RungsReached(count, self.steps, metric), waits)
 
     def is_asked_to_stop(self) -> bool:
-        return self.is_held or self.was_signalled or self.folder.stop_is_requested()
+        is_tried = self.spec.rehearsal is not None and self.steps > 0 and not self.follows_operations
+        return is_tried or self.is_held or self.was_signalled or self.folder.stop_is_requested()
 
     def note_pause(self) -> None:
-        self.own.note_pause("held" if self.is_held else "paused")
+        if self.spec.rehearsal is None:  # which ends here
+            self.own.note_pause("held" if self.is_held else "paused")

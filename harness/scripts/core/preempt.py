@@ -32,6 +32,6 @@ class PreemptContext:
         return stops
 
     def acknowledge_preemption_signal(self) -> None:
-        """From now on, an exit with code 0 is a pause, and not the trial's end."""
+        """From now on, any exit is a pause, and not the trial's end."""
         if self._link is not None:
             self._link.note_pause()

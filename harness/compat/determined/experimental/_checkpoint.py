@@ -16,6 +16,7 @@ from harness.scheduler.retention import best_first
 from harness.scheduler.store.records import CheckpointRecord, TrialRecord
 from harness.scheduler.store.store import Store
 
+from .. import _absent
 from ._enums import CheckpointSortBy, CheckpointState, DownloadMode, OrderBy
 
 _STATES = {"COMPLETED": CheckpointState.COMPLETED, "DAMAGED": CheckpointState.ERROR}
@@ -56,6 +57,19 @@ class Checkpoint:
         self.resources = {name: path.stat().st_size for name, path in script_folder.files_in(folder)}
         validation = {"avgMetrics": record.metrics, "batchMetrics": None}
         self.training = CheckpointTrainingMetadata(config, trial.experiment_id, trial.id, trial.hparams, validation)
+
+    def __getattr__(self, name: str) -> Any:
+        """Earlier releases had these on the checkpoint itself."""
+        if name in ("hparams", "experiment_config", "experiment_id", "trial_id"):
+            return getattr(self.training, name)
+        if name == "validation":
+            return {"metrics": {"validationMetrics": self.training.validation_metrics["avgMetrics"]}}
+        raise _absent.error_for("determined.experimental.Checkpoint", name)
+
+    def load(self, path: str | os.PathLike[str] | None = None, **kwargs: Any) -> Any:
+        from ..pytorch import load_trial_from_checkpoint_path  # imports torch
+
+        return load_trial_from_checkpoint_path(self.download(path), **kwargs)
 
     def download(self, path: str | os.PathLike[str] | None = None, mode: DownloadMode = DownloadMode.AUTO) -> str:
         """A PyTorchTrial's checkpoint gets Determined's files, `state_dict.pth` among them, beside ours."""

@@ -8,6 +8,7 @@ from harness.scheduler import control, views
 from harness.scheduler.connection import connected
 from harness.scheduler.downloads import pack_code
 
+from .. import _absent
 from . import _checkpoint
 from ._checkpoint import Checkpoint
 from ._enums import ExperimentState, OrderBy, TrialSortBy, state_of
@@ -115,6 +116,12 @@ class Experiment:
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
         with connected() as connection:
             return str(pack_code(connection.store, self.id, Path(output_dir or "")))
+
+    def get_config(self) -> dict[str, Any]:
+        return self.config
+
+    def __getattr__(self, name: str) -> Any:
+        raise _absent.error_for("determined.experimental.Experiment", name)
 
     def __repr__(self) -> str:
         return f"Experiment(id={self.id})"

@@ -12,6 +12,7 @@ from harness.scheduler.connection import connected
 from harness.scheduler.logs import LogReader
 from harness.scheduler.store.records import BUSY, State
 
+from .. import _absent
 from . import _checkpoint
 from ._checkpoint import Checkpoint
 from ._enums import CheckpointSortBy, OrderBy, TrialSortBy, TrialState, state_of
@@ -140,6 +141,9 @@ class Trial:
             }
             value = details[columns.get(sort_by, "id")]
         return None if isinstance(value, float) and math.isnan(value) else value
+
+    def __getattr__(self, name: str) -> Any:
+        raise _absent.error_for("determined.experimental.Trial", name)
 
     def __repr__(self) -> str:
         return f"Trial(id={self.id})"

@@ -1,10 +1,12 @@
 """Determined's Python client, on this user's home."""
 
+import functools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import harness.client
+from harness.config.loading import yaml_values
 from harness.errors import InputError
 from harness.scheduler.creating import create_from
 
@@ -35,11 +37,13 @@ __all__ = [
     "ExperimentSortBy",
     "ExperimentState",
     "OrderBy",
+    "TrainingMetrics",
     "Trial",
     "TrialMetrics",
     "TrialOrderBy",
     "TrialSortBy",
     "TrialState",
+    "ValidationMetrics",
     "create_experiment",
     "get_checkpoint",
     "get_experiment",
@@ -49,12 +53,15 @@ __all__ = [
     "login",
     "logout",
     "stream_trials_metrics",
+    "stream_trials_training_metrics",
+    "stream_trials_validation_metrics",
 ]
 __getattr__ = _absent.in_module(__name__)
 
 _PathLike = str | os.PathLike[str]
 _COLUMNS = {ExperimentSortBy.START_TIME: "created_at", ExperimentSortBy.END_TIME: "ended_at"}
 CheckpointOrderBy = ExperimentOrderBy = TrialOrderBy = OrderBy
+TrainingMetrics = ValidationMetrics = TrialMetrics
 
 
 def login(*args: Any, **kwargs: Any) -> None:
@@ -73,6 +80,8 @@ def create_experiment(
 ) -> Experiment:
     if template is not None:
         raise InputError(f"There are no templates, so {template} cannot be applied. Put its keys in the config.")
+    if isinstance(config, str) and "\n" in config:
+        config = yaml_values(config)
     return Experiment(create_from(config, model_dir, includes=includes or ()))
 
 
@@ -117,6 +126,8 @@ def iter_trials_metrics(trial_ids: Iterable[int], group: str) -> Iterator[TrialM
 
 
 stream_trials_metrics = iter_trials_metrics
+stream_trials_training_metrics = functools.partial(iter_trials_metrics, group="training")
+stream_trials_validation_metrics = functools.partial(iter_trials_metrics, group="validation")
 
 
 class Determined:

@@ -1,3 +1,5 @@
+from torch.nn import Module
+
 from harness.scripts.starting import init
 from harness.scripts.trainer import Trainer
 from harness.scripts.units import Batch, Epoch, TrainUnit
@@ -15,6 +17,7 @@ from trial_api import (
     to_device,
 )
 from trial_api._data_loader import adapt_batch_sampler
+from trial_api._reducers import FunctionReducer
 
 from .. import _absent
 from . import samplers
@@ -39,7 +42,16 @@ __all__ = [
     "data_length",
     "init",
     "load_trial_from_checkpoint_path",
+    "reset_parameters",
     "samplers",
     "to_device",
 ]
 __getattr__ = _absent.in_module(__name__)
+_SimpleReducer = FunctionReducer  # private, but Determined's own examples import it
+
+
+def reset_parameters(model: Module) -> None:
+    """Initialise every layer afresh."""
+    for layer in model.modules():
+        if callable(reset := getattr(layer, "reset_parameters", None)):
+            reset()
