@@ -10,7 +10,7 @@ SEAWEEDFS := $(CACHE)/seaweedfs
 DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: test-platform test-parity test-s3 setup setup-xla environments
+.PHONY: test-platform test-parity test-slurm test-s3 setup setup-xla environments
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -42,6 +42,10 @@ test-platform: $(READY)
 # The same trial files here and on real Determined, and the longer tests of its scripts and launchers.
 test-parity: $(READY) $(DETERMINED)/ready
 	DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 2 -m '(parity or scripts) and not horovod'
+
+# Starts a cluster of two nodes for each test, which needs root. They mostly wait, so more run at once.
+test-slurm: $(READY)
+	$(BIN)/pytest -n 3 -m 'slurm and not horovod'
 
 test-s3: $(READY) $(SEAWEEDFS)/ready
 	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3

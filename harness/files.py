@@ -1,7 +1,9 @@
 """File operations that hold across a crash or a power cut."""
 
+import contextlib
 import errno
 import os
+import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -40,6 +42,25 @@ def sync_tree(folder: Path) -> None:
             if path.is_file() and not path.is_symlink():
                 sync(path)
         sync(Path(parent))
+
+
+def write_once(path: Path, text: str) -> str:
+    """Returns what the file holds: the text of whoever came first, on any machine. It is never seen half-written."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        write_durably(draft, [text.encode()])
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return path.read_text()
+
+
+def is_there(path: Path) -> bool:
+    """For a file that another machine may have just made. NFS remembers an absence until its folder is opened."""
+    with contextlib.suppress(OSError):
+        os.close(os.open(path.parent, os.O_RDONLY))
+    return path.exists()
 
 
 def make_folder_durably(folder: Path) -> None:

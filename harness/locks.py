@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,12 +39,20 @@ def holding(path: Path, shared: bool = False) -> Iterator[None]:
 
 
 def holder_of(path: Path) -> int | None:
-    """The process id that `sign` left. It means something only while the lock is held."""
+    """The process id that `sign` left, if on this machine. It means something only while the lock is held."""
     try:
-        return int(path.read_text())
+        pid, *host = path.read_text().split()
+        return int(pid) if host in ([], [_this_machine()]) else None
     except (OSError, ValueError):
         return None
 
 
 def sign(descriptor: int, pid: int) -> None:
-    os.pwrite(descriptor, b"%10d\n" % pid, 0)
+    os.pwrite(descriptor, f"{pid:10} {_this_machine():36}\n".encode(), 0)
+
+
+@functools.cache
+def _this_machine() -> str:
+    """Since its last boot, where that can be told. A laptop's name changes with its network."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else "any"

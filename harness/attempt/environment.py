@@ -9,6 +9,7 @@ from harness.ranks import without_a_place
 
 
 def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[str, str]:
+    slots = spec.config.resources.slots_per_trial
     environment = {
         # With Python's random hashing, a vocabulary built from a set would differ after every resume.
         "PYTHONHASHSEED": "0",
@@ -23,7 +24,7 @@ def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[
         "DET_TRIAL_SEED": str(spec.seed),
         "DET_TASK_ID": spec.task_id,
         "DET_ALLOCATION_ID": f"{spec.task_id}.{spec.attempt}",
-        "DET_SLOT_IDS": json.dumps(list(range(spec.config.resources.slots_per_trial))),
+        "DET_SLOT_IDS": json.dumps(list(range(spec.nodes[0].ranks if spec.nodes else slots))),
         **spec.config.environment.variables(spec.on_gpu),
         "OMP_NUM_THREADS": str(spec.threads),
     }

@@ -121,12 +121,12 @@ class EventWriter:
             os.fsync(self._descriptor)
 
 
-def read_events(path: Path, offset: int) -> tuple[list[Event], int]:
+def read_events(path: Path, offset: int, end: int | None = None) -> tuple[list[Event], int]:
     """The whole lines from `offset` on, and the offset after them."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
-            raw = file.read()
+            raw = file.read(-1 if end is None else max(end - offset, 0))
     except FileNotFoundError:
         return [], offset
     whole = raw[: raw.rfind(b"\n") + 1]

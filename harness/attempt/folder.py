@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from harness.attempt.events import Event, read_events
+from harness.attempt.job_folder import JOB, JobFolder
 from harness.attempt.log_lines import LOG_PREFIX
 from harness.attempt.rank_folder import RankFolder
+from harness.files import is_there, write_once
 
 ATTEMPT_VARIABLE = "HARNESS_ATTEMPT"
 _MILLION = 1_000_000
@@ -56,6 +60,10 @@ class AttemptFolder:
         """For the verdict on the ranks that a command has launched."""
         return RankFolder(self.path / "launcher")
 
+    def task(self, number: int) -> RankFolder:
+        """For the outcome of a command on one of several nodes."""
+        return RankFolder(self.path / "tasks" / str(number))
+
     @property
     def batch_metrics(self) -> Path:
         """A line for each report of training metrics, with the values that it averages."""
@@ -64,16 +72,77 @@ class AttemptFolder:
     def is_first_to(self, deed: str) -> bool:
         """True for one of the attempt's processes, once."""
         try:
-            (self.path / f"did-{deed.encode().hex()[:200]}").touch(exist_ok=False)
+            self._mark_of(deed).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
+
+    def _mark_of(self, deed: str) -> Path:
+        return self.path / f"did-{urllib.parse.quote_plus(deed, errors='replace')[:200]}"
 
     def request_stop(self) -> None:
         (self.path / "stop").touch()
 
     def stop_is_requested(self) -> bool:
-        return (self.path / "stop").exists()
+        return is_there(self.path / "stop")
+
+    # On Slurm, an attempt waits to be claimed, and its processes may outlive it.
+
+    @property
+    def job(self) -> JobFolder | None:
+        return JobFolder((self.path / JOB).resolve()) if (self.path / JOB).exists() else None
+
+    @property
+    def successor(self) -> "AttemptFolder":
+        """Where the trial's next attempt is, or will be."""
+        return AttemptFolder(self.path.with_name(f"attempt-{int(self.path.name.rpartition('-')[2]) + 1}"))
+
+    @property
+    def abort(self) -> Path:
+        """Has its tasks end at once."""
+        return self.path / "abort"
+
+    @property
+    def stacks_wanted(self) -> Path:
+        return self.path / "stacks-wanted"
+
+    def claim(self) -> bool:
+        return self.is_first_to("claim")
+
+    def is_claimed(self) -> bool:
+        return is_there(self._mark_of("claim"))
+
+    def note_signal(self) -> None:
+        """One that did not come from us."""
+        with contextlib.suppress(OSError):
+            (self.path / "signalled").touch()
+            self.request_stop()
+
+    def was_signalled(self) -> bool:
+        return is_there(self.path / "signalled")
+
+    def seal(self) -> None:
+        """From now on nothing that it reports counts, and its tasks end themselves."""
+        (self.path / "sealing").touch()  # first, so that whoever has not seen this has read no further than the seal
+        write_once(self.path / "sealed", str(self.events.stat().st_size if is_there(self.events) else 0))
+
+    def is_sealed(self) -> bool:
+        return is_there(self.path / "sealing")
+
+    def read_events(self, offset: int) -> tuple[list[Event], int]:
+        """Those that count, from `offset` on, and the offset after them."""
+        found = read_events(self.events, offset)
+        if found[1] == offset or not self.is_sealed():
+            return found
+        self.seal()  # in case whoever began it has died
+        return read_events(self.events, offset, end=int((self.path / "sealed").read_text()))
+
+    def write_ingested(self, offset: int) -> None:
+        """The checkpoints before this offset in the events are the scheduler's to delete, and the others the job's."""
+        self._overwrite("ingested", offset)
+
+    def read_ingested(self) -> int:
+        return self._number_in("ingested") or 0
 
     def write_verdict(self, entered: int, cleared: int) -> None:
         """How many of the trial's rungs the searcher has judged, and past how many it may go."""
@@ -83,6 +152,7 @@ class AttemptFolder:
 
     def read_verdict(self) -> tuple[int, int]:
         try:
+            is_there(self.path / "verdict")
             entered, cleared = map(int, (self.path / "verdict").read_text().split())
         except (OSError, ValueError):
             return 0, 0

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness.attempt.events import Outcome
+from harness.files import is_there
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class RankEnding:
     traceback: str = ""
     lost_a_peer: bool = False  # which is only ever the effect of another rank's end
     at: float = dataclasses.field(default_factory=time.time)
+    is_silent: bool = False  # the process left no word, and this is what its watcher saw
 
 
 Pause = Literal["paused", "held"]  # a script has been told to stop
@@ -59,7 +61,5 @@ class RankFolder:
         return next((pause for pause in kinds if (self.path / pause).exists()), None)
 
     def read_ending(self) -> RankEnding | None:
-        try:
-            return RankEnding(**json.loads((self.path / "ending.json").read_text()))
-        except FileNotFoundError:
-            return None
+        file = self.path / "ending.json"
+        return RankEnding(**json.loads(file.read_text())) if is_there(file) else None

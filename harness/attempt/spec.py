@@ -18,6 +18,13 @@ class Rehearsal(BaseModel):
     pauses: bool
 
 
+class Node(BaseModel):
+    name: str
+    address: str
+    ranks: int
+    gpus: list[int] = []  # which of the job's on this node, if not all
+
+
 class AttemptSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
@@ -39,6 +46,8 @@ class AttemptSpec(BaseModel):
     rehearsal: Rehearsal | None = None
     rungs: list[int] = []  # where the searcher judges it, in its unit
     rungs_cleared: int = 0
+    restarts_left: int = 0
+    nodes: list[Node] = []  # on Slurm, once the job has started
     # With an object store, `storage` only stages the files.
     upload_to: Remote | None = None
     downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name

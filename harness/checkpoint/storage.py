@@ -11,6 +11,7 @@ from harness.checkpoint.errors import StorageError
 from harness.errors import cause_of
 from harness.files import make_folder_durably, sync, write_durably
 
+MARKER = ".trial-harness"  # in every folder of ours, so that no snapshot of code takes it in
 _PARTIAL = ".partial"
 
 

@@ -37,7 +37,7 @@ _follow = click.option(
 @click.option(
     "-t", "--test", "--test-mode", is_flag=True, help="Only train one batch, validate and save, here and now."
 )
-@click.option("--local", is_flag=True, expose_value=False, hidden=True)
+@click.option("--local", is_flag=True, help="On this machine, whatever runtime.executor says.")
 @click.option("--project_id", "--project-id", expose_value=False, hidden=True)
 @click.option("--template", hidden=True)
 @start_options
@@ -49,6 +49,7 @@ def create(
     follow: bool,
     paused: bool,
     test: bool,
+    local: bool,
     template: str | None,
     start: Start,
 ) -> int:
@@ -57,7 +58,7 @@ def create(
         raise InputError("--follow, --paused and --test cannot be combined. Keep one.")
     if template is not None:
         raise InputError(f"There are no templates, so {template} cannot be applied. Put its keys in the config.")
-    submitted = read_submission(config, code, overrides, start, includes)
+    submitted = read_submission(config, code, (*overrides, *["runtime.executor=local"] * local), start, includes)
     connection = Connection()
     submitted = dataclasses.replace(submitted, start=settled_start(connection.store, submitted))
     if test:

@@ -65,6 +65,7 @@ def print_trial(trial: View, metric: str, with_metrics: bool) -> None:
             ("State", trial["state"]),
             ("Batches", f"{trial['batches']} of {shown(trial['total_batches'])}"),
             ("Restarts", trial["restarts"]),
+            *([("Slurm job", trial["slurm_job"])] if trial["slurm_job"] else []),
             ("Seed", trial["seed"]),
             ("Hyperparameters", trial["hyperparameters"]),
             ("Best validation", best_text(trial)),

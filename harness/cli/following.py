@@ -19,7 +19,10 @@ LEADERS = 10
 
 def _has_to_wait(store: Store, experiment: ExperimentRecord) -> bool:
     taken = {slot for attempt in store.running_attempts() for slot in attempt.slots}
-    return experiment.launch.free_slots(experiment.config.resources.slots_per_trial, taken) is None
+    return (
+        experiment.launch.has_slots
+        and experiment.launch.free_slots(experiment.config.resources.slots_per_trial, taken) is None
+    )
 
 
 class TrialFollower:

@@ -24,7 +24,7 @@ def queue(as_json: bool) -> None:
     for each in view["running"]:
         batches = f"{each['batches']} of {shown(each['total_batches'])}{', stopping' if each['is_stopping'] else ''}"
         holder = each["experiment_id"], each["name"], each["priority"], each["trial_id"], batches
-        rows += [(slot, *holder) for slot in each["slots"] or [None]]
+        rows += [(slot, *holder) for slot in each["slots"] or [each["slurm_job"] and f"job {each['slurm_job']}"]]
     print_table([*rows, *((slot, "free", "", "", "", "") for slot in view["free_slots"])])
     if view["waiting"]:
         keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"

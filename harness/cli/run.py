@@ -1,6 +1,7 @@
 """`harness run`: an experiment in the foreground. The scheduler does the work, and this follows it."""
 
 import contextlib
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from harness.cli.starting_point import read_submission, settled_start, start_opt
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
 from harness.scheduler.connection import Connection
+from harness.scheduler.executors.slurm.allocation import Allocation
+from harness.scheduler.executors.slurm.tenant import Tenant
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 from harness.scheduler.submission import find_or_create
@@ -27,12 +30,12 @@ _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, 
 
 
 class _Signals:
-    def __init__(self) -> None:
+    def __init__(self, *others: int) -> None:
         self.first: int | None = None
         self.was_repeated = self.gave_up = False
         self._first_at = 0.0
         hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup
-        for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
+        for number in (signal.SIGINT, signal.SIGTERM, *hang_up, *others):
             signal.signal(number, self._note)
 
     def _note(self, number: int, _: object) -> None:
@@ -58,8 +61,12 @@ def run(
     DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if failed, 2 on bad input,
     and 128+n if paused by signal n.
     """
-    submitted = read_submission(config, code, overrides, start, includes)
-    signals = _Signals()
+    allocation = Allocation.around_this_process()
+    submitted = read_submission(config, code, overrides, start, includes, allocation)
+    allocation = allocation if submitted.launch.allocation else None
+    if allocation and os.environ.get("SLURM_PROCID", "0") != "0":
+        return 0  # under `srun harness run`, the first task starts all ranks
+    signals = _Signals(*([signal.SIGUSR1] if allocation else []))
     connection = Connection()
     experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
     with contextlib.closing(open_display(experiment.config.searcher.is_a_search)) as display:
@@ -67,8 +74,19 @@ def run(
             display.line(line)
         kind = SearchFollower if experiment.config.searcher.is_a_search else TrialFollower
         follower = kind(connection.store, experiment, display)
+        tenant = Tenant(connection.store, allocation, experiment) if allocation else None
+
+        def show(latest: ExperimentRecord) -> None:
+            if tenant is not None:
+                tenant.look_after(latest)
+                signals.first = signals.first or (signal.SIGUSR1 if tenant.is_out_of_time else None)
+            follower.show(latest)
+
         with control.in_foreground(connection.store, experiment.id, submitted.launch):
-            experiment = _follow(connection, experiment.id, follower.show, display, signals)
+            experiment = _follow(connection, experiment.id, show, display, signals)
+        is_paused = experiment.state is State.PAUSED and signals.first != signal.SIGINT
+        if tenant and is_paused and tenant.requeue_if_interrupted(signals.first == signal.SIGUSR1, display.line):
+            signals.first = signals.first or signal.SIGTERM
     return _conclude(connection.store, experiment, signals)
 
 

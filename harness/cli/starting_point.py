@@ -15,6 +15,7 @@ from harness.config.loading import load_config
 from harness.config.section import LARGEST_COUNT
 from harness.errors import InputError
 from harness.scheduler import sources
+from harness.scheduler.executors.slurm.allocation import Allocation
 from harness.scheduler.store.store import Store
 from harness.scheduler.submission import Submission, submission_of
 
@@ -65,9 +66,14 @@ def settled_start(store: Store, submission: Submission) -> Start | None:
 
 
 def read_submission(
-    config: Path, code: Path | None, overrides: Sequence[str], start: Start, includes: Sequence[Path] = ()
+    config: Path,
+    code: Path | None,
+    overrides: Sequence[str],
+    start: Start,
+    includes: Sequence[Path] = (),
+    allocation: Allocation | None = None,
 ) -> Submission:
-    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes)
+    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, allocation)
     if "startup-hook.sh" in submitted.code.digests and "startup-hook.sh" not in str(submitted.config.entrypoint):
         notice(
             "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."

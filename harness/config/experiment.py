@@ -13,6 +13,7 @@ from harness.config.length import Length
 from harness.config.searcher import Searcher
 from harness.config.secrets import HIDDEN, may_hold_a_secret, without_secrets
 from harness.config.section import Count, PositiveCount, Section
+from harness.config.slurm import Slurm, SlurmName
 from harness.config.storage import CheckpointStorage
 
 
@@ -53,6 +54,10 @@ class Resources(Section):
     """The most slots that all its trials hold at once."""
     priority: Count = 42
     """A smaller number is more urgent, and pauses trials with a larger one."""
+    resource_pool: SlurmName | None = None
+    """Slurm's partition."""
+    is_single_node: bool | None = None
+    """On Slurm, keep a trial's ranks on one node."""
 
     @property
     def ranks(self) -> int:
@@ -98,6 +103,8 @@ class Environment(Section):
 class Runtime(Section):
     """How the trial is run."""
 
+    executor: Literal["local", "slurm"] | None = None
+    """Where trials run. Left out, on this machine, or in the Slurm allocation that `harness run` is called in."""
     backend: Literal["ddp", "zero", "fsdp", "horovod", "xla", "xla_spmd"] | None = None
     """How ranks share the work. Left out, it is `ddp` on several slots."""
     fsdp_blocks: list[Annotated[str, Field(min_length=1)]] | None = None
@@ -148,6 +155,7 @@ class ExperimentConfig(Section):
     resources: Resources = Resources()
     environment: Environment = Environment()
     runtime: Runtime = Runtime()
+    slurm: Slurm = Slurm()
     ignored: SkipJsonSchema[dict[str, Any]] = {}  # no key of the file: what `upgrades` set aside, for trials to read
 
     @property

@@ -19,9 +19,8 @@ _FOR_CONTAINERS = (
 )
 _WITHOUT_EFFECT = (
     *("workspace", "project", "debug", "profiling", "integrations", "log_policies", "retention_policy", "pbs"),
-    *("data_layer", "tensorboard_storage", "security", "internal", "slurm"),
+    *("data_layer", "tensorboard_storage", "security", "internal"),
     *(f"resources.{key}" for key in ("weight", "native_parallel", "agent_label", "slots")),
-    *("resources.resource_pool", "resources.is_single_node"),
     *("optimizations.mixed_precision", "checkpoint_storage.checkpoint_path", "checkpoint_storage.tensorboard_path"),
 )
 _HOLD_SECRETS = ("registry_auth", "pod_spec", "integrations", "data_layer", "tensorboard_storage", "security")
@@ -45,6 +44,9 @@ def upgrade(document: Document) -> None:
     searcher = _section(raw, "searcher")
     if searcher.get("name") == "adaptive_simple":
         searcher["name"] = "adaptive_asha"
+    for_slurm = raw.get("slurm") or _section(raw, "resources").get("resource_pool")
+    if for_slurm and _section(raw, "runtime").get("executor") is None:
+        document.notices.append("`slurm` and `resource_pool` apply only with `runtime.executor: slurm`.")
     entrypoint = raw.get("entrypoint")
     if isinstance(entrypoint, str) or (isinstance(entrypoint, list) and all(isinstance(w, str) for w in entrypoint)):
         launcher = parse_entrypoint(entrypoint).launcher

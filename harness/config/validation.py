@@ -55,7 +55,7 @@ def validate(document: Document) -> ExperimentConfig:
         findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
         findings += [(("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None))] if "ignored" in raw else []
         findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
-        findings += [*_check_moved_keys(document), *_check_max_slots(raw)]
+        findings += [*_check_moved_keys(document), *_check_max_slots(raw), *_check_nodes(raw)]
         hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
         of_searcher = check_searcher(raw, _is_a_command(raw))
         findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
@@ -211,6 +211,16 @@ def _check_max_slots(raw: dict[str, Any]) -> Iterator[_Finding]:
     most = whole_number(_value_at(raw, path))
     if type(most) is int and 0 < most < (ranks := _ranks(raw)):
         yield path, f"{most} is too few for one trial, which takes {ranks}. Raise it."
+
+
+def _check_nodes(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("slurm", "slots_per_node")
+    each, ranks = whole_number(_value_at(raw, path)), _ranks(raw)
+    if type(each) is int and 0 < each < ranks:
+        if ranks % each:
+            yield path, f"{ranks} slots cannot be shared out {each} to a node. Choose a number that divides them."
+        elif _value_at(raw, ("resources", "is_single_node")) is True:
+            yield path, f"is_single_node asks for all {ranks} slots on one node. Remove one of the two."
 
 
 def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:

@@ -10,7 +10,7 @@ from harness.attempt.rank_folder import RankEnding
 from harness.attempt.signals import pausing_on_signals
 from harness.attempt.spec import AttemptSpec
 from harness.runtime.failures import ending_for
-from harness.runtime.ranks.hangs import Pulse
+from harness.runtime.ranks.hangs import Pulse, seconds_between_looks
 from harness.runtime.sequencer import Requests
 
 
@@ -25,8 +25,9 @@ class Attempt:
         self.first_signal: int | None = None
         self._events = EventWriter(folder.events) if rank == 0 else None
         self.rank_folder = own = folder.rank(rank) if is_watched else None
-        self.pulse = Pulse(own.pulse if own else None)
-        self.saving_pulse = Pulse(own.saving if own else None)
+        self.poll_seconds = seconds = seconds_between_looks(spec)
+        self.pulse = Pulse(own.pulse if own else None, 2 * seconds)
+        self.saving_pulse = Pulse(own.saving if own else None, 2 * seconds)
 
     def pausing_on_signals(self) -> AbstractContextManager[None]:
         return pausing_on_signals(self._on_signal)

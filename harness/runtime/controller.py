@@ -34,7 +34,6 @@ from trial_api import InvalidHP, LRScheduler
 from trial_api._reducers import merge_metrics
 
 _log = logging.getLogger("harness")
-_POLL_SECONDS = 0.05
 _PROGRESS_LINE_SECONDS = 5
 
 
@@ -202,7 +201,7 @@ class PyTorchTrialController:
     def _poll(self) -> None:
         now = time.monotonic()
         if now >= self._next_poll:
-            self._next_poll = now + _POLL_SECONDS
+            self._next_poll = now + self._attempt.poll_seconds
             self._attempt.poll(self._sequencer.batches)
             self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
 

@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.config.section import LARGEST_COUNT
 from harness.scheduler.allotment import Claim, Holder
 from harness.scheduler.search.progress import SearchProgress
 from harness.scheduler.search.trials import wanting_to_run
 from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, TrialRecord
+
+_MOST_NEW_AT_ONCE = 256  # a grid may be vast, and the next plan makes more
 
 
 @dataclass(frozen=True)
@@ -20,17 +23,18 @@ def demand_of(experiment: ExperimentRecord, progress: SearchProgress, running: S
     ids = {trial.id for trial in progress.trials}
     own = sorted((attempt for attempt in running if attempt.trial_id in ids), key=lambda attempt: attempt.id)
     # Trials that take no slot are limited as if each took one, or a search of them would swamp the cores.
-    most = min(resources.max_slots or len(launch.slots), len(launch.slots)) // resources.ranks
+    slots = len(launch.slots) if launch.has_slots else LARGEST_COUNT  # without any, Slurm does the sharing
+    most = min(resources.max_slots or slots, slots) // resources.ranks
     most = min(most, sum(bracket.concurrency for bracket in progress.brackets))
     next_up: list[TrialRecord | int] = [*wanting_to_run(progress, {attempt.trial_id for attempt in own})]
-    next_up += progress.next_numbers(most)
+    next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
     holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
     claim = Claim(
         experiment.id,
         launch,
         resources.priority,
         experiment.served_at,
-        resources.slots_per_trial,
+        resources.slots_per_trial if launch.has_slots else 0,
         most_trials=most,
         holders=holders,
         # A trial that is stopping still counts against the limit, so that it is never exceeded.

@@ -13,8 +13,8 @@ from pathlib import Path
 import pathspec
 import xxhash
 
+from harness.checkpoint.storage import MARKER
 from harness.errors import InputError, cause_of
-from harness.scheduler.home import MARKER
 
 _SOURCE_SUFFIXES = {".py", ".pyx", ".pxd", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
 _LEFT_OUT = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}

@@ -17,6 +17,7 @@ class Connection:
         self.store = Store(Home.open())
         self.scheduler = SchedulerOnDemand(self.store)
         self.scheduler.ensure_running()  # after a reboot, any command gets things moving again
+        self.scheduler.wait_until_caught_up()
 
     def while_busy(self, experiment_id: int) -> Iterator[ExperimentRecord]:
         """The experiment, again and again, ending with its first resting state."""

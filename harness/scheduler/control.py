@@ -1,19 +1,18 @@
 """The changes of state that a user may ask for. The scheduler carries them out."""
 
 import contextlib
-import dataclasses
 import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
+from harness.checkpoint.storage import MARKER
 from harness.config.loading import override_config
 from harness.errors import HarnessError, InputError
-from harness.locks import holding
+from harness.locks import holding, is_held
 from harness.scheduler.continuing import check_can_continue, reopen
 from harness.scheduler.downloads import kept_checkpoint
-from harness.scheduler.home import MARKER
 from harness.scheduler.janitor import tidy_now
 from harness.scheduler.launch import Launch
 from harness.scheduler.retention import apply_retention
@@ -44,7 +43,7 @@ def activate(store: Store, experiment_id: int) -> None:
         experiment = store.experiment(experiment_id)
         if experiment.state not in _RESUMABLE:
             raise _refusal(experiment, "activate", f"Use `harness experiment continue {experiment_id}`.")
-        store.update(experiment, state=State.ACTIVE, in_foreground=False, launch=_renewed(experiment, launch))
+        store.update(experiment, state=State.ACTIVE, in_foreground=False, launch=launch.over(experiment.launch))
 
 
 def stop(store: Store, experiment_id: int, kill: bool) -> None:
@@ -60,13 +59,17 @@ def stop(store: Store, experiment_id: int, kill: bool) -> None:
 @contextlib.contextmanager
 def in_foreground(store: Store, experiment_id: int, launch: Launch) -> Iterator[None]:
     """Have an experiment run for as long as this process follows it. One that runs in the background stays there."""
+    is_followed = is_held(store.home.followers_lock(experiment_id))
     with holding(store.home.followers_lock(experiment_id), shared=True):
         with store.transaction():
             experiment = store.experiment(experiment_id)
             if experiment.state is State.ERROR:
                 reopen(store, experiment, experiment.config)
             if experiment.state in (*_RESUMABLE, State.ERROR):
-                follows = experiment.in_foreground or experiment.state is not State.ACTIVE
+                theirs, ours = (each.request and each.request.split()[0] for each in (experiment.launch, launch))
+                if experiment.state is State.ACTIVE and is_followed and theirs not in (None, ours):
+                    launch = experiment.launch  # another job is running it
+                follows = experiment.in_foreground or experiment.state is not State.ACTIVE or bool(launch.allocation)
                 store.update(experiment, state=State.ACTIVE, in_foreground=follows, launch=launch, ended_at=None)
         try:
             yield
@@ -86,7 +89,7 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> Non
     # These may be slow, so they are not inside the transaction.
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
-    launch = _renewed(stored, Launch.from_this_process(config))
+    launch = Launch.from_this_process(config).over(stored.launch)
     root = checked_root(config, Path(stored.config_path), launch)
     with store.transaction():
         experiment = store.experiment(experiment_id)
@@ -188,8 +191,3 @@ def delete(store: Store, experiment_id: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
     store.execute("DELETE FROM experiments WHERE id = ?", experiment_id)
-
-
-def _renewed(experiment: ExperimentRecord, launch: Launch) -> Launch:
-    """Another shell may have a new token, and may lack a variable that the trial was submitted with."""
-    return dataclasses.replace(launch, environment=experiment.launch.environment | launch.environment)

@@ -8,9 +8,8 @@ from typing import Self
 import platformdirs
 
 from harness.attempt.folder import AttemptFolder
+from harness.checkpoint.storage import MARKER
 from harness.errors import InputError, cause_of
-
-MARKER = ".trial-harness"  # in every folder of ours, so that no snapshot of code takes it in
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,11 @@ class Home:
     @property
     def scheduler_log(self) -> Path:
         return self.root / "scheduler.log"
+
+    @property
+    def caught_up_mark(self) -> Path:
+        """There once the newest scheduler has learnt what happened before it began."""
+        return self.root / "scheduler.caught-up"
 
     @property
     def submission_lock(self) -> Path:

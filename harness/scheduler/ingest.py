@@ -11,7 +11,6 @@ from harness.attempt.events import (
     ScriptReported,
     Started,
     UploadBegun,
-    read_events,
 )
 from harness.attempt.folder import AttemptFolder
 from harness.scheduler.retention import apply_retention
@@ -27,15 +26,20 @@ from harness.scheduler.store.store import Store
 
 
 def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
-    events, offset = read_events(folder.events, attempt.events_read)
+    events, offset = folder.read_events(attempt.events_read)
     if offset == attempt.events_read:
         return
+    has_saved = any(isinstance(event, CheckpointSaved) for event in events)
+    if job := folder.job if has_saved else None:
+        folder.write_ingested(offset)
     with store.transaction():
         for event in events:
             _record(store, attempt, event)
             _note_position(store, attempt.trial_id, event)
         store.update(attempt, events_read=offset)
-        if any(isinstance(event, CheckpointSaved) for event in events):
+        for uuid in job.pruned() if job else ():
+            _record(store, attempt, CheckpointDropped(uuid, is_damaged=False))
+        if has_saved:
             apply_retention(store, store.experiment(store.trial(attempt.trial_id).experiment_id))
 
 
@@ -67,7 +71,10 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
         case CheckpointDropped():
             state = CheckpointState.DAMAGED if event.is_damaged else CheckpointState.DELETING
             store.execute(
-                "UPDATE checkpoints SET state = ? WHERE uuid = ? AND trial_id = ?", state, event.uuid, trial_id
+                "UPDATE checkpoints SET state = ? WHERE uuid = ? AND trial_id = ? AND state != 'DELETED'",
+                state,
+                event.uuid,
+                trial_id,
             )
         case UploadBegun():
             store.execute("INSERT INTO uploads (uuid, attempt_id) VALUES (?, ?)", event.uuid, attempt.id)

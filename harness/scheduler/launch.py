@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Container
@@ -9,9 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import xxhash
+
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
+from harness.scheduler.executors.slurm.allocation import Allocation
+from harness.scheduler.executors.slurm.commands import Slurm, outside_any_job
+from harness.scheduler.executors.slurm.submitting import Submitter
+from harness.scheduler.home import Home
 from harness.scheduler.libraries import check_libraries
+from harness.scheduler.store.disks import is_shared, mark_as_shared
 
 _MOST_SLOTS = 4096
 _MOST_RANKS_PER_CORE = 4  # enough to try a cluster's config on a laptop, and too few for a typo to exhaust it
@@ -23,22 +31,50 @@ class Launch:
     environment: dict[str, str]
     slots: list[str]  # "cpu/3", or "gpu/0/<device>" where the number tells apart slots on one device
     cores: int
+    is_on_slurm: bool = False  # where there are no slots, unless it has an allocation
+    allocation: str | None = None  # the run of the user's own job that it has
+    request: str | None = None  # the job and command line that `harness run` was given there
+    host: str | None = None  # of its slots, if other machines use the home too
 
     @classmethod
-    def from_this_process(cls, config: ExperimentConfig) -> Self:
+    def from_this_process(cls, config: ExperimentConfig, allocation: Allocation | None = None) -> Self:
         """Raises InputError if such a trial could never start here."""
         check_libraries(config)
+        if allocation is not None or config.runtime.executor == "slurm":
+            mark_as_shared(Home.open().root)
+        if allocation is not None:
+            slots, cores = allocation.slots(config.resources.slots_per_trial, _slot_count(0) or None)
+            request = f"{allocation.job_id} {xxhash.xxh3_64_hexdigest(os.fsencode(repr([Path.cwd(), sys.argv[1:]])))}"
+            return cls(sys.executable, outside_any_job(_own_environment()), slots, cores, True, allocation.run, request)
+        if config.runtime.executor == "slurm":
+            Submitter(Slurm(os.environ)).check(config)
+            cores_per_task = config.slurm.option("--cpus-per-task", "-c") or ""
+            cores = int(cores_per_task) if cores_per_task.isdecimal() else 1
+            return cls(sys.executable, outside_any_job(_own_environment()), [], cores, is_on_slurm=True)
         slots_per_trial = config.resources.slots_per_trial
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         gpus = _visible_gpus()
         count = _slot_count(default=len(gpus) or max(cores, min(slots_per_trial, _MOST_RANKS_PER_CORE * cores)))
         _check_fits(slots_per_trial, count, gpus)
         slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
-        return cls(sys.executable, _own_environment(), slots, cores)
+        host = socket.gethostname() if is_shared(Home.open().root) else None
+        return cls(sys.executable, _own_environment(), slots, cores, host=host)
+
+    @property
+    def can_start_here(self) -> bool:
+        return self.host in (None, socket.gethostname())
+
+    @property
+    def has_slots(self) -> bool:
+        return bool(self.slots)
+
+    def over(self, earlier: "Launch") -> "Launch":
+        """Another shell may have a new token, and may lack a variable that the trial was submitted with."""
+        return dataclasses.replace(self, environment=earlier.environment | self.environment)
 
     def renewed(self) -> "Launch":
-        """For a job of this command's. Its shell may have a new token, and may lack a variable of the old one."""
-        return dataclasses.replace(self, python=sys.executable, environment=self.environment | _own_environment())
+        """For a transfer that this command makes."""
+        return dataclasses.replace(self, python=sys.executable, environment=_own_environment()).over(self)
 
     def free_slots(self, count: int, taken: Container[str]) -> list[str] | None:
         """`count` slots, each on a device of its own, or None until there are as many."""
@@ -51,7 +87,7 @@ class Launch:
     def threads(self, variables: dict[str, str]) -> int:
         """A slot's share of the cores, unless OMP_NUM_THREADS says otherwise."""
         asked = (self.environment | variables).get("OMP_NUM_THREADS", "")
-        return int(asked) if asked.isdecimal() and int(asked) else max(self.cores // len(self.slots), 1)
+        return int(asked) if asked.isdecimal() and int(asked) else max(self.cores // (len(self.slots) or 1), 1)
 
 
 def _own_environment() -> dict[str, str]:
@@ -77,7 +113,8 @@ def _check_fits(slots_per_trial: int, slots: int, gpus: list[str]) -> None:
 
 
 def _slot_count(default: int) -> int:
-    text = os.environ.get("HARNESS_SLOTS", "").strip() or str(default)
+    if not (text := os.environ.get("HARNESS_SLOTS", "").strip()):
+        return min(default, _MOST_SLOTS)
     if not (text.isdecimal() and 1 <= int(text) <= _MOST_SLOTS):
         raise InputError(f"HARNESS_SLOTS is {text!r}. Set it to a whole number from 1 to {_MOST_SLOTS}, or unset it.")
     return int(text)

@@ -8,12 +8,15 @@ import traceback
 from collections.abc import Iterator
 
 from harness.attempt.folder import AttemptFolder
+from harness.attempt.spec import Rehearsal
 from harness.errors import InputError
 from harness.locks import is_held
 from harness.scheduler.allotment import allot
 from harness.scheduler.claims import Demand, demand_of
 from harness.scheduler.ending import end_attempt
+from harness.scheduler.executors.choice import Executors
 from harness.scheduler.executors.local import LocalExecutor
+from harness.scheduler.executors.slurm.executor import SlurmExecutor
 from harness.scheduler.ingest import ingest
 from harness.scheduler.janitor import Janitor
 from harness.scheduler.search.trials import create_trial, decide
@@ -27,19 +30,37 @@ _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its o
 
 
 class Scheduler:
-    def __init__(self, store: Store, executor: LocalExecutor) -> None:
+    def __init__(self, store: Store, local: LocalExecutor, rehearsal: Rehearsal | None = None) -> None:
         self._store = store
-        self._executor = executor
+        self._executors = Executors(local, SlurmExecutor(store))
+        self._rehearsal = rehearsal
         self._reported_end_at: dict[int, float] = {}
+        self._asked_to_stop: set[int] = set()
         self._janitor = Janitor(store)
         self._planned_on: tuple[int, int] | None = None
 
     def run_until_idle(self) -> None:
+        has_caught_up = False
         while True:
             self.tick()
-            if not (self._store.has_work() or self._janitor.is_busy):
+            if not (self._executors.slurm.flush() or self._store.has_work() or self._janitor.is_busy):
                 self._janitor.stop()
+                self._executors.slurm.close()
                 return
+            if (
+                not has_caught_up
+                and self._planned_on == self._store.stamp()
+                and self._executors.slurm.has_heard_of_all()
+            ):
+                has_caught_up = True
+                self._store.home.caught_up_mark.touch()
+            time.sleep(_TICK_SECONDS)
+
+    def kill_all(self) -> None:
+        for attempt in self._store.running_attempts():
+            self._executors.kill(folder := self._folder(attempt))
+            self._executors.is_alive(folder)  # which has a job cancelled
+        while self._executors.slurm.flush():
             time.sleep(_TICK_SECONDS)
 
     def tick(self) -> None:
@@ -67,7 +88,7 @@ class Scheduler:
             traceback.print_exc()
             message = f"The scheduler could not handle this trial: {error!r}. See {self._store.home.scheduler_log}."
             for attempt in (attempt for attempt in self._store.attempts(trial_id) if attempt.is_running):
-                self._executor.kill(self._folder(attempt))
+                self._executors.kill(self._folder(attempt))
                 self._store.update(attempt, is_running=False, outcome="broken", message=message)
             self._store.update(self._store.trial(trial_id), state=State.ERROR, message=message)
 
@@ -77,26 +98,33 @@ class Scheduler:
 
     def _watch(self, attempt: AttemptRecord) -> None:
         store, folder = self._store, self._folder(attempt)
-        alive = self._executor.is_alive(folder)  # asked first, so that a dead worker's last events are read
-        ingest(store, attempt, folder)
-        if alive:
-            if attempt.outcome is not None:
-                since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
-                if time.monotonic() - since > _LINGER_SECONDS:
-                    self._executor.kill(folder)
-            elif attempt.asked_to_stop_at is not None:
-                self._enforce_stop(attempt, folder)
+        is_a_job = self._executors.slurm.has(folder)  # which may wait in the queue once it has an outcome
+        if is_a_job and not self._executors.slurm.is_due(folder):
             return
+        alive = self._executors.is_alive(folder)  # asked first, so that a dead worker's last events are read
+        ingest(store, attempt, folder)
+        if not alive:
+            self._end(store.attempts(attempt.trial_id)[-1], folder)
+        elif attempt.outcome is not None and not is_a_job:
+            since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
+            if time.monotonic() - since > _LINGER_SECONDS:
+                self._executors.kill(folder)
+        elif attempt.asked_to_stop_at is not None:
+            self._enforce_stop(attempt, folder)
+
+    def _end(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+        store = self._store
         self._reported_end_at.pop(attempt.id, None)
-        exit_ = self._executor.clean_up(folder)
-        on_disk = (CheckpointState.COMPLETED, CheckpointState.DAMAGED)
-        recorded = [checkpoint.uuid for state in on_disk for checkpoint in store.checkpoints(attempt.trial_id, state)]
-        shutil.rmtree(
-            store.home.staging(store.trial(attempt.trial_id).experiment_id, attempt.trial_id), ignore_errors=True
-        )
-        with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
-            store.storage_of(attempt).sweep(keep=recorded)
-        if note := end_attempt(store, store.attempts(attempt.trial_id)[-1], exit_):
+        self._asked_to_stop.discard(attempt.id)
+        exit_ = self._executors.clean_up(folder, attempt)
+        if not exit_.has_successor:  # which may be saving
+            on_disk = (CheckpointState.COMPLETED, CheckpointState.DAMAGED)
+            recorded = [each.uuid for state in on_disk for each in store.checkpoints(attempt.trial_id, state)]
+            staging = store.home.staging(store.trial(attempt.trial_id).experiment_id, attempt.trial_id)
+            shutil.rmtree(staging, ignore_errors=True)
+            with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
+                store.storage_of(attempt).sweep(keep=recorded)
+        if note := end_attempt(store, attempt, exit_):
             with contextlib.suppress(OSError):
                 folder.note(note)
 
@@ -107,18 +135,18 @@ class Scheduler:
         trials = {trial.id: trial for trial in progress.trials}
         running = [attempt for attempt in store.running_attempts() if attempt.trial_id in trials]
         for attempt in running:
-            if trials[attempt.trial_id].state is State.CANCELED:
-                self._executor.kill(self._folder(attempt))
+            if trials[attempt.trial_id].state is not State.ACTIVE:
+                self._executors.kill(self._folder(attempt))
             with contextlib.suppress(OSError):  # unanswered, the trial pauses
                 self._folder(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
         has_work = any(progress.left_to_create()) or any(trial.state is State.ACTIVE for trial in trials.values())
         if experiment.state is State.ACTIVE and has_work:
-            return demand_of(experiment, progress, running)
+            return demand_of(experiment, progress, running) if experiment.launch.can_start_here else None
         if not running:
             self._settle(experiment, has_work)
         for attempt in running:
             if experiment.state is State.STOPPING_KILLED:
-                self._executor.kill(self._folder(attempt))
+                self._executors.kill(self._folder(attempt))
             else:
                 self._ask_to_stop(attempt)
         return None
@@ -136,25 +164,26 @@ class Scheduler:
             with contextlib.suppress(InputError):  # a command has removed the experiment
                 trial = create_trial(store, store.experiment(experiment_id), trial) if isinstance(trial, int) else trial
                 with self._failing_only(trial.id):
-                    start_attempt(store, self._executor, trial, slots)
+                    start_attempt(store, self._executors, trial, slots, self._rehearsal)
 
     def _ask_to_stop(self, attempt: AttemptRecord, note: str | None = None) -> None:
         if attempt.asked_to_stop_at is None:
             self._store.update(attempt, asked_to_stop_at=time.time())
             with contextlib.suppress(OSError):
-                self._folder(attempt).request_stop()
+                self._executors.ask_to_stop(self._folder(attempt))
                 if note:
                     self._folder(attempt).note(note)
 
     def _enforce_stop(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
         assert attempt.asked_to_stop_at is not None
-        if not folder.stop_is_requested():  # an earlier scheduler died in between
-            folder.request_stop()
+        if attempt.id not in self._asked_to_stop:  # an earlier scheduler may have died in between
+            self._asked_to_stop.add(attempt.id)
+            self._executors.ask_to_stop(folder)
         timeout = self._store.experiment(self._store.trial(attempt.trial_id).experiment_id).config.preemption_timeout
         if time.time() - attempt.asked_to_stop_at > timeout:
             message = f"The trial had not stopped after preemption_timeout ({timeout:g} seconds), so it was killed."
             self._store.update(attempt, outcome="paused", message=message)
-            self._executor.kill(folder)
+            self._executors.kill(folder)
 
     def _pause_if_abandoned(self, experiment_id: int) -> None:
         """A foreground experiment whose `harness run` was killed must not train on unseen."""

@@ -13,6 +13,7 @@ from harness.locks import holder_of, try_lock
 from harness.scheduler.store.store import Store
 
 _EXIT_SECONDS = 3
+_CATCHING_UP_SECONDS = 10
 
 
 class SchedulerOnDemand:
@@ -30,6 +31,7 @@ class SchedulerOnDemand:
         if not self._store.has_work() or (lock := try_lock(home.scheduler_lock)) is None:
             return
         try:
+            home.caught_up_mark.unlink(missing_ok=True)
             with home.scheduler_log.open("ab") as log:
                 self._child = subprocess.Popen(
                     [sys.executable, "-P", "-m", "harness.scheduler", str(home.root), str(lock)],
@@ -42,6 +44,13 @@ class SchedulerOnDemand:
                 )
         finally:
             os.close(lock)
+
+    def wait_until_caught_up(self) -> None:
+        """Jobs go on without a scheduler, and a command should show where they are."""
+        store, deadline = self._store, time.monotonic() + _CATCHING_UP_SECONDS
+        if self._child is not None and any(each.launch.is_on_slurm for each in store.busy_experiments()):
+            while self._child.poll() is None and not store.home.caught_up_mark.exists() and time.monotonic() < deadline:
+                time.sleep(0.02)
 
     def wait_until_gone_if_idle(self) -> None:
         """So that a command which saw the last work end leaves no process behind."""

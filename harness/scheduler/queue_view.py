@@ -5,7 +5,7 @@ from harness.scheduler.claims import demand_of
 from harness.scheduler.search.trials import progress_of, wanting_to_run
 from harness.scheduler.store.records import ExperimentRecord, State
 from harness.scheduler.store.store import Store
-from harness.scheduler.views import View, batches_trained
+from harness.scheduler.views import View, batches_trained, slurm_job_of
 
 
 def queue(store: Store) -> View:
@@ -17,6 +17,7 @@ def queue(store: Store) -> View:
             _about(store.experiment(trial.experiment_id))
             | {"trial_id": trial.id, "slots": attempt.slots, "is_stopping": attempt.asked_to_stop_at is not None}
             | {"batches": batches_trained(store, trial), "total_batches": trial.total_batches}
+            | {"slurm_job": slurm_job_of(store, trial)}
         )
     taken = {slot for attempt in running for slot in attempt.slots}
     every_slot = dict.fromkeys(slot for experiment in experiments for slot in experiment.launch.slots)

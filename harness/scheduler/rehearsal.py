@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.attempt.folder import AttemptFolder
-from harness.attempt.spec import AttemptSpec, Rehearsal
+from harness.attempt.spec import Rehearsal
 from harness.config.experiment import Reproducibility
 from harness.config.length import Length
 from harness.config.searcher import Searcher
@@ -31,22 +30,6 @@ class RehearsedRun:
     traces: list[Path]
     metrics: list[tuple[str, int, dict[str, object]]]
     log: list[str]
-
-
-class _RehearsingExecutor(LocalExecutor):
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        super().__init__()
-        self._rehearsal = rehearsal
-        self._folders: list[AttemptFolder] = []
-
-    def start(self, folder: AttemptFolder, python: str, environment: dict[str, str]) -> None:
-        AttemptSpec.read(folder.spec).model_copy(update={"rehearsal": self._rehearsal}).write(folder.spec)
-        self._folders.append(folder)
-        super().start(folder, python, environment)
-
-    def kill_all(self) -> None:
-        for folder in self._folders:
-            self.kill(folder)
 
 
 @contextlib.contextmanager
@@ -101,11 +84,11 @@ def _throwaway_store() -> Iterator[Store]:
 
 def _run(store: Store, submitted: submission.Submission, rehearsal: Rehearsal) -> RehearsedRun:
     experiment = submission.create(store, submitted)
-    executor = _RehearsingExecutor(rehearsal)
+    scheduler = Scheduler(store, LocalExecutor(), rehearsal)
     try:
-        Scheduler(store, executor).run_until_idle()
+        scheduler.run_until_idle()
     finally:
-        executor.kill_all()
+        scheduler.kill_all()
     (trial,) = store.trials(experiment.id)
     log = [line.text for line in LogReader(store, [trial]).new_lines()]
     if trial.state is not State.COMPLETED or trial.message:

@@ -11,7 +11,7 @@ from harness.config.searcher import Searcher
 from harness.scheduler.store.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
-_KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
+KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
 
 
 class _Validated(Protocol):
@@ -50,7 +50,7 @@ def expendable(
         by_trial[checkpoint.trial_id].append(checkpoint)
     kept = best_first(reversed(newest_first), config.searcher)[: policy.save_experiment_best]
     for trial_id, own in by_trial.items():
-        latest = max(policy.save_trial_latest, 0 if trial_id in completed_trials else _KEPT_WHILE_UNFINISHED)
+        latest = max(policy.save_trial_latest, 0 if trial_id in completed_trials else KEPT_WHILE_UNFINISHED)
         kept += [*own[:latest], *best_first(own, config.searcher)[: policy.save_trial_best]]
         # A script may still hold their names.
         kept += [each for each in own if each.reason == BY_SCRIPT and trial_id not in completed_trials]

@@ -5,23 +5,24 @@ import shutil
 import time
 from pathlib import Path
 
-from harness.attempt.environment import worker_environment
 from harness.attempt.events import BY_SCRIPT
 from harness.attempt.folder import AttemptFolder
-from harness.attempt.spec import AttemptSpec
+from harness.attempt.spec import AttemptSpec, Rehearsal
 from harness.checkpoint.remote.jobs import is_url
+from harness.checkpoint.storage import MARKER
 from harness.errors import cause_of
 from harness.files import make_folder_durably
 from harness.scheduler.code_snapshot import SnapshotFolder
-from harness.scheduler.executors.local import LocalExecutor
-from harness.scheduler.home import MARKER
+from harness.scheduler.executors.choice import Executors
 from harness.scheduler.launch import gpu_of
 from harness.scheduler.search.trials import progress_of
 from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
 
-def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slots: list[str]) -> None:
+def start_attempt(
+    store: Store, executors: Executors, trial: TrialRecord, slots: list[str], rehearsal: Rehearsal | None
+) -> None:
     """Recorded before it is started, so that a scheduler which dies here leaves no unknown worker."""
     home, gpus = store.home, [gpu for slot in slots if (gpu := gpu_of(slot))]
     with store.transaction():
@@ -32,15 +33,14 @@ def start_attempt(store: Store, executor: LocalExecutor, trial: TrialRecord, slo
         store.update(experiment, served_at=time.time())
         variables = experiment.config.environment.variables(on_gpu=bool(gpus))
         threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
-        spec = _spec(store, experiment, trial, bool(gpus), threads)
+        spec = _spec(store, experiment, trial, bool(gpus), threads).model_copy(update={"rehearsal": rehearsal})
         store.update(trial, threads=threads)
         storage, slot = spec.upload_to.url if spec.upload_to else home.to_stored(spec.storage), ",".join(slots) or None
         store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
         _prepare(folder, spec, experiment)
-        inherited = _inherited(experiment, spec) | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}
-        executor.start(folder, experiment.launch.python, worker_environment(inherited, spec))
+        executors.start(folder, spec, experiment.launch, _inherited(experiment, spec), slots)
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
         store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
@@ -74,6 +74,7 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         script_checkpoints=[store.path_of(each) for each in checkpoints if each.reason == BY_SCRIPT],
         rungs=progress.rungs_of(trial),
         rungs_cleared=progress.standing(trial)[1],
+        restarts_left=max(experiment.config.max_restarts - trial.restarts, 0),
         upload_to=upload_to,
         downloads={each.uuid: store.remote(store.location_of(each)) for each in checkpoints if is_url(each.storage)},
     )

@@ -17,6 +17,7 @@ from harness.errors import InputError
 from harness.files import sync, sync_tree
 from harness.locks import holding
 from harness.scheduler.code_snapshot import CodeFolder, SnapshotFolder, is_source, source_digest
+from harness.scheduler.executors.slurm.allocation import Allocation
 from harness.scheduler.home import Home
 from harness.scheduler.launch import Launch
 from harness.scheduler.search.trials import create_trial
@@ -37,7 +38,12 @@ class Submission:
 
 
 def submission_of(
-    config: ExperimentConfig, config_path: Path, code_path: Path | None, start: Start, includes: Sequence[Path] = ()
+    config: ExperimentConfig,
+    config_path: Path,
+    code_path: Path | None,
+    start: Start,
+    includes: Sequence[Path] = (),
+    allocation: Allocation | None = None,
 ) -> Submission:
     """Raises InputError for whatever is wrong with them, before anything is stored."""
     config_path = config_path.parent.resolve() / config_path.name
@@ -49,7 +55,10 @@ def submission_of(
         raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
     if start.keeps_position and config.searcher.is_a_search:
         raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
-    home, launch = Home.open(), Launch.from_this_process(config)
+    home, launch = (
+        Home.open(),
+        Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation),
+    )
     storage = checked_root(config, config_path, launch)
     code = CodeFolder(code_path, {home.root, home.experiments, *([Path(storage)] if storage else [])}, includes)
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
@@ -69,6 +78,11 @@ def find_or_create(
     """
     with holding(store.home.submission_lock):
         earlier = [e for e in store.experiments_from(submission.code.root) if e.state is not State.DELETING]
+        # A job that was requeued goes on with what it began, whatever has been edited since, and despite --fresh.
+        launch = submission.launch
+        for begun in (each for each in earlier if launch.request and each.launch.request == launch.request):
+            if launch.allocation != begun.launch.allocation:
+                return begun, False, []
         same = next((experiment for experiment in earlier if not _what_changed(experiment, submission)), None)
         if same is not None and not fresh and _can_go_on(store, same, submission):
             return same, False, _stale_files_notice(store, same, submission)

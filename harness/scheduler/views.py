@@ -9,7 +9,14 @@ from harness.errors import InputError
 from harness.scheduler.retention import best_first, best_validation
 from harness.scheduler.search.progress import SearchProgress
 from harness.scheduler.search.trials import progress_of
-from harness.scheduler.store.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
+from harness.scheduler.store.records import (
+    AttemptRecord,
+    CheckpointRecord,
+    CheckpointState,
+    ExperimentRecord,
+    State,
+    TrialRecord,
+)
 from harness.scheduler.store.store import Store
 
 View = dict[str, Any]
@@ -23,12 +30,27 @@ def batches_trained(store: Store, trial: TrialRecord) -> int:
     return trial.batches
 
 
+def _is_under_way(store: Store, experiment: ExperimentRecord, attempt: AttemptRecord) -> bool:
+    """Slurm queues a job before its attempt, and again after it."""
+    folder = store.home.attempt(experiment.id, attempt.trial_id, attempt.number)
+    return not experiment.launch.is_on_slurm or (folder.is_claimed() and attempt.outcome is None) or folder.job is None
+
+
+def slurm_job_of(store: Store, trial: TrialRecord) -> int | None:
+    """That of its newest attempt."""
+    job = store.home.attempt(trial.experiment_id, trial.id, len(store.attempts(trial.id))).job
+    return int(job_id) if job and (job_id := job.read_id()) else None
+
+
 def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRecord]) -> str:
     if experiment.state is not State.ACTIVE:
         return experiment.state
-    running = {attempt.trial_id for attempt in store.running_attempts()}
+    ids = {trial.id for trial in trials}
+    is_running = any(
+        each.trial_id in ids and _is_under_way(store, experiment, each) for each in store.running_attempts()
+    )
     is_waiting = any(t.state is State.ACTIVE for t in trials) or experiment.config.searcher.is_a_search
-    return "QUEUED" if is_waiting and running.isdisjoint(trial.id for trial in trials) else "RUNNING"
+    return "QUEUED" if is_waiting and not is_running else "RUNNING"
 
 
 def _share_done(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> float:
@@ -141,6 +163,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
         "total_batches": trial.total_batches,
         "restarts": trial.restarts,
         "attempts": len(store.attempts(trial.id)),
+        "slurm_job": slurm_job_of(store, trial),
         "seed": trial.seed,
         "threads": trial.threads,
         "hyperparameters": trial.hparams,

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
-from harness.runtime.ranks.network import LOOPBACK
+from harness.runtime.ranks.network import LOOPBACK, own_node, ranks_by_node
 from harness.scripts.finding import latest_checkpoint
 
 
@@ -33,10 +33,10 @@ class ClusterInfo:
         self.task_id = spec.task_id
         self.allocation_id = f"{self.task_id}.{spec.attempt}"
         self.agent_id = socket.gethostname()
-        self.slot_ids = list(range(spec.config.resources.slots_per_trial))
-        self.container_addrs = [LOOPBACK]
-        self.container_rank = 0
-        self.container_slot_counts = [len(self.slot_ids)]
+        self.container_rank = own_node(spec)
+        self.container_addrs = [node.address for node in spec.nodes] or [LOOPBACK]
+        self.container_slot_counts = ranks_by_node(spec) if spec.config.resources.slots_per_trial else [0]
+        self.slot_ids = list(range(self.container_slot_counts[self.container_rank]))
         self._on_gpu = spec.on_gpu
 
     @property

@@ -21,7 +21,8 @@ from harness.ranks import Place
 from harness.runtime.attempt import Attempt
 from harness.runtime.data.loader_workers import end_leftover_workers
 from harness.runtime.ranks.hangs import answer_with_stacks
-from harness.runtime.ranks.team import Team, file_store, join, launchers_store
+from harness.runtime.ranks.stores import file_store, launchers_store
+from harness.runtime.ranks.team import Team, join
 from harness.runtime.session import Session, device_for
 from harness.scripts import standalone
 from trial_api import InvalidHP, PyTorchTrialContext, TrialError

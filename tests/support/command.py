@@ -22,6 +22,7 @@ def _refuse_constant(name):
 class Command:
     def __init__(self, folder):
         self.folder = folder
+        self.prefix = []  # of every command line
         self.home = folder / "command-home"
         self.code = copy_trials(folder / "project")
         self.environment = os.environ | {
@@ -37,7 +38,7 @@ class Command:
 
     def start(self, *arguments, **options):
         defaults = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        command = [HARNESS, *map(str, arguments)]
+        command = [*self.prefix, HARNESS, *map(str, arguments)]
         return subprocess.Popen(command, env=self.environment, cwd=self.folder, **(defaults | options))
 
     def __call__(self, *arguments, expect=0):

@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import sys
 
-from harness.scheduler.executors.local import Exit
+from harness.scheduler.executors.exit import Exit
+from harness.scheduler.executors.local import silent_ending
 
 _context = multiprocessing.get_context("forkserver")
 PRELOADED = [
@@ -47,10 +48,10 @@ class WarmExecutor:
 
     def clean_up(self, folder):
         if folder not in self._workers:
-            return Exit(None, was_witnessed=False)
+            return Exit(silent_ending(None, was_witnessed=False))
         worker = self._workers.pop(folder)
         worker.join()
-        return Exit(worker.exitcode, was_witnessed=True)
+        return Exit(silent_ending(worker.exitcode, was_witnessed=True))
 
     def close(self):
         for folder in list(self._workers):

@@ -20,6 +20,14 @@ def save():
         (path / f"state-{core.distributed.rank}").write_text(f"{x} {steps} {info.trial.trial_id}")
 
 
+def stop():
+    if steps % 4 and not info.user_data.get("never_saves"):
+        save()
+    if info.user_data.get("stops_by_raising"):
+        raise RuntimeError("preempted")
+    return False
+
+
 def train(until):
     """Returns whether to go on."""
     global x, steps
@@ -41,11 +49,7 @@ def train(until):
         if core.distributed.rank == 0 and steps % 2 == 0 and "operations" not in sys.argv:
             core.train.report_validation_metrics(steps, {"loss": x})
         if core.preempt.should_preempt():
-            if steps % 4 and not info.user_data.get("never_saves"):
-                save()
-            if info.user_data.get("stops_by_raising"):
-                raise RuntimeError("preempted")
-            return False
+            return stop()
     return True
 
 

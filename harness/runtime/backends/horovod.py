@@ -39,8 +39,10 @@ class Horovod(Ddp):
     def start_library(cls, config: ExperimentConfig, team: Team, device: torch.device) -> torch.device:
         ranks = team.runtime
         if not hvd.is_initialized():  # as a script may have done
-            port = ranks.broadcast(horovod_rendezvous.serve() if ranks.rank == 0 else 0)
-            os.environ.update(_tuning(config.optimizations) | horovod_rendezvous.variables(Place.of(ranks), port))
+            place, nodes = Place.of(ranks), ranks.allgather(ranks.cross_rank)
+            server = ranks.broadcast(horovod_rendezvous.serve(place) if ranks.rank == 0 else "")
+            counts = [nodes.count(node) for node in range(ranks.cross_size)]
+            os.environ.update(_tuning(config.optimizations) | horovod_rendezvous.variables(place, counts, server))
         hvd.init()
         if config.optimizations.auto_tune_tensor_fusion and ranks.size > 2 and ranks.rank == 0:
             _log.warning("auto_tune_tensor_fusion orders sums by timing, so on %d ranks no run repeats.", ranks.size)

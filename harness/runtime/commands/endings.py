@@ -28,7 +28,13 @@ def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
     return noted if code else RankEnding("completed")
 
 
-def last_exception(log: Path) -> Ended | None:
+def explained(ending: RankEnding, log: Path) -> Ended:
+    """Of a command that only exited, the log may tell more."""
+    has_exited = ending.is_silent and re.search(r"exited with code [12]\b", ending.message or "")
+    return (_last_exception(log) if has_exited else None) or Ended(ending.outcome, ending.message)
+
+
+def _last_exception(log: Path) -> Ended | None:
     """Of several ranks', the first that is not the effect of another's."""
     for rank, line in _last_words(log):
         match = _EXCEPTION.fullmatch(line)

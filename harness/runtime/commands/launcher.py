@@ -1,9 +1,9 @@
-"""Runs a command once for each of a trial's slots, with the variables that torchrun or horovodrun would set."""
+"""Runs a command for each of a trial's slots on this node, with torchrun's or horovodrun's variables."""
 
 import importlib.util
+import itertools
 import os
 import signal
-import socket
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -13,10 +13,16 @@ from harness.attempt.rank_folder import RankEnding
 from harness.attempt.signals import PAUSE_SIGNALS
 from harness.attempt.spec import AttemptSpec
 from harness.errors import cause_of
-from harness.ranks import Place
-from harness.runtime.commands.endings import last_exception
-from harness.runtime.ranks.network import LOOPBACK, on_loopback
-from harness.runtime.ranks.supervisor import Supervisor
+from harness.runtime.ranks.forking import ForkedRanks
+from harness.runtime.ranks.network import (
+    announced,
+    interface_variables,
+    own_address,
+    own_node,
+    places_on,
+    ranks_by_node,
+)
+from harness.runtime.ranks.stores import served_store
 
 PAUSED_EXIT = os.EX_TEMPFAIL  # not 0, so that a shell does not go on to what follows `&&`
 
@@ -24,38 +30,32 @@ PAUSED_EXIT = os.EX_TEMPFAIL  # not 0, so that a shell does not go on to what fo
 def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) -> int:
     """Returns the exit code."""
     spec = AttemptSpec.read(folder.spec)
-    size = spec.config.resources.ranks
-    _store, variables = _serve_store()
+    counts = ranks_by_node(spec)
+    places = {place.rank: place for place in places_on(own_node(spec), counts)}
     horovod: Any = None
     if with_horovod and importlib.util.find_spec("horovod"):
         from harness.runtime.backends.support import horovod_rendezvous as horovod
-
-        horovod_port = horovod.serve()
-    supervisor = Supervisor(folder, spec)
+    store, servers = None, None
+    if 0 in places:
+        store = served_store(own_address(places[0]))
+        servers = f"{store.host} {store.port} {horovod.serve(places[0]) if horovod else ''}"
+    # A command may launch one program after another, and each has servers of its own.
+    turn = next(turn for turn in itertools.count() if folder.is_first_to(f"launch {turn} on {own_node(spec)}"))
+    host, port, horovods = announced(folder.path / f"servers-{turn}", servers).split(" ", 2)
+    supervisor = ForkedRanks(folder, spec, places)
     if (rank := supervisor.fork()) is not None:
-        place = Place(rank, size, rank, size)
-        variables |= (
-            place.as_environment() | on_loopback() | (horovod.variables(place, horovod_port) if horovod else {})
+        variables = places[rank].as_environment() | interface_variables(places[rank])
+        variables |= {"MASTER_ADDR": host, "MASTER_PORT": port}
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}  # so they serve none
+        _become(
+            folder, rank, command, variables | (horovod.variables(places[rank], counts, horovods) if horovod else {})
         )
-        _become(folder, rank, command, variables)
     ended = supervisor.watch()
     if ended.outcome in ("failed", "broken"):
-        if not any(folder.rank(each).read_ending() for each in range(size)):
-            ended = last_exception(folder.log) or ended
-        folder.launcher.write_ending(RankEnding(ended.outcome, ended.message, at=0))
+        is_silent = bool(supervisor.first_cause and supervisor.first_cause.is_silent)
+        folder.launcher.write_ending(RankEnding(ended.outcome, ended.message, at=0, is_silent=is_silent))
         return 1
     return 0 if ended.outcome in ("completed", "invalid") else PAUSED_EXIT
-
-
-def _serve_store() -> tuple[object, dict[str, str]]:
-    """For `init_process_group`. Rank 0 would serve it on every interface, at a port that may be taken."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined]
-
-    listener = socket.create_server((LOOPBACK, 0))
-    port = listener.getsockname()[1]
-    store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    variables = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}
-    return store, variables | {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}
 
 
 def _become(folder: AttemptFolder, rank: int, command: Sequence[str], variables: dict[str, str]) -> NoReturn:

@@ -12,6 +12,7 @@ from harness.attempt.events import CheckpointDropped, Ended, EventWriter
 from harness.attempt.exits import describe_exit
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import log_to_stderr
+from harness.attempt.rank_folder import RankEnding
 from harness.attempt.signals import pausing_on_signals
 from harness.attempt.spec import AttemptSpec
 from harness.checkpoint import script_folder
@@ -19,14 +20,18 @@ from harness.checkpoint.errors import CheckpointError
 from harness.errors import HarnessError, cause_of
 from harness.ranks import Ranks
 from harness.runtime import object_store
-from harness.runtime.commands.endings import ending_of_command, last_exception
+from harness.runtime.commands.endings import ending_of_command, explained
+from harness.runtime.ranks.network import own_node, places_on, ranks_by_node
 
-_log = logging.getLogger("harness")
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
+    return pass_over_damage(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+
+
+def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
     signals: list[int] = []
 
     def pause(number: int) -> None:
@@ -35,23 +40,23 @@ def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
 
     with pausing_on_signals(pause):
         try:
-            _pass_over_damage(folder, spec)
-            code = _run(folder, spec)
-        except HarnessError as error:
-            return Ended("broken" if isinstance(error, CheckpointError) else "failed", str(error))
+            ending = _ending(folder, spec, _run(folder, spec))
         except OSError as error:
-            return Ended("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
-    ended = _ending(folder, spec, code)
-    if signals and ended.outcome == "failed":
-        return Ended("paused", "The signal that asked for a pause ended the command unsaved, which spends no restart.")
-    return ended
+            return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
+    if signals and ending.outcome == "failed":
+        return RankEnding("paused", "The signal that asked for a pause ended the command, which spends no restart.")
+    return ending
 
 
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
     entrypoint = spec.config.entrypoint
     # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
     words = ["/bin/sh", "-c", f"trap : INT TERM; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
-    programs = [_write_pythons(folder.path / "bin"), Path(sys.executable).parent, os.environ.get("PATH", os.defpath)]
+    programs = [
+        _write_pythons(folder.path / f"bin-{own_node(spec)}"),
+        Path(sys.executable).parent,
+        os.environ.get("PATH", os.defpath),
+    ]
     return subprocess.call(words, cwd=spec.code, env=os.environ | {"PATH": os.pathsep.join(map(str, programs))})
 
 
@@ -65,33 +70,34 @@ def _write_pythons(folder: Path) -> Path:
     return folder
 
 
-def _pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> None:
-    """Leaves the spec with an intact checkpoint at the head of the script's."""
+def pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
+    """Leaves the spec with an intact checkpoint at the head of the script's, or says why it cannot."""
     faults = {}
     for path in spec.script_checkpoints:
-        if not (fault := object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)):
+        try:
+            fault = object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)
+        except HarnessError as error:
+            return Ended("failed", str(error))
+        if not fault:
             break
         faults[path] = fault
-    if not faults:
-        return
-    if len(faults) == len(spec.script_checkpoints):
-        raise CheckpointError.for_all_damaged(faults.values())
+    if faults and len(faults) == len(spec.script_checkpoints):
+        return Ended("broken", str(CheckpointError.for_all_damaged(faults.values())))
     for path, fault in faults.items():
-        _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
+        folder.note(f"Falling back to an earlier checkpoint, because {fault}.")
         EventWriter(folder.events).emit(CheckpointDropped(path.name, is_damaged=True))
     spec.model_copy(update={"script_checkpoints": spec.script_checkpoints[len(faults) :]}).write(folder.spec)
+    return None
 
 
-def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> Ended:
+def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> RankEnding:
     """Any of a command's processes may have left notes, whoever started it."""
-    ranks = map(folder.rank, range(spec.config.resources.ranks))
+    ranks = (folder.rank(place.rank) for place in places_on(own_node(spec), ranks_by_node(spec)))
     noted = [ending for rank in (folder.launcher, *ranks) if (ending := ending_of_command(rank, code))]
     for outcome in ("invalid", "held", "paused", "broken", "failed", "completed"):
         if alike := [ending for ending in noted if ending.outcome == outcome]:
-            first = min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
-            return Ended(first.outcome, first.message)
+            return min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
     if code in _CANNOT_RUN:
-        return Ended("broken", "The shell cannot run the entrypoint. Give a command, or a trial class as module:Class.")
-    raised = last_exception(folder.log) if code in (1, 2) else None
-    # A shell reports the signal that killed its command.
-    return raised or Ended("failed", describe_exit("The command", 128 - code if 128 < code < 160 else code))
+        return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
+    code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command
+    return RankEnding("failed", describe_exit("The command", code), is_silent=True)

@@ -9,9 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.attempt.rank_folder import RankFolder
+from harness.attempt.spec import AttemptSpec
 
-_SECONDS_BETWEEN_BEATS = 0.1
 STACK_SIGNAL = signal.SIGUSR2
+
+
+def seconds_between_looks(spec: AttemptSpec) -> float:
+    """At the attempt's files. It grows with the ranks, so that a shared disk has the same load from any number."""
+    return min(max(0.05, spec.config.resources.ranks / 200), spec.config.runtime.hang_timeout_seconds / 10)
 
 
 def answer_with_stacks(folder: RankFolder) -> None:
@@ -22,13 +27,14 @@ def answer_with_stacks(folder: RankFolder) -> None:
 class Pulse:
     """A rank's sign of life. With no file it does nothing."""
 
-    def __init__(self, file: Path | None) -> None:
+    def __init__(self, file: Path | None, seconds_between: float) -> None:
         self._file = file
+        self._seconds_between = seconds_between
         self._next = 0.0
 
     def beat(self) -> None:
         if self._file is not None and (now := time.monotonic()) >= self._next:
-            self._next = now + _SECONDS_BETWEEN_BEATS
+            self._next = now + self._seconds_between
             with contextlib.suppress(OSError):
                 self._file.touch()
 
@@ -44,7 +50,8 @@ class HangDetector:
     A save is watched by itself too: training would otherwise go on for days beside one that never ends.
     """
 
-    def __init__(self, ranks: Sequence[RankFolder], timeout: float) -> None:
+    def __init__(self, ranks: Sequence[RankFolder], timeout: float, tick: float) -> None:
+        self._longest_tick = max(4 * tick, 1)
         self._ranks = ranks
         self._timeout = timeout
         self._seen: dict[str, list[int | None]] = {}
@@ -53,7 +60,8 @@ class HangDetector:
 
     def what_hangs(self) -> str | None:
         now = time.monotonic()
-        elapsed, self._checked_at = min(now - self._checked_at, 1), now  # time spent suspended does not count
+        elapsed = min(now - self._checked_at, self._longest_tick)  # time spent suspended does not count
+        self._checked_at = now
         saving = [_touched(rank.saving) for rank in self._ranks]
         signs = {"A save": saving, "The trial": [*saving, *(_touched(rank.pulse) for rank in self._ranks)]}
         for subject, times in signs.items():

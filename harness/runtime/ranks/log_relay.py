@@ -1,47 +1,65 @@
 """Copies what the ranks print into the attempt's log, in whole lines that carry their rank."""
 
 import os
+import re
 import selectors
-import sys
+from collections.abc import Iterable
+from typing import TextIO
 
 from harness.attempt.log_lines import LOG_PREFIX, tagged
 
 _LONGEST_LINE = 1 << 15
+_SRUNS_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
 
 
 class LogRelay:
-    def __init__(self, pipes: list[int]) -> None:
-        self._selector = selectors.DefaultSelector()
-        for rank, pipe in enumerate(pipes):
-            self._selector.register(pipe, selectors.EVENT_READ, rank)
-        self._unfinished = [b""] * len(pipes)
-        self._first_to_say: dict[str, int] = {}
+    def __init__(self, log: TextIO, tags_ranks: bool = True) -> None:
+        self._log = log
+        self._tags_ranks = tags_ranks
+        self._selector: selectors.BaseSelector | None = None  # made after any fork
+        self._unfinished: dict[int | None, bytes] = {}
+        self._first_to_say: dict[str, int | None] = {}
+
+    def follow(self, pipe: int, rank: int | None) -> None:
+        """With no rank, the pipe is srun's, which labels each line with its task."""
+        self._selector = self._selector or selectors.DefaultSelector()
+        self._selector.register(pipe, selectors.EVENT_READ, rank)
 
     def pump(self, seconds: float) -> bool:
         """Waits up to that long for output, and returns whether there was any."""
+        assert self._selector is not None
         ready = self._selector.select(seconds)
         for key, _ in ready:
             rank, raw = key.data, os.read(key.fd, 1 << 16)
             if not raw:
                 self._selector.unregister(key.fd)
-            *lines, rest = (self._unfinished[rank] + raw).split(b"\n")
-            rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # of a line that is redrawn, only its last state
+            *lines, rest = (self._unfinished.get(rank, b"") + raw).split(b"\n")
+            if rank is not None:
+                rest = rest[rest.rfind(b"\r", 0, -1) + 1 :]  # of a line that is redrawn, only its last state
             if rest and (not raw or len(rest) > _LONGEST_LINE):
                 lines, rest = [*lines, rest], b""
             self._unfinished[rank] = rest
-            self._write(rank, lines)
+            self._relay(rank, lines)
         return bool(ready)
 
     def finish(self) -> None:
         for _ in range(64):  # bounded, since a process that a rank left behind may print on
             if not self.pump(0):
                 break
-        for rank, rest in enumerate(self._unfinished):
-            self._write(rank, [rest] if rest else [])
+        for rank, rest in self._unfinished.items():
+            self._relay(rank, [rest] if rest else [])
 
-    def _write(self, rank: int, lines: list[bytes]) -> None:
-        texts = [line.decode(errors="replace").rstrip("\r").rpartition("\r")[2] for line in lines]
-        # Most of our own notices are true of every rank, and are worth reading once.
-        news = [t for t in texts if not t.startswith(LOG_PREFIX) or self._first_to_say.setdefault(t, rank) == rank]
-        sys.stderr.write("".join(f"{tagged(rank, text)}\n" for text in news))
-        sys.stderr.flush()
+    def write(self, rank: int | None, lines: Iterable[str]) -> None:
+        self._log.writelines(
+            f"{tagged(rank, line) if self._tags_ranks and rank is not None else line}\n" for line in lines
+        )
+        self._log.flush()
+
+    def _relay(self, source: int | None, lines: list[bytes]) -> None:
+        for line in (raw.decode(errors="replace") for raw in lines):
+            label = _SRUNS_LABEL.fullmatch(line) if source is None else None
+            rank, text = (int(label[1]), label[2]) if label else (source, line)
+            text = text.rstrip("\r").rpartition("\r")[2]
+            # Most of our own notices are true of every rank, and are worth reading once.
+            if not text.startswith(LOG_PREFIX) or self._first_to_say.setdefault(text, rank) == rank:
+                self.write(rank, [text])

@@ -7,16 +7,15 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, HashStore, PrefixStore, Store, rendezvous  # type: ignore[attr-defined]
+from torch.distributed import HashStore, Store  # type: ignore[attr-defined]
 
 from harness.checkpoint.file_access import DIRECT, FileAccess
 from harness.ranks import Place, Ranks
-from harness.runtime.ranks.network import on_loopback
+from harness.runtime.ranks.network import interface_variables
 from harness.runtime.ranks.storage_relay import RelayedAccess
 
 _Value = TypeVar("_Value")
@@ -68,17 +67,6 @@ class Team:
         return bool(self.store.compare_set(verdict, "", str(everyone)) == b"True")
 
 
-def file_store(path: Path) -> Store:
-    return FileStore(str(path), -1)
-
-
-def launchers_store() -> Store:
-    """Where the ranks that torchrun, or the like, has started find each other."""
-    if dist.is_initialized():
-        return PrefixStore("harness", dist.distributed_c10d._get_default_store())
-    return PrefixStore("harness", next(rendezvous("env://"))[0])
-
-
 def join(store: Store, place: Place, device: torch.device, saving_rank: int | None) -> Team:
     """A collective. It also sets up torch's default group, for the backend and for the trial, unless a script has."""
     os.environ.update(place.as_environment())
@@ -97,8 +85,7 @@ def start_group_of_one(device: torch.device) -> None:
 def _start_default_group(store: Store, place: Place, device: torch.device) -> None:
     if dist.is_initialized():
         return
-    if place.cross_size == 1:
-        os.environ.update(on_loopback())
+    os.environ.update(interface_variables(place))
     libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     with _without_gloos_greeting():
         dist.init_process_group(libraries, store=store, rank=place.rank, world_size=place.size, timeout=_FOR_EVER)

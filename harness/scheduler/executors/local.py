@@ -4,18 +4,14 @@ import contextlib
 import os
 import signal
 import subprocess
-from dataclasses import dataclass
 
 import psutil
 
+from harness.attempt.events import Ended
+from harness.attempt.exits import describe_exit
 from harness.attempt.folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.locks import holder_of, is_held, sign, try_lock
-
-
-@dataclass(frozen=True)
-class Exit:
-    code: int | None  # negative for a signal; None for an adopted worker, whose code only its parent saw
-    was_witnessed: bool  # false if it was gone before this scheduler began, as after a reboot
+from harness.scheduler.executors.exit import Exit
 
 
 class LocalExecutor:
@@ -66,7 +62,18 @@ class LocalExecutor:
                 # Unless the worker was there a moment ago, its id may be a stranger's by now.
                 if os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder)):
                     os.kill(pid, signal.SIGKILL)
-        return Exit(None if child is None else child.returncode, was_witnessed)
+        return Exit(silent_ending(None if child is None else child.returncode, was_witnessed))
+
+
+def silent_ending(code: int | None, was_witnessed: bool) -> Ended:
+    """`code` is negative for a signal, and None for an adopted worker, whose code only its parent saw."""
+    if not was_witnessed:  # it was gone before this scheduler began, as after a reboot
+        return Ended("paused", "The worker and the scheduler both went down, which spends no restart.")
+    if code is None:
+        return Ended("failed", "The worker died without saying why.")
+    if -code in (signal.SIGTERM, signal.SIGINT):
+        return Ended("paused", "The worker was asked to stop while it was starting, which spends no restart.")
+    return Ended("failed", describe_exit("The worker", code))
 
 
 def _belongs_to(pid: int, folder: AttemptFolder) -> bool:

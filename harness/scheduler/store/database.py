@@ -15,6 +15,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
 from harness.locks import holding
 from harness.scheduler.launch import Launch
+from harness.scheduler.store import disks
 from harness.scheduler.store.records import CheckpointRecord, CheckpointState, Record, State
 from harness.scheduler.store.schema import MIGRATIONS
 
@@ -60,6 +61,7 @@ def _stored(value: Any) -> Any:
 
 class Database:
     def __init__(self, path: Path) -> None:
+        disks.check_locks(path.parent)
         self._connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None)
         self._connection.row_factory = sqlite3.Row
         self._connection.execute("PRAGMA foreign_keys = ON")
@@ -67,6 +69,23 @@ class Database:
         if self._version() != len(MIGRATIONS):
             with holding(path.with_suffix(".lock")):  # switching to WAL does not wait for other connections
                 self._migrate(path)
+        if disks.is_shared(path.parent):
+            self._leave_wal(path)
+
+    def _leave_wal(self, path: Path) -> None:
+        """A write-ahead log's index is shared memory, which two machines do not share. A journal needs only locks."""
+        disks.mark_as_shared(path.parent)
+        if self._connection.execute("PRAGMA journal_mode").fetchone()[0] != "wal":
+            return
+        try:
+            self._connection.execute("PRAGMA journal_mode = DELETE")
+        except sqlite3.OperationalError:
+            # Others have it open. Here that is safe for as long as they are on this machine, and a later call switches.
+            if disks.is_on_a_network(path.parent):
+                raise HarnessError(
+                    f"{path} is on a network's disk, and is open in a mode that is unsafe there. "
+                    "Let the commands and experiments that use it end, or pause them, and try again."
+                ) from None
 
     def _version(self) -> int:
         return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
@@ -77,7 +96,8 @@ class Database:
                 f"{path} has schema version {self._version()}, and this release reads up to {len(MIGRATIONS)}. "
                 "Upgrade trial-harness, or set HARNESS_HOME to another folder."
             )
-        self._connection.execute("PRAGMA journal_mode = WAL")
+        if not disks.is_shared(path.parent):
+            self._connection.execute("PRAGMA journal_mode = WAL")
         with self.transaction():
             for migration in MIGRATIONS[self._version() :]:
                 for statement in migration:

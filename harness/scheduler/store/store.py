@@ -1,5 +1,6 @@
 """The questions that the scheduler and the commands ask of the database."""
 
+import socket
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from harness.scheduler.store.records import (
 )
 
 _IS_BUSY = f"state IN ({', '.join('?' * len(BUSY))})"
+_IS_FOR_THIS_HOST = "coalesce(json_extract(launch, '$.host') = ?, true)"
 
 
 class Store(Database):
@@ -45,7 +47,9 @@ class Store(Database):
         return self.select(ExperimentRecord, sql, str(code_path))
 
     def has_work(self) -> bool:
-        return self.execute(f"SELECT 1 FROM experiments WHERE {_IS_BUSY} LIMIT 1", *BUSY).fetchone() is not None
+        """For a scheduler on this machine. Trials on another's own slots have to wait for one there."""
+        sql = f"SELECT 1 FROM experiments WHERE {_IS_BUSY} AND (state != 'ACTIVE' OR {_IS_FOR_THIS_HOST}) LIMIT 1"
+        return self.execute(sql, *BUSY, socket.gethostname()).fetchone() is not None
 
     def trial(self, trial_id: int) -> TrialRecord:
         for trial in self.select(TrialRecord, "SELECT * FROM trials WHERE id = ?", trial_id):

@@ -6,7 +6,6 @@ import logging
 import os
 import pickle
 import secrets
-import socket
 import threading
 import time
 from multiprocessing import AuthenticationError
@@ -15,8 +14,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from harness.attempt.folder import AttemptFolder
+from harness.files import is_there
 from harness.ranks import Place, Ranks
-from harness.runtime.ranks.network import LOOPBACK
+from harness.runtime.ranks.network import own_address
 from harness.scheduler.home import Home
 
 _Value = TypeVar("_Value")
@@ -48,7 +48,8 @@ class DistributedContext(Ranks):
         super().__init__(Place(rank, size, local_rank, local_size, cross_rank, cross_size))
         self._peers: list[Connection] = []
         if size > 1:
-            host = LOOPBACK if cross_size == 1 else chief_ip or socket.gethostname()
+            is_in_an_experiment = AttemptFolder.of_this_process() is not None
+            host = chief_ip if chief_ip and cross_size > 1 and not is_in_an_experiment else own_address(Place.of(self))
             self._peers = [_call(_notice(), rank)] if rank else _answer(_notice(), host, size - 1)
             self.broadcast(None)  # the notice is gone, so the next context cannot take it for its own
 
@@ -130,6 +131,7 @@ def _answer(notice: Path, host: str, callers: int) -> list[Connection]:
 def _call(notice: Path, rank: int) -> Connection:
     while True:
         with contextlib.suppress(FileNotFoundError, ConnectionError, AuthenticationError):  # not there yet, or stale
+            is_there(notice)
             address, key = json.loads(notice.read_text())
             chief: Connection = Client(tuple(address), authkey=bytes.fromhex(key))
             _send(chief, rank)

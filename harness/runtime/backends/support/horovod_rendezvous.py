@@ -3,30 +3,35 @@
 import dataclasses
 import os
 import threading
+from collections.abc import Sequence
 
 from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
 from harness.ranks import Place
-from harness.runtime.ranks.network import LOOPBACK, loopback_interface
+from harness.runtime.ranks.network import interface_variables, own_address
 
 _A_WEEK = 7 * 24 * 3600  # the supervisor tells when ranks hang
 
 
-def serve() -> int:
-    """Returns the port."""
-    server = RendezvousHTTPServer((LOOPBACK, 0), RendezvousHandler, verbose=0)
+def serve(place: Place) -> str:
+    """Returns its address and port."""
+    server = RendezvousHTTPServer((own_address(place), 0), RendezvousHandler, verbose=0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    return int(server.server_port)
+    return f"{own_address(place)} {server.server_port}"
 
 
-def variables(place: Place, port: int) -> dict[str, str]:
-    return {f"HOROVOD_{name.upper()}": str(value) for name, value in dataclasses.asdict(place).items()} | {
+def variables(place: Place, ranks_by_node: Sequence[int], server: str) -> dict[str, str]:
+    # For Horovod, `cross` counts only the nodes that have a rank with this local one.
+    across = [node for node, ranks in enumerate(ranks_by_node) if ranks > place.local_rank]
+    numbers = dataclasses.asdict(place) | {"cross_rank": across.index(place.cross_rank), "cross_size": len(across)}
+    address, port = server.split()
+    return {f"HOROVOD_{name.upper()}": str(value) for name, value in numbers.items()} | {
         "HOROVOD_LOG_LEVEL": os.environ.get("HOROVOD_LOG_LEVEL", "fatal"),  # or each rank reports the death of another
-        "HOROVOD_HOSTNAME": "localhost",
+        "HOROVOD_HOSTNAME": own_address(place),
         "HOROVOD_CONTROLLER": "gloo",
         "HOROVOD_CPU_OPERATIONS": "gloo",
-        "HOROVOD_GLOO_IFACE": loopback_interface(),
-        "HOROVOD_GLOO_RENDEZVOUS_ADDR": LOOPBACK,
-        "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
+        "HOROVOD_GLOO_IFACE": interface_variables(place).get("GLOO_SOCKET_IFNAME", "").partition(",")[0],
+        "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
+        "HOROVOD_GLOO_RENDEZVOUS_PORT": port,
         "HOROVOD_GLOO_TIMEOUT_SECONDS": str(_A_WEEK),
     }

@@ -1,0 +1,240 @@
+"""Trials as jobs on real Slurm."""
+
+import json
+import shlex
+import sqlite3
+import time
+
+import pytest
+
+from tests.ranks.layouts import on
+from tests.support.command import HARNESS
+from tests.support.lab import LEARNED, saved_state, wait_for
+
+pytestmark = pytest.mark.slurm
+SCRIPT = "python3 det_core.py"
+LAUNCHER = "python3 -m determined.launch.torch_distributed"
+
+
+def on_slurm(nodes=1, backend=None, runtime=None, **settings):
+    keys = on(nodes, backend, executor="slurm", **runtime or {})
+    return keys | {"slurm": {"slots_per_node": 1, **settings}}
+
+
+def undisturbed(lab, batches, backend=None):
+    return lab.run(batches=batches, **on(2, backend))
+
+
+def assert_ends_like(harness, straight):
+    trial = harness.trial()
+    assert saved_state(trial["latest_checkpoint"]["path"]) == saved_state(straight.final)
+    assert trial["metrics"] == straight.trial["metrics"]
+
+
+def attempt(harness, number):
+    return harness.home / f"experiments/1/trial-1/attempt-{number}"
+
+
+def wait_until_training(harness, number):
+    """Asks no command, which would start a scheduler."""
+    progress = attempt(harness, number) / "progress"
+    first = wait_for(lambda: progress.exists() and progress.read_text())
+    wait_for(lambda: int(progress.read_text()) > int(first) + 1)
+
+
+def kill_the_scheduler(harness):
+    (scheduler,) = harness.processes("harness.scheduler")
+    scheduler.kill()
+
+
+def preempt(slurm):
+    slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=sleep 1")
+
+
+def restart_node(slurm, name):
+    slurm.start(name)
+    wait_for(lambda: "down" not in slurm("sinfo", "-h", "-o", "%t") or time.sleep(0.5))
+
+
+@pytest.mark.timeout(600)
+def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_scheduler(harness, slurm, lab):
+    keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=35)
+    harness("experiment", "create", harness.config(batches=900, data={"hold_at": 2}, max_restarts=1, **keys))
+    wait_until_training(harness, 1)
+    kill_the_scheduler(harness)
+    wait_for(lambda: slurm.jobs() == {"1": "PENDING"} or time.sleep(0.3))
+    slurm("scontrol", "update", "JobId=1", "TimeLimit=30")
+    wait_until_training(harness, 2)
+    preempt(slurm)
+    wait_until_training(harness, 3)
+    slurm.kill("n1")  # the job's own process and rank 0 live on, and go on saving
+    wait_for(lambda: "down" in slurm("sinfo", "-h", "-o", "%t") or time.sleep(0.5))
+    restart_node(slurm, "n1")
+    wait_until_training(harness, 4)
+    assert len(list(attempt(harness, 1).parent.glob("checkpoints/*"))) < 8
+    assert not harness.processes("harness.scheduler")
+    harness.release()
+    wait_for(lambda: slurm.jobs()["1"] == "COMPLETED" or time.sleep(0.3))
+
+    assert [each["state"] for each in harness.json("experiment", "list")] == ["COMPLETED"]
+    trial = harness.trial()
+    assert (trial["attempts"], trial["slurm_job"]) == (4, 1)
+    assert "using restart" not in "".join((attempt(harness, number) / "log.txt").read_text() for number in (1, 2))
+    assert "[rank 0] batch 900/900" in harness("trial", "logs", 1)
+    assert_ends_like(harness, undisturbed(lab, 900))
+    assert len(list(attempt(harness, 1).parent.glob("checkpoints/*"))) == 1
+    wait_for(lambda: not harness.processes(), 10)
+
+
+def test_a_task_that_outlives_its_node_is_fenced_off(harness, slurm, lab):
+    keys = on_slurm(runtime={"safety_checkpoint_seconds": 0.5})
+    harness("experiment", "create", harness.config(batches=400, data={"hold_at": 2}, max_restarts=1, **keys))
+    wait_until_training(harness, 1)
+    old = harness.processes("harness.runtime.task")
+    slurm.kill(slurm("squeue", "-h", "-o", "%N"))
+    wait_until_training(harness, 2)
+    assert not any(process.is_running() and process.status() != "zombie" for process in old)
+    late = {"event": "checkpoint", "uuid": "late", "batches": 399, "size": 1, "reason": "safety"}
+    with (attempt(harness, 1) / "events.jsonl").open("a") as events:
+        events.write(json.dumps(late) + "\n")
+    harness.release()
+    harness("experiment", "wait", 1)
+    assert harness.trial()["restarts"] == 1
+    assert "late" not in [each["uuid"] for each in harness.json("checkpoint", "list", "--all")]
+    assert_ends_like(harness, lab.run(batches=400, **on(1)))
+
+
+@pytest.mark.parametrize("backend", ["zero", "fsdp", "horovod"])
+def test_each_backend_spans_nodes(harness, slurm, lab, backend):
+    harness("run", harness.config(**on_slurm(2, backend)))
+    assert "runs on n1, n2" in harness("trial", "logs", 1)
+    assert_ends_like(harness, undisturbed(lab, 12, backend))
+
+
+def test_launched_scripts_span_nodes(harness, slurm, lab):
+    show = "import determined as d; i = d.get_cluster_info(); print('node', i.container_rank, i.container_slot_counts)"
+    entrypoint = f"python3 -c {shlex.quote(show)} && {LAUNCHER} python3 det_script.py"
+    harness("run", harness.config(entrypoint, **on_slurm(2)))
+    assert "node 1 [1, 1]" in harness("trial", "logs", 1)
+    final = harness.trial()["latest_checkpoint"]["path"]
+    assert saved_state(final, LEARNED) == lab.run("det_script:Net", **on(2)).learned()
+    harness("run", harness.config(f"{LAUNCHER} {SCRIPT}", file="core.yaml", **on_slurm(2)))
+    assert harness.trial(2)["metrics"]["training"][-1]["metrics"] == {"x": 32}
+
+
+def test_an_asha_search_completes(harness, slurm):
+    searcher = {"name": "async_halving", "num_rungs": 2, "divisor": 2, "max_trials": 4, "max_concurrent_trials": 2}
+    harness("run", harness.config(batches=8, searcher=searcher, **on_slurm()))
+    trials = harness.json("experiment", "list-trials", 1)
+    assert {trial["state"] for trial in trials} == {"COMPLETED"}
+    assert {trial["batches"] for trial in trials} == {4, 8}
+    assert len(slurm.jobs()) >= 4
+    wait_for(lambda: not slurm.jobs("pending,running"), 10)
+
+
+def state(harness):
+    return harness.trial()["state"]
+
+
+def test_scancel_pause_and_kill(harness, slurm, lab):
+    harness("experiment", "create", harness.config(batches=400, data={"hold_at": 2}, **on_slurm()))
+    wait_until_training(harness, 1)
+    slurm("scancel", 1)
+    assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
+    assert "job 1 was cancelled" in harness("trial", "logs", 1)
+    assert (slurm.jobs(), harness.trial()["latest_checkpoint"]["reason"]) == ({"1": "CANCELLED"}, "pause")
+
+    slurm("scontrol", "update", "PartitionName=low", "State=DOWN")
+    for number, stop in (("2", ["experiment", "pause", 1]), ("3", None)):
+        harness("experiment", "activate", 1)
+        wait_for(lambda number=number: harness.trial()["slurm_job"] == int(number))
+        assert (state(harness), slurm.jobs()[number]) == ("QUEUED", "PENDING")
+        harness(*stop) if stop else slurm("scancel", number)
+        assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
+        wait_for(lambda number=number: slurm.jobs()[number] == "CANCELLED", 10)
+
+    slurm("scontrol", "update", "PartitionName=low", "State=UP")
+    harness("experiment", "activate", 1)
+    wait_until_training(harness, 4)
+    assert "job 4" in harness("queue")
+    slurm("scontrol", "requeue", 4)
+    wait_until_training(harness, 5)
+    assert "PAUSED" in harness("experiment", "pause", 1)
+    harness("experiment", "activate", 1)
+    wait_until_training(harness, 6)
+    assert "CANCELED" in harness("experiment", "kill", 1)
+    wait_for(lambda: not harness.processes() and not slurm.jobs("pending,running"), 20)
+    harness.release()
+    harness("experiment", "continue", 1, "--config", "runtime.executor=local")
+    harness("experiment", "wait", 1)
+    assert_ends_like(harness, lab.run(batches=400, **on(1)))
+
+
+def test_a_controller_that_is_down_is_waited_for(harness, slurm):
+    harness("experiment", "create", harness.config(SCRIPT, data={"hold_at": 5}, **on_slurm()))
+    harness.wait_until_held()
+    slurm.kill("controller")
+    harness("experiment", "create", harness.config(SCRIPT, data={"die_at": [6]}, max_restarts=1, **on_slurm()))
+    wait_for(lambda: "does not answer" in harness("trial", "logs", 1) and "Trying again" in harness("trial", "logs", 2))
+    slurm.start("controller")
+    harness.release()
+    for number in (1, 2):
+        harness("experiment", "wait", number)
+    trials = [harness.trial(number) for number in (1, 2)]
+    assert [(trial["attempts"], trial["restarts"]) for trial in trials] == [(1, 0), (2, 1)]
+    assert trials[0]["metrics"] == trials[1]["metrics"]
+    assert len(slurm.jobs()) == 2
+
+
+def test_text_stays_text_and_mistakes_are_refused(harness, slurm):
+    text = "it's $(touch pwned); `touch pwned`\n#SBATCH --nodes=9"
+    keys = on_slurm(sbatch_args=[f"--comment={text}", "--cpus-per-task 2"], time_limit="1:00:00")
+    keys["resources"]["resource_pool"] = "high"
+    variables = {"environment_variables": [f"SAID={text}"]}
+    show = ["python", "-c", "import os; print(repr(os.environ['SAID']))"]
+    assert repr(text) in harness("run", harness.config(show, name=text, environment=variables, **keys))
+    assert slurm("squeue", "-h", "-t", "all", "-o", "%P %l %C %k") == f"high 1:00:00 2 {text}"
+    assert not list(harness.folder.parent.rglob("pwned"))
+    for override, words in (
+        ("resources.resource_pool=absent", "partition"),
+        ("slurm.sbatch_args=[--nonsense]", "nonsense"),
+    ):
+        assert words in harness("run", harness.code / "const.yaml", "--config", override, expect=2)
+    assert "Model definition test succeeded" in harness("e", "create", harness.config(SCRIPT, **keys), "--test")
+    assert len(harness.json("experiment", "list")) == 1
+    with sqlite3.connect(harness.home / "harness.db") as database:
+        assert database.execute("PRAGMA journal_mode").fetchone() == ("delete",)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "words"), [("storage", "n2 does not see the storage"), ("command-home", "cannot see the home")]
+)
+def test_a_node_that_does_not_see_a_folder_says_so_before_training(harness, slurm, hidden, words):
+    (folder := harness.folder / hidden).mkdir()
+    slurm.kill("n2")
+    slurm.start("n2", "unshare", "--mount", "sh", "-c", f'mount -t tmpfs none {folder} && exec "$@"', "sh")
+    storage = {"type": "shared_fs", "host_path": str(harness.folder / "storage")}
+    config = harness.config(f"{LAUNCHER} {SCRIPT}", checkpoint_storage=storage, max_restarts=3, **on_slurm(2))
+    assert words in harness("run", config, expect=1)
+    assert (harness.trial()["attempts"], harness.trial()["batches"]) == (1, 0)
+
+
+@pytest.mark.timeout(600)
+def test_a_users_own_job_goes_on_after_a_requeue(harness, slurm, lab):
+    config = harness.config(batches=600, data={"hold_at": 2}, **on(2))
+    (script := harness.folder / "job.sh").write_text(f"#!/bin/sh\n{HARNESS} run {config} --fresh && touch done\n")
+    slurm("sbatch", "--nodes=2", "--open-mode=append", script, env=harness.environment, cwd=harness.folder)
+    wait_until_training(harness, 1)
+    with (harness.code / "noisy.py").open("a") as source:
+        source.write("\nraise SystemExit('edited')")
+    preempt(slurm)
+    wait_until_training(harness, 2)
+    slurm("scontrol", "requeue", 1)
+    wait_until_training(harness, 3)
+    assert not (harness.folder / "done").exists()
+    harness.release()
+    wait_for(lambda: slurm.jobs()["1"] == "COMPLETED" or time.sleep(0.3))
+    assert (harness.folder / "done").exists()
+    assert "runs on n1, n2" in (harness.folder / "slurm-1.out").read_text()
+    assert (len(harness.json("experiment", "list")), len(slurm.jobs()), harness.trial()["restarts"]) == (1, 2, 0)
+    assert_ends_like(harness, undisturbed(lab, 600))
