@@ -58,12 +58,13 @@ def restart_node(slurm, name):
 
 @pytest.mark.timeout(600)
 def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_scheduler(harness, slurm, lab):
-    keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=35)
+    keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=30)
     harness("experiment", "create", harness.config(batches=900, data={"hold_at": 2}, max_restarts=1, **keys))
     wait_until_training(harness, 1)
     kill_the_scheduler(harness)
-    wait_for(lambda: slurm.jobs() == {"1": "PENDING"} or time.sleep(0.3))
-    slurm("scontrol", "update", "JobId=1", "TimeLimit=30")
+    (job,) = slurm.jobs()
+    wait_for(lambda: slurm.jobs()[job] == "PENDING" or time.sleep(0.3))
+    slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
     wait_until_training(harness, 2)
     preempt(slurm)
     wait_until_training(harness, 3)
@@ -74,11 +75,11 @@ def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_sc
     assert len(list(attempt(harness, 1).parent.glob("checkpoints/*"))) < 8
     assert not harness.processes("harness.scheduler")
     harness.release()
-    wait_for(lambda: slurm.jobs()["1"] == "COMPLETED" or time.sleep(0.3))
+    wait_for(lambda: slurm.jobs()[job] == "COMPLETED" or time.sleep(0.3))
 
     assert [each["state"] for each in harness.json("experiment", "list")] == ["COMPLETED"]
     trial = harness.trial()
-    assert (trial["attempts"], trial["slurm_job"]) == (4, 1)
+    assert (trial["attempts"], trial["slurm_job"]) == (4, int(job))
     assert "using restart" not in "".join((attempt(harness, number) / "log.txt").read_text() for number in (1, 2))
     assert "[rank 0] batch 900/900" in harness("trial", "logs", 1)
     assert_ends_like(harness, undisturbed(lab, 900))
@@ -132,32 +133,32 @@ def test_an_asha_search_completes(harness, slurm):
     wait_for(lambda: not slurm.jobs("pending,running"), 10)
 
 
-def state(harness):
-    return harness.trial()["state"]
+def job_of(harness):
+    return str(wait_for(lambda: harness.trial()["slurm_job"]))
 
 
 def test_scancel_pause_and_kill(harness, slurm, lab):
     harness("experiment", "create", harness.config(batches=400, data={"hold_at": 2}, **on_slurm()))
     wait_until_training(harness, 1)
-    slurm("scancel", 1)
+    slurm("scancel", job := job_of(harness))
     assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
-    assert "job 1 was cancelled" in harness("trial", "logs", 1)
-    assert (slurm.jobs(), harness.trial()["latest_checkpoint"]["reason"]) == ({"1": "CANCELLED"}, "pause")
+    assert f"job {job} was cancelled" in harness("trial", "logs", 1)
+    assert (slurm.jobs(), harness.trial()["latest_checkpoint"]["reason"]) == ({job: "CANCELLED"}, "pause")
 
     slurm("scontrol", "update", "PartitionName=low", "State=DOWN")
-    for number, stop in (("2", ["experiment", "pause", 1]), ("3", None)):
+    for stop in (lambda: harness("experiment", "pause", 1), lambda: slurm("scancel", job)):
         harness("experiment", "activate", 1)
-        wait_for(lambda number=number: harness.trial()["slurm_job"] == int(number))
-        assert (state(harness), slurm.jobs()[number]) == ("QUEUED", "PENDING")
-        harness(*stop) if stop else slurm("scancel", number)
+        wait_for(lambda: slurm.jobs("pending"))
+        assert (harness.trial()["state"], slurm.jobs()[job := job_of(harness)]) == ("QUEUED", "PENDING")
+        stop()
         assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
-        wait_for(lambda number=number: slurm.jobs()[number] == "CANCELLED", 10)
+        wait_for(lambda: not slurm.jobs("pending"), 10)
 
     slurm("scontrol", "update", "PartitionName=low", "State=UP")
     harness("experiment", "activate", 1)
     wait_until_training(harness, 4)
-    assert "job 4" in harness("queue")
-    slurm("scontrol", "requeue", 4)
+    assert f"job {job_of(harness)}" in harness("queue")
+    slurm("scontrol", "requeue", job_of(harness))
     wait_until_training(harness, 5)
     assert "PAUSED" in harness("experiment", "pause", 1)
     harness("experiment", "activate", 1)

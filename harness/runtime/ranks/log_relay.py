@@ -10,6 +10,9 @@ from harness.attempt.log_lines import LOG_PREFIX, tagged
 
 _LONGEST_LINE = 1 << 15
 _SRUNS_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+_NO_NEWS = re.compile(
+    r"srun: (got SIGCONT|forcing job term|.* lacks support for cpu binding)|.*\[c10d\] The hostname of"
+)
 
 
 class LogRelay:
@@ -60,6 +63,8 @@ class LogRelay:
             label = _SRUNS_LABEL.fullmatch(line) if source is None else None
             rank, text = (int(label[1]), label[2]) if label else (source, line)
             text = text.rstrip("\r").rpartition("\r")[2]
+            if source is None and _NO_NEWS.match(text):
+                continue
             # Most of our own notices are true of every rank, and are worth reading once.
             if not text.startswith(LOG_PREFIX) or self._first_to_say.setdefault(text, rank) == rank:
                 self.write(rank, [text])

@@ -111,7 +111,7 @@ class Job:
             ended = Ended("paused", f"Slurm was ending the job, so this spends no restart. {ended.message}")
         elif ended.outcome == "paused" and had_all_its_time and self._is_out_of_time() and not self._ledger.has_saved:
             ended = Ended("failed", _TOO_SHORT)
-        return ended, len(nodes) > 1 and (cause is None or cause.lost_a_peer)
+        return ended, cause.lost_a_peer if cause else len(nodes) > 1
 
     def _look_after(self, attempt: AttemptFolder) -> Ended | None:
         if self._was_signalled and not attempt.was_signalled():

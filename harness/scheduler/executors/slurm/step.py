@@ -71,7 +71,10 @@ class Step(Supervisor):
         else:
             # Dated last, since srun ends the other tasks when one has failed.
             lost = RankEnding(
-                "failed", f"Its task is gone, and srun ended with code {code}.", lost_a_peer=True, is_silent=True
+                "failed",
+                f"Its task is gone, as when its node fails (srun: code {code}).",
+                lost_a_peer=True,
+                is_silent=True,
             )
         for rank in self._ranks:
             rank.ending, rank.is_alive = rank.ending or lost, False
