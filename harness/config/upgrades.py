@@ -44,7 +44,7 @@ def upgrade(document: Document) -> None:
     searcher = _section(raw, "searcher")
     if searcher.get("name") == "adaptive_simple":
         searcher["name"] = "adaptive_asha"
-    for_slurm = raw.get("slurm") or _section(raw, "resources").get("resource_pool")
+    for_slurm = _section(raw, "slurm").keys() - {"seconds_to_save"} or _section(raw, "resources").get("resource_pool")
     if for_slurm and _section(raw, "runtime").get("executor") is None:
         document.notices.append("`slurm` and `resource_pool` apply only with `runtime.executor: slurm`.")
     entrypoint = raw.get("entrypoint")

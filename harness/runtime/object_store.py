@@ -13,6 +13,12 @@ _log = logging.getLogger("harness")
 _SECONDS_FOR_A_PASSING_SAVE = 60  # the next save waits for this one, and will make up for it
 
 
+def check(spec: AttemptSpec) -> None:
+    """A cluster's nodes often lack the login node's way out."""
+    assert spec.upload_to is not None
+    _transfer("check", spec.upload_to, None, spec.config.checkpoint_storage.retry_seconds, lambda: None)
+
+
 def upload(spec: AttemptSpec, folder: Path, is_last: bool, on_progress: Callable[[], None]) -> bool:
     """Returns whether the store has it. The trial's last save has to arrive. Either way the folder is gone."""
     assert spec.upload_to is not None
@@ -41,11 +47,14 @@ def download(spec: AttemptSpec, folder: Path, ranks: Ranks, on_progress: Callabl
     return ranks.broadcast(fault)
 
 
-def _transfer(action: Action, remote: Remote, folder: Path, patience: float, on_progress: Callable[[], None]) -> None:
+def _transfer(
+    action: Action, remote: Remote, folder: Path | None, patience: float, on_progress: Callable[[], None]
+) -> None:
     def say(cause: str) -> None:
         _log.warning("Cannot %s %s: %s. Trying again for up to %g seconds.", action, remote, cause, patience)
 
+    arguments = [str(folder)] if folder else []
     try:
-        Runner().run(action, remote, str(folder), retry_seconds=patience, on_progress=on_progress, on_first_failure=say)
+        Runner().run(action, remote, *arguments, retry_seconds=patience, on_progress=on_progress, on_first_failure=say)
     except StoreUnreachable as error:
         raise StoreUnreachable(f"{error}. To wait longer, raise checkpoint_storage.retry_seconds.") from None

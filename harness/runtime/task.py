@@ -16,8 +16,10 @@ from harness.attempt.folder import AttemptFolder
 from harness.attempt.rank_folder import RankEnding, RankFolder
 from harness.attempt.signals import SLURMS_SIGNALS
 from harness.attempt.spec import AttemptSpec
+from harness.checkpoint.remote.jobs import StoreUnreachable
 from harness.checkpoint.storage import MARKER
 from harness.files import is_there
+from harness.runtime import object_store
 from harness.runtime.commands.runner import run_on_this_node
 from harness.runtime.ranks.forking import hold_on_to
 from harness.runtime.ranks.hangs import STACK_SIGNAL, answer_with_stacks, seconds_between_looks
@@ -65,14 +67,14 @@ def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -
     counts, is_a_command = ranks_by_node(spec), spec.config.entry.trial_class is None
     places = [place for node in range(len(counts)) for place in places_on(node, counts)]
     node = task if is_a_command else places[task].cross_rank
-    settings = spec.config.checkpoint_storage
-    needs_storage = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, task)
-    if needs_storage and not _appears(spec.storage.parent / MARKER):  # which the scheduler made where it runs
-        fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
-        return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
+    own = [place.rank for place in places if place.cross_rank == node] if is_a_command else [task]
+    if fault := _fault_of_the_storage(spec, own, node_name):
+        return fault
     if gpus := spec.nodes[node].gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[i] if len(visible) > max(gpus) else str(i) for i in gpus)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(max(gpus) + 1)))).split(",")
+        if len(visible) <= max(gpus):
+            return RankEnding("broken", f"Node {node_name} has too few GPUs. Ask for them with --gpus-per-node.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in gpus)
     try:
         settle_on_node([each.address for each in spec.nodes], node)
     except OSError as error:
@@ -82,6 +84,20 @@ def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -
     from harness.runtime.class_runner import work_as_rank  # imports torch, which only the rank needs
 
     return work_as_rank(folder, spec, places[task])
+
+
+def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -> RankEnding | None:
+    settings = spec.config.checkpoint_storage
+    if spec.upload_to is not None and (settings.save_on_rank or 0) in ranks:  # which uploads for all
+        try:
+            object_store.check(spec)
+        except StoreUnreachable as error:
+            return RankEnding("failed", f"Node {node_name} does not reach the storage. {error}")
+    needs_the_folder = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, *ranks)
+    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # which the scheduler made where it runs
+        fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
+        return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
+    return None
 
 
 def _watch(pid: int, folder: AttemptFolder, spec: AttemptSpec) -> int | None:

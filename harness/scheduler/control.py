@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
 from harness.checkpoint.storage import MARKER
+from harness.config.experiment import ExperimentConfig
 from harness.config.loading import override_config
 from harness.errors import HarnessError, InputError
 from harness.locks import holding, is_held
@@ -38,12 +39,23 @@ def pause(store: Store, experiment_id: int) -> None:
 
 
 def activate(store: Store, experiment_id: int) -> None:
-    launch = Launch.from_this_process(store.experiment(experiment_id).config)
+    stored = store.experiment(experiment_id)
+    _check_has_a_place(stored, stored.config)
+    launch = Launch.from_this_process(stored.config)
     with store.transaction():
         experiment = store.experiment(experiment_id)
         if experiment.state not in _RESUMABLE:
             raise _refusal(experiment, "activate", f"Use `harness experiment continue {experiment_id}`.")
         store.update(experiment, state=State.ACTIVE, in_foreground=False, launch=launch.over(experiment.launch))
+
+
+def _check_has_a_place(experiment: ExperimentRecord, config: ExperimentConfig) -> None:
+    """Or it would train on the login node."""
+    if experiment.launch.allocation and config.runtime.executor is None:
+        raise InputError(
+            f"Experiment {experiment.id} ran in a Slurm job of your own. Submit that again, or say where it is to run: "
+            f"harness experiment continue {experiment.id} --config runtime.executor=slurm (or local)."
+        )
 
 
 def stop(store: Store, experiment_id: int, kill: bool) -> None:
@@ -89,6 +101,7 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> Non
     # These may be slow, so they are not inside the transaction.
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
+    _check_has_a_place(stored, config)
     launch = Launch.from_this_process(config).over(stored.launch)
     root = checked_root(config, Path(stored.config_path), launch)
     with store.transaction():

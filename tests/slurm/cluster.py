@@ -33,7 +33,8 @@ KillWait=5
 ReturnToService=2
 MailProg=/bin/true
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-NodeName=n[1-2] NodeHostname=localhost Port=[17001-17002] CPUs=4
+GresTypes=gpu
+NodeName=n[1-2] NodeAddr=127.0.0.[1-2] Port=[17001-17002] CPUs=4 Gres=gpu:{gpus}
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1 GraceTime=10
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
@@ -42,11 +43,13 @@ SET_UP = "ip link set lo up && ip address add 127.0.0.2/8 dev lo && echo ready &
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, gpus=0):
+        """Its GPUs are two harmless devices, which Slurm hands out as it would real ones."""
         self.folder = folder
         for name in ("state", "n1", "n2"):
             (folder / name).mkdir(parents=True)
-        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, user=getpass.getuser()))
+        (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, user=getpass.getuser(), gpus=gpus))
+        (folder / "gres.conf").write_text("".join(f"Name=gpu File=/dev/{each}\n" for each in ("null", "zero")[:gpus]))
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         self.variables = {"SLURM_CONF": str(folder / "slurm.conf")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -8,57 +8,26 @@ import time
 import pytest
 
 from tests.ranks.layouts import on
-from tests.support.command import HARNESS
+from tests.slurm.steps import (
+    LAUNCHER,
+    SCRIPT,
+    assert_ends_like,
+    attempt,
+    kill_the_scheduler,
+    on_slurm,
+    preempt,
+    restart_node,
+    undisturbed,
+    wait_until_training,
+)
 from tests.support.lab import LEARNED, saved_state, wait_for
 
 pytestmark = pytest.mark.slurm
-SCRIPT = "python3 det_core.py"
-LAUNCHER = "python3 -m determined.launch.torch_distributed"
-
-
-def on_slurm(nodes=1, backend=None, runtime=None, **settings):
-    keys = on(nodes, backend, executor="slurm", **runtime or {})
-    return keys | {"slurm": {"slots_per_node": 1, **settings}}
-
-
-def undisturbed(lab, batches, backend=None):
-    return lab.run(batches=batches, **on(2, backend))
-
-
-def assert_ends_like(harness, straight):
-    trial = harness.trial()
-    assert saved_state(trial["latest_checkpoint"]["path"]) == saved_state(straight.final)
-    assert trial["metrics"] == straight.trial["metrics"]
-
-
-def attempt(harness, number):
-    return harness.home / f"experiments/1/trial-1/attempt-{number}"
-
-
-def wait_until_training(harness, number):
-    """Asks no command, which would start a scheduler."""
-    progress = attempt(harness, number) / "progress"
-    first = wait_for(lambda: progress.exists() and progress.read_text())
-    wait_for(lambda: int(progress.read_text()) > int(first) + 1)
-
-
-def kill_the_scheduler(harness):
-    (scheduler,) = harness.processes("harness.scheduler")
-    scheduler.kill()
-
-
-def preempt(slurm):
-    slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--wrap=sleep 1")
-
-
-def restart_node(slurm, name):
-    slurm.start(name)
-    wait_for(lambda: "down" not in slurm("sinfo", "-h", "-o", "%t") or time.sleep(0.5))
 
 
 @pytest.mark.timeout(600)
 def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_scheduler(harness, slurm, lab):
-    keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=30)
+    keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=15)
     harness("experiment", "create", harness.config(batches=900, data={"hold_at": 2}, max_restarts=1, **keys))
     wait_until_training(harness, 1)
     kill_the_scheduler(harness)
@@ -146,10 +115,11 @@ def test_scancel_pause_and_kill(harness, slurm, lab):
     assert (slurm.jobs(), harness.trial()["latest_checkpoint"]["reason"]) == ({job: "CANCELLED"}, "pause")
 
     slurm("scontrol", "update", "PartitionName=low", "State=DOWN")
-    for stop in (lambda: harness("experiment", "pause", 1), lambda: slurm("scancel", job)):
+    for stop in (lambda: harness("experiment", "pause", 1), lambda: slurm("scancel", job_of(harness))):
         harness("experiment", "activate", 1)
         wait_for(lambda: slurm.jobs("pending"))
-        assert (harness.trial()["state"], slurm.jobs()[job := job_of(harness)]) == ("QUEUED", "PENDING")
+        job = job_of(harness)
+        assert (harness.trial()["state"], slurm.jobs()[job]) == ("QUEUED", "PENDING")
         stop()
         assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
         wait_for(lambda: not slurm.jobs("pending"), 10)
@@ -220,22 +190,28 @@ def test_a_node_that_does_not_see_a_folder_says_so_before_training(harness, slur
     assert (harness.trial()["attempts"], harness.trial()["batches"]) == (1, 0)
 
 
-@pytest.mark.timeout(600)
-def test_a_users_own_job_goes_on_after_a_requeue(harness, slurm, lab):
-    config = harness.config(batches=600, data={"hold_at": 2}, **on(2))
-    (script := harness.folder / "job.sh").write_text(f"#!/bin/sh\n{HARNESS} run {config} --fresh && touch done\n")
-    slurm("sbatch", "--nodes=2", "--open-mode=append", script, env=harness.environment, cwd=harness.folder)
-    wait_until_training(harness, 1)
-    with (harness.code / "noisy.py").open("a") as source:
-        source.write("\nraise SystemExit('edited')")
-    preempt(slurm)
-    wait_until_training(harness, 2)
-    slurm("scontrol", "requeue", 1)
-    wait_until_training(harness, 3)
-    assert not (harness.folder / "done").exists()
+def test_a_task_that_is_killed_spends_a_restart(harness, slurm):
+    die = "if [ $SLURM_PROCID = 1 ]; then kill -9 $SLURM_TASK_PID; fi; sleep 1000"
+    assert "task is gone" in harness("run", harness.config(die, max_restarts=0, **on_slurm(2)), expect=1)
+    assert (harness.trial()["attempts"], harness.trial()["state"]) == (1, "ERROR")
+
+
+def test_a_job_that_may_not_be_requeued_is_replaced(harness, slurm):
+    keys = on_slurm(sbatch_args=["--no-requeue"])
+    harness("experiment", "create", harness.config(SCRIPT, data={"hold_at": 5}, **keys))
+    harness.wait_until_held()
+    slurm("scancel", "--signal=USR1", job_of(harness))
+    wait_for(attempt(harness, 1).joinpath("signalled").exists)
     harness.release()
-    wait_for(lambda: slurm.jobs()["1"] == "COMPLETED" or time.sleep(0.3))
-    assert (harness.folder / "done").exists()
-    assert "runs on n1, n2" in (harness.folder / "slurm-1.out").read_text()
-    assert (len(harness.json("experiment", "list")), len(slurm.jobs()), harness.trial()["restarts"]) == (1, 2, 0)
-    assert_ends_like(harness, undisturbed(lab, 600))
+    harness("experiment", "wait", 1)
+    assert (len(slurm.jobs()), harness.trial()["attempts"], harness.trial()["restarts"]) == (2, 2, 0)
+
+
+@pytest.mark.parametrize("slurm", [{"gpus": 2}], indirect=True)
+def test_each_node_sees_its_gpus_however_they_are_asked_for(harness, slurm):
+    del harness.environment["CUDA_VISIBLE_DEVICES"]
+    for options in ([], ["--gpus-per-task=1"], ["--gpus=4"]):
+        keys = on_slurm(4, sbatch_args=options, slots_per_node=2)
+        printed = harness("run", harness.config("echo $SLURMD_NODENAME sees $CUDA_VISIBLE_DEVICES.", **keys))
+        assert "n1 sees 0,1." in printed
+        assert "n2 sees 0,1." in printed

@@ -89,6 +89,7 @@ def hold_on_to(lifeline: int) -> None:
 
     def die_with_the_parent() -> None:
         os.read(lifeline, 1)  # returns when the other end is closed
-        os.kill(os.getpid(), signal.SIGKILL)
+        end = os.killpg if os.getpgrp() == os.getpid() else os.kill  # with the command that it may be running
+        end(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=die_with_the_parent, name="lifeline", daemon=True).start()

@@ -10,6 +10,7 @@ from harness.attempt.log_lines import LOG_PREFIX, tagged
 
 _LONGEST_LINE = 1 << 15
 _SRUNS_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+_LOST_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
 _NO_NEWS = re.compile(
     r"srun: (got SIGCONT|forcing job term|.* lacks support for cpu binding)|.*\[c10d\] The hostname of"
 )
@@ -22,6 +23,7 @@ class LogRelay:
         self._selector: selectors.BaseSelector | None = None  # made after any fork
         self._unfinished: dict[int | None, bytes] = {}
         self._first_to_say: dict[str, int | None] = {}
+        self.lost_tasks: dict[int, str] = {}  # with what srun said of each
 
     def follow(self, pipe: int, rank: int | None) -> None:
         """With no rank, the pipe is srun's, which labels each line with its task."""
@@ -65,6 +67,9 @@ class LogRelay:
             text = text.rstrip("\r").rpartition("\r")[2]
             if source is None and _NO_NEWS.match(text):
                 continue
+            if rank is None and (lost := _LOST_TASKS.match(text)):
+                for first, last in re.findall(r"(\d+)(?:-(\d+))?", lost[1]):
+                    self.lost_tasks |= dict.fromkeys(range(int(first), int(last or first) + 1), lost[2])
             # Most of our own notices are true of every rank, and are worth reading once.
             if not text.startswith(LOG_PREFIX) or self._first_to_say.setdefault(text, rank) == rank:
                 self.write(rank, [text])

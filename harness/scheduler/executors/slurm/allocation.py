@@ -1,6 +1,7 @@
 """The allocation that a user's own job has, as slots for `harness run`."""
 
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -34,9 +35,7 @@ class Allocation:
             raise InputError(f"Cannot list the nodes of Slurm job {self.job_id}: {error}.") from None
         cores = counts_by_node(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")) or [1] * len(nodes)
         tasks = counts_by_node(os.environ.get("SLURM_TASKS_PER_NODE", ""))
-        listed = os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_STEP_GPUS") or ""
-        gpus = int(os.environ.get("SLURM_GPUS_ON_NODE") or len(list(filter(None, listed.split(",")))))
-        if gpus:
+        if gpus := gpus_on_each_node(os.environ):
             counts = [gpus] * len(nodes)
         elif asked_for is not None:
             counts = _dealt(asked_for, len(nodes))
@@ -50,10 +49,24 @@ class Allocation:
                 "Lower it, or ask Slurm for more."
             )
         kind = "gpu" if gpus else "cpu"
-        pairs = zip(nodes, counts, strict=True)
-        return [f"job/{self.job_id}/{node}/{kind}/{index}" for node, count in pairs for index in range(count)], sum(
-            cores
-        )
+        places = ((node, index) for node, count in zip(nodes, counts, strict=True) for index in range(count))
+        return [f"job/{self.job_id}/{node}/{kind}/{index}" for node, index in places], sum(cores)
+
+
+def has_gpus_by_task(variables: Mapping[str, str]) -> bool:
+    return "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")  # older, newer
+
+
+def gpus_on_each_node(variables: Mapping[str, str]) -> int:
+    """A job's variables tell only of its first node, so InputError is raised if the others seem to differ."""
+    listed = variables.get("SLURM_JOB_GPUS") or variables.get("SLURM_STEP_GPUS") or ""
+    here = int(variables.get("SLURM_GPUS_ON_NODE") or len(list(filter(None, listed.split(",")))))
+    tasks = counts_by_node(variables.get("SLURM_TASKS_PER_NODE", ""))
+    in_all = sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", variables.get("SLURM_GPUS", ""))))
+    if (in_all and tasks and in_all != here * len(tasks)) or (has_gpus_by_task(variables) and len({*tasks}) > 1):
+        job = variables.get("SLURM_JOB_ID")
+        raise InputError(f"The nodes of Slurm job {job} differ in their GPUs. Ask for them with --gpus-per-node.")
+    return here
 
 
 def _dealt(count: int, nodes: int) -> list[int]:

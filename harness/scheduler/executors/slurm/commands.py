@@ -11,7 +11,8 @@ from harness.errors import HarnessError, cause_of
 _SECONDS = 120
 _PASSING = re.compile(
     r"Unable to contact|timed out|[Cc]onnection (refused|failure|reset)|Zero Bytes|temporarily|try again|standby mode"
-    r"|MaxSubmit|job submit limit|Communication|Protocol authentication error|Unexpected message|disabled"
+    r"|MaxSubmit|job submit limit|Communication|Protocol authentication error|Unexpected message"
+    r"|submissions? .*disabled"
 )
 # Slurm gives these to a job, and would apply them to one that is submitted from inside it.
 _OF_A_JOB = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|SQUEUE_|SINFO_|SCANCEL_")

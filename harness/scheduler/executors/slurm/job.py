@@ -17,20 +17,17 @@ from harness.attempt.job_folder import JobFolder
 from harness.attempt.rank_folder import RankEnding
 from harness.attempt.signals import SLURMS_SIGNALS
 from harness.attempt.spec import AttemptSpec, Node
+from harness.errors import InputError
 from harness.runtime.commands.endings import explained
 from harness.runtime.commands.runner import pass_over_damage
-from harness.scheduler.executors.slurm.allocation import nodes_of_slots
+from harness.scheduler.executors.slurm.allocation import gpus_on_each_node, nodes_of_slots
 from harness.scheduler.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable, counts_by_node
-from harness.scheduler.executors.slurm.lease import Lease
+from harness.scheduler.executors.slurm.lease import TOO_SHORT, Lease
 from harness.scheduler.executors.slurm.ledger import Ledger
 from harness.scheduler.executors.slurm.step import Step
 
 _SECONDS_BETWEEN_TRIES = 5
 _SECONDS_BETWEEN_READINGS = 1
-_TOO_SHORT = (
-    "The time limit came before the trial had saved anything. Raise slurm.time_limit, or slurm.seconds_to_save. "
-    "A script has to save when it is asked to stop."
-)
 
 
 class Job:
@@ -88,7 +85,10 @@ class Job:
         if (nodes := self._nodes()) is None or self._folder.has("dismissed"):
             return Ended("paused"), False
         spec = AttemptSpec.read(attempt.spec)
-        has_gpus = any(node.gpus for node in nodes) if self._order.allocation else _job_has_gpus()
+        try:
+            has_gpus = any(node.gpus for node in nodes) if self._order.allocation else gpus_on_each_node(os.environ) > 0
+        except InputError as error:
+            return Ended("broken", str(error)), False
         spec = spec.model_copy(
             update={"nodes": nodes, "on_gpu": has_gpus and spec.config.resources.slots_per_trial > 0}
         )
@@ -110,7 +110,7 @@ class Job:
         if ended.outcome == "failed" and (self._was_signalled or attempt.was_signalled()):
             ended = Ended("paused", f"Slurm was ending the job, so this spends no restart. {ended.message}")
         elif ended.outcome == "paused" and had_all_its_time and self._is_out_of_time() and not self._ledger.has_saved:
-            ended = Ended("failed", _TOO_SHORT)
+            ended = Ended("failed", TOO_SHORT)
         return ended, cause.lost_a_peer if cause else len(nodes) > 1
 
     def _look_after(self, attempt: AttemptFolder) -> Ended | None:
@@ -142,10 +142,6 @@ class Job:
                 return [Node(name=name, address=address, ranks=ranks) for (name, address), ranks in pairs]
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return None
-
-
-def _job_has_gpus() -> bool:
-    return bool(os.environ.get("SLURM_JOB_GPUS") or os.environ.get("SLURM_GPUS_ON_NODE"))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,17 @@
 
 import contextlib
 import math
+import os
 import threading
 import time
 
 from harness.errors import HarnessError
 from harness.scheduler.executors.slurm.commands import JobState, Slurm, SlurmRefused, SlurmUnreachable
 
+TOO_SHORT = (
+    "The time limit came before the trial had saved anything. Raise the limit, or slurm.seconds_to_save. "
+    "A script has to save when it is asked to stop."
+)
 _SECONDS_TO_SAVE = 300
 _SECONDS_BETWEEN_ASKING = 600  # a limit can be changed
 _SECONDS_BETWEEN_TRIES = 5
@@ -20,6 +25,7 @@ class Lease:
         self._seconds_to_save = seconds_to_save
         self._pause_at = self._give_up_at = math.inf
         self.is_nearly_over = False
+        self.began_late: bool | None = None  # with less than half of the job's time left
         threading.Thread(target=self._keep_time, name="lease", daemon=True).start()
 
     @property
@@ -32,6 +38,7 @@ class Lease:
             wait = _SECONDS_BETWEEN_TRIES * 6
             with contextlib.suppress(HarnessError):
                 asked_at, job = time.monotonic(), self._state()
+                self.began_late = job.seconds_left < job.limit / 2 if self.began_late is None else self.began_late
                 margin = min(self._seconds_to_save or min(_SECONDS_TO_SAVE, job.limit / 4), job.limit * 0.9)
                 self._pause_at = asked_at + job.seconds_left - margin
                 self._give_up_at, wait = self._pause_at + margin * 0.95, _SECONDS_BETWEEN_ASKING
@@ -53,6 +60,11 @@ class Lease:
                 job = self._state()
                 if not (job.state == "RUNNING" or job.reason == "TimeLimit" or job.was_preempted):
                     return False
-                self._slurm.run("scontrol", "requeue", self._job_id)
+                self._slurm.run("scontrol", "requeue", self._name_of_this_job_alone())
                 return True
             time.sleep(_SECONDS_BETWEEN_TRIES)
+
+    def _name_of_this_job_alone(self) -> str:
+        """One element of an array has the id of the whole."""
+        array, element = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+        return f"{array}_{element}" if array and element else self._job_id

@@ -1,5 +1,6 @@
 """One attempt's tasks, as a step of the job."""
 
+import re
 import subprocess
 import time
 from collections.abc import Callable, Mapping
@@ -13,19 +14,13 @@ from harness.runtime.ranks.hangs import seconds_between_looks
 from harness.runtime.ranks.log_relay import LogRelay
 from harness.runtime.ranks.supervisor import Rank, Supervisor
 from harness.runtime.task import CANNOT_SEE_THE_HOME, outcome_folder
+from harness.scheduler.executors.slurm.allocation import gpus_on_each_node, has_gpus_by_task
 
 _SECONDS_TO_END = 5
 # srun would take these over from the job, and they are for another layout of tasks.
-_OF_THE_JOBS_LAYOUT = (
-    *(
-        "SLURM_NTASKS",
-        "SLURM_NPROCS",
-        "SLURM_NNODES",
-        "SLURM_CPUS_PER_TASK",
-        "SLURM_TRES_PER_TASK",
-        "SLURM_GPUS_PER_TASK",
-    ),
-    *("SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SRUN_CPUS_PER_TASK", "SLURM_HOSTFILE"),
+_OF_THE_JOBS_LAYOUT = re.compile(
+    r"SLURM_(NTASKS.*|NPROCS|NNODES|JOB_NUM_NODES|(CPUS|TRES|GPUS)_PER_TASK|GPUS|GPUS_PER_SOCKET|TRES_BIND|CPU_BIND.*"
+    r"|DISTRIBUTION|HOSTFILE)|SRUN_CPUS_PER_TASK"
 )
 
 
@@ -43,10 +38,13 @@ class Step(Supervisor):
     def start(self, python: str, environment: Mapping[str, str]) -> None:
         """Each task goes to the node that is named for it, and sees all of the job's cores and GPUs there."""
         (hosts := self._folder.path / "hosts").write_text("".join(f"{host}\n" for host in self._hosts))
-        kept = {name: value for name, value in environment.items() if not name.startswith(_OF_THE_JOBS_LAYOUT)}
-        layout = f"--nodes={len(self._spec.nodes)}", f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"
+        kept = {name: value for name, value in environment.items() if not _OF_THE_JOBS_LAYOUT.fullmatch(name)}
+        layout = [f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"]  # with which 23.11 refuses --nodes
+        if has_gpus_by_task(environment) or environment.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_SOCKET"}:
+            layout.append(f"--gpus-per-node={gpus_on_each_node(environment)}")
         sharing = "--overlap", "--overcommit", "--cpu-bind=none", "--mpi=none"
-        streams = "--label", "--input=none", "--export=ALL", "--kill-on-bad-exit=1", "--wait=0"
+        # srun would end the other tasks with a signal that looks like a preemption's.
+        streams = "--label", "--input=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"
         self._srun = subprocess.Popen(
             ["srun", *layout, *sharing, *streams, python, "-P", "-m", "harness.runtime.task", str(self._folder.path)],
             env=kept | {"SLURM_HOSTFILE": str(hosts), ATTEMPT_VARIABLE: str(self._folder.path)},
@@ -62,22 +60,9 @@ class Step(Supervisor):
         code = self._srun.poll()
         for rank in self._ranks:
             rank.ending = rank.ending or rank.folder.read_ending()
-        if code is None:
-            return
-        if code == CANNOT_SEE_THE_HOME:
-            lost = RankEnding(
-                "broken", "A node cannot see the home. Set HARNESS_HOME to a folder that all nodes mount."
-            )
-        else:
-            # Dated last, since srun ends the other tasks when one has failed.
-            lost = RankEnding(
-                "failed",
-                f"Its task is gone, as when its node fails (srun: code {code}).",
-                lost_a_peer=True,
-                is_silent=True,
-            )
         for rank in self._ranks:
-            rank.ending, rank.is_alive = rank.ending or lost, False
+            if said := self._relay.lost_tasks.get(rank.number) or (code is not None and f"code {code}"):
+                rank.ending, rank.is_alive = rank.ending or _ending_of_a_lost_task(said), False
 
     def _is_cut_short(self) -> Ended | None:
         return self._on_tick()
@@ -99,3 +84,11 @@ class Step(Supervisor):
             deadline = time.monotonic() + _SECONDS_TO_END
             while self._srun.poll() is None and time.monotonic() < deadline:
                 self._relay.pump(0.05)
+
+
+def _ending_of_a_lost_task(said: str) -> RankEnding:
+    if said.endswith(f"code {CANNOT_SEE_THE_HOME}"):
+        return RankEnding("broken", "A node cannot see the home. Set HARNESS_HOME to a folder that all nodes mount.")
+    # What any task has said for itself is the better explanation.
+    message = f"Its task is gone, as when it is killed or its node fails (srun: {said})."
+    return RankEnding("failed", message, lost_a_peer=True, is_silent=True)

@@ -4,12 +4,13 @@ import os
 import subprocess
 from collections.abc import Callable
 
+from harness.attempt.events import CheckpointSaved, Ended
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.job_folder import JobFolder
 from harness.errors import HarnessError
 from harness.scheduler.executors.slurm.allocation import Allocation
 from harness.scheduler.executors.slurm.commands import Slurm, SlurmRefused
-from harness.scheduler.executors.slurm.lease import Lease
+from harness.scheduler.executors.slurm.lease import TOO_SHORT, Lease
 from harness.scheduler.executors.slurm.submitting import JOB_MODULE
 from harness.scheduler.store.records import ExperimentRecord
 from harness.scheduler.store.store import Store
@@ -62,9 +63,19 @@ class Tenant:
         """For an experiment that has paused. Returns whether that was Slurm's doing."""
         if not (was_warned or self.is_out_of_time or any(folder.was_signalled() for folder in self._attempts)):
             return False
+        if self.is_out_of_time and not (self._lease.began_late or any(map(_has_got_somewhere, self._attempts))):
+            say(f"Slurm job {self._allocation.job_id} is not requeued. {TOO_SHORT}")
+            return True
         try:
             if self._lease.renew():
                 say(f"Slurm job {self._allocation.job_id} is requeued, and will continue it.")
         except SlurmRefused as error:
             say(f"Slurm job {self._allocation.job_id} cannot be requeued: {error}. Submit it again to continue.")
         return True
+
+
+def _has_got_somewhere(attempt: AttemptFolder) -> bool:
+    return any(
+        isinstance(event, CheckpointSaved) or (isinstance(event, Ended) and event.outcome != "paused")
+        for event in attempt.read_events(0)[0]
+    )
