@@ -10,7 +10,7 @@ SEAWEEDFS := $(CACHE)/seaweedfs
 DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: test-platform test-parity test-slurm test-s3 setup setup-xla environments
+.PHONY: bench test-platform test-parity test-slurm test-s3 setup setup-xla environments
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -54,6 +54,11 @@ test-s3: $(READY) $(SEAWEEDFS)/ready
 test-examples: $(READY)
 	$(BIN)/pytest -m examples
 
+# Takes about twenty minutes, and wants the machine to itself. PARTS chooses among saving, stepping, starting and growth.
+bench: $(READY) $(DETERMINED)/ready
+	$(DETERMINED)/bin/python -m pip install --quiet $(subst -,==,$(TORCH)) pytorch-ignite lightning
+	PEERS_PYTHON=$(DETERMINED)/bin/python $(BIN)/python benchmarks/speed/measure.py $(PARTS)
+
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory/measure.py
 
@@ -85,6 +90,7 @@ environments: $(HOROVOD)/ready setup-xla $(SEAWEEDFS)/ready $(DETERMINED)/ready
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples,s3]'
+	$(BIN)/python -m compileall -q harness trial_api  # as pip does for a wheel; hundreds of processes import them
 	touch $@
 
 # Needs cmake and a C++ compiler.

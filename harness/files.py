@@ -7,6 +7,9 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
+_BYTES_BETWEEN_FLUSHES = 16 << 20
+_SYNC_FILE_RANGE_WRITE = 2
+
 
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
     remaining = memoryview(data)
@@ -18,12 +21,26 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
     """Write a file and flush it to disk. Its name is durable once its folder is synced."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     try:
+        written = flushed = 0
         for piece in pieces:
-            write_all(descriptor, piece)
+            for start in range(0, len(piece), _BYTES_BETWEEN_FLUSHES):
+                write_all(descriptor, memoryview(piece)[start : start + _BYTES_BETWEEN_FLUSHES])
+                written += min(len(piece) - start, _BYTES_BETWEEN_FLUSHES)
+                if written - flushed >= _BYTES_BETWEEN_FLUSHES:
+                    _begin_flushing(descriptor, flushed, written - flushed)
+                    flushed = written
             del piece  # or two would be in memory while the next is made
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _begin_flushing(descriptor: int, start: int, size: int) -> None:
+    """So that the disk works while the rest is written, and not only during the fsync."""
+    import ctypes
+
+    if sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None):
+        sync_file_range(descriptor, ctypes.c_int64(start), ctypes.c_int64(size), _SYNC_FILE_RANGE_WRITE)
 
 
 def sync(path: Path) -> None:

@@ -1,18 +1,21 @@
-"""Writes the JSON Schemas in this folder from the models: `make schemas`."""
+"""Writes the JSON Schemas from the models, into this folder or the one that is given: `make schemas`."""
 
 import json
-from collections.abc import Callable
+import sys
 from pathlib import Path
-from typing import Any
 
-from harness.checkpoint.manifest import Manifest
-from harness.config.schema import experiment_schema
+from harness.config.section import Section
 
-SCHEMAS: dict[str, Callable[[], dict[str, Any]]] = {
-    "experiment.schema.json": experiment_schema,
-    "manifest.schema.json": Manifest.model_json_schema,
-}
+
+def generate(folder: Path) -> None:
+    # Before the sections are defined. They do without, since reading their source would slow every command.
+    Section.model_config["use_attribute_docstrings"] = True
+    from harness.checkpoint.manifest import Manifest
+    from harness.config.schema import experiment_schema
+
+    for name, schema in (("experiment", experiment_schema()), ("manifest", Manifest.model_json_schema())):
+        (folder / f"{name}.schema.json").write_text(json.dumps(schema, indent=2) + "\n")
+
 
 if __name__ == "__main__":
-    for name, build in SCHEMAS.items():
-        Path(__file__).with_name(name).write_text(json.dumps(build(), indent=2) + "\n")
+    generate(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent)

@@ -11,6 +11,7 @@ import torch
 _Array: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
 TorchData: TypeAlias = "Mapping[str, _Array] | Sequence[_Array] | _Array"
 
+_CPU = torch.device("cpu")
 _log = logging.getLogger("trial_api")
 
 
@@ -26,7 +27,7 @@ def data_length(data: Any) -> int:
 def to_device(data: Any, device: torch.device, warned_types: set[type] | None = None) -> Any:
     """`data` in the same structure, with its tensors and numeric arrays on `device`."""
     if isinstance(data, torch.Tensor):
-        return data.to(device)
+        return data if data.is_cpu and device == _CPU else data.to(device)
     warned_types = set() if warned_types is None else warned_types
     if type(data) in (list, tuple):
         return type(data)([to_device(item, device, warned_types) for item in data])

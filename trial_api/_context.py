@@ -19,6 +19,7 @@ from trial_api._stateful import has_state_dict, is_stateful
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
 
+_TORCHS_ZERO_GRAD = torch.optim.Optimizer.zero_grad
 _Thing = TypeVar("_Thing")
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _Optimizer = TypeVar("_Optimizer", bound=torch.optim.Optimizer)
@@ -210,6 +211,9 @@ class PyTorchTrialContext:
     ) -> None:
         """Compute gradients, scaled if the precision calls for it."""
         precision = self._run.precision
+        if precision.is_plain:
+            self._run.backend.backward(loss, gradient, retain_graph or create_graph, create_graph)
+            return
         with precision.without_autocast(), precision.scaling(loss) as scaled:
             self._run.backend.backward(scaled, gradient, retain_graph or create_graph, create_graph)
 
@@ -247,7 +251,7 @@ class PyTorchTrialContext:
                         parameter.grad.detach().div_(batches)
             run.precision.step(optimizer, None if clip_grads is None else clip, scaler)
         if auto_zero_grads:
-            optimizer.zero_grad()
+            _zero_gradients(optimizer)
 
     def to_device(self, data: Any) -> Any:
         """`data` with its tensors and arrays on this trial's device."""
@@ -306,6 +310,7 @@ class PyTorchTrialContext:
 
     def get_initial_batch(self) -> int:
         """The index of the first batch that this process trains."""
+        self._run.confirm_initial_batch()
         self._run.initial_batch_was_read = True
         return self._run.initial_batch
 
@@ -370,6 +375,16 @@ class PyTorchTrialContext:
     @property
     def env(self) -> SimpleNamespace:
         return SimpleNamespace(experiment_config=self._run.config, hparams=self._run.hparams, trial_seed=self._run.seed)
+
+
+def _zero_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """torch's own method does no more, inside wrappers that take longer than that."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not _TORCHS_ZERO_GRAD:
+        optimizer.zero_grad()
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

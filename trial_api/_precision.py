@@ -41,6 +41,10 @@ class Precision:
         if self._dtype is torch.float16:
             self._start_scaling()
 
+    @property
+    def is_plain(self) -> bool:
+        return self._dtype is None and self.apex is None and not self.scales_automatically
+
     def check_apex_is_alone(self) -> None:
         if self.apex is not None:
             raise TrialError("configure_apex_amp was called twice. Call it once, with lists of models and optimizers.")

@@ -1,5 +1,6 @@
 """What a context and the runtime behind it share: the trial's settings, what it wrapped, and where it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,6 +49,7 @@ class Run:
     logs_to_tensorboard: bool = True
     reproducibility_checks: bool = True
     initial_batch_was_read: bool = False
+    confirm_initial_batch: Callable[[], object] = lambda: None  # which a damaged checkpoint may yet change
     profiler: torch.profiler.profile | None = None
     tensorboard_writer: "SummaryWriter | None" = None
 

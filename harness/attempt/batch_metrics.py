@@ -9,8 +9,8 @@ from harness.attempt.folder import AttemptFolder
 
 
 def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]) -> None:
-    with contextlib.suppress(OSError), folder.batch_metrics.open("a") as file:
-        file.write(json.dumps([batches, columns]) + "\n")
+    with contextlib.suppress(OSError), folder.batch_metrics.open("ab", buffering=0) as file:
+        file.write(json.dumps([batches, columns]).encode() + b"\n")
 
 
 def read(oldest_first: Iterable[AttemptFolder]) -> dict[int, list[dict[str, Any]]]:

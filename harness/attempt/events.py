@@ -120,6 +120,9 @@ class EventWriter:
         if not isinstance(event, MetricsReported | ScriptReported):
             os.fsync(self._descriptor)
 
+    def close(self) -> None:
+        os.close(self._descriptor)
+
 
 def read_events(path: Path, offset: int, end: int | None = None) -> tuple[list[Event], int]:
     """The whole lines from `offset` on, and the offset after them."""

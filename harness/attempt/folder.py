@@ -99,7 +99,7 @@ class AttemptFolder:
 
     @property
     def abort(self) -> Path:
-        """Has its tasks end at once."""
+        """Has its processes end at once."""
         return self.path / "abort"
 
     @property

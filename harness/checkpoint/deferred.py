@@ -28,6 +28,7 @@ class Piece:
     # A range of its first dimension, where the layout allows reading that alone. No checksum of ours covers it.
     read_rows: Callable[[range], torch.Tensor] | None = None
     check: Callable[[], None] | None = None  # verifies it without holding all of it in memory
+    fill: Callable[[memoryview], None] | None = None  # reads it into that memory, and verifies it there
 
     def rows(self, wanted: range) -> torch.Tensor:
         if self.read_rows is None or len(wanted) == self.shape[0]:
@@ -38,7 +39,7 @@ class Piece:
         (self.check or self.read)()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class StoredTensor:
     """A tensor on disk, in one piece or in shards."""
 
@@ -48,6 +49,9 @@ class StoredTensor:
     was_on_cpu: bool = True
     dim_order: Sequence[int] | None = None
     sharding: str | None = None
+    preloaded: torch.Tensor | None = None  # for the first to read it
+    loaded_at: tuple[int, tuple[int, ...]] | None = None  # the address and strides of a live tensor that has it
+    is_verified: bool = False
 
     @property
     def ndim(self) -> int:
@@ -61,15 +65,21 @@ class StoredTensor:
         return self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """A new tensor on the CPU."""
+        """A new tensor on the CPU, unless it was preloaded elsewhere."""
+        if (tensor := self.preloaded) is not None:
+            self.preloaded = None
+            return tensor
         if len(self.pieces) == 1 and self.dim_order is None:
-            return self.pieces[0].read()
+            tensor, self.is_verified = self.pieces[0].read(), True
+            return tensor
         order = self.dim_order or range(self.ndim)
         return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
         """Of a sharded target, only this rank's shard is read and filled."""
         local, corner = shards.local_part(target)
+        if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
+            return target
         for piece in self.pieces:
             if not self.ndim:
                 local.copy_(piece.read())

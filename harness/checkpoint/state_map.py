@@ -1,6 +1,6 @@
 """All of a trial's resumable state, as one map of named parts that saving and loading walk."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, References
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.sharing import EncodedState
 
@@ -22,6 +23,7 @@ class Plan:
 
     steps: list[Apply]
     report: RestoreReport
+    destinations: Callable[[], Destinations]
 
     def apply(self) -> None:
         for step in self.steps:
@@ -62,16 +64,18 @@ class StateMap:
         """Changes nothing. Raises one error with every mismatch."""
         unused = [name for name, value in saved.items() if name not in self.parts and not _is_empty(value)]
         report, steps = RestoreReport(is_same_trial, unused=unused), []
+        taken: list[tuple[Part, Any]] = []
         for name, part in sorted(self.parts.items(), key=lambda item: item[1].applies_last):
             if name in saved:
                 report.restored += [] if part.is_bookkeeping else [name]
-                steps.append(part.match(name, part.load(saved[name], loader), report))
+                taken.append((part, part.load(saved[name], loader)))
+                steps.append(part.match(name, taken[-1][1], report))
             elif part.required and is_same_trial:
                 report.mismatches.append(Mismatch(Fault.MISSING, name, live="a whole part"))
             elif not part.is_bookkeeping:
                 report.missing.append(name)
         report.raise_mismatches(path)
-        return Plan(steps, report)
+        return Plan(steps, report, lambda: {k: v for part, value in taken for k, v in part.destinations(value).items()})
 
 
 def _is_empty(value: Any) -> bool:

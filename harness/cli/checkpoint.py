@@ -12,7 +12,7 @@ import click
 from harness.attempt.log_lines import shown
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.cli import downloading, options
-from harness.cli.aliases import Group
+from harness.cli.groups import Group
 from harness.cli.output import byte_size, confirmed, print_json, print_listing, print_table
 from harness.errors import InputError
 from harness.scheduler import control, views

@@ -45,7 +45,7 @@ def _copy_one(store: Store, uuid: str, folder: Path | None, quiet: bool) -> None
 @click.option("-o", "--output-dir", type=options.PATH, default="checkpoints", help="Default: checkpoints.")
 @_quiet
 @options.as_json
-def of_experiment(
+def download(
     experiment_id: int,
     top_n: int,
     sort_by: str | None,
@@ -112,6 +112,6 @@ def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
 @click.command("download-model-def")
 @options.experiment_id
 @click.option("-o", "--output-dir", type=options.PATH, default=".", help="Default: the current folder.")
-def of_code(experiment_id: int, output_dir: Path) -> None:
+def download_model_def(experiment_id: int, output_dir: Path) -> None:
     """Pack an experiment's code into a .tgz file."""
     click.echo(pack_code(Connection().store, experiment_id, output_dir))

@@ -3,7 +3,7 @@
 import click
 
 from harness.cli import options
-from harness.cli.aliases import Group
+from harness.cli.groups import Group
 from harness.cli.output import confirmed
 from harness.config.section import LARGEST_COUNT
 from harness.errors import InputError
@@ -108,6 +108,3 @@ def unarchive(experiment_id: int) -> None:
     """Show it in `list` again."""
     control.set_archived(Connection().store, experiment_id, False)
     click.echo(f"Unarchived experiment {experiment_id}")
-
-
-COMMANDS = [set_, label, archive, unarchive]

@@ -1,95 +1,19 @@
-"""`harness experiment`, and its commands that pause, resume and end one."""
+"""`harness experiment`. Each command is imported when it is called."""
 
 import click
 
-from harness.cli import creating, downloading, editing, inspecting, options
-from harness.cli.aliases import Group
-from harness.cli.describing import outcome_lines
-from harness.cli.output import confirmed, print_json
-from harness.scheduler import control, views
-from harness.scheduler.connection import Connection
-from harness.scheduler.store.records import BUSY, State
+from harness.cli.groups import Group
 
-_PATIENCE_SECONDS = 10
-_DOWNLOADS = downloading.of_experiment, downloading.of_code
+_COMMANDS = {
+    "creating": ("create", "continue_"),
+    "inspecting": ("list_", "list_trials", "list_checkpoints", "metrics", "config", "describe", "logs"),
+    "controlling": ("pause", "activate", "cancel", "kill", "wait", "delete"),
+    "editing": ("set_", "label", "archive", "unarchive"),
+    "downloading": ("download", "download_model_def"),
+}
+_PLACES = {n.rstrip("_").replace("_", "-"): f"{module}.{n}" for module, names in _COMMANDS.items() for n in names}
 
 
-@click.group(
-    cls=Group, commands=[creating.create, creating.continue_, *inspecting.COMMANDS, *editing.COMMANDS, *_DOWNLOADS]
-)
+@click.group(cls=Group, later=_PLACES)
 def experiment() -> None:
     """Run experiments in the background, and look after them."""
-
-
-@experiment.command()
-@options.experiment_id
-def pause(experiment_id: int) -> None:
-    """Checkpoint at the next optimizer step, and free the slots."""
-    connection = Connection()
-    control.pause(connection.store, experiment_id)
-    _report_stop(connection, experiment_id)
-
-
-@experiment.command()
-@options.experiment_id
-def activate(experiment_id: int) -> None:
-    """Resume a paused experiment in the background."""
-    connection = Connection()
-    control.activate(connection.store, experiment_id)
-    connection.scheduler.ensure_running()
-    click.echo(f"Activated experiment {experiment_id}")
-
-
-@experiment.command()
-@options.experiment_id
-def cancel(experiment_id: int) -> None:
-    """Checkpoint, and end the experiment."""
-    connection = Connection()
-    control.stop(connection.store, experiment_id, kill=False)
-    _report_stop(connection, experiment_id)
-
-
-@experiment.command()
-@options.experiment_id
-def kill(experiment_id: int) -> None:
-    """End the experiment at once, without a checkpoint."""
-    connection = Connection()
-    control.stop(connection.store, experiment_id, kill=True)
-    _report_stop(connection, experiment_id)
-
-
-@experiment.command()
-@options.experiment_id
-@click.option("--polling-interval", type=float, expose_value=False, hidden=True)
-@options.as_json
-def wait(experiment_id: int, as_json: bool) -> int:
-    """Wait until an experiment ends or is paused. Exits 1 unless it completed."""
-    connection = Connection()
-    record = connection.wait(experiment_id)
-    if as_json:
-        print_json(views.experiment_summary(connection.store, record))
-    else:
-        click.echo(f"Experiment {experiment_id} is {record.state}")
-        for line in outcome_lines(connection.store, record):
-            click.echo(line)
-    return 0 if record.state is State.COMPLETED else 1
-
-
-@experiment.command()
-@options.experiment_id
-@options.yes
-def delete(experiment_id: int, yes: bool) -> int:
-    """Delete an experiment with its checkpoints, logs and metrics."""
-    store = Connection().store
-    name = store.experiment(experiment_id).config.name
-    if not confirmed(f"Delete experiment {experiment_id} ({name}) and all its checkpoints", yes):
-        return 1
-    control.delete(store, experiment_id)
-    click.echo(f"Deleted experiment {experiment_id}")
-    return 0
-
-
-def _report_stop(connection: Connection, experiment_id: int) -> None:
-    state = connection.wait(experiment_id, _PATIENCE_SECONDS).state
-    hint = f". To see it through: harness experiment wait {experiment_id}" if state in BUSY else ""
-    click.echo(f"Experiment {experiment_id} is {state}{hint}")

@@ -10,7 +10,6 @@ from harness.cli import options
 from harness.cli.describing import LogFilter, outcome_lines, print_logs, print_trial
 from harness.cli.leaderboard import leaderboard
 from harness.cli.output import byte_size, local_time, print_csv, print_json, print_listing, print_table
-from harness.config.yaml_writer import write_yaml
 from harness.scheduler import views
 from harness.scheduler.connection import Connection
 from harness.scheduler.retention import best_first
@@ -104,6 +103,8 @@ def config(experiment_id: int, as_json: bool) -> None:
     if as_json:
         print_json(values)
     else:
+        from harness.config.yaml_writer import write_yaml  # which `list` should not wait for
+
         click.echo(write_yaml(values), nl=False)
 
 
@@ -174,6 +175,3 @@ def logs(experiment_id: int, follow: bool, rank: int | None, head: int | None, t
     connection = Connection()
     record = connection.store.experiment(experiment_id)
     print_logs(connection, record.id, None, LogFilter(rank, head, tail), follow, as_json)
-
-
-COMMANDS = [list_, list_trials, list_checkpoints, metrics, config, describe, logs]

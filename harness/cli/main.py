@@ -1,3 +1,5 @@
+import atexit
+import gc
 import signal
 import sqlite3
 import sys
@@ -5,24 +7,29 @@ import sys
 import click
 
 import harness
-from harness.cli.aliases import Group
-from harness.cli.check import check
-from harness.cli.checkpoint import checkpoint
-from harness.cli.experiment import experiment
-from harness.cli.install import install
-from harness.cli.preview_search import preview_search
-from harness.cli.python import python
-from harness.cli.queue import queue
-from harness.cli.run import run
-from harness.cli.tensorboard import tensorboard
-from harness.cli.trial import trial
-from harness.cli.validate import validate
+from harness.cli.groups import Group
 from harness.errors import HarnessError, cause_of
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # imports make many, and no garbage
+_SUMMARIES = {
+    "run": "Train in the foreground. Ctrl-C pauses, and the same command continues.",
+    "experiment": "Run experiments in the background, and look after them.",
+    "trial": "Look at one trial, or end it.",
+    "checkpoint": "Find, examine and convert checkpoints.",
+    "queue": "Show who holds each slot, and who waits.",
+    "tensorboard": "Serve TensorBoard for some experiments.",
+    "validate": "Check experiment files.",
+    "preview-search": "Show what a search will cost.",
+    "check": "Prove that a trial resumes exactly.",
+    "python": "Run this Python with the `determined` names.",
+    "install": "Build Horovod for this Python environment.",
+}
 
 
 @click.group(
     cls=Group,
-    commands=[run, check, validate, experiment, trial, checkpoint, install, preview_search, python, queue, tensorboard],
+    later={name: "{0}.{0}".format(name.replace("-", "_")) for name in _SUMMARIES},
+    summaries=_SUMMARIES,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option("-m", "--master", expose_value=False, hidden=True)  # Determined's, which scripts pass
@@ -37,6 +44,8 @@ def cli() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # the last to run, which spares the exit a collection
     try:
         sys.exit(cli.main(prog_name="harness", standalone_mode=False))
     except click.ClickException as error:

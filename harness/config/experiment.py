@@ -116,7 +116,7 @@ class Runtime(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Time between safety checkpoints. Left out, it is 2 to 10 minutes, by what a save costs."""
+    """Time between safety checkpoints. Left out, it is 2 minutes, or a hundred times what a save costs."""
 
 
 class ExperimentConfig(Section):

@@ -16,7 +16,7 @@ PositiveCount = Annotated[int, Field(ge=1, le=LARGEST_COUNT), BeforeValidator(wh
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -4,13 +4,16 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.attempt.events import Started
+from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.file_access import DIRECT
 from harness.checkpoint.formats.source import Source
 from harness.checkpoint.opening import detect
 from harness.checkpoint.parts.objects import ObjectState
+from harness.checkpoint.preloading import preload
 from harness.checkpoint.upgrades import upgrade
 from harness.runtime.attempt import Attempt
 from harness.runtime.data.loaders import Loaders
@@ -67,14 +70,15 @@ class PyTorchTrialController:
         self._unwrapped = UnwrappedStateWarner(live, self._loaders)
         self._tracer = Tracer(live, attempt.folder.trace) if spec.rehearsal and attempt.rank == 0 else None
         self._next_poll = 0.0
+        self._saves_on_the_way = False
 
-    def run(self, origin: Origin | None) -> bool:
+    def run(self, origin: Origin | None, verified: Callable[[], Origin | None]) -> bool:
         """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
             stack.push(self._attempt.announce_failure)
-            self._start(origin)
+            self._start(origin, verified)
             if self._run.profiler is not None:
                 stack.enter_context(self._run.profiler)
             try:
@@ -107,7 +111,7 @@ class PyTorchTrialController:
         if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
             self._save(Checkpoint("end" if self._sequencer.is_finished else "pause", is_last=True))
 
-    def _start(self, origin: Origin | None) -> None:
+    def _start(self, origin: Origin | None, verified: Callable[[], Origin | None]) -> None:
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
@@ -118,8 +122,7 @@ class PyTorchTrialController:
             self._live.callbacks.call("on_training_start")
             self._live.backend.mark_step()
         else:
-            with self._live.backend.team.files.reading():
-                self._load(origin.path, origin)
+            origin = self._restore(origin, verified)
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
@@ -127,6 +130,9 @@ class PyTorchTrialController:
         self._attempt.started(
             Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
         )
+        self._saver.begin(origin.saved if origin and origin.start is None else None)
+        self._saves_on_the_way = sequencer.saves_on_the_way
+        self._saver.get_ready(False, self._saves_on_the_way)
         self._unwrapped.check()
         by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
         if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):
@@ -139,6 +145,18 @@ class PyTorchTrialController:
         if not sequencer.is_finished:
             self._catch_up_with_data()
 
+    def _restore(self, origin: Origin, verified: Callable[[], Origin | None]) -> Origin:
+        """Returns the one that was restored."""
+        try:
+            with self._live.backend.team.files.reading():
+                self._load(origin.path, origin)
+        except DamagedCheckpoint:
+            if origin.is_verified or (earlier := verified()) is None:
+                raise
+            return self._restore(earlier, verified)
+        self._run.confirm_initial_batch = lambda: None
+        return origin
+
     def _load(self, path: Path, origin: Origin) -> None:
         """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
         restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, origin)
@@ -147,6 +165,8 @@ class PyTorchTrialController:
         saved = layout.read(source)
         upgrade(saved)
         plan = restorer.match(saved)
+        if origin.room is not None:
+            preload(plan.destinations(), saved.stored_tensors(), self._run.backend.device, origin.room)
         plan.apply()
         restorer.report(saved, plan.report, self._attempt.spec)
 
@@ -173,7 +193,7 @@ class PyTorchTrialController:
         live, run = self._live, self._run
         run.batch_idx = batch_idx
         epoch_idx = run.epoch_of(batch_idx)
-        if run.starts_epoch(batch_idx):
+        if run.starts_epoch(batch_idx) and live.callbacks.by_name:
             with self._unwrapped.watching_dataset():
                 live.callbacks.epoch_start(epoch_idx)
         batch = self._loaders.stream.next_batch()
@@ -203,12 +223,15 @@ class PyTorchTrialController:
         if now >= self._next_poll:
             self._next_poll = now + self._attempt.poll_seconds
             self._attempt.poll(self._sequencer.batches)
+            has_stepped = self._sequencer.batches >= self._run.initial_batch + self._run.aggregation_frequency
+            self._saver.get_ready(has_stepped, self._saves_on_the_way)
             self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
 
     def _report_training(self) -> None:
         live = self._live
         averages, batches = self._metrics.take(live.ranks, self._run.average_training_metrics)
-        with live.rng.preserved():  # how often we report must not change the weights
+        may_draw = self._run.reducers or live.callbacks.any_overrides("on_training_workload_end")
+        with live.rng.preserved() if may_draw else contextlib.nullcontext():  # or reporting would change the weights
             metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
             self._reporter.report("training", self._sequencer.batches, metrics)
             self._reporter.keep_each_batch(self._sequencer.batches, batches)

@@ -13,6 +13,7 @@ from harness.errors import nearest
 from harness.ranks import Ranks
 from harness.runtime.backends.single import SingleProcess
 from harness.runtime.callbacks import Callbacks, overrides
+from harness.runtime.data.gpu_feed import GpuFeed
 from harness.runtime.rng import GlobalRng
 from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
 from trial_api._precision import Precision
@@ -27,6 +28,7 @@ class LiveTrial:
     callbacks: Callbacks
     rng: GlobalRng
     backend: SingleProcess
+    gpu_feed: GpuFeed | None
 
     @property
     def ranks(self) -> Ranks:
@@ -36,7 +38,7 @@ class LiveTrial:
     def placed(self, batch: Any) -> Any:
         """A loader's batch, as the trial gets it."""
         if self.run.moves_batches:
-            batch = self.context.to_device(batch)
+            batch = self.context.to_device(self.gpu_feed.moved(batch) if self.gpu_feed else batch)
             self.backend.spread(batch)
         return batch
 
@@ -124,4 +126,7 @@ def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: Si
         for optimizer in run.optimizers:
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
                 optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
-    return LiveTrial(trial, context, run, Callbacks(trial.build_callbacks()), GlobalRng(backend.device), backend)
+    gpu_feed = GpuFeed(backend.device) if backend.device.type == "cuda" else None
+    return LiveTrial(
+        trial, context, run, Callbacks(trial.build_callbacks()), GlobalRng(backend.device), backend, gpu_feed
+    )

@@ -12,6 +12,7 @@ from harness.checkpoint import shards
 from harness.ranks import Ranks
 from trial_api import Reducer, TrialError
 
+_PLAIN = {np.float32, float, int}
 _REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
     Reducer.AVG: np.mean,
     Reducer.SUM: np.sum,
@@ -22,9 +23,28 @@ _REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
 
 def kept(metrics: Any, source: str) -> dict[str, Any]:
     """A batch's metrics, cut off from the graph and from later changes. They stay on the device, so nothing waits."""
-    if not isinstance(metrics, Mapping):
+    if not isinstance(metrics, (dict, Mapping)):  # the first is quicker to tell
         raise TrialError(f"{source} returned a {type(metrics).__name__}. Return a dict of metrics.")
-    return {name: shards.whole(v.detach()).clone() if isinstance(v, torch.Tensor) else v for name, v in metrics.items()}
+    return {name: _kept(value) if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+
+
+def _kept(tensor: torch.Tensor) -> Any:
+    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.ndim:
+        return np.float32(tensor.item())  # what it would become anyway, for a tenth of the cost
+    return shards.whole(tensor.detach()).clone()
+
+
+def all_on_host(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With one transfer, and so one wait, for all the scalars of a type that a GPU has."""
+    places: dict[object, list[tuple[dict[str, Any], str]]] = {}
+    for metrics in batches:
+        for name, value in metrics.items():
+            if isinstance(value, torch.Tensor) and value.is_cuda and not value.ndim:
+                places.setdefault((value.device, value.dtype), []).append((metrics, name))
+    for alike in places.values():
+        for (metrics, name), value in zip(alike, torch.stack([each[name] for each, name in alike]).cpu(), strict=True):
+            metrics[name] = value
+    return [each if _PLAIN.issuperset(map(type, each.values())) else on_host(each) for each in batches]
 
 
 def on_host(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -43,6 +63,8 @@ def _to_numpy(value: Any) -> Any:
 
 def _numbers(values: list[Any]) -> "np.ndarray[Any, Any] | None":
     """All the numbers in `values`, with arrays flattened, or None if there is anything else."""
+    if values and len(kinds := set(map(type, values))) == 1 and kinds <= {np.float32, float}:
+        return np.array(values)
     try:
         numbers = np.concatenate([np.ravel(value) for value in values if value is not None])
     except (ValueError, TypeError):
@@ -66,7 +88,13 @@ def as_columns(batches: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Each metric's values in JSON's types. An array may be large, so it is None."""
     names = dict.fromkeys(name for metrics in batches for name in metrics)
     columns = {str(name): [metrics.get(name) for metrics in batches] for name in names}
-    return {name: [reportable(v) if np.isscalar(v) else None for v in values] for name, values in columns.items()}
+    return {name: _as_column(values) for name, values in columns.items()}
+
+
+def _as_column(values: list[Any]) -> list[Any]:
+    if set(map(type, values)) <= {np.float32, float}:
+        return list(map(float, values))
+    return [reportable(value) if np.isscalar(value) else None for value in values]
 
 
 class TrainingMetrics:
@@ -76,11 +104,13 @@ class TrainingMetrics:
         self._batches: list[dict[str, Any]] = []
 
     def add(self, result: Any) -> None:
-        self._batches.append(kept({"loss": result} if isinstance(result, torch.Tensor) else result, "train_batch"))
+        self._batches.append(
+            {"loss": _kept(result)} if isinstance(result, torch.Tensor) else kept(result, "train_batch")
+        )
 
     def take(self, ranks: Ranks, averages_ranks: bool) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """A collective. The averages, and each batch's values: their mean over the ranks, or else rank 0's."""
-        batches = [on_host(metrics) for metrics in self._batches]
+        batches = all_on_host(self._batches)
         self._batches = []
         if ranks.size > 1:
             everywhere = ranks.allgather([_portable(metrics) for metrics in batches])
@@ -92,7 +122,7 @@ class TrainingMetrics:
         return averages, batches
 
     def state_dict(self) -> dict[str, Any]:
-        return {"batches": [_portable(on_host(metrics)) for metrics in self._batches]}
+        return {"batches": [_portable(metrics) for metrics in all_on_host(self._batches)]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._batches = state["batches"]

@@ -1,5 +1,6 @@
 """Which checkpoint an attempt begins with, at which batch, and with which of its parts."""
 
+import contextlib
 import functools
 import json
 import logging
@@ -12,9 +13,12 @@ import torch
 
 from harness.attempt.spec import AttemptSpec
 from harness.attempt.start import Start
+from harness.checkpoint.deferred import Piece
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.pages import for_each
 from harness.checkpoint.position import UnknownPosition, position_of
+from harness.checkpoint.preloading import Room
 from harness.checkpoint.saved import Position, SavedState
 from harness.runtime import object_store
 from harness.runtime.ranks.team import Team
@@ -36,6 +40,11 @@ class Origin:
 
     saved: SavedState
     start: Start | None  # None for the trial's own
+    room: Room | None = None  # where its tensors are to be checked as they are restored
+
+    @property
+    def is_verified(self) -> bool:
+        return self.room is None
 
     @property
     def name(self) -> str:
@@ -92,8 +101,13 @@ def _stride(scheduler: LRScheduler, run: Run) -> int | None:
     return per_step.get(scheduler._step_mode, 1) * scheduler._frequency or None
 
 
-def choose_origin(spec: AttemptSpec, team: Team, on_progress: Callable[[], None]) -> Origin | None:
+def choose_origin(
+    spec: AttemptSpec, team: Team, on_progress: Callable[[], None], verifies: bool = True
+) -> Origin | None:
     """A collective. A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
+    if not verifies and spec.checkpoints and not spec.downloads:
+        with contextlib.suppress(DamagedCheckpoint):
+            return Origin(newest := open_checkpoint(spec.checkpoints[0]), None, Room(newest))
     faults = []
     for path in spec.checkpoints:
         opening = functools.partial(open_checkpoint, path, files=team.files)
@@ -117,12 +131,17 @@ def choose_origin(spec: AttemptSpec, team: Team, on_progress: Callable[[], None]
 
 def _verified(opening: Callable[[], SavedState], team: Team, on_progress: Callable[[], None]) -> SavedState | str:
     """Each rank checks its share of the bytes, and all get the first fault that any finds."""
+
+    def verify(piece: Piece) -> None:
+        piece.verify()
+        on_progress()
+
     fault = None
     try:
         saved = opening()
-        for piece in saved.share_of_pieces(team.runtime.rank, team.runtime.size):
-            piece.verify()
-            on_progress()
+        pieces = list(saved.share_of_pieces(team.runtime.rank, team.runtime.size))
+        size = sum(tensor.nbytes for tensor in saved.stored_tensors()) if team.runtime.size == 1 else 0
+        for_each(verify, pieces, size)
     except DamagedCheckpoint as error:
         fault = str(error)
     return next(filter(None, team.runtime.allgather(fault)), None) or saved

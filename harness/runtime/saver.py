@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 import uuid
 from datetime import UTC, datetime
@@ -16,20 +17,25 @@ from harness.attempt.events import CheckpointSaved, UploadBegun
 from harness.checkpoint.frozen import FrozenState
 from harness.checkpoint.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.manifest import Description, Progress, RuntimeInfo, TrialInfo
+from harness.checkpoint.memory import has_room_for
 from harness.checkpoint.parts.models import some
+from harness.checkpoint.saved import SavedState
+from harness.checkpoint.saving.writer import CheckpointWriter, Crew
 from harness.checkpoint.sharing import EncodedState, own_share
 from harness.checkpoint.state_map import BEFORE_CLOSING, StateMap
 from harness.checkpoint.storage import Storage
-from harness.checkpoint.writer import CheckpointWriter, Crew
 from harness.files import sync_tree
-from harness.runtime import object_store
+from harness.runtime import footprint, object_store
 from harness.runtime.attempt import Attempt
 from harness.runtime.live_trial import LiveTrial, name_of_class
 from harness.runtime.sequencer import Checkpoint
 
 _log = logging.getLogger("harness")
-_SHORTEST_SAFETY_SECONDS, _LONGEST_SAFETY_SECONDS = 120, 600
-_TRAINING_PER_SAVE = 100  # within those bounds, safety checkpoints take 1% of the time
+_SHORTEST_SAFETY_SECONDS = 120
+_TRAINING_PER_SAVE = 100  # so that safety checkpoints take under 1% of the time
+_SLOWDOWN_WHILE_WRITING = 0.1
+_SECONDS_TO_GET_READY = 30
+_ROOM_BEFORE_A_STEP = 10  # times the state: gradients, activations and moments are yet to come
 
 
 class Saver:
@@ -42,7 +48,14 @@ class Saver:
         self._writing_ranks = range(live.ranks.size) if saving_rank is None else [saving_rank]
         self._commits = live.ranks.rank == self._writing_ranks[0]
         crew = Crew(team.writers, self._writing_ranks[0], team.files, attempt.saving_pulse.beat)
-        self._writer = CheckpointWriter(Storage(spec.storage), spec.code_archive, crew)
+        self._writer = CheckpointWriter(
+            Storage(spec.storage), spec.code_archive, crew, live.backend.device, spec.upload_to is None
+        )
+        self._readied: set[bool] = set()
+        self._hooked = [each for each in live.run.optimizers if hasattr(each, "_optimizer_step_pre_hooks")]
+        if (gpu := self._writer.gpu) is not None:
+            for optimizer in self._hooked:
+                optimizer.register_step_pre_hook(gpu.hold_back_training)
         self._folder_hooks = live.callbacks.any_overrides("on_checkpoint_end", "on_checkpoint_write_end")
         self._edits = any(live.ranks.allgather(live.callbacks.any_overrides("on_checkpoint_save_start")))
         self._waits = self._folder_hooks or live.callbacks.any_overrides("on_checkpoint_upload_end")
@@ -52,12 +65,35 @@ class Saver:
         self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
 
+    def begin(self, resumed: SavedState | None) -> None:
+        """Once the state is restored."""
+        if (reuse := self._writer.reuse) is not None:
+            reuse.note_start(footprint.weights(self._live.run))
+            if resumed is not None and resumed.manifest is not None:
+                reuse.inherit(resumed.path, resumed.manifest)
+
+    def _seconds_until_due(self) -> float:
+        cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * self._writer.seconds_writing
+        automatic = max(cost * _TRAINING_PER_SAVE, _SHORTEST_SAFETY_SECONDS)
+        return (
+            self._saved_at
+            + self._seconds_stopped
+            + (self._spec.config.runtime.safety_checkpoint_seconds or automatic)
+            - time.monotonic()
+        )
+
     def safety_checkpoint_is_due(self) -> bool:
         """Also raises the error of a background save that has failed."""
-        period = self._spec.config.runtime.safety_checkpoint_seconds or min(
-            max(self._seconds_stopped * _TRAINING_PER_SAVE, _SHORTEST_SAFETY_SECONDS), _LONGEST_SAFETY_SECONDS
-        )
-        return not self._writer.is_busy() and time.monotonic() - self._saved_at >= period
+        return not self._writer.is_busy() and self._seconds_until_due() <= 0
+
+    def get_ready(self, has_stepped: bool, has_a_period: bool) -> None:
+        """Before the first step and again after it, when the optimizers have their state. A short trial needs none."""
+        is_soon = has_a_period or self._seconds_until_due() < _SECONDS_TO_GET_READY
+        if has_stepped not in self._readied and is_soon and not self._waits:
+            self._readied.add(has_stepped)
+            size = footprint.bytes_to_save(self._live.run)
+            if has_stepped or has_room_for(size * self._live.ranks.local_size * _ROOM_BEFORE_A_STEP):
+                self._writer.prepare(size)
 
     def remember_before_closing(self) -> None:
         self._writer.release()
@@ -68,7 +104,8 @@ class Saver:
         """A collective."""
         self._writer.wait()
         self._attempt.saving_pulse.beat()
-        began = time.monotonic()
+        self._readied |= {False, True}
+        self._saved_at = began = time.monotonic()
         if (tensorboard := self._live.run.tensorboard_writer) is not None:
             tensorboard.flush()
         description = self._live.ranks.broadcast(self._describe(batches))
@@ -85,9 +122,9 @@ class Saver:
                 if record(folder):
                     self._live.callbacks.call("on_checkpoint_upload_end", uuid=description.uuid)
             else:
-                self._writer.write_in_background(description, state, then=record)
-        self._saved_at = time.monotonic()
-        self._seconds_stopped = self._saved_at - began
+                stepped = footprint.stepped(self._hooked) if self._writer.gpu else []
+                self._writer.write_in_background(description, state, record, {each.data_ptr() for each in stepped})
+        self._seconds_stopped = time.monotonic() - began
 
     def lost_the_last_save(self) -> bool:
         """Waits for it."""
@@ -122,8 +159,17 @@ class Saver:
                 some(names),
             )
 
-    def _record(self, description: Description, workload: Checkpoint, folder: Path) -> bool:
+    def _record(self, description: Description, workload: Checkpoint, folder: Path | None) -> bool:
         """A collective. Returns whether the checkpoint counts."""
+        if folder is None:
+            _log.warning(
+                "The trial writes to its weights before the optimizer step, so the checkpoint at batch %d is dropped. "
+                "Another follows now, and from now on the GPU waits for each copy.",
+                description.progress.batches,
+            )
+            self._was_dropped, self._saved_at = True, -math.inf
+            self._attempt.saving_pulse.stop()
+            return False
         size, is_stored, pulse = 0, True, self._attempt.saving_pulse
         if self._commits:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -108,6 +108,16 @@ class WorkloadSequencer:
     def is_finished(self) -> bool:
         return self.batches >= self.total_batches or self._stops_itself()
 
+    @property
+    def saves_on_the_way(self) -> bool:
+        total = self.total_batches
+        cadences = [self._checkpointing, *([self._validation] if self._schedule.checkpoint_policy != "none" else [])]
+        return any(
+            cadence.first_after(self.batches, min(total, _FURTHEST_LOOK + self.batches)) < total
+            for cadence in cadences
+            if cadence
+        )
+
     def _stops_itself(self) -> bool:
         return self._run.stop_requested and self.reported_at == self.batches
 

@@ -16,7 +16,7 @@ from harness.runtime.controller import PyTorchTrialController
 from harness.runtime.live_trial import checked_trial, new_run
 from harness.runtime.ranks.team import Team
 from harness.runtime.reporter import supersede_tensorboard
-from harness.runtime.resuming import choose_origin
+from harness.runtime.resuming import Origin, choose_origin
 from harness.runtime.rng import GlobalRng
 from harness.runtime.schedule import Schedule
 from trial_api import PyTorchTrial, PyTorchTrialContext
@@ -47,7 +47,7 @@ class Session:
         attempt, spec, team = self.attempt, self.attempt.spec, self.team
         if team.files.is_direct:
             Storage(spec.storage).check_writable()
-        self.choose_origin()
+        self.choose_origin(verifies=team.runtime.size > 1 or self._config.runtime.backend is not None)
         origin = self._origin
         self._first_batch = origin.likely_batch(spec.config.optimizations.aggregation_frequency) if origin else 0
         self._backend = open_backend(self._config, team, self._device, origin.saved.manifest if origin else None)
@@ -64,12 +64,25 @@ class Session:
         supersede_tensorboard(run, self._first_batch + 1 if origin and origin.start is None else 0)
         if seeds:
             GlobalRng(self._device).seed(run.seed)
+        run.confirm_initial_batch = self._verified_origin
         self.context = PyTorchTrialContext(run)
         return self.context
 
-    def choose_origin(self) -> None:
+    def choose_origin(self, verifies: bool = True) -> None:
         with self.team.files.reading():
-            self._origin = choose_origin(self.attempt.spec, self.team, self.attempt.pulse.beat)
+            self._origin = choose_origin(self.attempt.spec, self.team, self.attempt.pulse.beat, verifies)
+
+    def _verified_origin(self) -> Origin | None:
+        """Before the trial is told anything of a checkpoint that may yet turn out damaged, and once one has."""
+        if (hoped_for := self._origin) is not None and hoped_for.room is not None:
+            hoped_for.room.release()
+            self.choose_origin()
+            assert self._origin is not None
+            run = self.context._run
+            run.initial_batch = self._first_batch = self._origin.position(run).count
+            if self._origin.name != hoped_for.name:
+                supersede_tensorboard(run, run.initial_batch + 1)
+        return self._origin
 
     @property
     def origin_path(self) -> Path | None:
@@ -77,8 +90,10 @@ class Session:
 
     def train(self, trial: PyTorchTrial, schedule: Schedule) -> bool:
         """A collective. Returns whether the trial came to its end, and not to a pause."""
-        attempt, origin, run = self.attempt, self._origin, self.context._run
+        attempt, run = self.attempt, self.context._run
         live = checked_trial(trial, self.context, self._backend)
+        is_told = live.callbacks.any_overrides("on_trial_startup", "on_checkpoint_load_start")
+        origin = self._verified_origin() if is_told else self._origin
         attempt.pulse.beat()
         run.initial_batch = origin.position(run).count if origin else 0
         if run.initial_batch_was_read and run.initial_batch != self._first_batch:
@@ -88,7 +103,8 @@ class Session:
             stack.callback(live.callbacks.shut_down)
             stack.push(attempt.announce_failure)
             live.callbacks.call("on_trial_startup", run.initial_batch, origin.name if origin else None)
-            is_finished = PyTorchTrialController(live, attempt, schedule).run(origin)
+            controller = PyTorchTrialController(live, attempt, schedule)
+            is_finished = controller.run(self._origin, self._verified_origin)
         self.team.runtime.allgather(None)  # a rank that left would break the connections of those still in their hooks
         return is_finished
 

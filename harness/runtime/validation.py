@@ -13,7 +13,7 @@ from harness.errors import nearest
 from harness.runtime.callbacks import overrides
 from harness.runtime.data.loaders import Loaders
 from harness.runtime.live_trial import LiveTrial
-from harness.runtime.metrics import kept, on_host, reduce_validation, reportable
+from harness.runtime.metrics import all_on_host, kept, on_host, reduce_validation, reportable
 from harness.seeds import derive_seed
 from trial_api import PyTorchTrial, TrialError
 from trial_api._reducers import merge_metrics
@@ -70,7 +70,7 @@ def _evaluate_batches(
                 outputs.append(kept(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
             live.backend.mark_step()
             on_batch()
-    outputs = [on_host(metrics) for metrics in outputs]
+    outputs = all_on_host(outputs)
     if outputs or live.ranks.size > 1:
         live.callbacks.call("on_validation_epoch_end", outputs)
     return reduce_validation(outputs, live.trial.evaluation_reducer(), live.ranks)

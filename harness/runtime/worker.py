@@ -1,6 +1,8 @@
 """The process that makes one attempt at a trial: `python -m harness.runtime.worker FOLDER LOCK_DESCRIPTOR`."""
 
+import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
 from harness.locks import sign
 from harness.runtime.commands.runner import run_command
+from harness.runtime.leaving import leave
 
 
 def work(folder: AttemptFolder) -> bool:
@@ -36,8 +39,16 @@ def _keep_lock_to_ourselves(descriptor: int) -> None:
     os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
 
 
-if __name__ == "__main__":
-    _keep_lock_to_ourselves(int(sys.argv[2]))
-    attempt_folder = AttemptFolder(Path(sys.argv[1]))
+def main(folder: AttemptFolder, lock: int) -> None:
+    _keep_lock_to_ourselves(lock)
+    if folder.abort.exists():  # it was killed before it had a process
+        os.kill(os.getpid(), signal.SIGKILL)
+    spec = AttemptSpec.read(folder.spec)
+    with contextlib.suppress(OSError):  # for `top`, since a forked worker has the warm process's command line
+        Path("/proc/self/comm").write_text(f"trial-{spec.trial_id}")
     del sys.argv[1:]  # a trial may parse them
-    sys.exit(0 if work(attempt_folder) else 1)
+    leave(0 if work(folder) else 1, spec.code)
+
+
+if __name__ == "__main__":
+    main(AttemptFolder(Path(sys.argv[1])), int(sys.argv[2]))

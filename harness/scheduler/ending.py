@@ -35,7 +35,7 @@ def _record(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
         return message
     if outcome in ("completed", "invalid"):
         store.update(trial, state=State.COMPLETED, message=message, is_invalid=outcome == "invalid")
-        apply_retention(store, experiment)
+        apply_retention(store, experiment, [trial])
         return f"The trial raised InvalidHP: {message}" if outcome == "invalid" else None
     # Whatever comes next starts from the newest checkpoint.
     store.update(trial, batches=next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0))

@@ -40,7 +40,8 @@ def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
         for uuid in job.pruned() if job else ():
             _record(store, attempt, CheckpointDropped(uuid, is_damaged=False))
         if has_saved:
-            apply_retention(store, store.experiment(store.trial(attempt.trial_id).experiment_id))
+            trial = store.trial(attempt.trial_id)
+            apply_retention(store, store.experiment(trial.experiment_id), [trial])
 
 
 def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:

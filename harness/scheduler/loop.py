@@ -1,6 +1,7 @@
 """The scheduler: moves the machine towards what the store asks for. It keeps nothing that a crash would lose."""
 
 import contextlib
+import errno
 import shutil
 import sqlite3
 import time
@@ -19,6 +20,8 @@ from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.executors.slurm.executor import SlurmExecutor
 from harness.scheduler.ingest import ingest
 from harness.scheduler.janitor import Janitor
+from harness.scheduler.retention import apply_retention
+from harness.scheduler.search.history import History
 from harness.scheduler.search.trials import create_trial, decide
 from harness.scheduler.starting import start_attempt
 from harness.scheduler.store.database import now
@@ -27,6 +30,8 @@ from harness.scheduler.store.store import Store
 
 _TICK_SECONDS = 0.05
 _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
+_SECONDS_FOR_THE_DISK = 600
+_PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
 class Scheduler:
@@ -35,7 +40,9 @@ class Scheduler:
         self._executors = Executors(local, SlurmExecutor(store))
         self._rehearsal = rehearsal
         self._reported_end_at: dict[int, float] = {}
+        self._unreadable_since: dict[int, float] = {}
         self._asked_to_stop: set[int] = set()
+        self._histories: dict[int, History] = {}
         self._janitor = Janitor(store)
         self._planned_on: tuple[int, int] | None = None
 
@@ -45,7 +52,7 @@ class Scheduler:
             self.tick()
             if not (self._executors.slurm.flush() or self._store.has_work() or self._janitor.is_busy):
                 self._janitor.stop()
-                self._executors.slurm.close()
+                self._executors.close()
                 return
             if (
                 not has_caught_up
@@ -54,7 +61,7 @@ class Scheduler:
             ):
                 has_caught_up = True
                 self._store.home.caught_up_mark.touch()
-            time.sleep(_TICK_SECONDS)
+            self._executors.wait(_TICK_SECONDS)
 
     def kill_all(self) -> None:
         for attempt in self._store.running_attempts():
@@ -62,18 +69,21 @@ class Scheduler:
             self._executors.is_alive(folder)  # which has a job cancelled
         while self._executors.slurm.flush():
             time.sleep(_TICK_SECONDS)
+        self._executors.close()
 
     def tick(self) -> None:
         store = self._store
         for attempt in store.running_attempts():
-            with self._failing_only(attempt.trial_id):
+            with self._failing_only(attempt.trial_id), self._riding_out_the_disk(attempt):
                 self._watch(attempt)
         for experiment in store.busy_experiments():
             if experiment.state is State.ACTIVE and experiment.in_foreground:
                 self._pause_if_abandoned(experiment.id)
         if self._planned_on != (stamp := store.stamp()):  # plans follow from the store alone
             self._planned_on = stamp
-            demands = {experiment.id: self._advance(experiment) for experiment in store.busy_experiments()}
+            busy = store.busy_experiments()
+            self._histories = {each.id: self._histories.get(each.id) or History(store) for each in busy}
+            demands = {experiment.id: self._advance(experiment) for experiment in busy}
             self._share_slots({number: demand for number, demand in demands.items() if demand is not None})
         self._janitor.tidy()
 
@@ -91,6 +101,18 @@ class Scheduler:
                 self._executors.kill(self._folder(attempt))
                 self._store.update(attempt, is_running=False, outcome="broken", message=message)
             self._store.update(self._store.trial(trial_id), state=State.ERROR, message=message)
+
+    @contextlib.contextmanager
+    def _riding_out_the_disk(self, attempt: AttemptRecord) -> Iterator[None]:
+        """A network's disk has errors that pass, and the job trains on through them."""
+        try:
+            yield
+        except OSError as error:
+            since = self._unreadable_since.setdefault(attempt.id, time.monotonic())
+            if error.errno not in _PASSING_ERRORS or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
+                raise
+        else:
+            self._unreadable_since.pop(attempt.id, None)
 
     def _folder(self, attempt: AttemptRecord) -> AttemptFolder:
         trial = self._store.trial(attempt.trial_id)
@@ -131,7 +153,7 @@ class Scheduler:
     def _advance(self, experiment: ExperimentRecord) -> Demand | None:
         """Returns what it wants of the slots."""
         store = self._store
-        progress = decide(store, experiment)
+        progress = decide(store, experiment, self._histories[experiment.id])
         trials = {trial.id: trial for trial in progress.trials}
         running = [attempt for attempt in store.running_attempts() if attempt.trial_id in trials]
         for attempt in running:
@@ -139,7 +161,7 @@ class Scheduler:
                 self._executors.kill(self._folder(attempt))
             with contextlib.suppress(OSError):  # unanswered, the trial pauses
                 self._folder(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
-        has_work = any(progress.left_to_create()) or any(trial.state is State.ACTIVE for trial in trials.values())
+        has_work = any(progress.left_to_create()) or progress.has_unfinished_trials
         if experiment.state is State.ACTIVE and has_work:
             return demand_of(experiment, progress, running) if experiment.launch.can_start_here else None
         if not running:
@@ -209,6 +231,7 @@ class Scheduler:
                 was_killed = bool(counted) and all(trial.state is State.CANCELED for trial in counted)
                 state = State.ERROR if has_failed else State.CANCELED if was_killed else State.COMPLETED
                 store.update(experiment, state=state, ended_at=now())
+                apply_retention(store, experiment)  # for those that another experiment has needed in the meantime
             elif experiment.state is State.STOPPING_PAUSED:
                 store.update(experiment, state=State.PAUSED)
             else:

@@ -2,7 +2,8 @@
 
 from harness.scheduler.allotment import Claim
 from harness.scheduler.claims import demand_of
-from harness.scheduler.search.trials import progress_of, wanting_to_run
+from harness.scheduler.search.history import progress_of
+from harness.scheduler.search.trials import wanting_to_run
 from harness.scheduler.store.records import ExperimentRecord, State
 from harness.scheduler.store.store import Store
 from harness.scheduler.views import View, batches_trained, slurm_job_of

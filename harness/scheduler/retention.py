@@ -58,10 +58,15 @@ def expendable(
     return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]
 
 
-def apply_retention(store: Store, experiment: ExperimentRecord) -> None:
-    """Only marks. The files go once this has committed."""
-    completed = {trial.id for trial in store.trials(experiment.id) if trial.state is State.COMPLETED}
-    doomed = expendable(store.experiments_checkpoints(experiment.id), experiment.config, completed)
+def apply_retention(store: Store, experiment: ExperimentRecord, changed: Sequence[TrialRecord] | None = None) -> None:
+    """Only marks. The files go once this has committed. Other trials matter only to `save_experiment_best`."""
+    if changed is None or experiment.config.checkpoint_storage.save_experiment_best:
+        trials, checkpoints = store.trials(experiment.id), store.experiments_checkpoints(experiment.id)
+    else:
+        trials = [store.trial(trial.id) for trial in changed]
+        checkpoints = [checkpoint for trial in trials for checkpoint in store.checkpoints(trial.id)]
+    completed = {trial.id for trial in trials if trial.state is State.COMPLETED}
+    doomed = expendable(checkpoints, experiment.config, completed)
     doomed += [each for each in store.checkpoints_in(CheckpointState.DAMAGED) if each.trial_id in completed]
     needed = {*map(str, store.needed_as_starts()), *store.named_as_warm_starts()} if doomed else set()
     for checkpoint in doomed:

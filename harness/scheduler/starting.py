@@ -15,7 +15,7 @@ from harness.files import make_folder_durably
 from harness.scheduler.code_snapshot import SnapshotFolder
 from harness.scheduler.executors.choice import Executors
 from harness.scheduler.launch import gpu_of
-from harness.scheduler.search.trials import progress_of
+from harness.scheduler.search.history import progress_of_one
 from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
@@ -55,7 +55,7 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         upload_to = store.remote(experiment.storage) / f"trial-{trial.id}"
     elif experiment.storage:
         storage = Path(experiment.storage, f"trial-{trial.id}")
-    checkpoints, progress = store.checkpoints(trial.id), progress_of(store, experiment)
+    checkpoints, progress = store.checkpoints(trial.id), progress_of_one(store, experiment, trial)
     return AttemptSpec(
         experiment_id=experiment.id,
         trial_id=trial.id,

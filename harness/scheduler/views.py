@@ -7,8 +7,8 @@ from typing import Any
 from harness.config.searcher import Searcher
 from harness.errors import InputError
 from harness.scheduler.retention import best_first, best_validation
+from harness.scheduler.search.history import progress_of, progress_of_one
 from harness.scheduler.search.progress import SearchProgress
-from harness.scheduler.search.trials import progress_of
 from harness.scheduler.store.records import (
     AttemptRecord,
     CheckpointRecord,
@@ -146,7 +146,7 @@ def metric_rows(store: Store, trials: Iterable[TrialRecord], group: str | None =
 def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress: SearchProgress | None = None) -> View:
     experiment = store.experiment(trial.experiment_id)
     state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
-    is_held = state == "QUEUED" and (progress or progress_of(store, experiment)).held_at(trial) is not None
+    is_held = state == "QUEUED" and (progress or progress_of_one(store, experiment, trial)).held_at(trial) is not None
     searcher = experiment.config.searcher
     checkpoints = store.checkpoints(trial.id)
     best = best_validation(store, trial, searcher)

@@ -17,10 +17,10 @@ from harness.checkpoint.encoding import Decoder, Encoder
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
 from harness.checkpoint.manifest import Description, seal
 from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.saving.writer import CheckpointWriter
 from harness.checkpoint.state_map import StateMap
 from harness.checkpoint.storage import Storage
 from harness.checkpoint.tensor_file import raw_bytes, write_tensor_file
-from harness.checkpoint.writer import CheckpointWriter
 
 CPU = torch.device("cpu")
 RUNTIME = {"backend": "single", "ranks": 1, "device": "cpu", "threads": 1, "torch": "2", "harness": "0"}

@@ -50,6 +50,12 @@ def test_a_stored_search_goes_on_from_its_rung(lab, monkeypatch):
     assert sorted(result.trial["batches"] for result in lab.results(2)) == [2, 2, 6]
 
 
+def test_a_stored_script_goes_on_from_its_own_checkpoint(lab, monkeypatch):
+    monkeypatch.setenv("HARNESS_HOME", str(shutil.copytree(SAMPLES / "home-3", lab.folder / "moved")))
+    lab.store = Store(Home.open())
+    assert (lab.resume(Result(lab, 3)).final / "steps").read_text() == "6"
+
+
 def test_a_stored_checkpoint_of_two_ranks_continues(lab):
     shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
     keys = on(2, "fsdp", {"global_batch_size": 4}, fsdp_blocks=None) | {"optimizations": {"aggregation_frequency": 2}}

@@ -1,13 +1,13 @@
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
-import pytest
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.validation import _all_keys
 from harness.config.yaml_reader import read_yaml
-from schemas.generate import SCHEMAS
 
 ROOT = Path(__file__).parents[2]
 
@@ -16,9 +16,10 @@ def published(name):
     return json.loads((ROOT / "schemas" / name).read_text())
 
 
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_the_published_schema_is_current(name):
-    assert published(name) == SCHEMAS[name](), "run `make schemas`"
+def test_the_published_schemas_are_current(tmp_path):
+    subprocess.run([sys.executable, ROOT / "schemas/generate.py", tmp_path], check=True)
+    for name in ("experiment.schema.json", "manifest.schema.json"):
+        assert published(name) == json.loads((tmp_path / name).read_text()), "run `make schemas`"
 
 
 def test_an_editor_accepts_the_example_and_flags_mistakes():

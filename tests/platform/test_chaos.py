@@ -44,7 +44,7 @@ def test_random_kills_of_worker_and_scheduler_change_nothing(harness, lab):
 
     def workers():
         # Loader workers have the same command line, but lead no session.
-        return [p for p in harness.processes("harness.runtime.worker") if p.pid == session_of(p)]
+        return [p for p in harness.workers() if p.pid == session_of(p)]
 
     def schedulers():
         return harness.processes("harness.scheduler")

@@ -76,12 +76,12 @@ def test_experiments_queue_for_slots_and_cancel_saves_while_kill_does_not(harnes
 def test_a_worker_outlives_its_scheduler_and_the_next_one_adopts_it(harness):
     harness("experiment", "create", harness.config(**ENDLESS))
     harness.wait_until_held()
-    (worker,) = harness.processes("harness.runtime.worker")
+    (worker,) = harness.workers()
     (scheduler,) = harness.processes("harness.scheduler")
     scheduler.kill()
     wait_for(lambda: not harness.processes("harness.scheduler"))
     assert states(harness) == ["RUNNING"]
-    assert harness.processes("harness.runtime.worker") == [worker]
+    assert harness.workers() == [worker]
     harness("experiment", "kill", 1)
     assert harness.processes() == []
 

@@ -18,7 +18,7 @@ KEYS = {
 
 
 def workers(harness):
-    return [process for process in harness.processes("harness.runtime.worker") if process.pid == session_of(process)]
+    return [process for process in harness.workers() if process.pid == session_of(process)]
 
 
 def wait_for_training(harness):

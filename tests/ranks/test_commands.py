@@ -31,7 +31,7 @@ def test_a_trial_waits_until_all_its_slots_are_free_and_a_kill_leaves_no_rank(ha
     assert harness.trial(2)["state"] == "QUEUED"
     harness("experiment", "kill", 1)
     harness.wait_until_held(2)
-    assert len(harness.processes("harness.runtime.worker")) == 3
+    assert len(harness.workers()) == 3
     harness("experiment", "kill", 2)
     wait_for(lambda: harness.processes() == [])
 

@@ -55,6 +55,17 @@ def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(lab, damage, fi
     resumed.assert_equals(lab.run(**EVERY_FOUR))
 
 
+@pytest.mark.parametrize("asks", [False, True])
+def test_damage_that_is_met_halfway_through_restoring_leaves_no_trace(lab, asks):
+    keys = {"hparams": {"width": 100_000}, **EVERY_FOUR}
+    stopped = lab.run("frozen:Unhooked", data={"raise_at": 10, "asks": asks}, expect="ERROR", **keys)
+    flip(stopped.final / "rank-0.safetensors")
+    resumed = lab.resume(stopped, "data.raise_at=null")
+    assert "Resuming at batch 4" in resumed.log
+    assert resumed.journal("initial") == ([0, 4] if asks else [])
+    resumed.assert_equals(lab.run("frozen:Unhooked", **keys))
+
+
 def test_with_no_good_checkpoint_nothing_starts_and_nothing_is_lost(lab):
     stopped = lab.run(data={"raise_at": 10}, expect="ERROR", **EVERY_FOUR)
     files = [Path(checkpoint["path"]) / "rank-0.safetensors" for checkpoint in stopped.checkpoints]

@@ -73,6 +73,14 @@ class Command:
                     found.append(process)
         return found
 
+    def workers(self):
+        """With their ranks and loader workers."""
+        found = []
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                found += [process] if process.name().startswith("trial-") else []
+        return found
+
     def kill_everything(self):
         """As a power cut would: nothing gets to react to the death of anything else."""
         while processes := self.processes():

@@ -1,6 +1,6 @@
-"""Workers forked from a process that has imported torch, which saves four seconds an attempt."""
+"""Workers forked from one process for all tests. The product's warm process would last for only one home."""
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import sys
 
@@ -36,7 +36,7 @@ class WarmExecutor:
     def __init__(self):
         self._workers = {}
 
-    def start(self, folder, python, environment):
+    def start(self, folder, python, environment, needs_torch):
         self._workers[folder] = _context.Process(target=_work, args=(folder, environment))
         self._workers[folder].start()
 
@@ -52,6 +52,9 @@ class WarmExecutor:
         worker = self._workers.pop(folder)
         worker.join()
         return Exit(silent_ending(worker.exitcode, was_witnessed=True))
+
+    def wait(self, seconds):
+        multiprocessing.connection.wait([worker.sentinel for worker in self._workers.values()], seconds)
 
     def close(self):
         for folder in list(self._workers):

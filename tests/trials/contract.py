@@ -64,7 +64,7 @@ class Recorder(PyTorchCallback):
         self.name = name
 
     def __getattribute__(self, hook):
-        if not hook.startswith("on_"):
+        if not (hook.startswith("on_") and hasattr(PyTorchCallback, hook)):
             return super().__getattribute__(hook)
 
         def record(*args, **kwargs):

@@ -1,4 +1,4 @@
-"""The checkpoints that `harness.checkpoint.writer` saves."""
+"""The checkpoints that `harness.checkpoint.saving.writer` saves."""
 
 import functools
 import math
@@ -66,7 +66,9 @@ def _tensor(source: Source, name: str, entry: TensorEntry) -> StoredTensor:
     if any(chunk.size != math.prod(chunk.shape) * dtype.itemsize for chunk in entry.chunks):
         raise ValueError(f"{name} has a size that its shape denies")
     readers = [_ChunkReader(source.files, source.path / chunk.file, chunk, dtype) for chunk in entry.chunks]
-    pieces = [Piece(each.chunk.offsets, each.chunk.shape, each.read, each.read, each.check) for each in readers]
+    pieces = [
+        Piece(each.chunk.offsets, each.chunk.shape, each.read, each.read, each.check, each.fill) for each in readers
+    ]
     return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order, entry.sharding)
 
 
@@ -83,6 +85,11 @@ class _ChunkReader:
         if rows is None:
             self._compare(xxhash.xxh3_64_hexdigest(raw_bytes(tensor)))
         return tensor
+
+    def fill(self, space: memoryview) -> None:
+        with parsing(self.path, _WHAT):
+            self.files.read_into(self.path, self.chunk.start, space)
+        self._compare(xxhash.xxh3_64_hexdigest(space))
 
     def check(self) -> None:
         digest, space = xxhash.xxh3_64(), memoryview(bytearray(min(self.chunk.size, _BLOCK_BYTES)))

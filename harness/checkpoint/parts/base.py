@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoint.deferred import Loader
+from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import RestoreReport
 
 Apply = Callable[[], object]
@@ -29,6 +30,10 @@ class Part(abc.ABC):
     def load(self, saved: Any, loader: Loader) -> Any:
         """`saved` as `match` takes it."""
         return loader.load(saved, self.loads_its_own_tensors)
+
+    def destinations(self, saved: Any) -> Destinations:
+        """Where the tensors that `load` has left on disk are to go. It has been matched."""
+        return {}
 
     def fits(self, saved: Any) -> bool:
         report = RestoreReport(is_same_trial=False)

@@ -14,6 +14,7 @@ from harness.checkpoint.deferred import AnyTensor, StoredTensor, loaded, map_lea
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.names import bare_name, by_bare_name
 from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.tensor_file import raw_bytes
 
@@ -76,6 +77,21 @@ class ModelWeights(Part):
                     shown = "its own values", f"tied to {present[0]}"
                     report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
         return completed
+
+    def destinations(self, saved: Any) -> Destinations:
+        live = by_bare_name(self._model, [*self._model.named_parameters(), *self._model.named_buffers()])
+        has_plain_state = not any(layer._state_dict_hooks for layer in self._model.modules()) and all(
+            type(layer).state_dict is Module.state_dict
+            and type(layer)._save_to_state_dict is Module._save_to_state_dict
+            for layer in self._model.modules()
+        )
+        return {
+            saved[key]: tensor.detach()
+            for key, tensor in (live.items() if has_plain_state else ())
+            if isinstance(saved.get(key), StoredTensor)
+            and _memory_of(tensor)
+            and shape_of(tensor) == shape_of(saved[key])
+        }
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         """Tensor by tensor. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint.deferred import Loader, map_leaves
+from harness.checkpoint.deferred import Loader, StoredTensor, leaves, map_leaves
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.parts.models import NamedTensors, loaded_like, shape_of, some
+from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
@@ -71,6 +72,10 @@ class OptimizerState(Part):
             return loader.load(saved)
         # Which of the state this rank needs is known only once it is matched to the parameters.
         return {key: loader.load(value, keep_tensors_stored=key == "state") for key, value in saved.items()}
+
+    def destinations(self, saved: Any) -> Destinations:
+        slots = leaves(saved["state"]) if has_torchs_shape(saved) else ()
+        return {leaf: None for _, leaf in slots if isinstance(leaf, StoredTensor)}
 
     def names_by_group(self) -> list[list[str]]:
         names = {id(parameter): name for name, parameter in self._parameters().items()}

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from harness.ranks import Ranks
@@ -269,7 +270,10 @@ class IndexedStream(TrainingStream):
         self._loader.generator = worker_seeds(self._seed, self._pass, self._loader.persistent_workers)
         self._drawn = self._consumed = 0
         self._feed.items = self._requests(indices, rng)
-        return iter(self._loader)
+        batches = iter(self._loader)
+        # Its `__next__` only adds a profiler's label, which costs as much as a small batch does.
+        is_bare = not self._loader.num_workers and not torch._C._autograd._profiler_enabled()
+        return itertools.starmap(batches._next_data, itertools.repeat(())) if is_bare else batches
 
     def _requests(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
         records, wait = self._records, self._wait

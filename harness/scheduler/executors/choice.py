@@ -25,7 +25,15 @@ class Executors:
             self.slurm.start(folder, Order(launch.python, dict(inherited), launch.allocation, slots))
             return
         gpus = {"CUDA_VISIBLE_DEVICES": ",".join(filter(None, map(gpu_of, slots)))}
-        self._local.start(folder, launch.python, worker_environment({**inherited, **gpus}, spec))
+        needs_torch = spec.config.entry.trial_class is not None
+        self._local.start(folder, launch.python, worker_environment({**inherited, **gpus}, spec), needs_torch)
+
+    def wait(self, seconds: float) -> None:
+        self._local.wait(seconds)
+
+    def close(self) -> None:
+        self._local.close()
+        self.slurm.close()
 
     def is_alive(self, folder: AttemptFolder) -> bool:
         return self.slurm.is_alive(folder) if self.slurm.has(folder) else self._local.is_alive(folder)

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from harness.config.brackets import HALVING, Bracket, brackets_of, divisor_of, stops_once
 from harness.config.experiment import ExperimentConfig
@@ -20,19 +21,38 @@ def planned_brackets(config: ExperimentConfig) -> list[Bracket]:
     return brackets_of(searcher, trials)
 
 
+@dataclass
+class Past:
+    """Stands for trials that are left out. Counts are by bracket, and a place is a bracket and a rung."""
+
+    trials: collections.Counter[int] = field(default_factory=collections.Counter)
+    invalid: collections.Counter[int] = field(default_factory=collections.Counter)
+    waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # and unfinished
+    rungs: dict[tuple[int, int], halving.Rung] = field(default_factory=lambda: collections.defaultdict(halving.Rung))
+
+
 class SearchProgress:
     def __init__(
-        self, config: ExperimentConfig, trials: Sequence[TrialRecord], entries: Sequence[RungEntry] = ()
+        self,
+        config: ExperimentConfig,
+        trials: Sequence[TrialRecord],
+        entries: Sequence[RungEntry] = (),
+        past: Past | None = None,
     ) -> None:
         self._searcher = config.searcher
         self.brackets = planned_brackets(config)
         self.trials = trials
-        self._entries = entries
         self._entries_of: dict[int, list[RungEntry]] = collections.defaultdict(list)
         for entry in entries:
             self._entries_of[entry.trial_id].append(entry)
         count = len(self.brackets)
         self._members = [[trial for trial in trials if trial.number % count == index] for index in range(count)]
+        self._past = past or Past()
+        self._made = [len(members) + self._past.trials[index] for index, members in enumerate(self._members)]
+
+    @property
+    def has_unfinished_trials(self) -> bool:
+        return self._past.waiting.total() > 0 or any(trial.state is State.ACTIVE for trial in self.trials)
 
     def rungs_of(self, trial: TrialRecord) -> list[int]:
         """Those that its worker has to look out for."""
@@ -43,6 +63,11 @@ class SearchProgress:
         """How many rungs it has entered, and past how many it may go."""
         entries = self._entries_of[trial.id]
         return len(entries), next((entry.rung for entry in entries if not entry.goes_on), len(entries))
+
+    def counted_entries(self, trial: TrialRecord) -> list[RungEntry]:
+        """One validation may enter several rungs, and counts in each only if it cleared those below."""
+        cleared = self.standing(trial)[1]
+        return [] if trial.is_invalid else [entry for entry in self._entries_of[trial.id] if entry.rung <= cleared]
 
     def held_at(self, trial: TrialRecord) -> RungEntry | None:
         """Where an unfinished trial waits, or has been stopped."""
@@ -57,13 +82,13 @@ class SearchProgress:
         messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
         is_hopeless = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
         is_sampled = self._searcher.name != "grid"  # whose first points are neighbours
-        if is_hopeless and is_sampled and not any(trial.batches for trial in self.trials):
+        if is_hopeless and is_sampled and not (self._past.trials.total() or any(t.batches for t in self.trials)):
             return [0] * len(self.brackets)
         replaces = self._searcher.name not in ("single", "grid")
         left = []
-        for bracket, members in zip(self.brackets, self._members, strict=True):
-            invalid = sum(trial.is_invalid for trial in members) if replaces else 0
-            left.append(max(bracket.trials + min(invalid, _INVALID_PER_TRIAL * bracket.trials) - len(members), 0))
+        for index, (bracket, members) in enumerate(zip(self.brackets, self._members, strict=True)):
+            invalid = sum(trial.is_invalid for trial in members) + self._past.invalid[index] if replaces else 0
+            left.append(max(bracket.trials + min(invalid, _INVALID_PER_TRIAL * bracket.trials) - self._made[index], 0))
         return left
 
     def room(self) -> list[int]:
@@ -73,7 +98,7 @@ class SearchProgress:
 
     def next_numbers(self, most: int) -> list[int]:
         """Of the trials that could be created now. The brackets advance alike."""
-        made, count = [len(members) for members in self._members], len(self.brackets)
+        made, count = list(self._made), len(self.brackets)
         allowed = list(map(min, self.left_to_create(), self.room()))
         numbers: list[int] = []
         while len(numbers) < most and (open_ := [index for index in range(count) if allowed[index] > 0]):
@@ -95,20 +120,20 @@ class SearchProgress:
         """Those that can be made now. Making them may allow more."""
         decided: dict[RungEntry, bool] = {}
         divisor = divisor_of(self._searcher)
-        for bracket, members, left in zip(self.brackets, self._members, self.left_to_create(), strict=True):
-            valid = {trial.id: trial for trial in members if not trial.is_invalid}
-            for rung in range(len(bracket.rungs)):
-                entries = [entry for entry in self._entries if entry.rung == rung and entry.trial_id in valid]
-                # One validation may enter several rungs, and counts in each only if it cleared those below.
-                entries = [entry for entry in entries if self.standing(valid[entry.trial_id])[1] >= rung]
-                failures = sum(t.state is State.ERROR and self.standing(t) == (rung, rung) for t in valid.values())
-                if rung == len(bracket.rungs) - 1:
-                    decided |= {entry: False for entry in entries if entry.goes_on is None}
+        for index, left in enumerate(self.left_to_create()):
+            valid = [trial for trial in self._members[index] if not trial.is_invalid]
+            counted = [entry for trial in valid for entry in self.counted_entries(trial)]
+            for number in range(count := len(self.brackets[index].rungs)):
+                rung = self._past.rungs[index, number].joined_by(entry for entry in counted if entry.rung == number)
+                failures = sum(t.state is State.ERROR and self.standing(t) == (number, number) for t in valid)
+                if number == count - 1:
+                    decided |= dict.fromkeys(rung.undecided, False)
                 elif stops_once(self._searcher):
-                    decided |= halving.by_stopping(entries, failures, divisor)
+                    decided |= halving.by_stopping(rung, failures, divisor)
                 else:
-                    is_full = not left and not any(self._may_yet_enter(trial, rung) for trial in valid.values())
-                    decided |= halving.by_promotion(entries, failures, divisor, is_full)
+                    more_may_come = left or any(self._may_yet_enter(trial, number) for trial in valid)
+                    more_may_come = more_may_come or any(self._past.waiting[index, below] for below in range(number))
+                    decided |= halving.by_promotion(rung, failures, divisor, is_full=not more_may_come)
         return decided
 
     def _may_yet_enter(self, trial: TrialRecord, rung: int) -> bool:

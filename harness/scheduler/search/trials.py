@@ -9,6 +9,7 @@ from harness.attempt.start import Start
 from harness.errors import HarnessError
 from harness.scheduler.retention import apply_retention, best_validation
 from harness.scheduler.search.grid import grid_point
+from harness.scheduler.search.history import History, progress_of
 from harness.scheduler.search.progress import SearchProgress
 from harness.scheduler.search.sampling import sample_hyperparameters, trial_seed
 from harness.scheduler.store.records import ExperimentRecord, State, TrialRecord
@@ -17,17 +18,13 @@ from harness.scheduler.store.store import Store
 _SAMPLER_SECONDS = 300
 
 
-def progress_of(store: Store, experiment: ExperimentRecord) -> SearchProgress:
-    return SearchProgress(experiment.config, store.trials(experiment.id), store.rung_entries(experiment.id))
-
-
 def create_trial(store: Store, experiment: ExperimentRecord, number: int) -> TrialRecord:
     config, start = experiment.config, experiment.start or Start()
     seed = trial_seed(config, number) if start.seed is None else start.seed
     values: dict[str, Any] = {"state": State.ACTIVE, "hparams": sample_hyperparameters(config, seed)}
     if config.searcher.name == "grid":
         values["hparams"] = grid_point(config.hyperparameters, number)
-    elif guides := progress_of(store, experiment).guides_of(number):
+    elif config.searcher.name == "tpe" and (guides := progress_of(store, experiment).guides_of(number)):
         try:
             values["hparams"] = _guided_sample(store, experiment, seed, guides)
         except HarnessError as error:
@@ -60,12 +57,12 @@ def _guided_sample(store: Store, experiment: ExperimentRecord, seed: int, guides
         raise HarnessError(f"Optuna could not sample this trial: {cause}") from None
 
 
-def decide(store: Store, experiment: ExperimentRecord) -> SearchProgress:
+def decide(store: Store, experiment: ExperimentRecord, history: History) -> SearchProgress:
     """Also completes each trial that was left behind, once it has saved what it was judged on."""
     with store.transaction():
-        while decisions := (progress := progress_of(store, experiment)).decisions():
+        while decisions := (progress := history.progress(experiment)).decisions():
             for entry, goes_on in decisions.items():
-                store.update(entry, goes_on=goes_on)
+                history.record(entry, goes_on)
         running = {attempt.trial_id for attempt in store.running_attempts()}
         stopped = [
             trial
@@ -76,8 +73,8 @@ def decide(store: Store, experiment: ExperimentRecord) -> SearchProgress:
         for trial in stopped:
             store.update(trial, state=State.COMPLETED)
         if stopped:
-            apply_retention(store, experiment)
-    return progress_of(store, experiment) if stopped else progress
+            apply_retention(store, experiment, stopped)
+        return history.progress(experiment) if stopped else progress
 
 
 def wanting_to_run(progress: SearchProgress, running: set[int]) -> list[TrialRecord]:

@@ -99,4 +99,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             access TEXT NOT NULL
         )""",
     ),
+    ("CREATE INDEX experiments_with_a_start ON experiments (id) WHERE start NOTNULL",),
 )

@@ -92,7 +92,7 @@ def as_stored(leaf: Any) -> StoredTensor | None:
     return StoredTensor(leaf.dtype, tuple(leaf.shape), [Piece([0] * leaf.ndim, leaf.shape, leaf.cpu)], is_on_cpu)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class MeshTensor(StoredTensor):
     """A saved tensor that arrives sharded: as it was saved if that was on this mesh, or else as its parameter is."""
 

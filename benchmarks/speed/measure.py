@@ -1,0 +1,28 @@
+"""`make bench`: us, the peers and the physical floor, side by side. Arguments choose among the parts."""
+
+import os
+import platform
+import sys
+import tempfile
+from importlib.metadata import version
+
+import growth
+import psutil
+import saving
+import starting
+import stepping
+
+PARTS = {"saving": saving.rows, "stepping": stepping.rows, "starting": starting.rows, "growth": growth.rows}
+
+if __name__ == "__main__":
+    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HARNESS_SLOTS": "2"}
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
+    memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB"
+    software = f"Python {platform.python_version()}, torch {version('torch')}"
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {memory}, {software}\n")
+    print("| Measure | Floor | Peers | Ours | Target | Met |\n|---|---|---|---|---|---|", flush=True)
+    for name in sys.argv[1:] or PARTS:
+        with tempfile.TemporaryDirectory(prefix="bench-") as folder:
+            os.environ["HARNESS_HOME"] = folder
+            for row in PARTS[name]():
+                print(row, flush=True)

@@ -1,0 +1,53 @@
+"""What the parts share: running a trial of `model_def` through the real scheduler, and a row of the table."""
+
+import json
+import os
+import statistics
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness import client
+
+HERE = Path(__file__).parent
+
+
+def config(trial: str, batches: int, **keys: Any) -> dict[str, Any]:
+    searcher = {"name": "single", "metric": "loss", "max_length": {"batches": batches}} | keys.pop("searcher", {})
+    return {"entrypoint": f"model_def:{trial}", "searcher": searcher, "max_restarts": 0, **keys}
+
+
+def notes_of(experiment: client.Experiment) -> dict[str, list[Any]]:
+    """Once it has completed, what its trials noted."""
+    if experiment.wait() != "COMPLETED":
+        sys.exit("\n".join(line for trial in experiment.list_trials() for line in trial.iter_logs()))
+    found: dict[str, list[Any]] = {}
+    file = Path(os.environ["HARNESS_HOME"], "experiments", str(experiment.id), "code", "notes.jsonl")
+    for name, value in map(json.loads, file.read_text().splitlines()):
+        found.setdefault(name, []).append(value)
+    return found
+
+
+def run(trial: str, batches: int, **keys: Any) -> dict[str, list[Any]]:
+    return notes_of(client.create_experiment(config(trial, batches, **keys), HERE))
+
+
+def ratio(times: Sequence[float], floors: Sequence[float]) -> float:
+    """The median over the rounds, each against the floor that was measured beside it."""
+    return statistics.median(time / floor for time, floor in zip(times, floors, strict=False))
+
+
+@dataclass(frozen=True)
+class Row:
+    measure: str
+    floor: str
+    ours: float
+    target: float
+    peers: Mapping[str, float] | None = None
+
+    def __str__(self) -> str:
+        peers = "; ".join(f"{name} {value:.3g}x" for name, value in (self.peers or {}).items())
+        met = "yes" if self.ours <= self.target else "no"
+        return f"| {self.measure} | {self.floor} | {peers} | {self.ours:.3g}x | {self.target:g}x | {met} |"

@@ -1,0 +1,1 @@
+"""From encoded state to a committed folder."""
