@@ -7,10 +7,10 @@ import click
 from harness.attempt.log_lines import LOG_PREFIX, untagged
 from harness.attempt.start import Start
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.output import print_json
 from harness.cli.starting_point import read_submission, settled_start
 from harness.errors import InputError
-from harness.scheduler.connection import Connection
 from harness.scheduler.rehearsal import rehearse
 
 _STEPS = 14  # so that the pause comes after an odd number
@@ -31,7 +31,7 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
     """Prove that a trial resumes exactly: train briefly, then again with a pause halfway. Exits 1 if they differ."""
     submitted = read_submission(config, code, overrides, Start())
     if submitted.start is not None:
-        submitted = dataclasses.replace(submitted, start=settled_start(Connection().store, submitted))
+        submitted = dataclasses.replace(submitted, start=settled_start(connect().store, submitted))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files are cleared away
     with rehearse(submitted, batches or _STEPS * submitted.config.optimizations.aggregation_frequency) as (
         straight,

@@ -12,11 +12,11 @@ import click
 from harness.attempt.log_lines import shown
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.cli import downloading, options
+from harness.cli.connecting import connect
 from harness.cli.groups import Group
 from harness.cli.output import byte_size, confirmed, print_json, print_listing, print_table
 from harness.errors import InputError
 from harness.scheduler import control, views
-from harness.scheduler.connection import Connection
 
 if TYPE_CHECKING:
     from harness.checkpoint.saved import SavedState
@@ -34,7 +34,7 @@ def checkpoint() -> None:
 @options.as_json
 def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: bool) -> None:
     """List the checkpoints of one experiment, or of all, oldest first."""
-    store = Connection().store
+    store = connect().store
     experiments = [store.experiment(experiment_id)] if experiment_id else store.experiments()
     trials = [trial for experiment in experiments for trial in store.trials(experiment.id)]
     found = [view for trial in trials for view in views.checkpoint_list(store, trial, with_deleted)]
@@ -49,7 +49,7 @@ def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: 
 @options.as_json
 def describe(uuid: str, as_json: bool) -> None:
     """Show what the home has recorded of the checkpoint with this uuid."""
-    store = Connection().store
+    store = connect().store
     if (record := store.checkpoint_in_any_state(uuid)) is None:
         raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
     trial = store.trial(record.trial_id)
@@ -65,7 +65,7 @@ def delete(uuids: str, yes: bool) -> int:
     listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
     if not confirmed(f"Delete {', '.join(listed)}", yes):
         return 1
-    control.delete_checkpoints(Connection().store, listed)
+    control.delete_checkpoints(connect().store, listed)
     click.echo(f"Deleted {', '.join(listed)}")
     return 0
 

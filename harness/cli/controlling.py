@@ -3,6 +3,7 @@
 import click
 
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.describing import outcome_lines
 from harness.cli.output import confirmed, print_json
 from harness.scheduler import control, views
@@ -16,7 +17,7 @@ _PATIENCE_SECONDS = 10
 @options.experiment_id
 def pause(experiment_id: int) -> None:
     """Checkpoint at the next optimizer step, and free the slots."""
-    connection = Connection()
+    connection = connect()
     control.pause(connection.store, experiment_id)
     _report_stop(connection, experiment_id)
 
@@ -25,7 +26,7 @@ def pause(experiment_id: int) -> None:
 @options.experiment_id
 def activate(experiment_id: int) -> None:
     """Resume a paused experiment in the background."""
-    connection = Connection()
+    connection = connect()
     control.activate(connection.store, experiment_id)
     connection.scheduler.ensure_running()
     click.echo(f"Activated experiment {experiment_id}")
@@ -35,7 +36,7 @@ def activate(experiment_id: int) -> None:
 @options.experiment_id
 def cancel(experiment_id: int) -> None:
     """Checkpoint, and end the experiment."""
-    connection = Connection()
+    connection = connect()
     control.stop(connection.store, experiment_id, kill=False)
     _report_stop(connection, experiment_id)
 
@@ -44,7 +45,7 @@ def cancel(experiment_id: int) -> None:
 @options.experiment_id
 def kill(experiment_id: int) -> None:
     """End the experiment at once, without a checkpoint."""
-    connection = Connection()
+    connection = connect()
     control.stop(connection.store, experiment_id, kill=True)
     _report_stop(connection, experiment_id)
 
@@ -55,7 +56,7 @@ def kill(experiment_id: int) -> None:
 @options.as_json
 def wait(experiment_id: int, as_json: bool) -> int:
     """Wait until an experiment ends or is paused. Exits 1 unless it completed."""
-    connection = Connection()
+    connection = connect()
     record = connection.wait(experiment_id)
     if as_json:
         print_json(views.experiment_summary(connection.store, record))
@@ -71,7 +72,7 @@ def wait(experiment_id: int, as_json: bool) -> int:
 @options.yes
 def delete(experiment_id: int, yes: bool) -> int:
     """Delete an experiment with its checkpoints, logs and metrics."""
-    store = Connection().store
+    store = connect().store
     name = store.experiment(experiment_id).config.name
     if not confirmed(f"Delete experiment {experiment_id} ({name}) and all its checkpoints", yes):
         return 1

@@ -8,6 +8,7 @@ import click
 
 from harness.attempt.start import Start
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, outcome_lines, print_logs
 from harness.cli.output import notice
 from harness.cli.starting_point import read_submission, settled_start, start_options
@@ -59,7 +60,7 @@ def create(
     if template is not None:
         raise InputError(f"There are no templates, so {template} cannot be applied. Put its keys in the config.")
     submitted = read_submission(config, code, (*overrides, *["runtime.executor=local"] * local), start, includes)
-    connection = Connection()
+    connection = connect()
     submitted = dataclasses.replace(submitted, start=settled_start(connection.store, submitted))
     if test:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker and its files are cleared away
@@ -78,7 +79,7 @@ def create(
 @_follow
 def continue_(experiment_id: int, overrides: tuple[str, ...], config_file: Path | None, follow: bool) -> int:
     """Train on in the background, from the last checkpoint of an experiment that has ended or is paused."""
-    connection = Connection()
+    connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
     control.continue_(connection.store, experiment_id, overrides)
     connection.scheduler.ensure_running()

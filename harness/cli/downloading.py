@@ -6,10 +6,10 @@ import click
 
 from harness.attempt.log_lines import shown
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.output import print_json
 from harness.errors import InputError
 from harness.scheduler import views
-from harness.scheduler.connection import Connection
 from harness.scheduler.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
 from harness.scheduler.store.store import Store
 
@@ -55,7 +55,7 @@ def download(
     as_json: bool,
 ) -> None:
     """Copy the best checkpoint of each of the best trials into a folder named by its uuid."""
-    store = Connection().store
+    store = connect().store
     top = _best(store, experiment_id, top_n, sort_by, smaller_is_better)
     metric = sort_by or store.experiment(experiment_id).config.searcher.metric
     for_determined = is_written_for_determined(store, experiment_id)
@@ -90,7 +90,7 @@ def of_trial(
     """Copy one of a trial's checkpoints, with Determined's state_dict.pth beside our files."""
     if best + latest + bool(uuid) != 1:
         raise InputError("Say which checkpoint, with one of --best, --latest and --uuid.")
-    store = Connection().store
+    store = connect().store
     trial = store.trial(trial_id)
     kept = [checkpoint.uuid for checkpoint in store.checkpoints(trial.id) if uuid in (None, checkpoint.uuid)]
     if not kept:
@@ -105,7 +105,7 @@ def of_trial(
 @_quiet
 def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
     """Copy the checkpoint with this uuid, with Determined's state_dict.pth beside our files."""
-    store = Connection().store
+    store = connect().store
     _copy_one(store, kept_checkpoint(store, uuid).uuid, output_dir, quiet)
 
 
@@ -114,4 +114,4 @@ def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
 @click.option("-o", "--output-dir", type=options.PATH, default=".", help="Default: the current folder.")
 def download_model_def(experiment_id: int, output_dir: Path) -> None:
     """Pack an experiment's code into a .tgz file."""
-    click.echo(pack_code(Connection().store, experiment_id, output_dir))
+    click.echo(pack_code(connect().store, experiment_id, output_dir))

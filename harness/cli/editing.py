@@ -3,12 +3,12 @@
 import click
 
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.groups import Group
 from harness.cli.output import confirmed
 from harness.config.section import LARGEST_COUNT
 from harness.errors import InputError
 from harness.scheduler import control
-from harness.scheduler.connection import Connection
 
 _COUNT = click.IntRange(0, LARGEST_COUNT)
 
@@ -23,7 +23,7 @@ def set_() -> None:
 @click.argument("value", type=_COUNT)
 def priority(experiment_id: int, value: int) -> None:
     """A smaller VALUE is more urgent. The default is 42."""
-    control.set_resource(Connection().store, experiment_id, "priority", value)
+    control.set_resource(connect().store, experiment_id, "priority", value)
     click.echo(f"Experiment {experiment_id} has priority {value}")
 
 
@@ -34,7 +34,7 @@ def max_slots(experiment_id: int, value: str) -> None:
     """The most slots that its trials hold together, or `none`."""
     if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
         raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
-    control.set_resource(Connection().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
+    control.set_resource(connect().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
     click.echo(f"Experiment {experiment_id} has max-slots {value}")
 
 
@@ -43,7 +43,7 @@ def max_slots(experiment_id: int, value: str) -> None:
 @click.argument("text")
 def name(experiment_id: int, text: str) -> None:
     """What listings call it."""
-    control.set_keys(Connection().store, experiment_id, {"name": text})
+    control.set_keys(connect().store, experiment_id, {"name": text})
     click.echo(f"Experiment {experiment_id} has the name {text}")
 
 
@@ -52,7 +52,7 @@ def name(experiment_id: int, text: str) -> None:
 @click.argument("text")
 def description(experiment_id: int, text: str) -> None:
     """Its description."""
-    control.set_keys(Connection().store, experiment_id, {"description": text})
+    control.set_keys(connect().store, experiment_id, {"description": text})
     click.echo(f"Experiment {experiment_id} has the description {text}")
 
 
@@ -64,7 +64,7 @@ def description(experiment_id: int, text: str) -> None:
 @options.yes
 def gc_policy(experiment_id: int, yes: bool, **counts: int | None) -> int:
     """Which checkpoints it keeps. The others are deleted now."""
-    store, policy = Connection().store, {key: count for key, count in counts.items() if count is not None}
+    store, policy = connect().store, {key: count for key, count in counts.items() if count is not None}
     before = len(store.experiments_checkpoints(store.experiment(experiment_id).id))
     if not confirmed(f"Delete the checkpoints of experiment {experiment_id} that this does not keep", yes):
         return 1
@@ -82,7 +82,7 @@ def label() -> None:
 @options.experiment_id
 @click.argument("text")
 def add(experiment_id: int, text: str) -> None:
-    control.relabel(Connection().store, experiment_id, add=[text])
+    control.relabel(connect().store, experiment_id, add=[text])
     click.echo(f"Added the label {text} to experiment {experiment_id}")
 
 
@@ -90,7 +90,7 @@ def add(experiment_id: int, text: str) -> None:
 @options.experiment_id
 @click.argument("text")
 def remove(experiment_id: int, text: str) -> None:
-    control.relabel(Connection().store, experiment_id, remove=[text])
+    control.relabel(connect().store, experiment_id, remove=[text])
     click.echo(f"Removed the label {text} from experiment {experiment_id}")
 
 
@@ -98,7 +98,7 @@ def remove(experiment_id: int, text: str) -> None:
 @options.experiment_id
 def archive(experiment_id: int) -> None:
     """Leave an experiment that has ended out of `list`."""
-    control.set_archived(Connection().store, experiment_id, True)
+    control.set_archived(connect().store, experiment_id, True)
     click.echo(f"Archived experiment {experiment_id}")
 
 
@@ -106,5 +106,5 @@ def archive(experiment_id: int) -> None:
 @options.experiment_id
 def unarchive(experiment_id: int) -> None:
     """Show it in `list` again."""
-    control.set_archived(Connection().store, experiment_id, False)
+    control.set_archived(connect().store, experiment_id, False)
     click.echo(f"Unarchived experiment {experiment_id}")

@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, outcome_lines, print_logs, print_trial
 from harness.cli.leaderboard import leaderboard
 from harness.cli.output import byte_size, local_time, print_csv, print_json, print_listing, print_table
 from harness.scheduler import views
-from harness.scheduler.connection import Connection
 from harness.scheduler.retention import best_first
 from harness.scheduler.store.records import ExperimentRecord
 from harness.scheduler.store.store import Store
@@ -45,7 +45,7 @@ def _metric_rows(reports: list[views.View]) -> _Rows:
 @options.as_json
 def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
     """List the experiments. Short: ls."""
-    store = Connection().store
+    store = connect().store
     summaries = [views.experiment_summary(store, record) for record in store.experiments()]
     summaries = [summary for summary in summaries if with_archived or not summary["archived"]]
     print_listing(_experiment_rows(summaries), summaries, as_csv, as_json)
@@ -57,7 +57,7 @@ def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
 @options.as_json
 def list_trials(experiment_id: int, as_csv: bool, as_json: bool) -> None:
     """List an experiment's trials. Short: lt."""
-    store = Connection().store
+    store = connect().store
     trials = views.experiment_details(store, store.experiment(experiment_id), with_metrics=False)["trials"]
     print_listing(_trial_rows(trials), trials, as_csv, as_json)
 
@@ -69,7 +69,7 @@ def list_trials(experiment_id: int, as_csv: bool, as_json: bool) -> None:
 @options.as_json
 def list_checkpoints(experiment_id: int, best: int | None, as_csv: bool, as_json: bool) -> None:
     """List an experiment's checkpoints, best first. Short: lc."""
-    store = Connection().store
+    store = connect().store
     searcher, kept = store.experiment(experiment_id).config.searcher, store.experiments_checkpoints(experiment_id)
     ranked = best_first(reversed(kept), searcher)
     records = list({each.id: each for each in (*ranked, *kept)}.values()) if best is None else ranked[:best]
@@ -87,7 +87,7 @@ def list_checkpoints(experiment_id: int, best: int | None, as_csv: bool, as_json
 @options.as_json
 def metrics(experiment_id: int, group: str | None, as_csv: bool, as_json: bool) -> None:
     """Print every report of metrics of an experiment's trials."""
-    store = Connection().store
+    store = connect().store
     trials = store.trials(store.experiment(experiment_id).id)
     views.check_group(store, trials, group)
     reports = list(views.metric_rows(store, trials, group))
@@ -99,7 +99,7 @@ def metrics(experiment_id: int, group: str | None, as_csv: bool, as_json: bool) 
 @options.as_json
 def config(experiment_id: int, as_json: bool) -> None:
     """Print an experiment's config, with every default."""
-    values = Connection().store.experiment(experiment_id).config.as_shown()
+    values = connect().store.experiment(experiment_id).config.as_shown()
     if as_json:
         print_json(values)
     else:
@@ -116,7 +116,7 @@ def config(experiment_id: int, as_json: bool) -> None:
 @options.as_json
 def describe(experiment_ids: str, with_metrics: bool, as_csv: bool, outdir: Path | None, as_json: bool) -> None:
     """Show an experiment and its trials, best first. JSON also has the config."""
-    store = Connection().store
+    store = connect().store
     records = [store.experiment(options.ID(number)) for number in experiment_ids.split(",")]
     details = [views.experiment_details(store, record, with_metrics or not as_json) for record in records]
     if as_json:
@@ -172,6 +172,6 @@ def _print_experiment(store: Store, record: ExperimentRecord, details: views.Vie
 @options.as_json
 def logs(experiment_id: int, follow: bool, rank: int | None, head: int | None, tail: int | None, as_json: bool) -> None:
     """Print what an experiment's trials wrote."""
-    connection = Connection()
+    connection = connect()
     record = connection.store.experiment(experiment_id)
     print_logs(connection, record.id, None, LogFilter(rank, head, tail), follow, as_json)

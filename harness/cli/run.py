@@ -11,6 +11,7 @@ import click
 
 from harness.attempt.start import Start
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.cli.describing import outcome_lines, result_lines
 from harness.cli.display import PlainDisplay, open_display
 from harness.cli.following import LEADERS, SearchFollower, TrialFollower
@@ -67,7 +68,7 @@ def run(
     if allocation and os.environ.get("SLURM_PROCID", "0") != "0":
         return 0  # under `srun harness run`, the first task starts all ranks
     signals = _Signals(*([signal.SIGUSR1] if allocation else []))
-    connection = Connection()
+    connection = connect()
     experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
     with contextlib.closing(open_display(experiment.config.searcher.is_a_search)) as display:
         for line in (_opening(experiment, is_new), *notices):

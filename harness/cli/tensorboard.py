@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from harness.cli import options
+from harness.cli.connecting import connect
 from harness.errors import HarnessError
-from harness.scheduler.connection import Connection
 from harness.scheduler.store.store import Store
 
 _SECONDS_BETWEEN_LOOKS = 2
@@ -22,7 +22,7 @@ _SECONDS_BETWEEN_LOOKS = 2
 @click.option("--host", default="127.0.0.1", show_default=True, help="Whoever reaches it sees the metrics.")
 def tensorboard(experiment_ids: tuple[int, ...], port: int | None, host: str) -> None:
     """Serve TensorBoard for all trials of these experiments, until Ctrl-C."""
-    store = Connection().store
+    store = connect().store
     for experiment_id in experiment_ids:
         store.experiment(experiment_id)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

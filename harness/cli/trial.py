@@ -1,10 +1,10 @@
 import click
 
 from harness.cli import downloading, options
+from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, print_logs, print_trial
 from harness.cli.output import print_json
 from harness.scheduler import control, views
-from harness.scheduler.connection import Connection
 
 
 @click.group(commands=[downloading.of_trial])
@@ -18,7 +18,7 @@ def trial() -> None:
 @options.as_json
 def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
     """Show a trial's state, hyperparameters and checkpoints. JSON always has the metrics."""
-    store = Connection().store
+    store = connect().store
     details = views.trial_details(store, store.trial(trial_id), with_metrics=True)
     if as_json:
         print_json(details)
@@ -35,7 +35,7 @@ def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
 @options.as_json
 def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: int | None, as_json: bool) -> None:
     """Print what a trial wrote, over all its attempts."""
-    connection = Connection()
+    connection = connect()
     record = connection.store.trial(trial_id)
     print_logs(connection, record.experiment_id, record, LogFilter(rank, head, tail), follow, as_json)
 
@@ -44,7 +44,7 @@ def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: 
 @options.trial_id
 def kill(trial_id: int) -> None:
     """End a trial at once, without a checkpoint. The rest of its search goes on."""
-    connection = Connection()
+    connection = connect()
     control.kill_trial(connection.store, trial_id)
     connection.scheduler.ensure_running()
     click.echo(f"Killed trial {trial_id}")

@@ -132,6 +132,12 @@ def test_a_bad_file_exits_2_before_torch_is_imported(harness, command):
     assert not harness.home.exists()
 
 
+def test_a_home_at_rest_is_whole_in_its_database_file(harness):
+    harness("experiment", "create", harness.config(), "--paused")
+    assert [file.name for file in harness.home.glob("harness.db*")] == ["harness.db"]
+    assert [experiment["state"] for experiment in harness.json("experiment", "list")] == ["PAUSED"]
+
+
 def test_other_bad_input(harness):
     config = harness.config()
     assert "cannot be read: No such file" in harness("run", "absent.yaml", expect=2)
