@@ -1,7 +1,7 @@
 """How far a checkpoint had trained, where its files do not say."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from harness.checkpoint.deferred import leaves
 from harness.checkpoint.errors import CheckpointError
@@ -9,6 +9,7 @@ from harness.checkpoint.formats.by_shape import as_count
 from harness.checkpoint.saved import Position, SavedState
 
 _BATCH_NORM = "BatchNorm's num_batches_tracked"
+_SCHEDULER = "the scheduler's last_epoch"
 
 
 class UnknownPosition(CheckpointError):
@@ -18,7 +19,8 @@ class UnknownPosition(CheckpointError):
 def known_position(saved: SavedState) -> Position | None:
     """As far as it can be told without a trial, taking one batch for each step."""
     with contextlib.suppress(UnknownPosition):
-        return position_of(saved, aggregation_frequency=1, strides={})
+        position = position_of(saved, aggregation_frequency=1, strides={})
+        return None if position.source == _inferred([_SCHEDULER]) else position  # which may have counted epochs
     return None
 
 
@@ -36,12 +38,16 @@ def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[
     agrees = all(lowest < batches + stride for _, batches, stride in evidence)
     # BatchNorm alone also counts pretraining, and a coarse scheduler leaves a range.
     if agrees and any(stride <= aggregation_frequency and name != _BATCH_NORM for name, _, stride in evidence):
-        return Position(lowest, "inferred from " + " and ".join(dict.fromkeys(name for name, _, _ in evidence)))
+        return Position(lowest, _inferred(name for name, _, _ in evidence))
     found = "; ".join(f"{name} suggests {batches}" for name, batches, _ in evidence)
     raise UnknownPosition(
         f"{saved.path} does not say how many batches it was trained for{f' ({found})' if found else ''}. "
         "Give the number with --at-batch N, or count from 0 with --warm-start."
     )
+
+
+def _inferred(sources: Iterable[str]) -> str:
+    return "inferred from " + " and ".join(dict.fromkeys(sources))
 
 
 def _confirmed_counter(
@@ -53,7 +59,8 @@ def _confirmed_counter(
         # Savers count from 0 or from 1, and a scaler skips the odd step.
         near = [each for each in counts if abs(each[0] - batches) <= max(stride, batches // 100)]
         if near and name != _BATCH_NORM:
-            return Position(*min(near, key=lambda each: abs(each[0] - batches)))
+            count, source = min(near, key=lambda each: abs(each[0] - batches))
+            return Position(count, source) if count >= batches else Position(batches, _inferred([name, source]))
     is_uncontested = not any(batches for name, batches, _ in evidence if name != _BATCH_NORM)
     return Position(*counts[0]) if is_uncontested and len({c.count for c in counters}) == 1 else None
 
@@ -66,8 +73,9 @@ def _evidence(
         yield "the optimizer's step count", max(steps) * aggregation_frequency, aggregation_frequency
     for name, scheduler in saved.of_kind("lr_schedulers").items():
         stride, count = strides.get(name, 1), as_count(scheduler.get("last_epoch"))
-        if stride is not None and count is not None:
-            yield "the scheduler's last_epoch", count * stride, max(stride, aggregation_frequency)
+        is_on_plateau = "num_bad_epochs" in scheduler  # it counts validations
+        if stride is not None and count is not None and not is_on_plateau:
+            yield _SCHEDULER, count * stride, max(stride, aggregation_frequency)
     if passes := _counts(saved.of_kind("models"), "num_batches_tracked"):
         yield _BATCH_NORM, max(passes), 1
 

@@ -33,6 +33,7 @@ class SavedState:
     position: Position | None = None
     counters: list[Position] = field(default_factory=list)  # keys that may or may not be the position
     manifest: Manifest | None = None  # ours only
+    hyperparameters: Any = None  # where the layout has a place for them
     notes: list[str] = field(default_factory=list)  # what was converted or passed over
     # The saver's own names for parts, where it chose them. Such parts are paired by fit instead of by order.
     labels: dict[str, str] = field(default_factory=dict)

@@ -5,14 +5,17 @@ import re
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
+from harness.checkpoint.formats.source import STATE_SUFFIXES
 from harness.checkpoint.manifest import MANIFEST_FILE
 from harness.checkpoint.opening import NoCheckpoint, open_checkpoint
-from harness.checkpoint.position import known_position
+from harness.checkpoint.position import position_of
 from harness.checkpoint.storage import is_uuid
 
-_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 _UNFINISHED = re.compile(r"^\.|^tmp[-_]|\.(tmp|partial)$")
-_NO_COUNT = re.compile(r"-?\d+\.\d+(e-?\d+)?|-v\d+")  # a metric's value, or Lightning's mark for a repeated name
+_NAMED_AS_NEWEST = re.compile(r"(?<![a-z])(last|latest|final|current)(?![a-z])", re.IGNORECASE)
+_METRIC = r"(?<![a-z])(acc|accuracy|loss|score|m?iou|m?ap|auc|psnr|bleu|ppl|wer)[-_=]?\d+(?![\d.]\d)"
+# A metric's value, or Lightning's mark for a repeated name.
+_NO_COUNT = re.compile(rf"-?\d+\.\d+(e-?\d+)?|{_METRIC}|-v\d+", re.IGNORECASE)
 _COUNT = re.compile(r"(\d+)(k(?![a-z]))?")
 _WRITTEN_LATE = re.compile(r"optimizer(_0|\.\w+)$|scheduler\.\w+$|trainer_state\.json|\.manager_metadata")
 
@@ -21,27 +24,45 @@ def locate(path: Path) -> tuple[Path, list[str]]:
     """The checkpoint, and notes on others that were passed over."""
     if path.is_file():
         return path.parent if path.name == MANIFEST_FILE else path, []
-    steps = _steps_in(path) if path.is_dir() else []
     try:
         saved = open_checkpoint(path)
     except NoCheckpoint:
-        if not steps:
+        if not (steps := _steps_in(path) if path.is_dir() else []):
             raise
     except CheckpointError:
         return path, []  # opening it will say why
     else:
         # Trainers leave their final weights, or a copy of one step, beside the steps.
-        is_one_among_files = saved.path.name == "checkpoint.pt" and any(map(_counts, steps))
-        is_bare_weights = saved.layout == "model files" and any(step.is_dir() and _position(step) for step in steps)
-        if not (is_one_among_files or is_bare_weights):
+        is_one_among_files, is_bare_weights = saved.path.name == "checkpoint.pt", saved.layout == "model files"
+        steps = _steps_in(path) if is_one_among_files or is_bare_weights else []
+        if not any(_counts(step) if is_one_among_files else step.is_dir() and _position(step) for step in steps):
             return path, []
-    return _newest_complete(path, *_newest_first(path, steps))
+    found, notes = _newest_complete(path, *_newest_first(path, steps))
+    unranked = [entry.name for entry in _entries(path) if _NAMED_AS_NEWEST.search(entry.name) and entry not in steps]
+    return found, [*notes, *(f"Passed over {name}, which tells no position." for name in unranked)]
+
+
+def _entries(folder: Path) -> list[Path]:
+    entries = (entry for entry in sorted(folder.iterdir()) if not _UNFINISHED.search(entry.name))
+    return [entry for entry in entries if entry.is_dir() or entry.suffix in STATE_SUFFIXES]
 
 
 def _steps_in(folder: Path) -> list[Path]:
-    entries = [entry for entry in sorted(folder.iterdir()) if not _UNFINISHED.search(entry.name)]
-    files = [entry for entry in entries if entry.is_file() and entry.suffix in _SUFFIXES]
-    return [entry for entry in entries if entry.is_dir() and re.search(r"\d", entry.name)] or files
+    entries = _entries(folder)
+    files = [entry for entry in entries if entry.is_file()]
+    numbered = [entry for entry in entries if entry.is_dir() and re.search(r"\d", entry.name)]
+    named = [each for each in entries if each.is_dir() and each not in numbered and _NAMED_AS_NEWEST.search(each.name)]
+    if files and not any(map(_holds_something, numbered)):  # such as a logger's `version_0`
+        return files + [entry for entry in named if _position(entry) is not None]
+    return numbered + [entry for entry in named + files if _position(entry) is not None]
+
+
+def _holds_something(folder: Path) -> bool:
+    try:
+        locate(folder)
+    except CheckpointError as error:
+        return not isinstance(error, NoCheckpoint)
+    return True
 
 
 def _counts(entry: Path) -> tuple[int, ...]:
@@ -50,9 +71,9 @@ def _counts(entry: Path) -> tuple[int, ...]:
 
 
 def _position(entry: Path) -> int | None:
+    """For ranking, which any count will do."""
     with contextlib.suppress(CheckpointError):
-        position = known_position(open_checkpoint(locate(entry)[0]))
-        return None if position is None else position.count
+        return position_of(open_checkpoint(locate(entry)[0]), aggregation_frequency=1, strides={}).count
     return None
 
 
@@ -76,7 +97,7 @@ def _newest_complete(folder: Path, steps: list[Path], notes: list[str]) -> tuple
     for index, step in enumerate(steps):
         older = steps[index + 1 :]
         # Savers write file after file, so one that was cut off may well open.
-        if lacking := set().union(*map(_late_files, older)) - _late_files(step):
+        if step.is_dir() and (lacking := set().union(*map(_late_files, older)) - _late_files(step)):
             faults.append(f"{step} lacks {', '.join(sorted(lacking))}")
         elif fault := _fault(step, read_everything=bool(older)):
             faults.append(fault)

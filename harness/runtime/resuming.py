@@ -97,8 +97,8 @@ class Origin:
 
 def _stride(scheduler: LRScheduler, run: Run) -> int | None:
     modes = LRScheduler.StepMode
-    per_step = {modes.STEP_EVERY_EPOCH: 0, modes.STEP_EVERY_OPTIMIZER_STEP: run.aggregation_frequency}
-    return per_step.get(scheduler._step_mode, 1) * scheduler._frequency or None
+    per_step = {modes.STEP_EVERY_BATCH: 1, modes.STEP_EVERY_OPTIMIZER_STEP: run.aggregation_frequency}
+    return per_step.get(scheduler._step_mode, 0) * scheduler._frequency or None
 
 
 def choose_origin(

@@ -188,6 +188,47 @@ def test_how_the_saver_computed_its_steps_is_not_restored(restore):
     assert (optimizer.param_groups[0]["lr"], loader.head.weight.dtype) == (0.3, torch.float32)
 
 
+def test_adams_state_in_adamw_is_reported(restore):
+    saver, loader = network(), network()
+    state = {"model": saver.state_dict(), "optimizer": trained(saver, weight_decay=0.5).state_dict()}
+    assert restore(state, loader, optimizer=torch.optim.Adam(loader.parameters())).adapted == []
+    (note,) = restore(state, loader, optimizer=torch.optim.AdamW(loader.parameters())).adapted
+    assert "decoupled_weight_decay=False and is built with True" in note
+
+
+def test_an_optimizer_whose_parameters_have_no_usable_ids(restore):
+    loader = network()
+    state = {"model": loader.state_dict(), "optimizer": {"state": {}, "param_groups": [{"params": [[1], [2]]}]}}
+    with pytest.raises(CheckpointError, match=r"different +optimizers/0"):
+        restore(state, loader, optimizer=torch.optim.Adam(loader.parameters()))
+
+
+def test_the_best_weights_are_not_taken_for_the_last(restore):
+    saver, loader = network(), network()
+    restore({"best_model": network().state_dict(), "model": saver.state_dict()}, loader, attributes=["net"])
+    assert same_weights(saver, loader)
+
+
+@pytest.mark.parametrize(
+    ("models", "optimizers", "rates"),
+    [
+        (("netG", "netD"), ("optimizerD", "optimizerG"), [0.2, 0.1]),
+        (("generator", "discriminator"), ("d_optim", "g_optim"), [0.2, 0.1]),
+        (("actor", "critic"), ("slow", "fast"), [0.1, 0.2]),
+    ],
+)
+def test_optimizers_go_with_the_models_that_they_are_named_after(restore, models, optimizers, rates):
+    state = {name: network().state_dict() for name in models}
+    state |= {name: trained(network(), lr=rate).state_dict() for name, rate in zip(optimizers, (0.1, 0.2), strict=True)}
+    loaders = [network(), network()]
+    fresh = [torch.optim.Adam(model.parameters()) for model in loaders]
+    names = functools.partial(named_parameters, loaders, fresh)
+    parts = {f"optimizers/{index}": OptimizerState(each, names) for index, each in enumerate(fresh)}
+    report = restore(state, *loaders, attributes=models, more_parts=parts)
+    assert [each.param_groups[0]["lr"] for each in fresh] == rates
+    assert any("the order decides" in note for note in report.adapted) == ("slow" in optimizers)
+
+
 @pytest.mark.parametrize("attributes", [("model",), ("ema", "model"), ("perceptual", "model")])
 def test_the_trained_weights_go_to_the_trained_model(restore, attributes):
     average, saver = network(), network()

@@ -148,16 +148,39 @@ def test_a_nested_distributed_checkpoint(tmp_path):
 
 
 def test_a_state_dict_with_a_counter_added(tmp_path):
-    torch.save({"fc.weight": torch.ones(1), "step": 4}, tmp_path / "file.pt")
+    weights = {"fc.weight": torch.ones(1), "random_features.weight": torch.ones(1)}
+    torch.save({**weights, "step": 4, "rng": torch.get_rng_state()}, tmp_path / "file.pt")
     saved = open_checkpoint(tmp_path / "file.pt")
-    assert (list(saved.parts["models/0"]), known_position(saved).count) == (["fc.weight"], 4)
+    assert (list(saved.parts["models/0"]), known_position(saved).count) == (list(weights), 4)
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "slots", "batches"),
+    [({"last_epoch": 2}, {}, None), ({"last_epoch": 2, "num_bad_epochs": 0}, {"step": 10}, 10)],
+)
+def test_a_scheduler_may_have_counted_epochs(tmp_path, scheduler, slots, batches):
+    optimizer = {"state": {0: slots}, "param_groups": [{"params": [0]}]}
+    torch.save({"model": WEIGHTS, "optimizer": optimizer, "scheduler": scheduler}, tmp_path / "file.pt")
+    assert inspect(open_checkpoint(tmp_path / "file.pt"))["batches"] == batches
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_folder_with_an_entry_for_each_object_names_those_that_it_leaves(tmp_path):
+    dcp.save({"model": WEIGHTS}, checkpoint_id=tmp_path / "model")
+    dcp.save({"optim": {"param_groups": [{"params": ["weight"]}]}}, checkpoint_id=tmp_path / "optim")
+    for name in ("lr_scheduler.pt", "training_state.pt"):
+        torch.save({"last_epoch": 2}, tmp_path / name)
+    saved = open_checkpoint(locate(tmp_path)[0])
+    assert list(saved.parts) == ["models/0", "optimizers/0", "lr_schedulers/0"]
+    assert saved.notes == ["These files are not used: training_state.pt."]
 
 
 @pytest.mark.parametrize(
     ("counters", "batches"),
     [
         ({"step": 3}, None),
-        ({"iter_num": 9}, 9),
+        ({"iter_num": 9}, 10),  # counted from 0
+        ({"iter_num": 11}, 11),  # a scaler skipped one
         ({"iter": 10, "steps": 1000}, 10),
         ({"iteration": 2, "global_step": 10}, 10),
         ({"hps": {"steps": 14}, "best": {"step": 4}}, 10),
@@ -183,60 +206,20 @@ def test_entries_that_only_look_like_state_are_left_alone(tmp_path):
     assert torch.equal(parts["rng"]["cpu_rng_state"], generators["torch_rng"])
 
 
-def test_safetensors_with_an_index(tmp_path):
-    for name in "ab":
-        safetensors.torch.save_file({name: torch.ones(2)}, tmp_path / f"model-{name}.safetensors")
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": {name: f"model-{name}.safetensors" for name in "ab"}}))
-    assert [list(open_checkpoint(path).parts["models/0"]) for path in (tmp_path, index)] == [["a", "b"]] * 2
-    (tmp_path / "model-b.safetensors").unlink()
-    with pytest.raises(DamagedCheckpoint, match=r"model-b\.safetensors is missing"):
+@pytest.mark.parametrize("stem", ["model", "diffusion_pytorch_model"])
+def test_safetensors_with_an_index(tmp_path, stem):
+    files = {name: f"{stem}-0000{number}-of-00002.safetensors" for number, name in enumerate("ab", start=1)}
+    for name, file in files.items():
+        safetensors.torch.save_file({name: torch.ones(2)}, tmp_path / file)
+    index = tmp_path / f"{stem}.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": files}))
+    assert [list(open_checkpoint(locate(path)[0]).parts["models/0"]) for path in (tmp_path, index)] == [["a", "b"]] * 2
+    (tmp_path / files["b"]).unlink()
+    with pytest.raises(DamagedCheckpoint, match=r"00002-of-00002\.safetensors is missing"):
         open_checkpoint(tmp_path)
-
-
-def test_the_newest_complete_step_wins_by_number(tmp_path):
-    for step in (9, 100, 200, 300):
-        shutil.copytree(sample("transformers-trainer") / "checkpoint-12", tmp_path / f"checkpoint-{step}")
-    shutil.copytree(tmp_path / "checkpoint-9", tmp_path / "tmp-checkpoint-400")
-    shutil.copy(tmp_path / "checkpoint-9/model.safetensors", tmp_path)
-    (tmp_path / "checkpoint-300/trainer_state.json").unlink()
-    os.truncate(tmp_path / "checkpoint-200/optimizer.pt", 100)
-    path, notes = locate(tmp_path)
-    assert path.name == "checkpoint-100"
-    assert ["lacks trainer_state.json" in notes[0], "optimizer.pt is cut short" in notes[1]] == [True, True]
-
-
-@pytest.mark.parametrize(
-    ("steps", "newest"),
-    [
-        ({"checkpoint_9.pt": 9, "checkpoint_10.pt": 10}, "checkpoint_10.pt"),
-        ({"epoch=9-step=90.ckpt": 90, "epoch=10-step=100-v1.ckpt": 100}, "epoch=10-step=100-v1.ckpt"),
-        ({"epoch=1-loss=0.91.ckpt": 0, "epoch=9-loss=0.12.ckpt": 0}, "epoch=9-loss=0.12.ckpt"),
-        ({"e1_iter900_fp16.pt": 0, "e2_iter100_fp16.pt": 0}, "e2_iter100_fp16.pt"),
-        ({"step_500.pt": 0, "step_9k.pt": 0}, "step_9k.pt"),
-        ({"best.pt": 20, "epoch_9.pt": 90}, "epoch_9.pt"),
-        ({"checkpoint.pt": 10, "checkpoint_90.pt": 90}, "checkpoint_90.pt"),
-        ({"step_10/model.pt": 10, "step_9/model.pt": 9}, "step_10/model.pt"),
-        ({"step=90.ckpt": 90, "last.ckpt": 95}, "last.ckpt"),
-    ],
-)
-def test_a_folder_of_files(tmp_path, steps, newest):
-    for name, step in steps.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        torch.save({"model": WEIGHTS, "step": step}, tmp_path / name)
-    assert locate(tmp_path)[0] == tmp_path / newest
-
-
-def test_files_that_cannot_be_ranked(tmp_path):
-    for name in ("best.pt", "final.pt"):
-        torch.save(WEIGHTS, tmp_path / name)
-    with pytest.raises(CheckpointError, match=r"best\.pt, final\.pt\. Give one"):
-        locate(tmp_path)
-
-
-def test_a_folder_of_our_own_checkpoints(lab):
-    result = lab.run(min_checkpoint_period={"batches": 2}, checkpoint_storage={"save_trial_latest": 9})
-    assert locate(result.final.parent)[0] == result.final
+    index.unlink()
+    with pytest.raises(DamagedCheckpoint, match="not the one index"):
+        open_checkpoint(locate(tmp_path)[0])
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -95,8 +95,8 @@ def test_evidence_that_disagrees_asks_for_the_batch(lab):
     assert "last_epoch suggests 1;" in message
     assert "--at-batch N" in message
     assert started(lab.run(SAMPLE, 20, start=resume_from(path, at_batch=17)))["batch"] == 17
-    # Stepped by epoch, its count is no evidence against the others.
-    assert started(lab.run(SAMPLE, 20, {"mode": "STEP_EVERY_EPOCH"}, start=resume_from(path)))["batch"] == 12
+    for mode in ("STEP_EVERY_EPOCH", "MANUAL_STEP"):  # its count is then no evidence against the others
+        assert started(lab.run(SAMPLE, 20, {"mode": mode}, start=resume_from(path)))["batch"] == 12
 
 
 def test_weights_alone_tell_no_position(lab):

@@ -66,8 +66,9 @@ def test_diff_says_what_differs_and_by_how_much(tmp_path):
     nan = float("nan")
     first = {"a": torch.tensor([1.0, 2.0, nan]), "b": torch.ones(2), "same": torch.tensor([nan]), "gone": torch.ones(1)}
     second = {"a": torch.tensor([1.5, 2.0, nan]), "b": torch.ones(3), "same": torch.tensor([nan])}
-    torch.save({"model": first, "scheduler": {"last_epoch": 2}}, tmp_path / "first")
-    torch.save({"net": {f"module.{k}": v for k, v in second.items()}, "lr": {"last_epoch": 5}}, tmp_path / "second")
+    torch.save({"model": first, "scheduler": {"last_epoch": 2}, "step": 2}, tmp_path / "first")
+    wrapped = {f"module.{name}": value for name, value in second.items()}
+    torch.save({"net": wrapped, "lr": {"last_epoch": 5}, "step": 5}, tmp_path / "second")
     found = differences(opened(tmp_path / "first"), opened(tmp_path / "second"))
     assert [(d["name"], d["kind"], d["max_difference"], d["elements"]) for d in found] == [
         ("models/0/a", "values", 0.5, 1),
@@ -76,6 +77,21 @@ def test_diff_says_what_differs_and_by_how_much(tmp_path):
         ("lr_schedulers/0/last_epoch", "setting", 3, None),
         ("batches", "setting", 3, None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (lambda value: {"step": value}, "counters/step"),
+        (lambda value: {"pytorch-lightning_version": "2", "hyper_parameters": {"lr": value}}, "hyperparameters/lr"),
+    ],
+)
+def test_diff_compares_settings_that_are_no_state(tmp_path, settings, name):
+    optimizer = {"state": {0: {"step": 10}}, "param_groups": [{"params": [0]}]}
+    for value in (3, 600):
+        state = {"state_dict": {"w": torch.ones(1)}, "optimizer": optimizer}
+        torch.save(state | settings(value), tmp_path / str(value))
+    assert [found["name"] for found in differences(opened(tmp_path / "3"), opened(tmp_path / "600"))] == [name]
 
 
 MEASURE_EXPORT = """

@@ -125,6 +125,7 @@ _ALLOWED: dict[str, Any] = {
 # Settings that often lie beside the state. They come back as dicts.
 _NAMESPACES = ("argparse.Namespace", "types.SimpleNamespace")
 _DICTS = ("AttributeDict",)
+_SINCE_PYTHON_3 = {"long": "int", "xrange": "range"}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -134,7 +135,7 @@ class _Unpickler(pickle.Unpickler):
         self._also = also
 
     def find_class(self, module: str, name: str) -> Any:
-        full = f"{'builtins' if module == '__builtin__' else module}.{'int' if name == 'long' else name}"
+        full = f"{'builtins' if module == '__builtin__' else module}.{_SINCE_PYTHON_3.get(name, name)}"
         if full in _ALLOWED:
             return _ALLOWED[full]
         if full == "torch.torch_version.TorchVersion":

@@ -74,7 +74,9 @@ def sort_by_shape(saved: SavedState, state: Mapping[Any, Any], where: str) -> No
     rest = {key: value for key, value in state.items() if key not in _COUNTER_KEYS}
     # A state dict to which someone has added a counter or two.
     if any(isinstance(value, AnyTensor) and "." in str(key) for key, value in rest.items()):
-        names = [key for key, value in rest.items() if isinstance(value, AnyTensor) and not _RNG_KEY.search(str(key))]
+        names = [
+            key for key, value in rest.items() if isinstance(value, AnyTensor) and not _is_a_generators(str(key), value)
+        ]
         add(saved, "models", {key: rest.pop(key) for key in names}, "model")
     for key, value in rest.items():
         if not _sort_entry(saved, str(key), value, _DEEPEST):
@@ -85,6 +87,10 @@ def add(saved: SavedState, kind: str, value: Any, label: str) -> None:
     items = saved.fields.setdefault(LIST_KEYS[kind], [])
     saved.labels[f"{kind}/{len(items)}"] = label
     items.append(value)
+
+
+def _is_a_generators(key: str, tensor: AnyTensor) -> bool:
+    return tensor.dtype == torch.uint8 and _RNG_KEY.search(key) is not None
 
 
 def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:

@@ -18,6 +18,7 @@ def read(source: Source) -> SavedState:
     assert source.state_file is not None
     name = source.state_file.name
     saved = SavedState(source.state_file, "Lightning", model_holds_others=True)
+    saved.hyperparameters = source.state.get("hyper_parameters", {})
     state = {key: value for key, value in source.state.items() if key not in _BOOKKEEPING}
     batches = as_count(dict(leaves(state.pop("loops", {}))).get(_BATCHES))
     steps = as_count(state.pop("global_step", None))

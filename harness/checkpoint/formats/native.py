@@ -49,6 +49,7 @@ def read(source: Source) -> SavedState:
         parts=decode(manifest.state | manifest.rank_state[0]),
         position=Position(manifest.progress.batches, f"{MANIFEST_FILE}: progress"),
         manifest=manifest,
+        hyperparameters=manifest.hyperparameters,
         own_parts=[functools.partial(decode, trees) for trees in manifest.rank_state],
         indexed_tensors=list(tensors.values()),
     )

@@ -15,6 +15,7 @@ from harness.checkpoint.file_access import DIRECT, FileAccess
 
 # Determined's, newest first.
 STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
+STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 
 
 class Source:

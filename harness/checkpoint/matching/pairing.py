@@ -1,14 +1,15 @@
 """Which saved model, optimizer or scheduler belongs to which live one."""
 
+import os
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.hook_view import EXTRAS, LIST_KEYS
-from harness.checkpoint.matching.renaming import Renaming, is_averaged, renamings, unwrapped, without_module
+from harness.checkpoint.matching.renaming import Renaming, is_a_copy, renamings, unwrapped, without_module
 from harness.checkpoint.names import by_bare_name
 from harness.checkpoint.parts.base import Part
 from harness.checkpoint.parts.objects import ObjectState
@@ -29,6 +30,13 @@ def under_live_names(saved: SavedState, state: StateMap, attributes: Mapping[str
                 f"Wrap one, or save them as a list under {LIST_KEYS[kind]}."
             )
     return _Pairing(saved, state, attributes).result()
+
+
+def _own_part(label: str, among: Iterable[str]) -> str:
+    """What tells a label from the others, as `g` does `netG` from `netD`."""
+    labels = [each.lower() for each in among]
+    start, end = (os.path.commonprefix([each[::way] for each in labels])[::way] for way in (1, -1))  # noqa: RUF071
+    return label.lower().removeprefix(start).removesuffix(end).strip("._")
 
 
 class _Pairing:
@@ -76,14 +84,34 @@ class _Pairing:
 
         An optimizer's owner is its model, and a scheduler's is its optimizer.
         """
-        labels, label = self._saved.labels, self._saved.labels.get(source, "")
+        label = self._saved.labels.get(source, "")
         model = self._source_of.get(self._model_of.get(live_name, ""), "")
         owners = [
             name for name in self._saved.of_kind((owner or "").partition("/")[0]) if name in self._source_of.values()
         ]
         saved_owner = self._source_of.get(owner or "")
         is_in_place = saved_owner in owners and source.endswith(f"/{owners.index(saved_owner)}")
-        return self._is_namesake(live_name, label), model in labels and labels[model] in label, is_in_place
+        return self._is_namesake(live_name, label), self._is_named_after(source, model), is_in_place
+
+    def _is_named_after(self, source: str, model: str) -> bool:
+        labels, kind = self._saved.labels, source.partition("/")[0]
+        if source not in labels or model not in labels:
+            return False
+        models = [labels[name] for name in self._source_of.values() if name.startswith("models/") and name in labels]
+        its_own = _own_part(labels[source], (label for name, label in labels.items() if name.startswith(f"{kind}/")))
+        shorter, longer = sorted((its_own, _own_part(labels[model], models)), key=len)
+        return labels[model] in labels[source] or (bool(shorter) and longer.startswith(shorter))
+
+    def _choose(self, live_name: str, sources: Iterable[str], merit: Callable[[str], tuple[bool, ...]]) -> str:
+        """The last of the merits is the order, which is a guess where the saver gave names."""
+        best, *others = sorted(sources, key=merit, reverse=True)
+        labels = self._saved.labels
+        if any(merit(each)[:-1] == merit(best)[:-1] and labels.get(each) != labels.get(best) for each in others):
+            self._saved.notes.append(
+                f"Several saved entries fit {live_name}, so the order decides. "
+                "To choose, give the trial's attribute the name that the entry has."
+            )
+        return best
 
     def _take(self, live_name: str, source: str) -> Any:
         self._source_of[live_name] = source
@@ -121,7 +149,7 @@ class _Pairing:
         def merit(option: tuple[str, str, Renaming]) -> tuple[float, bool, bool]:
             name, source, way = option
             labels = self._saved.labels.get(source, ""), way.saved_prefix
-            are_alike = any(map(is_averaged, labels)) == is_averaged(self._attributes.get(name, ""))
+            are_alike = any(map(is_a_copy, labels)) == is_a_copy(self._attributes.get(name, ""))
             return way.score / (len(unpaired[name]) or 1), are_alike, self._is_namesake(name, *labels)
 
         def is_plausible(option: tuple[str, str, Renaming]) -> bool:
@@ -178,7 +206,7 @@ class _Pairing:
             return part.fits(named[source]), *self._affinity(name, source, model)
 
         if named:
-            source = max(named, key=merit)
+            source = self._choose(name, named, merit)
             self._take(name, source)
             self._paired[name] = paired = named[source]
             if model in self._reordered and has_torchs_shape(paired) and 0 in parameter_keys(paired):
@@ -212,4 +240,4 @@ class _Pairing:
             return part.fits(self._left[source]), *self._affinity(name, source, owner)
 
         if candidates := self._candidates(name):
-            self._paired[name] = self._take(name, max(candidates, key=merit))
+            self._paired[name] = self._take(name, self._choose(name, candidates, merit))

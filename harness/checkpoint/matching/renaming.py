@@ -12,6 +12,7 @@ from harness.checkpoint.parts.models import shape_of
 
 _PREFIXES_TRIED = 8
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|avg|averaged?|teacher|target)($|[._])", re.IGNORECASE)
+_EARLIER = re.compile(r"(^|[._])(best|old|prev|previous|init|initial|backup)($|[._])", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Renaming:
 def is_averaged(label: str) -> bool:
     """Whether a name suggests a slow copy of a model, and not the one that is trained."""
     return _AVERAGED.search(label) is not None
+
+
+def is_a_copy(label: str) -> bool:
+    """The same, or one from earlier in the training."""
+    return is_averaged(label) or _EARLIER.search(label) is not None
 
 
 def unwrapped(name: str) -> str:

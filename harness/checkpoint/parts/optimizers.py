@@ -15,7 +15,8 @@ from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 _SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 # How a step is computed. That suits a machine and a torch version, and is no part of the state.
 _IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
-_LATER_KEYS = {"amsgrad", "maximize", "decoupled_weight_decay"}  # older torch lacks them
+_DECOUPLED = "decoupled_weight_decay"
+_LATER_KEYS = {"amsgrad", "maximize", _DECOUPLED}  # older torch lacks them
 _SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
 # For torch's optimizers that share their settings.
 _SLOT_THAT_TELLS = {
@@ -32,7 +33,8 @@ def has_torchs_shape(state: Any) -> bool:
     groups = state.get("param_groups") if isinstance(state, Mapping) else None
     if not (isinstance(groups, list | tuple) and isinstance(state.get("state"), Mapping)):
         return False
-    return all(isinstance(group, Mapping) and isinstance(group.get("params"), list | tuple) for group in groups)
+    keys = [group.get("params") if isinstance(group, Mapping) else None for group in groups]
+    return all(isinstance(each, list | tuple) and all(isinstance(key, int | str) for key in each) for each in keys)
 
 
 def inner_optimizers(optimizer: object) -> dict[str, torch.optim.Optimizer]:
@@ -160,6 +162,12 @@ class OptimizerState(Part):
             )
         kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in _IMPLEMENTATION_KEYS}
         settings = live | kept
+        was, now = (side.get(_DECOUPLED, live.get(_DECOUPLED)) for side in (saved, live))
+        if was != now and settings.get("weight_decay"):
+            report.adapted.append(
+                f"{name} was saved with {_DECOUPLED}={was} and is built with {now}, as Adam and AdamW differ. "
+                "Build the optimizer that saved it, or its weight decay may act otherwise."
+            )
         if "initial_lr" in live and "initial_lr" not in saved:
             # Most schedulers multiply the current rate, so it needs the factor that a warm-up has begun with.
             settings["lr"] = settings["lr"] * (live["lr"] / live["initial_lr"] if live["initial_lr"] else 1)

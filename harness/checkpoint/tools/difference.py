@@ -53,8 +53,11 @@ def _contents(saved: SavedState, other: SavedState) -> dict[str, Any]:
     contents = tidy_parts(saved)
     if (position := known_position(saved)) and known_position(other):
         contents["batches"] = position.count
+    elif saved.counters and other.counters:
+        contents["counters"] = {each.source.rpartition(": ")[2]: each.count for each in saved.counters}
+    if saved.layout == other.layout and saved.hyperparameters is not None:
+        contents["hyperparameters"] = saved.hyperparameters
     if saved.manifest and other.manifest:
-        contents["hyperparameters"] = saved.manifest.hyperparameters
         for rank, read in enumerate(saved.own_parts[1:], start=1):
             contents |= {f"ranks/{rank}/{name}": part for name, part in read().items()}
     return contents

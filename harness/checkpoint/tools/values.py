@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from harness.checkpoint.deferred import AnyTensor, Pickled, leaves, loaded
-from harness.checkpoint.matching.renaming import is_averaged, unwrapped
+from harness.checkpoint.matching.renaming import is_a_copy, unwrapped
 from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
 from harness.checkpoint.saved import SavedState
 
@@ -26,8 +26,8 @@ def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
 
 
 def models_in_order(saved: SavedState) -> dict[str, str]:
-    """From each model's number, with averaged copies last, to the part that it is."""
-    names = sorted(saved.of_kind("models"), key=lambda name: is_averaged(saved.labels.get(name, "")))
+    """From each model's number, with copies last, to the part that it is."""
+    names = sorted(saved.of_kind("models"), key=lambda name: is_a_copy(saved.labels.get(name, "")))
     return {f"models/{index}": name for index, name in enumerate(names)}
 
 
