@@ -52,4 +52,5 @@ def rows() -> Iterator[Row]:
 
     totals = saves(3, frozen=True, **STATE)["written"]
     later = max(after - before for before, after in itertools.pairwise(totals))
-    yield Row("Bytes written by later checkpoints, 99% of the weights frozen", "the first", later / totals[0], 0.05)
+    whole = 4 * STATE["elements"] * STATE["tensors"]  # the first writes twice that, since it makes second copies
+    yield Row("Bytes written by later checkpoints, 99% of the weights frozen", "the state", later / whole, 0.05)

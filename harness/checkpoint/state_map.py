@@ -8,7 +8,9 @@ from typing import Any
 from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, References
 from harness.checkpoint.encoding import Encoder
+from harness.checkpoint.parts.aliases import separate_aliases
 from harness.checkpoint.parts.base import Apply, Part
+from harness.checkpoint.parts.models import some
 from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.sharing import EncodedState
@@ -61,7 +63,7 @@ class StateMap:
         )
 
     def match(self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool) -> Plan:
-        """Changes nothing. Raises one error with every mismatch."""
+        """Changes no value. Raises one error with every mismatch."""
         unused = [name for name, value in saved.items() if name not in self.parts and not _is_empty(value)]
         report, steps = RestoreReport(is_same_trial, unused=unused), []
         taken: list[tuple[Part, Any]] = []
@@ -75,6 +77,9 @@ class StateMap:
             elif not part.is_bookkeeping:
                 report.missing.append(name)
         report.raise_mismatches(path)
+        separated = separate_aliases(filter(None, (part.holding(value) for part, value in taken)))
+        if separated and not is_same_trial:
+            report.adapted.append(f"These were saved with values of their own, so share no memory: {some(separated)}.")
         return Plan(steps, report, lambda: {k: v for part, value in taken for k, v in part.destinations(value).items()})
 
 

@@ -8,18 +8,19 @@ import io
 import os
 import sys
 import threading
-from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
 
+_LEFT_LOADED = {*sys.stdlib_module_names, "__main__", "harness", "trial_api", "torch"}
 
-def leave(code: int, trials_code: Path) -> NoReturn:
-    """As at any exit, threads are joined, exit handlers run, and what the trial's modules hold is finalised."""
+
+def leave(code: int) -> NoReturn:
+    """As at any exit, threads are joined, exit handlers run, and what the user's modules hold is finalised."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     # Before the collection, which would close a file and the layers on it in any order.
     _finish_writing([thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)])
-    for name in [name for name, module in sys.modules.items() if _lies_in(module, trials_code)]:
+    for name in [name for name, module in list(sys.modules.items()) if _is_the_users(name, module)]:
         del sys.modules[name]
     gc.collect()
     for stream in (sys.stdout, sys.stderr):
@@ -29,8 +30,10 @@ def leave(code: int, trials_code: Path) -> NoReturn:
     os._exit(code)
 
 
-def _lies_in(module: object, folder: Path) -> bool:
-    return type(module) is ModuleType and str(vars(module).get("__file__")).startswith(f"{folder}/")
+def _is_the_users(name: str, module: object) -> bool:
+    """In the snapshot, on PYTHONPATH, or installed as editable."""
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return isinstance(file, str) and "-packages/" not in file and name.partition(".")[0] not in _LEFT_LOADED
 
 
 def _finish_writing(files: list[io.IOBase]) -> None:

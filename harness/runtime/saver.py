@@ -70,7 +70,7 @@ class Saver:
         if (reuse := self._writer.reuse) is not None:
             reuse.note_start(footprint.weights(self._live.run))
             if resumed is not None and resumed.manifest is not None:
-                reuse.inherit(resumed.path, resumed.manifest)
+                reuse.inherit(resumed.path, resumed.manifest, self._spec.checkpoints[:2])
 
     def _seconds_until_due(self) -> float:
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * self._writer.seconds_writing
@@ -115,7 +115,7 @@ class Saver:
         with self._live.rng.preserved():
             state = self._capture()
             if workload.is_last or self._waits:
-                folder = self._writer.write(description, state)
+                folder = self._writer.write(description, state, workload.is_last)
                 if self._folder_hooks and self._commits:
                     self._live.callbacks.checkpoint_written(str(folder))
                     sync_tree(folder)  # they may have added files

@@ -47,7 +47,7 @@ def main(folder: AttemptFolder, lock: int) -> None:
     with contextlib.suppress(OSError):  # for `top`, since a forked worker has the warm process's command line
         Path("/proc/self/comm").write_text(f"trial-{spec.trial_id}")
     del sys.argv[1:]  # a trial may parse them
-    leave(0 if work(folder) else 1, spec.code)
+    leave(0 if work(folder) else 1)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from harness.scheduler.store.store import Store
 
 _TICK_SECONDS = 0.05
 _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
+_LINGER_ADVICE = "Stop the trial's threads in on_trial_shutdown, or make them daemons."
 _SECONDS_FOR_THE_DISK = 600
 _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
 
@@ -130,6 +131,9 @@ class Scheduler:
         elif attempt.outcome is not None and not is_a_job:
             since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
             if time.monotonic() - since > _LINGER_SECONDS:
+                self._reported_end_at[attempt.id] = time.monotonic()
+                with contextlib.suppress(OSError):
+                    folder.note(f"The worker is killed, {_LINGER_SECONDS} seconds after its end. {_LINGER_ADVICE}")
                 self._executors.kill(folder)
         elif attempt.asked_to_stop_at is not None:
             self._enforce_stop(attempt, folder)

@@ -4,6 +4,7 @@ import ast
 import gzip
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -18,7 +19,10 @@ def facts(harness, experiment, trial):
 
 
 def test_a_forked_worker_starts_clean_and_ends_as_any_process_does(harness):
-    harness("run", harness.config("starts:Starts", 2, **TWO))
+    (harness.folder / "beside.py").write_text("import zipfile\nARCHIVE = zipfile.ZipFile('beside.zip', 'w')")
+    harness.environment["PYTHONPATH"] = str(harness.folder)
+    harness("run", harness.config("starts:Starts", 2, data={"imports": ["beside"]}, **TWO))
+    assert zipfile.is_zipfile(harness.snapshot() / "beside.zip")
     first, second = facts(harness, 1, 1), facts(harness, 1, 2)
     assert first == second
     assert (first[0], first[3]) == (True, False)

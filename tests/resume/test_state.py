@@ -163,6 +163,12 @@ def test_tied_weights_are_stored_once(lab):
     assert model[0].weight is model[1].weight
 
 
+def test_tensors_that_share_memory_only_at_first(lab):
+    _, paused = lab.check_exact("stepping:Diverging", pause_at=[3, 7])
+    model = harness.load_trial(paused.final).model
+    assert model.fast != model.slow
+
+
 def test_wrappers_come_and_go(lab):
     bare = lab.run("stepping:Wrapped", 12, {"wrapper": "none"})
     result = lab.run("stepping:Wrapped", 2, {"wrapper": "parallel"})

@@ -2,6 +2,7 @@
 
 import atexit
 import gzip
+import importlib
 import io
 import os
 import threading
@@ -22,6 +23,8 @@ class Starts(Noisy):
         facts = is_warm, os.getppid(), torch.backends.cpu.get_cpu_capability(), hasattr(torch, "was_patched")
         Path(f"{name}.facts").write_text(repr(facts))
         torch.was_patched = True
+        for module in self.plan.get("imports", ()):
+            importlib.import_module(module)
         LEFT_OPEN.extend([open(f"{name}.txt", "w"), gzip.open(f"{name}.gz", "wt")])  # noqa: SIM115, PTH123
         for file in LEFT_OPEN:
             file.write("unflushed")

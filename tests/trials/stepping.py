@@ -179,6 +179,34 @@ class Tied(Noisy):
         return nn.functional.cross_entropy(self.model(batch[2]), batch[2])
 
 
+class Diverging(Noisy):
+    """Its teachers and its averages share memory at first, and are given new tensors at each step."""
+
+    def after_optimizer(self):
+        self.teachers = [
+            self.context.wrap_model(self.build_model()),
+            self.context.wrap_state("teacher", self.build_model()),
+        ]
+        for teacher in self.teachers:
+            for slow, fast in zip(teacher.parameters(), self.model.parameters(), strict=True):
+                slow.data = fast.data
+        zero = torch.zeros(1)
+        for name in ("fast", "slow", "passing"):
+            self.model.register_buffer(name, zero, persistent=name != "passing")
+
+    def step(self, batch, batch_idx):
+        metrics = super().step(batch, batch_idx)
+        for share, teacher in zip((0.1, 0.2), self.teachers, strict=True):
+            for slow, fast in zip(teacher.parameters(), self.model.parameters(), strict=True):
+                slow.data = slow.data.lerp(fast.data, share)
+        for share, name in ((0.5, "fast"), (0.1, "slow"), (0.3, "passing")):
+            setattr(self.model, name, getattr(self.model, name).lerp(metrics["loss"].detach(), share))
+        return metrics
+
+    def build_callbacks(self):
+        return {}
+
+
 class FsdpLike(nn.Module):
     """FSDP's naming. The real one needs a process group and an accelerator."""
 

@@ -74,9 +74,7 @@ def sort_by_shape(saved: SavedState, state: Mapping[Any, Any], where: str) -> No
     rest = {key: value for key, value in state.items() if key not in _COUNTER_KEYS}
     # A state dict to which someone has added a counter or two.
     if any(isinstance(value, AnyTensor) and "." in str(key) for key, value in rest.items()):
-        names = [
-            key for key, value in rest.items() if isinstance(value, AnyTensor) and not _is_a_generators(str(key), value)
-        ]
+        names = [key for key, value in rest.items() if _is_a_weight(str(key), value)]
         add(saved, "models", {key: rest.pop(key) for key in names}, "model")
     for key, value in rest.items():
         if not _sort_entry(saved, str(key), value, _DEEPEST):
@@ -89,8 +87,8 @@ def add(saved: SavedState, kind: str, value: Any, label: str) -> None:
     items.append(value)
 
 
-def _is_a_generators(key: str, tensor: AnyTensor) -> bool:
-    return tensor.dtype == torch.uint8 and _RNG_KEY.search(key) is not None
+def _is_a_weight(key: str, value: Any) -> bool:
+    return isinstance(value, AnyTensor) and not (value.dtype == torch.uint8 and _RNG_KEY.search(key))
 
 
 def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:

@@ -3,6 +3,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoint.deferred import Loader
+from harness.checkpoint.parts.aliases import Holding
 from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import RestoreReport
 
@@ -30,6 +31,10 @@ class Part(abc.ABC):
     def load(self, saved: Any, loader: Loader) -> Any:
         """`saved` as `match` takes it."""
         return loader.load(saved, self.loads_its_own_tensors)
+
+    def holding(self, saved: Any) -> Holding | None:
+        """The module whose tensors it restores, if any."""
+        return None
 
     def destinations(self, saved: Any) -> Destinations:
         """Where the tensors that `load` has left on disk are to go. It has been matched."""

@@ -10,13 +10,13 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from harness.checkpoint import shards
-from harness.checkpoint.deferred import AnyTensor, StoredTensor, loaded, map_leaves
+from harness.checkpoint.deferred import StoredTensor, loaded, map_leaves
 from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.names import bare_name, by_bare_name
+from harness.checkpoint.parts.aliases import Holding, are_same, memory_of
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
-from harness.checkpoint.tensor_file import raw_bytes
 
 NamedTensors = Callable[[], dict[str, torch.Tensor]]
 
@@ -72,11 +72,14 @@ class ModelWeights(Part):
             present = [key for key in keys if key in completed]
             for key in keys if present else ():
                 first, value = completed[present[0]], completed.setdefault(key, completed[present[0]])
-                if value is not first and shape_of(value) == shape_of(first) and not _same(value, first):
+                if value is not first and shape_of(value) == shape_of(first) and not are_same(value, first):
                     cause = "the trial ties weights that were trained apart. Untie them."
                     shown = "its own values", f"tied to {present[0]}"
                     report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
         return completed
+
+    def holding(self, saved: Any) -> Holding:
+        return Holding(self._model, saved)
 
     def destinations(self, saved: Any) -> Destinations:
         live = by_bare_name(self._model, [*self._model.named_parameters(), *self._model.named_buffers()])
@@ -89,19 +92,19 @@ class ModelWeights(Part):
             saved[key]: tensor.detach()
             for key, tensor in (live.items() if has_plain_state else ())
             if isinstance(saved.get(key), StoredTensor)
-            and _memory_of(tensor)
+            and memory_of(tensor)
             and shape_of(tensor) == shape_of(saved[key])
         }
 
     def _load(self, saved: Mapping[str, Any]) -> None:
         """Tensor by tensor. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""
         model = self._model
-        own = {_memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {None}
+        own = {memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {None}
         current = model.state_dict()
         state: Any = collections.OrderedDict()
         for key, target in current.items():
             value = saved[bare_name(model, key)]
-            if isinstance(value, StoredTensor) and _memory_of(target) in own:
+            if isinstance(value, StoredTensor) and memory_of(target) in own:
                 state[key] = value.read_into(target.detach())
             else:
                 state[key] = map_leaves(value, functools.partial(loaded_like, target))
@@ -161,6 +164,9 @@ class ModelModes(Part):
             _restore_buffers(model, saved["buffers"], persistent=False)
 
         return apply
+
+    def holding(self, saved: Any) -> Holding:
+        return Holding(self._model, saved["buffers"])
 
 
 class LooseParameters(Part):
@@ -234,17 +240,6 @@ def loaded_like(live: Any, saved: Any) -> Any:
         return saved.read_like(live)
     is_whole = isinstance(saved, torch.Tensor) and saved.ndim and not shards.is_sharded(saved)
     return shards.sharded_like(live, saved) if is_whole and shards.is_sharded(live) else saved
-
-
-def _memory_of(tensor: Any) -> tuple[object, ...] | None:
-    tensor = shards.local_part(tensor)[0] if shards.is_sharded(tensor) else tensor
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    address = shards.address_of(tensor) if is_plain else None
-    return None if address is None else (address, tensor.shape, tensor.stride())
-
-
-def _same(one: AnyTensor, other: AnyTensor) -> bool:
-    return raw_bytes(loaded(one)) == raw_bytes(loaded(other))
 
 
 def some(names: list[str]) -> str:

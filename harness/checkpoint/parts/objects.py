@@ -12,6 +12,7 @@ from harness.checkpoint.deferred import Loader, References, StoredTensor, leaves
 from harness.checkpoint.encoding import Encoder
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.hook_view import AMP_STATE
+from harness.checkpoint.parts.aliases import Holding
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.parts.models import ModelWeights
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
@@ -37,6 +38,10 @@ class ObjectState(Part):
             return ModelWeights(self.thing).match(name, saved, report)
         typed = _with_keys_like(self.capture(), saved)
         return lambda: set_state(self.thing, typed)
+
+    def holding(self, saved: Any) -> Holding | None:
+        is_a_module = isinstance(self.thing, torch.nn.Module) and isinstance(saved, Mapping)
+        return Holding(self.thing, saved) if is_a_module else None
 
 
 def _with_keys_like(live: Any, saved: Any) -> Any:

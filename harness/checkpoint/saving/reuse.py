@@ -1,10 +1,12 @@
-"""Spares a save the tensors that have not changed. They get files of their own, which the next save hard-links.
+"""Spares a save the tensors that have not changed. They get files of their own, which later saves hard-link.
 
+There are two copies of each file, linked in turn, so that damage to a checkpoint never reaches the one before it.
 A sample of each tensor says which are worth setting apart. Only the checksum of all its bytes lets a file be linked.
 """
 
+import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.manifest import Chunk, FileEntry, Manifest
 from harness.checkpoint.tensor_file import raw_bytes, spot_digest
 
+SPARE = ".spare"  # ends the name of the second copy, in the checkpoint that wrote the first
 _SMALLEST_TENSOR = 1 << 10
 _SMALLEST_FILE = 1 << 19
 _LEAST_SHARE = 0.1  # of the rank's bytes. Below it, checkpoints are better off sharing no file
@@ -35,27 +38,30 @@ class Reuse:
         self._most_files = max(_MOST_FILES // ranks, 1)
         self._samples: dict[str, str] = {}
         self._restless: set[str] = set()  # they changed where the sample does not look
-        self._folder = Path()
+        self._folder: Path | None = None
+        self._earlier: Sequence[Path] = ()
         self._files: dict[str, TensorFile] = {}
 
     def note_start(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self._samples = _samples_of(tensors)
 
-    def inherit(self, folder: Path, manifest: Manifest) -> None:
-        """From the checkpoint that a trial resumes."""
+    def inherit(self, folder: Path, manifest: Manifest, others: Sequence[Path]) -> None:
+        """From the checkpoint that a trial resumes. `others` may hold the second copies."""
         files = {
             name: TensorFile(each, {}, {}) for name, each in manifest.files.items() if name.startswith(self._prefix)
         }
         for tensor in manifest.tensors.values():
             for chunk in (chunk for chunk in tensor.chunks if chunk.file in files):
                 files[chunk.file].chunks[chunk.key], files[chunk.file].dtypes[chunk.key] = chunk, tensor.dtype
-        self.note_saved(folder, files)
+        self._folder, self._earlier, self._files = folder, others, files
 
     def note_saved(self, folder: Path, files: Mapping[str, TensorFile]) -> None:
-        self._folder, self._files = (
-            folder,
-            {name: each for name, each in files.items() if name.startswith(self._prefix)},
-        )
+        self._folder, self._earlier = folder, [self._folder] if self._folder else []
+        self._files = {name: each for name, each in files.items() if name.startswith(self._prefix)}
+
+    def lacks_a_second_copy(self, name: str, file: TensorFile) -> bool:
+        """Of a file that has just been written."""
+        return name.startswith(self._prefix) and self._files.get(name) != file
 
     def link(self, tensors: Mapping[str, torch.Tensor], folder: Path) -> dict[str, TensorFile]:
         """Into `folder`, those of the last save's files that hold just what `tensors` do."""
@@ -65,9 +71,17 @@ class Reuse:
                 key for key in file.chunks if not _is_stored(tensors.get(key), file.chunks[key], file.dtypes[key])
             }
             self._restless |= changed & tensors.keys()
-            if not changed and _is_intact(self._folder / name, file) and link(self._folder / name, folder / name):
+            if not changed and any(_is_intact(old, file) and link(old, folder / name) for old in self._copies(name)):
                 linked[name] = file
         return linked
+
+    def _copies(self, name: str) -> Iterator[Path]:
+        """Those that the last checkpoint does not rest on."""
+        assert self._folder is not None
+        for path in (self._folder / f"{name}{SPARE}", *(folder / name for folder in self._earlier)):
+            with contextlib.suppress(OSError):
+                if not path.samefile(self._folder / name):
+                    yield path
 
     def set_apart(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
         """Of those that have to be written: new files, each with the names of tensors that seem not to change."""

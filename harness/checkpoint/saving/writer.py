@@ -17,7 +17,7 @@ from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.file_access import DIRECT, FileAccess
 from harness.checkpoint.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry, TensorEntry
 from harness.checkpoint.saving.assembly import Contribution, assemble
-from harness.checkpoint.saving.reuse import Reuse, TensorFile, link
+from harness.checkpoint.saving.reuse import SPARE, Reuse, TensorFile, link
 from harness.checkpoint.saving.staging import Staging
 from harness.checkpoint.sharing import EncodedState, Whereabouts, twins
 from harness.checkpoint.storage import Storage
@@ -45,6 +45,7 @@ class _Job:
     state: EncodedState  # with the tensors that this rank holds in memory: its shards, or copies of them
     layouts: dict[str, TensorEntry]
     corners: dict[str, list[int]]
+    is_last: bool = False  # of this attempt, which may be in a hurry to end
 
 
 class CheckpointWriter:
@@ -66,7 +67,7 @@ class CheckpointWriter:
         )
         self.seconds_writing = 0.0  # of the last save
         self._preparing: Future[bool] | None = None
-        self._last_code: Path | None = None
+        self._codes: list[Path] = []  # of the last two saves
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
         self._in_flight: Future[object] | None = None
         self._said_no_memory = False
@@ -76,10 +77,10 @@ class CheckpointWriter:
         if self._in_flight is None:
             self._preparing = self._thread.submit(self._staging.prepare, size)
 
-    def write(self, description: Description, state: EncodedState) -> Path:
+    def write(self, description: Description, state: EncodedState, is_last: bool = False) -> Path:
         """Save this rank's share straight from the live tensors, and return the committed folder."""
         self.wait()
-        return self._write(_job(description, state))
+        return self._write(dataclasses.replace(_job(description, state), is_last=is_last))
 
     def write_in_background(
         self,
@@ -141,13 +142,15 @@ class CheckpointWriter:
         ranks.allgather(None)  # it counts on no rank before it is committed
         if self.reuse is not None:
             self.reuse.note_saved(self._storage.path_of(uuid), files)
-        self._last_code, self.seconds_writing = self._storage.path_of(uuid) / CODE_FILE, time.monotonic() - began
+        self._codes = [*self._codes[-1:], self._storage.path_of(uuid) / CODE_FILE]
+        self.seconds_writing = time.monotonic() - began
         return self._storage.path_of(uuid)
 
     def _write_code(self, path: Path) -> FileEntry:
-        code, last = self._code_archive.read_bytes(), self._last_code
+        code = self._code_archive.read_bytes()
+        before_last = self._codes[0] if len(self._codes) == 2 else None  # neighbours share no file
         is_large = self.reuse is not None and len(code) > _CODE_WORTH_LINKING_BYTES
-        if not (is_large and last and link(last, path) and path.read_bytes() == code):
+        if not (is_large and before_last and link(before_last, path) and path.read_bytes() == code):
             path.unlink(missing_ok=True)
             write_durably(path, [code])
         return FileEntry(size=len(code), head_size=len(code), head_xxh3=xxhash.xxh3_64_hexdigest(code))
@@ -161,6 +164,8 @@ class CheckpointWriter:
         for file, tensors in {f"rank-{self._crew.ranks.rank}.safetensors": left, **contents}.items():
             entry, chunks = write_tensor_file(folder / file, tensors, write=self._write_file)
             files[file] = TensorFile(entry, chunks, {name: dtype_name(each.dtype) for name, each in tensors.items()})
+            if self.reuse and not job.is_last and self.reuse.lacks_a_second_copy(file, files[file]):
+                write_tensor_file(folder / f"{file}{SPARE}", tensors, write=self._write_file)
         return files
 
     def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
