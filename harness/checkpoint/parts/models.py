@@ -92,6 +92,7 @@ class ModelWeights(Part):
             saved[key]: tensor.detach()
             for key, tensor in (live.items() if has_plain_state else ())
             if isinstance(saved.get(key), StoredTensor)
+            and not shards.is_sharded(tensor)
             and memory_of(tensor)
             and shape_of(tensor) == shape_of(saved[key])
         }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint import shards
 from harness.checkpoint.deferred import Loader, StoredTensor, leaves, map_leaves
 from harness.checkpoint.parts.base import Apply, Part
 from harness.checkpoint.parts.models import NamedTensors, loaded_like, shape_of, some
@@ -76,7 +77,8 @@ class OptimizerState(Part):
         return {key: loader.load(value, keep_tensors_stored=key == "state") for key, value in saved.items()}
 
     def destinations(self, saved: Any) -> Destinations:
-        slots = leaves(saved["state"]) if has_torchs_shape(saved) else ()
+        is_sharded = any(shards.is_sharded(parameter) for parameter in self._parameters().values())
+        slots = leaves(saved["state"]) if has_torchs_shape(saved) and not is_sharded else ()
         return {leaf: None for _, leaf in slots if isinstance(leaf, StoredTensor)}
 
     def names_by_group(self) -> list[list[str]]:
