@@ -30,7 +30,7 @@ def test_a_scripts_exception_keeps_its_traceback_and_spends_a_restart(lab):
     result = lab.run(["python3", "det_script.py"], data={"raise_at": [6]}, **keys)
     assert "using restart 1 of 1. ArithmeticError: the data is sour" in result.log
     assert result.log.count("in train_batch") == 1
-    result.assert_equals(lab.run("det_script:Net", **keys))
+    result.assert_equals(lab.run(["python3", "det_script.py"], **keys))
 
 
 @longer
