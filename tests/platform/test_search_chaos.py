@@ -80,7 +80,8 @@ def test_rungs_samples_and_the_count_of_trials_survive_the_scheduler(harness, la
     halving = searcher("async_halving", max_trials=4, num_rungs=2, divisor=2, max_concurrent_trials=1)
     keys = {"hparams": {"x": {"type": "double", "minval": 0, "maxval": 1}}, **halving}
     calm = lab.search(SCORED, **keys)
-    running = harness.start("run", harness.config(SCORED, **keys), stdout=(harness.folder / "output").open("w"))
+    slowed = harness.config(SCORED, data={"sleep": 0.7}, **keys)  # so that the kills fit in on any machine
+    running = harness.start("run", slowed, stdout=(harness.folder / "output").open("w"))
     chance, kills = random.Random(1), 0
     while running.poll() is None:
         time.sleep(chance.uniform(1, 4))

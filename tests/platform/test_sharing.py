@@ -106,10 +106,11 @@ def test_searches_share_alike_and_max_slots_acts_at_once(lab):
 def test_a_trial_that_needs_every_slot_gets_its_turn_within_a_search(lab, monkeypatch):
     monkeypatch.setenv("HARNESS_SLOTS", "2")
     lab.submit(SCORED, 4, data={"sleep": 0.1}, **searcher("random", max_trials=1000))
-    lab.until(lambda: len(lab.store.trials(1)) == 3)
+    lab.until(lambda: len(lab.store.trials(1)) >= 3)
+    before = len(lab.store.trials(1))
     lab.submit(**on(2))
     lab.until(lambda: lab.store.experiment(2).state == "COMPLETED")
-    assert len(lab.store.trials(1)) <= 6
+    assert len(lab.store.trials(1)) <= before + 3
 
 
 def test_a_trial_that_ignores_a_stop_is_killed_and_spends_no_restart(lab):
