@@ -6,13 +6,15 @@ import pytest
 
 from tests.support.command import Command
 from tests.support.lab import Lab
-from tests.support.warm import PRELOADED
+from tests.support.warm import preload
 
 
 def pytest_configure(config):
     os.environ["PJRT_DEVICE"] = "CPU"
-    if config.option.markexpr == "xla":  # not for the other tests, since it patches torch
-        PRELOADED.append("harness.runtime.backends.xla_spmd")
+    if config.option.markexpr == "xla":
+        preload("harness.runtime.backends.xla_spmd")  # not for the other tests, since it patches torch
+    else:
+        preload()
 
 
 @pytest.hookimpl(tryfirst=True)

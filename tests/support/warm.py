@@ -8,13 +8,19 @@ from harness.scheduler.executors.exit import Exit
 from harness.scheduler.executors.local import silent_ending
 
 _context = multiprocessing.get_context("forkserver")
-PRELOADED = [
+_PRELOADED = [
+    __name__,  # or each worker would import it, and pytest with it
     "harness.runtime.class_runner",
     "torch._dynamo",
     "torch.utils.tensorboard",
+    "torch.profiler._cupti_monitor",
+    "torch.distributed.checkpoint",
     "harness.runtime.backends.fsdp",
 ]
-_context.set_forkserver_preload(PRELOADED)
+
+
+def preload(*more):
+    _context.set_forkserver_preload([*_PRELOADED, *more, "tests.support.ready_to_fork"])
 
 
 def _work(folder, environment):
