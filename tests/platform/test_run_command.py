@@ -42,6 +42,7 @@ def test_a_run_from_start_to_end_and_again(harness):
 def test_signals_pause_and_the_same_command_continues(harness, lab):
     config = harness.config(data={"hold_at": 3}, **LONG)
     held = harness.snapshot() / "held"
+    harness.prefix = ["env", "--default-signal=HUP"]  # pytest itself may run under nohup
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         run = harness.start("run", config, start_new_session=True)
         harness.wait_until_held()
@@ -54,10 +55,19 @@ def test_signals_pause_and_the_same_command_continues(harness, lab):
         assert f"paused at batch {trial['latest_checkpoint']['batches']}" in output
         assert (trial["state"], trial["restarts"]) == ("PAUSED", 0)
         held.unlink()
-    harness.release()
     config.write_text(config.read_text() + "\n# A comment is no change.\n")
     (harness.code / "notes.log").write_text("Nor is a log.")
-    assert "Continuing experiment 1" in harness("run", config)
+    harness.prefix = ["nohup"]
+    run = harness.start("run", config, start_new_session=True)
+    harness.wait_until_held()
+    os.killpg(run.pid, signal.SIGHUP)
+    for _ in range(5):  # batches that a pause would have cut off
+        held.unlink()
+        harness.wait_until_held()
+    harness.release()
+    output = run.communicate()[0]
+    assert run.returncode == 0, output
+    assert "Continuing experiment 1" in output
     assert final_state(harness) == saved_state(lab.run(**LONG).final)
 
 
