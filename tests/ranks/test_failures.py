@@ -31,20 +31,22 @@ CASES = [
 ]
 
 
-def troubled(backend):
-    return on(3, backend, hang_timeout_seconds=8) | {"min_checkpoint_period": {"batches": 4}, "max_restarts": 1}
+def troubled(backend, **runtime):
+    return on(3, backend, **runtime) | {"min_checkpoint_period": {"batches": 4}, "max_restarts": 1}
 
 
 @pytest.mark.parametrize(("trouble", "in_save", "backend"), CASES)
 def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab, trouble, in_save, backend):
     plan = {"rank": 1, "saved_by": 6, "trouble": trouble, "in_save": in_save}
-    result = lab.run(TROUBLED, data=plan, **troubled(backend))
+    hangs = trouble in ("hang", "freeze")
+    impatient = {"hang_timeout_seconds": 8} if hangs else {}  # not for all, since XLA may compile for longer
+    result = lab.run(TROUBLED, data=plan, **troubled(backend, **impatient))
     assert result.trial["restarts"] == 1
     assert CAUSES[trouble] in result.log
     assert "Resuming at batch 4" in result.log
     assert "by peer" not in result.log
     assert result.log.count("Traceback") == (trouble == "raise")
-    if trouble in ("hang", "freeze"):
+    if hangs:
         assert all(f"Where rank {rank} hangs" in result.log for rank in range(3))
         where = "in meet_trouble" if trouble == "hang" else "in _train"  # one that is woken moves on a little
         assert any(line.startswith("[rank 1]") and where in line for line in result.log.splitlines())
