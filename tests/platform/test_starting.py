@@ -36,6 +36,15 @@ def test_a_forked_worker_starts_clean_and_ends_as_any_process_does(harness):
 
 
 @pytest.mark.platform
+def test_a_worker_that_a_thread_keeps_alive_is_killed_and_its_trial_completes(harness):
+    harness("run", harness.config("starts:Starts", 2, data={"lingers": True}))
+    trial = harness.trial()
+    assert (trial["state"], trial["attempts"]) == ("COMPLETED", 1)
+    assert "The worker is killed, 30 seconds after its end. Stop the trial's threads" in harness("trial", "logs", 1)
+    wait_for(lambda: not harness.processes(), 10)
+
+
+@pytest.mark.platform
 def test_a_variable_that_is_read_early_takes_effect_beside_a_warm_process(harness):
     harness("experiment", "create", harness.config("starts:Starts", 400, data={"hold_at": 1}))
     harness.wait_until_held()

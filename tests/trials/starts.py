@@ -33,6 +33,8 @@ class Starts(Noisy):
         threading.Thread(target=os.fdopen(os.pipe()[0], "rb").read, daemon=True).start()  # which never returns
         atexit.register(Path(f"{name}.atexit").touch)
         threading.Thread(target=_outlast, args=[Path(f"{name}.thread")]).start()
+        if self.plan.get("lingers"):
+            threading.Thread(target=threading.Event().wait).start()
 
 
 def _outlast(mark):
