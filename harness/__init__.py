@@ -10,13 +10,13 @@ __all__ = ["Batch", "Epoch", "HarnessError", "Trainer", "__version__", "client",
 
 if TYPE_CHECKING:
     from harness import client
-    from harness.runtime.inference import load_trial
+    from harness.scripts.loading import load_trial
     from harness.scripts.starting import init
     from harness.scripts.trainer import Trainer
     from harness.scripts.units import Batch, Epoch
 else:
     _MODULES = {
-        "load_trial": "runtime.inference",
+        "load_trial": "scripts.loading",
         "init": "scripts.starting",
         "Trainer": "scripts.trainer",
         "Batch": "scripts.units",

@@ -80,7 +80,8 @@ class Trial:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        return dict(self.describe()["hyperparameters"])
+        with connected() as connection:
+            return dict(connection.store.trial(self.id).hparams)
 
     def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
         """The reports so far."""

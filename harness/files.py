@@ -2,13 +2,16 @@
 
 import contextlib
 import errno
+import fcntl
 import os
+import shutil
 import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
 _BYTES_BETWEEN_FLUSHES = 16 << 20
 _SYNC_FILE_RANGE_WRITE = 2
+_FICLONE = 0x40049409  # Linux's request for a reflink
 
 
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
@@ -71,6 +74,30 @@ def write_once(path: Path, text: str) -> str:
     finally:
         draft.unlink(missing_ok=True)
     return path.read_text()
+
+
+def replace_durably(path: Path, content: str | bytes) -> None:
+    """Give a file new content that only its owner may read. It is never seen half-written."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
+    try:
+        draft.touch(0o600)
+        write_durably(draft, [content.encode() if isinstance(content, str) else content])
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def clone_file(source: Path, target: Path, accessed_at: float | None = None) -> None:
+    """Copy a file with its permissions and its time, sharing its blocks where the disk can. Its owner may write it."""
+    target.unlink(missing_ok=True)
+    try:
+        with source.open("rb") as original, target.open("wb") as copy:
+            fcntl.ioctl(copy, _FICLONE, original.fileno())
+    except OSError:
+        shutil.copyfile(source, target)
+    status = source.stat()
+    target.chmod(status.st_mode & 0o777 | 0o600)
+    os.utime(target, ns=(status.st_atime_ns if accessed_at is None else int(accessed_at) * 10**9, status.st_mtime_ns))
 
 
 def is_there(path: Path) -> bool:

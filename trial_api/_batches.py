@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,11 +16,19 @@ _log = logging.getLogger("trial_api")
 
 
 def data_length(data: Any) -> int:
-    """The first dimension of the first array in `data`."""
+    """Return the first dimension of the first array in `data`, or the length of a list of plain values."""
     if isinstance(data, torch.Tensor | np.ndarray):
+        return len(data) if data.ndim else 1
+    if isinstance(data, int | float | str | bytes):
+        return 1
+    if isinstance(data, Mapping | list | tuple):
+        fields = list(data.values() if isinstance(data, Mapping) else data)
+        for field in fields:
+            if isinstance(field, Mapping | list | tuple) or len(getattr(field, "shape", ())) > 0:
+                return data_length(field)
+        return 1 if isinstance(data, Mapping | tuple) else len(fields)
+    if isinstance(data, Sized):
         return len(data)
-    if isinstance(data, Mapping | list | tuple) and data:
-        return data_length(next(iter(data.values() if isinstance(data, Mapping) else data)))
     raise TypeError(f"Cannot count the records in a {type(data).__name__}. Override get_batch_length.")
 
 

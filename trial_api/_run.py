@@ -39,6 +39,7 @@ class Run:
     objects: dict[str, Any] = field(default_factory=dict)
     averaging_by_optimizer: dict[int, bool] = field(default_factory=dict)
     wrapping_is_over: bool = False
+    built_settings: Any = None  # the runtime's record of how the trial built its optimizers and schedulers
 
     batch_idx: int | None = None
     epoch_length: int | None = None  # None before the loader is built, and for one without a length

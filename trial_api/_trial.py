@@ -49,5 +49,5 @@ class PyTorchTrial(abc.ABC):
         return {}
 
     def get_batch_length(self, batch: Any) -> int:
-        """The number of records in a batch. Training does not depend on it."""
+        """The number of records in a batch, by which validation weighs it. Left out, the loader's count is used."""
         return data_length(batch)

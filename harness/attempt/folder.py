@@ -9,7 +9,7 @@ from typing import Self
 
 from harness.attempt.events import Event, read_events
 from harness.attempt.job_folder import JOB, JobFolder
-from harness.attempt.log_lines import LOG_PREFIX
+from harness.attempt.log_lines import notice_lines
 from harness.attempt.rank_folder import RankFolder
 from harness.files import is_there, write_once
 
@@ -46,6 +46,11 @@ class AttemptFolder:
     def lock(self) -> Path:
         """Held by the worker for as long as it lives."""
         return self.path / "worker.lock"
+
+    @property
+    def caught_signals(self) -> Path:
+        """A byte for each signal that a script's own handler has taken."""
+        return self.path / "caught-signals"
 
     @property
     def rendezvous(self) -> Path:
@@ -160,7 +165,7 @@ class AttemptFolder:
 
     def note(self, message: str) -> None:
         with self.log.open("a", errors="replace") as log:
-            log.write(f"{LOG_PREFIX}{message}\n")
+            log.write(f"{notice_lines(message)}\n")
 
     def write_progress(self, batches: int) -> None:
         """For display only, so it is overwritten in place and kept out of the events."""

@@ -1,11 +1,12 @@
 """The files of a Slurm job, which makes one attempt after another. They lie in its first, and the rest link to them."""
 
+import contextlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from harness.files import is_there, sync, write_once
+from harness.files import is_there, replace_durably, sync, write_once
 
 JOB = "job"
 
@@ -39,6 +40,12 @@ class JobFolder:
 
     def read_order(self) -> Order:
         return Order(**json.loads((self.path / "order.json").read_text()))
+
+    def forget_variables(self) -> None:
+        """Drop the submitter's variables from the order of a job that is over."""
+        with contextlib.suppress(OSError):
+            order = replace(self.read_order(), environment={})
+            replace_durably(self.path / "order.json", json.dumps(asdict(order)))
 
     def take(self, job_id: str) -> bool:
         """A submission that seemed to fail may have gone through, so two jobs may come for one folder."""

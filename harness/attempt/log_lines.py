@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from harness.text import one_line, printable
+
 LOG_PREFIX = "harness: "  # sets our notices apart from what the trial prints
 
 _TRAINING_LINE = re.compile(r"batch +\d+/\d+  training    (.*)")
@@ -13,9 +15,19 @@ _RANK_TAG = re.compile(r"\[rank (\d{1,6})\] ")
 _WIDEST_VALUE = 60
 
 
+def notice_lines(message: str) -> str:
+    """Indent all lines but the first, so that no name in the message can pass for another notice."""
+    return LOG_PREFIX + printable(message).replace("\n", "\n  ")
+
+
+class _NoticeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return notice_lines(super().format(record))
+
+
 def log_to_stderr(level: int) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"{LOG_PREFIX}%(message)s"))
+    handler.setFormatter(_NoticeFormatter())
     for logger in map(logging.getLogger, ("harness", "trial_api")):
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
@@ -36,18 +48,17 @@ def shown(value: Any) -> str:
         return "-"
     if isinstance(value, float):
         return f"{value:.6g}"
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return "".join(character if character.isprintable() else " " for character in text)
+    return one_line(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
 
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
     pairs = {name: value for name, value in metrics.items() if name not in ("batches", "epochs")}
-    return "  ".join(f"{name}={shown(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
+    return "  ".join(f"{shown(name)}={shown(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
 
 
 def metrics_line(group: str, batches: int, total: int | None, metrics: Mapping[str, Any]) -> str:
     position = f"step {batches}" if total is None else f"batch {batches:>{len(str(total))}}/{total}"
-    return f"{position}  {group:<10}  {metrics_text(metrics)}"
+    return f"{position}  {shown(group):<10}  {metrics_text(metrics)}"
 
 
 def training_metrics_in(line: str) -> str | None:

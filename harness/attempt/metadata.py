@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.files import write_durably
+from harness.files import replace_durably
 
 OF_THE_TRIAL = "trial"
 
@@ -20,10 +20,8 @@ class Metadata:
         return dict(json.loads(self._file(subject).read_bytes())) if self._file(subject).exists() else None
 
     def write(self, subject: str, values: Mapping[str, Any]) -> None:
-        draft = self._file(subject).with_suffix(".partial")
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        write_durably(draft, [json.dumps(values).encode()])
-        draft.rename(self._file(subject))
+        self._file(subject).parent.mkdir(parents=True, exist_ok=True)
+        replace_durably(self._file(subject), json.dumps(values))
 
     def _file(self, subject: str) -> Path:
         return self.trial_folder / "metadata" / f"{subject}.json"

@@ -36,7 +36,8 @@ class AttemptSpec(BaseModel):
     seed: int
     threads: int
     on_gpu: bool
-    code: Path
+    code: Path  # the folder that the trial runs in
+    snapshot: Path | None = None  # what that is filled from, unless a script runs by itself
     code_archive: Path
     storage: Path
     tensorboard: Path

@@ -75,9 +75,9 @@ class TrialInfo(_Entry):
     attempt: int
     seed: int
     code_folder: str
-    """Where the trial ran. Files too large for `code.zip` are looked for there."""
+    """Where the trial ran."""
     config: dict[str, Any]
-    """The experiment config without `environment` and `checkpoint_storage`, which may hold secrets."""
+    """The experiment config without `environment` and `checkpoint_storage`, and with passwords hidden."""
     trial_class: str | None = None
     """As `module:Class`, perhaps after the folder that it is imported from. Left out, it is the entrypoint."""
 

@@ -62,10 +62,12 @@ class StateMap:
             replicated=replicated,
         )
 
-    def match(self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool) -> Plan:
+    def match(
+        self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool, is_a_warm_start: bool = False
+    ) -> Plan:
         """Changes no value. Raises one error with every mismatch."""
         unused = [name for name, value in saved.items() if name not in self.parts and not _is_empty(value)]
-        report, steps = RestoreReport(is_same_trial, unused=unused), []
+        report, steps = RestoreReport(is_same_trial, is_a_warm_start, unused=unused), []
         taken: list[tuple[Part, Any]] = []
         for name, part in sorted(self.parts.items(), key=lambda item: item[1].applies_last):
             if name in saved:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint.errors import StorageError
+from harness.checkpoint.integrity import is_committed
 from harness.errors import cause_of
 from harness.files import make_folder_durably, sync, write_durably
 
@@ -66,16 +67,23 @@ class Storage:
             self.path_of(checkpoint_uuid).rename(doomed)
         shutil.rmtree(doomed, ignore_errors=True)
 
-    def sweep(self, keep: Collection[str]) -> None:
-        """Remove the saves that were never recorded. Only for when no worker is writing."""
+    def sweep(self, keep: Collection[str]) -> list[Path]:
+        """Remove the saves that were never finished, and return the finished ones that are not among `keep`.
+
+        No worker may be writing.
+        """
+        unknown = []
         for entry in list(self.folder.iterdir()) if self.folder.is_dir() else ():
             name = entry.name.removesuffix(_PARTIAL)
             if not is_uuid(name) or entry.name in keep:
                 continue
-            if entry.is_dir():
+            if entry.name == name and is_committed(entry):
+                unknown.append(entry)
+            elif entry.is_dir():
                 shutil.rmtree(entry, ignore_errors=True)
             else:
                 entry.unlink()
+        return unknown
 
 
 def is_uuid(name: str) -> bool:

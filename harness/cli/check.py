@@ -8,7 +8,7 @@ from harness.attempt.log_lines import LOG_PREFIX, untagged
 from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.output import print_json
+from harness.cli.output import echo, print_json
 from harness.cli.starting_point import read_submission, settled_start
 from harness.errors import InputError
 from harness.scheduler.rehearsal import rehearse
@@ -56,12 +56,10 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
         print_json(summary | {"divergence": found, "warnings": warnings})
         return 1 if divergence else 0
     for warning in warnings:
-        click.echo(f"Warning: {warning}")
+        echo(f"Warning: {warning}")
     if divergence is None:
-        click.echo(f"exact: {total} batches end on the same bits with and without a pause at batch {paused.paused_at}.")
+        echo(f"exact: {total} batches end on the same bits with and without a pause at batch {paused.paused_at}.")
         return 0
-    click.echo(
-        f"diverged: {divergence.state} differs at batch {divergence.batches} (the pause was at {paused.paused_at})."
-    )
-    click.echo(f"Likely cause: {divergence.cause}")
+    echo(f"diverged: {divergence.state} differs at batch {divergence.batches} (the pause was at {paused.paused_at}).")
+    echo(f"Likely cause: {divergence.cause}")
     return 1

@@ -14,9 +14,10 @@ from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.cli import downloading, options
 from harness.cli.connecting import connect
 from harness.cli.groups import Group
-from harness.cli.output import byte_size, confirmed, print_json, print_listing, print_table
+from harness.cli.output import byte_size, confirmed, echo, print_json, print_listing, print_table, say_what_is_borrowed
 from harness.errors import InputError
 from harness.scheduler import control, views
+from harness.scheduler.health import CheckpointHealth
 
 if TYPE_CHECKING:
     from harness.checkpoint.saved import SavedState
@@ -37,7 +38,8 @@ def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: 
     store = connect().store
     experiments = [store.experiment(experiment_id)] if experiment_id else store.experiments()
     trials = [trial for experiment in experiments for trial in store.trials(experiment.id)]
-    found = [view for trial in trials for view in views.checkpoint_list(store, trial, with_deleted)]
+    health = CheckpointHealth(store)
+    found = [view for trial in trials for view in views.checkpoint_list(store, trial, with_deleted, health)]
     keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
     rows = [(*(view[key] for key in keys), byte_size(view["size"]), view["path"]) for view in found]
     header = "Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"
@@ -52,8 +54,8 @@ def describe(uuid: str, as_json: bool) -> None:
     store = connect().store
     if (record := store.checkpoint_in_any_state(uuid)) is None:
         raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
-    trial = store.trial(record.trial_id)
-    view = views.checkpoint_view(store, record, trial, store.experiment(trial.experiment_id).config.searcher)
+    searcher = store.experiment(store.trial(record.trial_id).experiment_id).config.searcher
+    view = views.checkpoint_view(store, record, searcher, CheckpointHealth(store))
     print_listing(view.items(), view, False, as_json)
 
 
@@ -65,8 +67,9 @@ def delete(uuids: str, yes: bool) -> int:
     listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
     if not confirmed(f"Delete {', '.join(listed)}", yes):
         return 1
-    control.delete_checkpoints(connect().store, listed)
-    click.echo(f"Deleted {', '.join(listed)}")
+    left = control.delete_checkpoints(connect().store, listed)
+    echo(f"Deleted {', '.join(listed)}")
+    say_what_is_borrowed(left)
     return 0
 
 
@@ -109,11 +112,11 @@ def inspect(path: Path, trust_pickle: bool, as_json: bool) -> None:
     position = "unknown" if found["batches"] is None else f"batch {found['batches']} ({found['batches_source']})"
     facts = {"Path": found["path"], "Layout": found["layout"], "Position": position, "Size": byte_size(found["size"])}
     print_table(facts.items())
-    click.echo()
+    echo()
     rows = [(p["name"], p["label"], p["tensors"], byte_size(p["size"]), p["checksum"]) for p in found["parts"]]
     print_table([("Part", "Saved as", "Tensors", "Size", "Checksum"), *rows])
     for note in found["notes"]:
-        click.echo(note)
+        echo(note)
 
 
 @checkpoint.command()
@@ -137,7 +140,7 @@ def verify(path: Path, trust_pickle: bool, as_json: bool) -> int:
     if as_json:
         print_json(result)
     else:
-        click.echo("\n".join(lines))
+        echo("\n".join(lines))
     return 0 if result["intact"] else 1
 
 
@@ -162,7 +165,7 @@ def diff(a: Path, b: Path, parts: tuple[str, ...], trust_pickle: bool, as_json: 
         ]
         print_table([("Entry", "Difference", "A", "B", "Largest", "Elements"), *rows])
     else:
-        click.echo("No differences.")
+        echo("No differences.")
     return 1 if found else 0
 
 
@@ -197,6 +200,6 @@ def export(path: Path, out: Path, format_name: str | None, trust_pickle: bool, a
         print_json({"path": str(out.resolve()), "format": format_name, "left_out": left_out, "notes": saved.notes})
         return
     for line in (*saved.notes, f"Wrote {out}"):
-        click.echo(line)
+        echo(line)
     if left_out:
-        click.echo(f"That format has no place for: {', '.join(left_out)}.")
+        echo(f"That format has no place for: {', '.join(left_out)}.")

@@ -5,9 +5,10 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.describing import outcome_lines
-from harness.cli.output import confirmed, print_json
+from harness.cli.output import confirmed, echo, print_json, say_what_is_borrowed
 from harness.scheduler import control, views
 from harness.scheduler.connection import Connection
+from harness.scheduler.outcome import shortfall_of
 from harness.scheduler.store.records import BUSY, State
 
 _PATIENCE_SECONDS = 10
@@ -29,7 +30,7 @@ def activate(experiment_id: int) -> None:
     connection = connect()
     control.activate(connection.store, experiment_id)
     connection.scheduler.ensure_running()
-    click.echo(f"Activated experiment {experiment_id}")
+    echo(f"Activated experiment {experiment_id}")
 
 
 @click.command()
@@ -55,16 +56,19 @@ def kill(experiment_id: int) -> None:
 @click.option("--polling-interval", type=float, expose_value=False, hidden=True)
 @options.as_json
 def wait(experiment_id: int, as_json: bool) -> int:
-    """Wait until an experiment ends or is paused. Exits 1 unless it completed."""
+    """Wait until an experiment ends or is paused. Exits 1 unless all of it completed."""
     connection = connect()
     record = connection.wait(experiment_id)
+    shortfall = shortfall_of(connection.store, record) if record.state is State.COMPLETED else None
     if as_json:
         print_json(views.experiment_summary(connection.store, record))
     else:
-        click.echo(f"Experiment {experiment_id} is {record.state}")
+        echo(f"Experiment {experiment_id} is {record.state}")
         for line in outcome_lines(connection.store, record):
-            click.echo(line)
-    return 0 if record.state is State.COMPLETED else 1
+            echo(line)
+        if shortfall:
+            echo(shortfall, err=True)
+    return 0 if record.state is State.COMPLETED and not shortfall else 1
 
 
 @click.command()
@@ -76,12 +80,13 @@ def delete(experiment_id: int, yes: bool) -> int:
     name = store.experiment(experiment_id).config.name
     if not confirmed(f"Delete experiment {experiment_id} ({name}) and all its checkpoints", yes):
         return 1
-    control.delete(store, experiment_id)
-    click.echo(f"Deleted experiment {experiment_id}")
+    left = control.delete(store, experiment_id)
+    echo(f"Deleted experiment {experiment_id}")
+    say_what_is_borrowed(left)
     return 0
 
 
 def _report_stop(connection: Connection, experiment_id: int) -> None:
     state = connection.wait(experiment_id, _PATIENCE_SECONDS).state
     hint = f". To see it through: harness experiment wait {experiment_id}" if state in BUSY else ""
-    click.echo(f"Experiment {experiment_id} is {state}{hint}")
+    echo(f"Experiment {experiment_id} is {state}{hint}")

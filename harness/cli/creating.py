@@ -10,7 +10,7 @@ from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, outcome_lines, print_logs
-from harness.cli.output import notice
+from harness.cli.output import echo
 from harness.cli.starting_point import read_submission, settled_start, start_options
 from harness.config.loading import overrides_in
 from harness.errors import InputError
@@ -64,11 +64,11 @@ def create(
     submitted = dataclasses.replace(submitted, start=settled_start(connection.store, submitted))
     if test:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker and its files are cleared away
-        click.echo("\n".join([*try_one_batch(submitted), "Model definition test succeeded. Nothing was kept."]))
+        echo("\n".join([*try_one_batch(submitted), "Model definition test succeeded. Nothing was kept."]))
         return 0
     created = submission.create(connection.store, submitted, paused)
     connection.scheduler.ensure_running()
-    click.echo(f"Created experiment {created.id}")
+    echo(f"Created experiment {created.id}")
     return _follow_first_trial(connection, created.id) if follow else 0
 
 
@@ -76,16 +76,17 @@ def create(
 @options.experiment_id
 @options.overrides
 @click.option("--config-file", type=options.PATH, metavar="FILE", help="Set the keys that this YAML file has.")
+@click.option("--accept-changed-files", is_flag=True, help="Go on although linked files have changed.")
 @_follow
-def continue_(experiment_id: int, overrides: tuple[str, ...], config_file: Path | None, follow: bool) -> int:
+def continue_(
+    experiment_id: int, overrides: tuple[str, ...], config_file: Path | None, accept_changed_files: bool, follow: bool
+) -> int:
     """Train on in the background, from the last checkpoint of an experiment that has ended or is paused."""
     connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
-    control.continue_(connection.store, experiment_id, overrides)
+    control.continue_(connection.store, experiment_id, overrides, accept_changed_files)
     connection.scheduler.ensure_running()
-    click.echo(f"Continued experiment {experiment_id}")
-    if any(override.strip().startswith("hyperparameters") for override in overrides):
-        notice("Optimizers and schedulers keep their saved settings, the learning rate included.")
+    echo(f"Continued experiment {experiment_id}")
     return _follow_first_trial(connection, experiment_id) if follow else 0
 
 
@@ -94,5 +95,5 @@ def _follow_first_trial(connection: Connection, experiment_id: int) -> int:
     first = store.trials(experiment_id)[0]
     print_logs(connection, experiment_id, first, LogFilter(), follow=True, as_json=False)
     if not (experiment := store.experiment(experiment_id)).config.searcher.is_a_search:
-        click.echo("\n".join([f"Experiment {experiment_id} is {experiment.state}", *outcome_lines(store, experiment)]))
+        echo("\n".join([f"Experiment {experiment_id} is {experiment.state}", *outcome_lines(store, experiment)]))
     return 1 if store.trial(first.id).state is State.ERROR else 0

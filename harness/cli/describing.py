@@ -4,12 +4,14 @@ import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
 from harness.attempt.log_lines import metrics_text, shown
+from harness.attempt.working_folder import holds_output
 from harness.cli.leaderboard import curve
-from harness.cli.output import print_json, print_table
+from harness.cli.output import echo, print_json, print_table
 from harness.errors import InputError
 from harness.scheduler import views
 from harness.scheduler.connection import Connection
@@ -21,11 +23,18 @@ from harness.scheduler.views import View
 
 def best_text(trial: View) -> str | None:
     best = trial["best_validation"]
-    return f"{best['metric']}={shown(best['value'])} at batch {best['batches']}" if best else None
+    return f"{shown(best['metric'])}={shown(best['value'])} at batch {best['batches']}" if best else None
+
+
+def _output_lines(trial: View) -> list[str]:
+    has_output = trial["state"] == State.COMPLETED and holds_output(Path(trial["working_folder"]))
+    return [f"Files that it wrote: {trial['working_folder']}"] if has_output else []
 
 
 def result_lines(trial: View) -> list[str]:
-    lines = [f"Best validation: {best_text(trial)}"] if trial["best_validation"] else []
+    lines = _output_lines(trial)
+    if trial["best_validation"]:
+        lines.append(f"Best validation: {best_text(trial)}")
     if checkpoint := trial["best_checkpoint"] or trial["latest_checkpoint"]:
         lines.append(f"Checkpoint at batch {checkpoint['batches']}: {checkpoint['path']}")
     return lines
@@ -42,6 +51,7 @@ def search_result_lines(details: View, top: list[View]) -> list[str]:
     if best["best_validation"]:
         lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
         lines.append(f"Hyperparameters: {shown(best['hyperparameters'])}")
+        lines += _output_lines(best)
     return lines + [f"Checkpoint of trial {c['trial_id']} at batch {c['batches']}: {c['path']}" for c in top]
 
 
@@ -72,18 +82,19 @@ def print_trial(trial: View, metric: str, with_metrics: bool) -> None:
             ("Curve", curve(trial, metric)),
             ("Best checkpoint", path_of(trial["best_checkpoint"])),
             ("Latest checkpoint", path_of(trial["latest_checkpoint"])),
+            ("Working folder", trial["working_folder"]),
             ("TensorBoard", trial["tensorboard"]),
         ]
     )
     if trial["message"]:
-        click.echo(f"\n{trial['message']}")
+        echo(f"\n{trial['message']}")
     if with_metrics:
         reports = [
             (row["batches"], kind, metrics_text(row["metrics"]))
             for kind, rows in trial["metrics"].items()
             for row in rows
         ]
-        click.echo()
+        echo()
         print_table([("Batches", "Group", "Metrics"), *sorted(reports)])
 
 

@@ -13,6 +13,7 @@ from rich.table import Column
 from rich.text import Text
 
 from harness.attempt.log_lines import training_metrics_in
+from harness.text import printable_in_colour
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def _surviving_a_closed_output() -> Iterator[None]:
 class PlainDisplay:
     def line(self, text: str) -> None:
         with _surviving_a_closed_output():
-            click.echo(text)
+            click.echo(printable_in_colour(text))
 
     def progress(self, status: str, batches: int, total: int | None) -> None:
         """Plain output has the lines of metrics instead."""
@@ -51,7 +52,7 @@ class LiveStandings(PlainDisplay):
 
     def line(self, text: str) -> None:
         with _surviving_a_closed_output():
-            self._live.console.print(Text(text), soft_wrap=True)
+            self._live.console.print(Text.from_ansi(printable_in_colour(text)), soft_wrap=True)
 
     def aside(self, text: str) -> None:
         pass
@@ -89,7 +90,9 @@ class LiveDisplay(PlainDisplay):
             if (metrics := training_metrics_in(text)) is not None:
                 self._bar.update(self._task, metrics=metrics)
             else:
-                self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+                self._bar.console.print(
+                    printable_in_colour(text), markup=False, highlight=False, emoji=False, soft_wrap=True
+                )
 
     def progress(self, status: str, batches: int, total: int | None) -> None:
         with _surviving_a_closed_output():

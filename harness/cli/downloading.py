@@ -7,11 +7,12 @@ import click
 from harness.attempt.log_lines import shown
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.output import print_json
+from harness.cli.output import echo, notice, print_json
 from harness.errors import InputError
 from harness.scheduler import views
 from harness.scheduler.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
 from harness.scheduler.store.store import Store
+from harness.text import abbreviated
 
 _sort_by = click.option("--sort-by", metavar="METRIC", help="Rank by this validation metric, not the searcher's.")
 _direction = click.option("--smaller-is-better", type=bool, metavar="BOOL", help="Left out, as for the searcher.")
@@ -34,7 +35,7 @@ def _best(
 
 def _copy_one(store: Store, uuid: str, folder: Path | None, quiet: bool) -> None:
     path = copy_out(store, uuid, folder or Path("checkpoints", uuid), for_determined=True)
-    click.echo(path if quiet else f"Checkpoint {uuid}: {path}")
+    echo(path if quiet else f"Checkpoint {uuid}: {path}")
 
 
 @click.command("download")
@@ -62,8 +63,8 @@ def download(
     for view in top:
         view["path"] = str(copy_out(store, view["uuid"], output_dir / view["uuid"], for_determined))
         if not as_json:
-            result = f"{metric}={shown(view['searcher_metric'])} at batch {view['batches']}"
-            click.echo(view["path"] if quiet else f"Trial {view['trial_id']}, {result}: {view['path']}")
+            result = f"{shown(metric)}={shown(view['searcher_metric'])} at batch {view['batches']}"
+            echo(view["path"] if quiet else f"Trial {view['trial_id']}, {result}: {view['path']}")
     if as_json:
         print_json(top)
 
@@ -114,4 +115,7 @@ def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
 @click.option("-o", "--output-dir", type=options.PATH, default=".", help="Default: the current folder.")
 def download_model_def(experiment_id: int, output_dir: Path) -> None:
     """Pack an experiment's code into a .tgz file."""
-    click.echo(pack_code(connect().store, experiment_id, output_dir))
+    path, left_out = pack_code(connect().store, experiment_id, output_dir)
+    if left_out:
+        notice(f"Left out, since they may hold secrets: {abbreviated(left_out, most=10)}.")
+    echo(path)

@@ -5,10 +5,11 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.groups import Group
-from harness.cli.output import confirmed
+from harness.cli.output import confirmed, echo
 from harness.config.section import LARGEST_COUNT
 from harness.errors import InputError
 from harness.scheduler import control
+from harness.text import one_line
 
 _COUNT = click.IntRange(0, LARGEST_COUNT)
 
@@ -24,7 +25,7 @@ def set_() -> None:
 def priority(experiment_id: int, value: int) -> None:
     """A smaller VALUE is more urgent. The default is 42."""
     control.set_resource(connect().store, experiment_id, "priority", value)
-    click.echo(f"Experiment {experiment_id} has priority {value}")
+    echo(f"Experiment {experiment_id} has priority {value}")
 
 
 @set_.command("max-slots")
@@ -35,7 +36,7 @@ def max_slots(experiment_id: int, value: str) -> None:
     if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
         raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
     control.set_resource(connect().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
-    click.echo(f"Experiment {experiment_id} has max-slots {value}")
+    echo(f"Experiment {experiment_id} has max-slots {value}")
 
 
 @set_.command()
@@ -44,7 +45,7 @@ def max_slots(experiment_id: int, value: str) -> None:
 def name(experiment_id: int, text: str) -> None:
     """What listings call it."""
     control.set_keys(connect().store, experiment_id, {"name": text})
-    click.echo(f"Experiment {experiment_id} has the name {text}")
+    echo(f"Experiment {experiment_id} has the name {one_line(text)}")
 
 
 @set_.command()
@@ -53,7 +54,7 @@ def name(experiment_id: int, text: str) -> None:
 def description(experiment_id: int, text: str) -> None:
     """Its description."""
     control.set_keys(connect().store, experiment_id, {"description": text})
-    click.echo(f"Experiment {experiment_id} has the description {text}")
+    echo(f"Experiment {experiment_id} has the description {one_line(text)}")
 
 
 @set_.command("gc-policy")
@@ -69,7 +70,7 @@ def gc_policy(experiment_id: int, yes: bool, **counts: int | None) -> int:
     if not confirmed(f"Delete the checkpoints of experiment {experiment_id} that this does not keep", yes):
         return 1
     control.set_retention(store, experiment_id, policy)
-    click.echo(f"Experiment {experiment_id} keeps {len(store.experiments_checkpoints(experiment_id))} of {before}")
+    echo(f"Experiment {experiment_id} keeps {len(store.experiments_checkpoints(experiment_id))} of {before}")
     return 0
 
 
@@ -83,7 +84,7 @@ def label() -> None:
 @click.argument("text")
 def add(experiment_id: int, text: str) -> None:
     control.relabel(connect().store, experiment_id, add=[text])
-    click.echo(f"Added the label {text} to experiment {experiment_id}")
+    echo(f"Added the label {one_line(text)} to experiment {experiment_id}")
 
 
 @label.command()
@@ -91,7 +92,7 @@ def add(experiment_id: int, text: str) -> None:
 @click.argument("text")
 def remove(experiment_id: int, text: str) -> None:
     control.relabel(connect().store, experiment_id, remove=[text])
-    click.echo(f"Removed the label {text} from experiment {experiment_id}")
+    echo(f"Removed the label {one_line(text)} from experiment {experiment_id}")
 
 
 @click.command()
@@ -99,7 +100,7 @@ def remove(experiment_id: int, text: str) -> None:
 def archive(experiment_id: int) -> None:
     """Leave an experiment that has ended out of `list`."""
     control.set_archived(connect().store, experiment_id, True)
-    click.echo(f"Archived experiment {experiment_id}")
+    echo(f"Archived experiment {experiment_id}")
 
 
 @click.command()
@@ -107,4 +108,4 @@ def archive(experiment_id: int) -> None:
 def unarchive(experiment_id: int) -> None:
     """Show it in `list` again."""
     control.set_archived(connect().store, experiment_id, False)
-    click.echo(f"Unarchived experiment {experiment_id}")
+    echo(f"Unarchived experiment {experiment_id}")

@@ -10,9 +10,9 @@ from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, outcome_lines, print_logs, print_trial
 from harness.cli.leaderboard import leaderboard
-from harness.cli.output import byte_size, local_time, print_csv, print_json, print_listing, print_table
+from harness.cli.output import byte_size, echo, local_time, print_csv, print_json, print_listing, print_table
 from harness.scheduler import views
-from harness.scheduler.retention import best_first
+from harness.scheduler.health import CheckpointHealth
 from harness.scheduler.store.records import ExperimentRecord
 from harness.scheduler.store.store import Store
 
@@ -71,9 +71,10 @@ def list_checkpoints(experiment_id: int, best: int | None, as_csv: bool, as_json
     """List an experiment's checkpoints, best first. Short: lc."""
     store = connect().store
     searcher, kept = store.experiment(experiment_id).config.searcher, store.experiments_checkpoints(experiment_id)
-    ranked = best_first(reversed(kept), searcher)
+    health = CheckpointHealth(store)
+    ranked = list(health.intact(views.ranked_checkpoints(store, kept, searcher)))
     records = list({each.id: each for each in (*ranked, *kept)}.values()) if best is None else ranked[:best]
-    found = [views.checkpoint_view(store, each, store.trial(each.trial_id), searcher) for each in records]
+    found = [views.checkpoint_view(store, each, searcher, health) for each in records]
     keys = "trial_id", "batches", "state", "searcher_metric", "uuid"
     rows = [(*map(view.get, keys), byte_size(view["size"])) for view in found]
     header = "Trial ID", "# of Batches", "State", "Validation Metric", "UUID", "Size"
@@ -105,7 +106,7 @@ def config(experiment_id: int, as_json: bool) -> None:
     else:
         from harness.config.yaml_writer import write_yaml  # which `list` should not wait for
 
-        click.echo(write_yaml(values), nl=False)
+        echo(write_yaml(values), nl=False)
 
 
 @click.command()
@@ -155,11 +156,11 @@ def _print_experiment(store: Store, record: ExperimentRecord, details: views.Vie
     )
     searcher = record.config.searcher
     if searcher.is_a_search:
-        click.echo()
+        echo()
         print_table(leaderboard(details, record.config))
-        click.echo("\n".join(["", *outcome_lines(store, record)]))
+        echo("\n".join(["", *outcome_lines(store, record)]))
     for trial in details["trials"] if with_metrics or not searcher.is_a_search else ():
-        click.echo()
+        echo()
         print_trial(trial, searcher.metric, with_metrics)
 
 

@@ -9,6 +9,7 @@ import click
 import harness
 from harness.cli.groups import Group
 from harness.errors import HarnessError, cause_of
+from harness.text import printable
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000  # imports make many, and no garbage
 _SUMMARIES = {
@@ -56,11 +57,12 @@ def main() -> None:
     except HarnessError as error:
         _fail(str(error), error.exit_code)
     except sqlite3.Error as error:
-        _fail(f"The home's harness.db cannot be used: {error}. Check its disk, or set HARNESS_HOME elsewhere.", 1)
+        fix = "Check its disk. If the file is damaged, move it away, and the next command rebuilds it."
+        _fail(f"The home's harness.db cannot be used: {error}. {fix}", 1)
     except OSError as error:
         _fail(f"{error.filename}: {cause_of(error)}." if error.filename else f"{cause_of(error)}.", 1)
 
 
 def _fail(message: str, exit_code: int) -> None:
-    click.echo(message, err=True)
+    click.echo(printable(message), err=True)
     sys.exit(exit_code)

@@ -12,14 +12,22 @@ import click
 
 from harness.attempt.log_lines import shown
 from harness.errors import InputError
+from harness.text import one_line, printable, without_url_passwords
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # also in their full-width forms
+
+
+def echo(text: object = "", err: bool = False, nl: bool = True) -> None:
+    """Print as `click.echo` does. All output goes through here, so that none steers a terminal or shows a password."""
+    click.echo(printable(str(text)), err=err, nl=nl)
 
 
 def _strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become the strings that `float` and `Number` read back."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
+    if isinstance(value, str):
+        return without_url_passwords(value)
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}
     return [_strict(item) for item in value] if isinstance(value, list) else value
@@ -42,14 +50,19 @@ def byte_size(size: float) -> str:
 
 
 def notice(text: str) -> None:
-    click.echo(text, err=True)
+    echo(text, err=True)
+
+
+def say_what_is_borrowed(locations: Iterable[str]) -> None:
+    for location in locations:
+        notice(f"{location} is left alone, since the home that this one was copied from may use it.")
 
 
 def confirmed(deed: str, yes: bool) -> bool:
     """`deed` is as in "Delete ..."."""
     if not yes and not (sys.stdin and sys.stdin.isatty()):
-        raise InputError(f"{deed}? Add --yes to confirm.")
-    return yes or click.confirm(f"{deed}?")
+        raise InputError(f"{one_line(deed)}? Add --yes to confirm.")
+    return yes or click.confirm(f"{one_line(deed)}?")
 
 
 def print_listing(rows: Iterable[Sequence[Any]], document: Any, as_csv: bool, as_json: bool) -> None:
@@ -72,7 +85,7 @@ def _cell(value: Any) -> str:
     if value is None or isinstance(value, int | float):
         return "" if value is None else json.dumps(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = text.encode(errors="replace").decode().replace("\r", "\n")  # a bare return would begin a row
+    text = printable(text.replace("\r", "\n"))  # a bare return would begin a row
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) or text.startswith(("\t", "\n")) else text
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.cli.output import print_json, print_table
+from harness.cli.output import echo, print_json, print_table
 from harness.config.brackets import HALVING
 from harness.config.loading import load_config
 from harness.scheduler.search.preview import preview
@@ -26,11 +26,9 @@ def preview_search(config: Path, overrides: tuple[str, ...], epoch_length: int |
     columns = 4 if batches and unit != "batches" else 3
     print_table(row[:columns] for row in [("Bracket", "Trials", unit.capitalize(), "Batches"), *rows])
     cost = f"{plan['total']:,} {unit}" + (f" ({batches:,} batches)" if columns == 4 else "")
-    click.echo(f"\n{plan['trials']:,} trial{'s' * (plan['trials'] != 1)}, {cost}.")
+    echo(f"\n{plan['trials']:,} trial{'s' * (plan['trials'] != 1)}, {cost}.")
     if loaded.searcher.name in HALVING:
         share = plan["total"] / plan["total_in_full"]
-        click.echo(
-            f"That is {share:.0%} of training all in full. A real run also passes early leaders, and costs more."
-        )
+        echo(f"That is {share:.0%} of training all in full. A real run also passes early leaders, and costs more.")
     if unit == "epochs" and not batches:
-        click.echo("For the cost in batches, add --epoch-length N.")
+        echo("For the cost in batches, add --epoch-length N.")

@@ -5,7 +5,7 @@ import click
 from harness.attempt.log_lines import shown
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.output import print_json, print_table
+from harness.cli.output import echo, print_json, print_table
 from harness.scheduler import queue_view
 
 
@@ -18,7 +18,7 @@ def queue(as_json: bool) -> None:
         print_json(view)
         return
     if not (view["running"] or view["waiting"]):
-        click.echo("Nothing is running or waiting.")
+        echo("Nothing is running or waiting.")
         return
     rows: list[tuple[object, ...]] = [("Slot", "Experiment", "Name", "Priority", "Trial", "Batches")]
     for each in view["running"]:
@@ -29,5 +29,5 @@ def queue(as_json: bool) -> None:
     if view["waiting"]:
         keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"
         waiting = [(*map(w.get, keys), "its own limits" if w["is_at_its_limit"] else "slots") for w in view["waiting"]]
-        click.echo()
+        echo()
         print_table([("Waiting", "Name", "Priority", "Trials", "Slots each", "For"), *waiting])

@@ -20,12 +20,16 @@ from harness.cli.output import table_lines
 from harness.cli.starting_point import read_submission, settled_start, start_options
 from harness.errors import HarnessError, InputError
 from harness.scheduler import control, views
+from harness.scheduler.code.edits import Edits
+from harness.scheduler.code.folder import CodeFolder
 from harness.scheduler.connection import Connection
 from harness.scheduler.executors.slurm.allocation import Allocation
 from harness.scheduler.executors.slurm.tenant import Tenant
+from harness.scheduler.outcome import shortfall_of
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 from harness.scheduler.submission import find_or_create
+from harness.text import abbreviated
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
 
@@ -59,7 +63,7 @@ def run(
 ) -> int:
     """Train in the foreground. Ctrl-C pauses, and the same command continues.
 
-    DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if failed, 2 on bad input,
+    DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if any trial failed, 2 on bad input,
     and 128+n if paused by signal n.
     """
     allocation = Allocation.around_this_process()
@@ -70,8 +74,10 @@ def run(
     signals = _Signals(*([signal.SIGUSR1] if allocation else []))
     connection = connect()
     experiment, is_new, notices = find_or_create(connection.store, submitted, fresh, settled_start)
+    had_completed = experiment.state is State.COMPLETED
+    edited = set() if is_new or allocation else Edits(connection.store, experiment, submitted.code).everything()
     with contextlib.closing(open_display(experiment.config.searcher.is_a_search)) as display:
-        for line in (_opening(experiment, is_new), *notices):
+        for line in (_opening(connection.store, experiment, is_new), *notices):
             display.line(line)
         kind = SearchFollower if experiment.config.searcher.is_a_search else TrialFollower
         follower = kind(connection.store, experiment, display)
@@ -88,13 +94,17 @@ def run(
         is_paused = experiment.state is State.PAUSED and signals.first != signal.SIGINT
         if tenant and is_paused and tenant.requeue_if_interrupted(signals.first == signal.SIGUSR1, display.line):
             signals.first = signals.first or signal.SIGTERM
-    return _conclude(connection.store, experiment, signals)
+    if experiment.state is State.COMPLETED:
+        _refuse_an_old_result(connection.store, experiment, submitted.code, edited)
+    return _conclude(connection.store, experiment, signals, had_completed)
 
 
-def _opening(experiment: ExperimentRecord, is_new: bool) -> str:
+def _opening(store: Store, experiment: ExperimentRecord, is_new: bool) -> str:
     if is_new:
         return f"Created experiment {experiment.id}"
-    if experiment.state is State.COMPLETED:
+    if experiment.state is State.COMPLETED and all(
+        each.state is not State.ERROR for each in store.trials(experiment.id)
+    ):
         return f"This has already run as experiment {experiment.id}. Add --fresh to train it again."
     return f"Continuing experiment {experiment.id}"
 
@@ -123,10 +133,24 @@ def _follow(
     return latest
 
 
-def _conclude(store: Store, experiment: ExperimentRecord, signals: _Signals) -> int:
+def _refuse_an_old_result(
+    store: Store, experiment: ExperimentRecord, code: CodeFolder, edited_before: set[str]
+) -> None:
+    """A trial that was continued may only now have read a file that was edited while it was paused."""
+    if edited_before and (files := sorted(edited_before.intersection(Edits(store, experiment, code).that_count()))):
+        raise HarnessError(
+            f"Experiment {experiment.id} completed, but it read {abbreviated(files)} as that was before your edit. "
+            "The same command now starts a new one."
+        )
+
+
+def _conclude(store: Store, experiment: ExperimentRecord, signals: _Signals, had_completed: bool) -> int:
     say, number = PlainDisplay().line, experiment.id
     if experiment.state in (State.COMPLETED, State.ERROR):
+        shortfall = shortfall_of(store, experiment, reads_everything=had_completed)
         say("\n".join((_search_ending if experiment.config.searcher.is_a_search else _trial_ending)(store, experiment)))
+        if shortfall:
+            raise HarnessError(shortfall)
         return 0
     if experiment.state is State.PAUSED:
         batch = next((checkpoint.batches for checkpoint in store.experiments_checkpoints(number)), 0)

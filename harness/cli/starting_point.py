@@ -74,7 +74,7 @@ def read_submission(
     allocation: Allocation | None = None,
 ) -> Submission:
     submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, allocation)
-    if "startup-hook.sh" in submitted.code.digests and "startup-hook.sh" not in str(submitted.config.entrypoint):
+    if "startup-hook.sh" in submitted.code.files and "startup-hook.sh" not in str(submitted.config.entrypoint):
         notice(
             "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."
         )

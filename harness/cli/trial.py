@@ -3,7 +3,7 @@ import click
 from harness.cli import downloading, options
 from harness.cli.connecting import connect
 from harness.cli.describing import LogFilter, print_logs, print_trial
-from harness.cli.output import print_json
+from harness.cli.output import echo, print_json
 from harness.scheduler import control, views
 
 
@@ -47,4 +47,4 @@ def kill(trial_id: int) -> None:
     connection = connect()
     control.kill_trial(connection.store, trial_id)
     connection.scheduler.ensure_running()
-    click.echo(f"Killed trial {trial_id}")
+    echo(f"Killed trial {trial_id}")

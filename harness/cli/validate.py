@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.cli.output import notice, print_json
+from harness.cli.output import echo, notice, print_json
 from harness.config.loading import load_config, upgraded_values
 from harness.config.problems import ConfigError
 from harness.config.yaml_writer import write_yaml
@@ -20,7 +20,7 @@ def validate(configs: tuple[Path, ...], overrides: tuple[str, ...], upgrade: boo
     if upgrade:
         if len(configs) > 1 or as_json:
             raise InputError("--upgrade prints one file as YAML. Give one CONFIG, and no --json.")
-        click.echo(write_yaml(upgraded_values(configs[0], overrides, notice)), nl=False)
+        echo(write_yaml(upgraded_values(configs[0], overrides, notice)), nl=False)
         return 0
     results = []
     for path in configs:
@@ -30,11 +30,11 @@ def validate(configs: tuple[Path, ...], overrides: tuple[str, ...], upgrade: boo
             if not as_json:
                 for text in notices:
                     notice(f"{path}: {text}")
-                click.echo(f"{path}: valid")
+                echo(f"{path}: valid")
         except ConfigError as error:
             config, problems = None, error.problems
             if not as_json:
-                click.echo(str(error), err=True)
+                echo(str(error), err=True)
         errors = [
             {"source": p.place.source, "line": p.place.line, "key": p.key, "message": p.message} for p in problems
         ]

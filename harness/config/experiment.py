@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
@@ -11,10 +12,11 @@ from harness.config.entrypoint import Entrypoint, checked, parse_entrypoint
 from harness.config.hyperparameters import map_leaves
 from harness.config.length import Length
 from harness.config.searcher import Searcher
-from harness.config.secrets import HIDDEN, may_hold_a_secret, without_secrets
+from harness.config.secrets import Secrets, secrets_of, without_secret_keys, without_secrets
 from harness.config.section import Count, PositiveCount, Section
 from harness.config.slurm import Slurm, SlurmName
 from harness.config.storage import CheckpointStorage
+from harness.text import HIDDEN
 
 
 class Optimizations(Section):
@@ -42,7 +44,7 @@ class Reproducibility(Section):
     """Seeds."""
 
     experiment_seed: Count | None = None
-    """Decides the trial's seed and its sampled hyperparameters. Left out, it is the clock time."""
+    """Decides the trial's seed and its sampled hyperparameters. Left out, it is drawn at random."""
 
 
 class Resources(Section):
@@ -66,7 +68,8 @@ class Resources(Section):
 
 def _is_assignment(text: str) -> str:
     if not re.fullmatch(r"[^=\s\0]+=[^\0]*", text):
-        raise ValueError(f"expected NAME=value, got {HIDDEN if may_hold_a_secret(text) else repr(text)}.")
+        name = re.match(r"[A-Z][A-Z\d_]*\b", text)  # the rest may be a secret
+        raise ValueError(f"expected NAME=value, got {HIDDEN if name is None else f'{name[0]} without its `=`'}.")
     return text
 
 
@@ -100,6 +103,13 @@ class Environment(Section):
         return dict(assignment.split("=", 1) for assignment in chosen)
 
 
+def _is_inside_the_code(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in text:
+        raise ValueError(f"expected a path inside the code folder, got {text!r}. An absolute path needs no link.")
+    return str(path)
+
+
 class Runtime(Section):
     """How the trial is run."""
 
@@ -117,6 +127,8 @@ class Runtime(Section):
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Time between safety checkpoints. Left out, it is 2 minutes, or a hundred times what a save costs."""
+    linked_paths: list[Annotated[str, AfterValidator(_is_inside_the_code)]] = []
+    """Files and folders in the code folder that trials read and write in place, and get no copy of."""
 
 
 class ExperimentConfig(Section):
@@ -162,6 +174,10 @@ class ExperimentConfig(Section):
     def entry(self) -> Entrypoint:
         return parse_entrypoint(self.entrypoint)
 
+    @property
+    def secrets(self) -> Secrets:
+        return secrets_of(self.model_dump(include={"entrypoint", "environment", "checkpoint_storage", "slurm"}))
+
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump()
 
@@ -171,7 +187,7 @@ class ExperimentConfig(Section):
 
     def as_trials_see_it(self) -> dict[str, Any]:
         """In Determined's shape: with the keys that do nothing here, and every hyperparameter in its long form."""
-        values = self.as_shown()
+        values = without_secret_keys(self.model_dump(exclude={"ignored"}))
         values.update(bind_mounts=[], debug=False, profiling={"enabled": False})
         values["optimizations"]["mixed_precision"] = "O0"
         for name, value in self.ignored.items():

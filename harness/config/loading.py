@@ -9,13 +9,14 @@ from typing import Any
 from harness.config.experiment import ExperimentConfig
 from harness.config.length import UNITS
 from harness.config.problems import ConfigError, Place, Problem, dotted, shortened
-from harness.config.secrets import override_as_shown
+from harness.config.secrets import hidden_values_in, override_as_shown, without_secrets
 from harness.config.text_file import read_text
 from harness.config.upgrades import replace_old_spellings, upgrade
 from harness.config.validation import STORED, validate
 from harness.config.yaml_reader import MAX_DEPTH, Document, read_yaml
 from harness.config.yaml_writer import write_yaml
 from harness.errors import InputError
+from harness.text import HIDDEN
 
 Say = Callable[[str], object]
 _LENGTH_KEYS = ("max_length", "min_validation_period", "min_checkpoint_period")
@@ -31,9 +32,12 @@ def load_config(path: Path, overrides: Sequence[str] = (), say: Say = _to_nobody
 
 
 def upgraded_values(path: Path, overrides: Sequence[str], say: Say) -> dict[str, Any]:
-    """The keys that a valid file sets, in today's spelling."""
+    """Return the keys that a valid file sets, in today's spelling and with its secrets hidden."""
     _checked(document := read_yaml(read_text(path), str(path)), overrides, say)
-    return dict(document.value)
+    values = without_secrets(document.value)
+    if HIDDEN in repr(values):
+        say(f"Variables' values and passwords show as {HIDDEN}. Copy them over from {path}.")
+    return values
 
 
 def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: Say = _to_nobody) -> ExperimentConfig:
@@ -68,6 +72,12 @@ def overrides_in(path: Path) -> list[str]:
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
     values = config.as_dict()
     return _checked(Document(values, {(): STORED}, ignored=values.pop("ignored")), overrides, _to_nobody)
+
+
+def check_has_its_secrets(config: ExperimentConfig) -> None:
+    """Refuse to run a config that was copied from a command's output, where its secrets were hidden."""
+    if names := hidden_values_in(config.as_dict()):
+        raise InputError(f"The value of {', '.join(names)} is {HIDDEN}, as commands show it. Give the real one.")
 
 
 def _checked(document: Document, overrides: Sequence[str], say: Say) -> ExperimentConfig:

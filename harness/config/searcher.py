@@ -76,6 +76,11 @@ class Searcher(Section):
         return value if self.smaller_is_better else -value
 
     @property
+    def lack_of_its_metric(self) -> str:
+        """The first words of every message that says so, by which a search knows that its other trials would fail."""
+        return f"searcher.metric is {self.metric!r}, but"
+
+    @property
     def is_a_search(self) -> bool:
         return self.name != "single"
 

@@ -1,42 +1,109 @@
-"""The credentials that a config may hold, so that they reach no log, checkpoint or output."""
+"""The credentials that a config may hold, so that they reach no checkpoint, download or output."""
 
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-HIDDEN = "********"
+from harness.text import HIDDEN, without_url_passwords
+
 SECRET_KEYS = ("access_key", "secret_key", "connection_string", "credential")
-_SECRET_VARIABLE = re.compile(
-    r"\b((?:AWS|AZURE|FSSPEC)_\w*(?:KEY|KEY_ID|TOKEN|SECRET|STRING|PASSWORD|CREDENTIAL))\W*[=:]"
-)
+# Determined's keys that do nothing here, and are dropped because of what they may hold.
+DROPPED_KEYS = ("registry_auth", "pod_spec", "integrations", "data_layer", "tensorboard_storage", "security")
+
+_SETS_A_SECRET = re.compile(rf"""\b({"|".join((*SECRET_KEYS, *DROPPED_KEYS, "environment_variables"))})["']?\s*:""")
+_ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z\d_]*)=("[^"]*"|'[^']*'|[^\s"']+)""")
+_NAMES_A_CREDENTIAL = re.compile(r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING)(_|$)")
+_LOOKS_RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{16}")
+_IS_A_SETTING = re.compile(r"(?i)[/~].*|.{0,3}|[\d.]{,5}|true|false|none")
+_SHORTEST_TELLING = 8
 
 
-def _assignments(config: dict[str, Any]) -> Iterator[list[str]]:
-    variables = config["environment"]["environment_variables"]
-    yield from variables.values() if isinstance(variables, dict) else [variables]
+class Secrets:
+    """Finds a config's secrets in other text.
+
+    Where the config itself is shown, every variable's value is hidden. Elsewhere a value such as `1` or `/data` would
+    match by chance, so a bare value is looked for only if its variable is named as a credential or it looks random.
+    """
+
+    def __init__(self, variables: Iterable[tuple[str, str]], credentials: Iterable[str] = ()) -> None:
+        self._replacements = dict.fromkeys(credentials, HIDDEN)
+        self._telling: list[str] = []
+        for name, value in variables:
+            if is_a_credential(name, value):
+                self._replacements[value] = HIDDEN
+            elif len(value) >= _SHORTEST_TELLING and not _IS_A_SETTING.fullmatch(value):
+                self._replacements[f"{name}={value}"] = f"{name}={HIDDEN}"
+                self._telling.append(value)
+
+    def hide(self, text: str) -> str:
+        for secret in sorted(self._replacements, key=len, reverse=True):
+            text = text.replace(secret, self._replacements[secret])
+        return without_url_passwords(text)
+
+    def hidden_in(self, value: Any) -> Any:
+        """Return a copy of nested dicts and lists with the secrets hidden in all their text."""
+        if isinstance(value, dict):
+            return {key: self.hidden_in(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hidden_in, value))
+        return self.hide(value) if isinstance(value, str) else value
+
+    def may_be_in(self, text: str) -> bool:
+        """Return whether a file may hold one of these, or is a config that sets secrets of its own."""
+        is_a_config = _SETS_A_SECRET.search(text) is not None
+        return is_a_config or self.hide(text) != text or any(value in text for value in self._telling)
 
 
-def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
-    """Changes `config`, a config's dict."""
-    storage = config["checkpoint_storage"]
-    storage.update({key: HIDDEN for key in SECRET_KEYS if storage[key] is not None})
-    for assignments in _assignments(config):
-        assignments[:] = [f"{m[1]}={HIDDEN}" if (m := _SECRET_VARIABLE.match(each)) else each for each in assignments]
+def is_a_credential(name: str, value: str) -> bool:
+    is_suspect = _NAMES_A_CREDENTIAL.search(name) or _LOOKS_RANDOM.search(value)
+    return bool(is_suspect) and not _IS_A_SETTING.fullmatch(value)
+
+
+def _lists_of_variables(config: dict[str, Any]) -> list[list[str]]:
+    variables = (config.get("environment") or {}).get("environment_variables") or []
+    return [each for each in variables.values() if each] if isinstance(variables, dict) else [variables]
+
+
+def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for assignments in _lists_of_variables(config):
+        yield from (assignment.partition("=")[::2] for assignment in assignments)
+    commands = [config["entrypoint"], (config.get("slurm") or {}).get("sbatch_args")]
+    for command in filter(None, commands):  # as in `TOKEN=... python train.py`
+        for name, value in _ASSIGNMENT.findall(command if isinstance(command, str) else " ".join(command)):
+            if is_a_credential(name, value := value.strip("\"'")) and not value.startswith("$"):
+                yield name, value
+
+
+def secrets_of(config: dict[str, Any]) -> Secrets:
+    storage = config.get("checkpoint_storage") or {}
+    return Secrets(_variables(config), [storage[key] for key in SECRET_KEYS if storage.get(key)])
+
+
+def without_secret_keys(config: dict[str, Any]) -> dict[str, Any]:
+    """Hide the storage's credentials and every variable's value in a config's dict, and return it."""
+    storage = config.get("checkpoint_storage") or {}
+    storage.update({key: HIDDEN for key in SECRET_KEYS if storage.get(key) is not None})
+    for assignments in _lists_of_variables(config):
+        assignments[:] = [f"{assignment.partition('=')[0]}={HIDDEN}" for assignment in assignments]
     return config
 
 
-def secrets_in(config: dict[str, Any]) -> list[str]:
-    in_storage = (config["checkpoint_storage"][key] for key in SECRET_KEYS)
-    return [*filter(None, in_storage), *secrets_among(each for listed in _assignments(config) for each in listed)]
+def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
+    """Return a config's dict as it may be shown. Its credentials are also hidden where other keys repeat them."""
+    return without_secret_keys(secrets_of(config).hidden_in(config))
 
 
-def secrets_among(assignments: Iterable[str]) -> list[str]:
-    values = (each.partition("=")[2] for each in assignments if _SECRET_VARIABLE.match(each))
-    return list(filter(None, values))
+def hidden_values_in(config: dict[str, Any]) -> list[str]:
+    """Return the names of the secrets that were copied from a config as it was shown, and so have no value."""
+    storage = config["checkpoint_storage"]
+    keys = [f"checkpoint_storage.{key}" for key in SECRET_KEYS if storage[key] == HIDDEN]
+    return keys + [name for name, value in _variables(config) if value == HIDDEN]
 
 
 def may_hold_a_secret(text: str) -> bool:
-    return any(name in text for name in SECRET_KEYS) or _SECRET_VARIABLE.search(text) is not None
+    """Return whether a value that is wrong as it stands had better not be quoted."""
+    is_named = any(name in text for name in (*SECRET_KEYS, "environment", "registry_auth"))
+    return is_named or re.search(r"\b[A-Z][A-Z\d_]{2,}\W*[=:]", text) is not None or without_url_passwords(text) != text
 
 
 def override_as_shown(override: str) -> str:

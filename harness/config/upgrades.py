@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.config.entrypoint import ABSENT_LAUNCHERS, parse_entrypoint
 from harness.config.problems import KeyPath, Problem, dotted, shortened
+from harness.config.secrets import DROPPED_KEYS
 from harness.config.section import whole_number
 from harness.config.yaml_reader import Document
 
@@ -23,7 +24,6 @@ _WITHOUT_EFFECT = (
     *(f"resources.{key}" for key in ("weight", "native_parallel", "agent_label", "slots")),
     *("optimizations.mixed_precision", "checkpoint_storage.checkpoint_path", "checkpoint_storage.tensorboard_path"),
 )
-_HOLD_SECRETS = ("registry_auth", "pod_spec", "integrations", "data_layer", "tensorboard_storage", "security")
 _SUCCESSORS = {
     "adaptive": "adaptive_asha, with max_trials in place of its budget",
     "sync_halving": "async_halving, with max_trials in place of its budget",
@@ -167,7 +167,7 @@ def _set_aside(document: Document) -> None:
             continue
         value = section.pop(key)
         mattered += [name] if value and value != "O0" else []
-        if key not in _HOLD_SECRETS:
+        if key not in DROPPED_KEYS:
             document.ignored[name] = value
         if parent and not section:
             del document.value[parent]

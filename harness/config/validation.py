@@ -13,11 +13,12 @@ from harness.config.hyperparameters import KINDS, leaves
 from harness.config.length import Length
 from harness.config.problems import ConfigError, KeyPath, Place, Problem, dotted, shortened
 from harness.config.searcher_checks import check_searcher
-from harness.config.secrets import HIDDEN, SECRET_KEYS, may_hold_a_secret
+from harness.config.secrets import SECRET_KEYS, may_hold_a_secret
 from harness.config.section import whole_number
 from harness.config.yaml_reader import Document
 from harness.config.yaml_scalars import plain_scalar
 from harness.errors import nearest
+from harness.text import HIDDEN
 
 _Finding = tuple[KeyPath, str]
 
@@ -85,10 +86,14 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Findi
     for path, detail in details:
         if path in meant and (key := str(path[-1]).partition(":"))[1] and may_hold_a_secret(f"{key[0]}:"):
             yield (*prefix, *path[:-1]), f"`{key[0]}:` needs a space after its colon."
+        elif path in meant and "environment_variables" in path and "=" in str(path[-1]):
+            yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
         elif path and path[-1] in SECRET_KEYS:
             yield (*prefix, *path), "expected text. Put it in quotes."
+        elif "environment_variables" in path and detail["type"] != "value_error":  # whose value is not to be quoted
+            yield (*prefix, *path), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif detail["type"] != "missing":
             yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
         elif path not in meant.values():  # a misspelt key is one mistake, not two

@@ -28,6 +28,7 @@ from harness.runtime.rung_gate import RungGate
 from harness.runtime.saver import Saver
 from harness.runtime.schedule import Schedule
 from harness.runtime.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
+from harness.runtime.settings.trial_settings import SETTINGS, TrialSettings
 from harness.runtime.tracing import Tracer
 from harness.runtime.trial_state import training_state
 from harness.runtime.unwrapped import UnwrappedStateWarner
@@ -51,6 +52,8 @@ class PyTorchTrialController:
         if not self._run.wrapping_is_over:  # as it is when a script fits a trial again
             self._run.wrapping_is_over = True
             live.backend.adopt(live.run)
+            self._run.built_settings = TrialSettings(live)
+        self._settings: TrialSettings = self._run.built_settings
         self._agreement = Agreement(live.ranks, attempt.requests, live.run)
         spec = attempt.spec
         self._sequencer = WorkloadSequencer(spec, schedule, live.run, self._agreement.requests)
@@ -59,6 +62,7 @@ class PyTorchTrialController:
         self._reporter = Reporter(live.run, attempt, self._sequencer.total_batches)
         runtime_parts = {
             "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
+            SETTINGS: ObjectState(self._settings, is_bookkeeping=True),
             "reporter": ObjectState(self._reporter, is_bookkeeping=True),
             "metrics": ObjectState(self._metrics, per_rank=True, is_bookkeeping=True),
             "data": ObjectState(self._loaders.stream, per_rank=True, is_bookkeeping=True),
@@ -159,12 +163,12 @@ class PyTorchTrialController:
 
     def _load(self, path: Path, origin: Origin) -> None:
         """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
-        restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, origin)
+        restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, self._settings, origin)
         source = Source(path, origin.trusts_pickle, self._live.backend.team.files if origin.start is None else DIRECT)
         layout = detect(source)
         saved = layout.read(source)
         upgrade(saved)
-        plan = restorer.match(saved)
+        plan = restorer.match(saved, self._attempt.spec)
         if origin.room is not None:
             preload(plan.destinations(), saved.stored_tensors(), self._run.backend.device, origin.room)
         plan.apply()
@@ -243,10 +247,10 @@ class PyTorchTrialController:
         most = 1 if self._schedule.is_a_test else None
         metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat, most)
         self._reporter.report("validation", self._sequencer.batches, metrics)
-        name = self._attempt.spec.config.searcher.metric
+        searcher = self._attempt.spec.config.searcher
         # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
         reads_it = self._attempt.rank == 0 and self._schedule.needs_its_metric
-        value = searcher_metric(metrics, name, self._run.experiment_id) if reads_it else math.nan
+        value = searcher_metric(metrics, searcher, self._run.experiment_id) if reads_it else math.nan
         sequencer = self._sequencer
         passes = self._attempt.rank or self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
         value, passes = self._live.ranks.broadcast((value, passes))

@@ -1,14 +1,13 @@
-"""`harness.load_trial`: a trained trial, outside any experiment."""
+"""Builds a checkpoint's trial for inference, and restores its models."""
 
 import atexit
 import contextlib
-import os
 import shutil
 import sys
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +16,9 @@ import torch
 from harness import determined_path
 from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError, UntrustedPickle
-from harness.checkpoint.manifest import CODE_FILE, Manifest
-from harness.checkpoint.opening import open_checkpoint
+from harness.checkpoint.manifest import CODE_FILE
 from harness.checkpoint.saved import SavedState
 from harness.checkpoint.state_map import StateMap
-from harness.checkpoint.steps import locate
 from harness.config.experiment import ExperimentConfig
 from harness.runtime.backends.single import SingleProcess
 from harness.runtime.failures import lacks_a_process_group
@@ -33,26 +30,17 @@ from harness.runtime.trial_state import inference_parts, references_of
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
 
-def load_trial(
-    path: str | os.PathLike[str],
-    trial_class: type[PyTorchTrial] | None = None,
-    *,
-    device: str | torch.device = "cpu",
-    trust_pickle: bool = False,
-    trial_kwargs: Mapping[str, Any] | None = None,
+def restore_trial(
+    saved: SavedState,
+    trial_class: type[PyTorchTrial] | None,
+    device: torch.device,
+    own_folders: Sequence[Path],
+    trust_pickle: bool,
+    trial_kwargs: Mapping[str, Any],
 ) -> PyTorchTrial:
-    """The trial in the checkpoint folder `path`, with its models in eval mode and its `wrap_state` objects restored.
-
-    This runs the code stored in the checkpoint, unless `trial_class` is given. `trial_kwargs` go to its `__init__`.
-    State that only pickle could store is loaded only with `trust_pickle`.
-    """
-    saved = open_checkpoint(locate(Path(path).expanduser().absolute())[0])
-    manifest, device = saved.manifest, torch.device(device)
-    if manifest is None:
-        raise CheckpointError(
-            f"{saved.path} was saved by {saved.layout}, so it holds no trial of ours. "
-            "`harness checkpoint export` gives its weights, and `harness run --warm-start` puts them in a trial."
-        )
+    """Without `trial_class`, this runs the checkpoint's code. `own_folders` have the files that its archive lacks."""
+    manifest = saved.manifest
+    assert manifest is not None
     config = ExperimentConfig.model_validate(manifest.trial.config)
     backend, scratch = SingleProcess(device, Team()), scratch_folder()
 
@@ -72,10 +60,10 @@ def load_trial(
 
     with contextlib.ExitStack() as stack:
         if trial_class is None:
-            code = _unpack_code(saved.path, manifest, scratch / "code")
+            code = _unpack_code(saved.path, own_folders, scratch / "code")
             trial_class = class_in(code, manifest.trial.trial_class or config.entry.trial_class or "", stack)
         stack.enter_context(GlobalRng(device).preserved())
-        trial, context = built(trial_class, new_context, trial_kwargs or {})
+        trial, context = built(trial_class, new_context, trial_kwargs)
         run = context._run
         state = StateMap(inference_parts(run, backend), references_of(trial, context, run))
         _restore(saved, state, Loader(device, state.references, trust_pickle))
@@ -94,7 +82,8 @@ def scratch_folder() -> Path:
 def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorchTrial]:
     """The folder is the current one, and the first to import from, until `stack` is closed."""
     folder, _, entrypoint = name.rpartition("/")
-    if entrypoint.startswith(":") or "<locals>" in entrypoint:
+    is_outside = Path(folder).is_absolute() or ".." in Path(folder).parts
+    if entrypoint.startswith(":") or "<locals>" in entrypoint or is_outside:
         raise CheckpointError(f"The trial's class {entrypoint} is in no file that can be imported. Pass trial_class.")
     stack.enter_context(importing_from(code / folder))
     stack.enter_context(contextlib.chdir(code))
@@ -132,21 +121,27 @@ def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
         warnings.warn(caveat, stacklevel=3)
 
 
-def _unpack_code(checkpoint: Path, manifest: Manifest, folder: Path) -> Path:
+def _unpack_code(checkpoint: Path, own_folders: Sequence[Path], folder: Path) -> Path:
     with zipfile.ZipFile(checkpoint / CODE_FILE) as archive:
         archive.extractall(folder)
     folder.mkdir(exist_ok=True)
-    for original in (Path(manifest.trial.code_folder), Path.cwd()):
-        _link_the_rest(original, folder)
+    for original in own_folders:
+        _link_the_rest(original, folder, with_sources=True)
+    _link_the_rest(Path.cwd(), folder, with_sources=False)
     return folder
 
 
-def _link_the_rest(original: Path, folder: Path) -> None:
-    """Files too large for the archive are looked for where the trial ran, and then where the caller is."""
+def _link_the_rest(original: Path, folder: Path, with_sources: bool) -> None:
+    """Files that the archive leaves out are looked for where the trial ran, and then where the caller is."""
     with contextlib.suppress(OSError):
         for entry in original.iterdir():
             here = folder / entry.name
             if here.is_dir():
-                _link_the_rest(entry, here)
-            elif entry.exists() and not here.exists() and entry.suffix != ".py" and entry.name != "__pycache__":
+                _link_the_rest(entry, here, with_sources)
+            elif (
+                entry.exists()
+                and not here.exists()
+                and entry.name != "__pycache__"
+                and (with_sources or entry.suffix != ".py")
+            ):
                 here.symlink_to(entry)

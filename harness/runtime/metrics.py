@@ -1,6 +1,5 @@
 """From what a trial returns for each batch to the numbers that are reported."""
 
-import itertools
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -14,7 +13,6 @@ from trial_api import Reducer, TrialError
 
 _PLAIN = {np.float32, float, int}
 _REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
-    Reducer.AVG: np.mean,
     Reducer.SUM: np.sum,
     Reducer.MAX: np.max,
     Reducer.MIN: np.min,
@@ -162,12 +160,15 @@ def _mean_over_ranks(ranks: Sequence[list[dict[str, Any]]]) -> list[dict[str, An
 
 
 def reduce_validation(
-    batches: list[dict[str, Any]], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
+    batches: list[dict[str, Any]], sizes: list[int | None], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
 ) -> dict[str, Any]:
-    """A collective. The batches are reduced in the loader's order, whichever rank had them."""
+    """A collective. The batches are reduced in the loader's order, whichever rank had them.
+
+    `sizes` has the number of records in each of this rank's batches, or None where that is not known.
+    """
     if ranks.size > 1:
-        rounds = itertools.zip_longest(*ranks.allgather([_portable(metrics) for metrics in batches]))
-        batches = [metrics for each in rounds for metrics in each if metrics is not None]
+        everywhere = ranks.allgather(([_portable(metrics) for metrics in batches], sizes))
+        batches, sizes = (_in_turn(shares) for shares in zip(*everywhere, strict=True))
     if not batches:
         raise TrialError("The validation loader yields no batch. Check its dataset, batch size and drop_last.")
     names = batches[0].keys()
@@ -183,8 +184,34 @@ def reduce_validation(
             f"evaluation_reducer returned {reducers!r}. "
             f"Return one Reducer, or a dict with one for each of {list(names)}."
         )
-    reduced = {}
+    reduced: dict[str, Any] = {}
     for name in names:
-        numbers = _numbers([metrics[name] for metrics in batches])
-        reduced[name] = None if numbers is None else _REDUCTIONS[by_name[name]](numbers)
+        values = [metrics[name] for metrics in batches]
+        if (numbers := _numbers(values)) is None:
+            reduced[name] = None
+        elif by_name[name] is Reducer.AVG:
+            reduced[name] = _mean_over_records(values, numbers, sizes)
+        else:
+            reduced[name] = _REDUCTIONS[by_name[name]](numbers)
     return reduced
+
+
+def _in_turn(shares: Sequence[list[Any]]) -> list[Any]:
+    return [share[index] for index in range(max(map(len, shares))) for share in shares if index < len(share)]
+
+
+def _mean_over_records(values: list[Any], numbers: "np.ndarray[Any, Any]", sizes: list[int | None]) -> Any:
+    """Weigh each batch's value by its records. Arrays that vary in size have a value for each record already."""
+    lengths = {np.size(value) for value in values if value is not None}
+    if len(lengths) > 1 or len(values) == 1 or len(values) != len(sizes):  # a hook may have dropped some
+        return np.mean(numbers)
+    weights = [size for value, size in zip(values, sizes, strict=True) if value is not None]
+    if None in weights:
+        raise TrialError(
+            "Cannot count the records in a validation batch, so its metrics cannot be averaged. "
+            "Define get_batch_length(batch) on the trial."
+        )
+    if len(set(weights)) == 1:
+        return np.mean(numbers)
+    repeated = np.repeat(np.array(weights), lengths.pop())
+    return np.average(numbers[repeated > 0], weights=repeated[repeated > 0])

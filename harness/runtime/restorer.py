@@ -16,33 +16,42 @@ from harness.runtime.data.stream import TrainingStream
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.regrouping import Regrouping
 from harness.runtime.reporter import supersede_tensorboard
-from harness.runtime.resuming import Origin, changed_circumstances
+from harness.runtime.resuming import Origin, changed_circumstances, is_built_as_it_was_saved
 from harness.runtime.sequencer import WorkloadSequencer
+from harness.runtime.settings.records import changes, plain
+from harness.runtime.settings.trial_settings import SETTINGS, TrialSettings
 
 _log = logging.getLogger("harness")
 
 
 class Restorer:
     def __init__(
-        self, live: LiveTrial, state: StateMap, sequencer: WorkloadSequencer, stream: TrainingStream, origin: Origin
+        self,
+        live: LiveTrial,
+        state: StateMap,
+        sequencer: WorkloadSequencer,
+        stream: TrainingStream,
+        settings: TrialSettings,
+        origin: Origin,
     ) -> None:
         self._live = live
         self._state = StateMap({n: part for n, part in state.parts.items() if origin.takes(n)}, state.references)
         self._sequencer = sequencer
         self._stream = stream
+        self._settings = settings
         self._origin = origin
         self._loader = Loader(live.run.backend.device, state.references, origin.trusts_pickle)
 
-    def match(self, saved: SavedState) -> Plan:
+    def match(self, saved: SavedState, spec: AttemptSpec) -> Plan:
         origin, batches, total = self._origin, self._live.run.initial_batch, self._sequencer.total_batches
         if origin.start is not None and batches > total:
             raise CheckpointError(
                 f"{saved.path} is at batch {batches}, past searcher.max_length ({total} batches). "
                 "Raise max_length, or count from 0 with --warm-start."
             )
-        undoes_closing = (
-            origin.is_exact and total > batches
-        )  # going on past an old end undoes what only that called for
+        is_unchanged = is_built_as_it_was_saved(saved, spec, self._live.run, total)
+        # Going on past an old end undoes what only that end called for.
+        undoes_closing = origin.is_exact and total > batches
         Regrouping(saved, self._live, self._stream, origin.takes).take_own_parts(undoes_closing)
         closing = {name.removeprefix(BEFORE_CLOSING): value for name, value in saved.of_kind("before_closing").items()}
         saved.parts = {name: value for name, value in saved.parts.items() if not name.startswith(BEFORE_CLOSING)}
@@ -52,7 +61,9 @@ class Restorer:
             saved.parts |= closing
         parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
         parts = self._live.backend.for_restoring(parts)
-        plan = self._state.match(parts, self._loader, saved.path, is_same_trial=origin.is_exact)
+        plan = self._state.match(parts, self._loader, saved.path, origin.is_exact, origin.is_a_warm_start)
+        if origin.takes(SETTINGS):
+            plan.steps.append(functools.partial(self._settle_settings, saved, is_unchanged, plan.report))
         if self._live.ranks.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
             plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]
         if not origin.is_exact:
@@ -63,6 +74,14 @@ class Restorer:
         elif closing and parts["sequencer"]["reported_at"] < batches:
             plan.steps.append(functools.partial(supersede_tensorboard, self._live.run, batches))
         return plan
+
+    def _settle_settings(self, saved: SavedState, is_unchanged: bool, report: RestoreReport) -> None:
+        hyperparameters = list(changes(plain(saved.hyperparameters or {}), plain(self._live.run.hparams)))
+        with self._live.rng.preserved():  # a scheduler's function may draw
+            if self._origin.is_a_warm_start:
+                report.adapted += self._settings.start_afresh(hyperparameters)
+            else:
+                report.adapted += self._settings.reconcile(saved.parts.get(SETTINGS), hyperparameters, is_unchanged)
 
     def report(self, saved: SavedState, report: RestoreReport, spec: AttemptSpec) -> None:
         origin, run = self._origin, self._live.run

@@ -15,17 +15,20 @@ from harness.attempt.spec import AttemptSpec
 from harness.attempt.start import Start
 from harness.checkpoint.deferred import Piece
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
+from harness.checkpoint.manifest import CODE_FILE
 from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.pages import for_each
 from harness.checkpoint.position import UnknownPosition, position_of
 from harness.checkpoint.preloading import Room
 from harness.checkpoint.saved import Position, SavedState
+from harness.checkpoint.script_folder import checksum_of
 from harness.runtime import object_store
 from harness.runtime.ranks.team import Team
 from trial_api import LRScheduler
 from trial_api._run import Run
 
 _log = logging.getLogger("harness")
+_READ_BY_TRIALS = ("data", "optimizations")
 _WEIGHTS = ("models", "loose_parameters")
 # These mean something only at the batch where they were saved.
 _TIED_TO_THE_POSITION = (
@@ -67,10 +70,16 @@ class Origin:
         whole = start.keeps_position and not start.weights_only
         return whole and manifest is not None and start.at_batch in (None, manifest.progress.batches)
 
+    @property
+    def is_a_warm_start(self) -> bool:
+        return self.start is not None and not self.start.keeps_position
+
     def takes(self, part: str) -> bool:
         kind = part.partition("/")[0]
         if self.start is not None and self.start.weights_only:
             return kind in _WEIGHTS
+        if self.is_a_warm_start and kind == "lr_schedulers":
+            return False
         return self.is_exact or kind not in _TIED_TO_THE_POSITION
 
     def position(self, run: Run) -> Position:
@@ -88,7 +97,7 @@ class Origin:
         return 0
 
     def _position(self, aggregation_frequency: int, strides: Mapping[str, int | None]) -> Position:
-        if self.start is not None and not self.start.keeps_position:
+        if self.is_a_warm_start:
             return Position(0, "a warm start")
         if self.start is not None and self.start.at_batch is not None:
             return Position(self.start.at_batch, "--at-batch")
@@ -164,10 +173,26 @@ def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Ite
     for name, (before, now) in conditions.items():
         if before != now:
             yield f"The {name} was {before} and is now {now}, so results may differ from an uninterrupted run's."
-    for name in manifest.hyperparameters | spec.hparams:
-        before, now = (json.dumps(values.get(name)) for values in (manifest.hyperparameters, spec.hparams))
+    hparams = spec.config.secrets.hidden_in(spec.hparams)  # as a manifest has them
+    for name in manifest.hyperparameters | hparams:
+        before, now = (json.dumps(values.get(name)) for values in (manifest.hyperparameters, hparams))
         if before != now:
-            yield (
-                f"Hyperparameter {name} was {before} and is now {now}. "
-                "Settings of an optimizer or scheduler keep their saved values."
-            )
+            yield f"Hyperparameter {name} was {before} and is now {now}."
+
+
+def is_built_as_it_was_saved(saved: SavedState, spec: AttemptSpec, run: Run, total_batches: int) -> bool:
+    """Return whether the code and all that a trial derives its settings from are those of the checkpoint."""
+    if (manifest := saved.manifest) is None:
+        return False
+    counters, config = saved.parts.get("sequencer", {}), spec.config.as_shown()
+    before = {
+        "code": manifest.files[CODE_FILE].head_xxh3 if CODE_FILE in manifest.files else None,
+        "inputs": [manifest.hyperparameters, *map(manifest.trial.config.get, _READ_BY_TRIALS)],
+        "lengths": [counters.get("total_batches"), counters.get("epoch_length"), manifest.runtime.ranks],
+    }
+    now = {
+        "code": checksum_of(spec.code_archive),
+        "inputs": [spec.config.secrets.hidden_in(spec.hparams), *map(config.get, _READ_BY_TRIALS)],
+        "lengths": [total_batches, run.epoch_length, run.backend.distributed.size],
+    }
+    return json.dumps(before, sort_keys=True) == json.dumps(now, sort_keys=True)  # through JSON, NaN equals itself

@@ -183,19 +183,19 @@ class Saver:
         return is_stored
 
     def _describe(self, batches: int) -> Description:
-        spec, backend = self._spec, self._live.run.backend
+        spec, backend, shown = self._spec, self._live.run.backend, self._spec.config.as_shown()
         return Description(
             uuid=str(uuid.uuid4()),
             created_at=datetime.now(UTC).isoformat(timespec="seconds"),
             progress=Progress(batches=batches, epochs=self._live.run.epoch_of(batches)),
-            hyperparameters=spec.hparams,
+            hyperparameters=spec.config.secrets.hidden_in(spec.hparams),
             trial=TrialInfo(
                 experiment_id=spec.experiment_id,
                 trial_id=spec.trial_id,
                 attempt=spec.attempt,
                 seed=spec.seed,
                 code_folder=str(spec.code),
-                config=spec.config.model_dump(exclude={"environment", "checkpoint_storage", "ignored"}),
+                config={key: value for key, value in shown.items() if key not in ("environment", "checkpoint_storage")},
                 trial_class=self._trial_class,
             ),
             runtime=RuntimeInfo(

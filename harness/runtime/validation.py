@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from harness.config.searcher import Searcher
 from harness.errors import nearest
 from harness.runtime.callbacks import overrides
-from harness.runtime.data.loaders import Loaders
+from harness.runtime.data.loaders import CountedBatch, Loaders
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.metrics import all_on_host, kept, on_host, reduce_validation, reportable
 from harness.seeds import derive_seed
+from harness.text import one_line
 from trial_api import PyTorchTrial, TrialError
 from trial_api._reducers import merge_metrics
 
@@ -41,16 +43,16 @@ def validate(
     return metrics
 
 
-def searcher_metric(metrics: dict[str, Any], name: str, experiment_id: int) -> float:
-    if name not in metrics:
+def searcher_metric(metrics: dict[str, Any], searcher: Searcher, experiment_id: int) -> float:
+    if (name := searcher.metric) not in metrics:
         meant = nearest(name, map(str, metrics), cutoff=0) or "NAME"
         raise TrialError(
-            f"searcher.metric is {name!r}, but validation gives only {list(metrics)}. To go on with one of those: "
-            f"harness experiment continue {experiment_id} --config searcher.metric={meant}"
+            f"{searcher.lack_of_its_metric} validation gives only {list(metrics)}. To go on with one of those: "
+            f"harness experiment continue {experiment_id} --config searcher.metric={one_line(meant)}"
         )
     value = reportable(metrics[name])
     if not isinstance(value, int | float):
-        raise TrialError(f"searcher.metric {name!r} must be one number, but validation gives {metrics[name]!r}.")
+        raise TrialError(f"{searcher.lack_of_its_metric} validation gives {metrics[name]!r}. It must be one number.")
     return value
 
 
@@ -60,9 +62,11 @@ def _evaluate_batches(
     parameters = inspect.signature(live.trial.evaluate_batch).parameters
     takes_index = "batch_idx" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     live.callbacks.call("on_validation_epoch_start")
-    outputs, batches = [], share()
+    outputs, sizes, batches = [], [], share()
     with live.backend.evaluating_unevenly():
-        for batch_idx, batch in enumerate(batches):
+        for batch_idx, counted in enumerate(batches):
+            batch, fetched = counted if isinstance(counted, CountedBatch) else (counted, None)
+            sizes.append(_records_in(batch, fetched, live.trial))
             arguments = {"batch": live.placed(batch)}
             if takes_index:
                 arguments["batch_idx"] = batch_idx
@@ -73,7 +77,17 @@ def _evaluate_batches(
     outputs = all_on_host(outputs)
     if outputs or live.ranks.size > 1:
         live.callbacks.call("on_validation_epoch_end", outputs)
-    return reduce_validation(outputs, live.trial.evaluation_reducer(), live.ranks)
+    return reduce_validation(outputs, sizes, live.trial.evaluation_reducer(), live.ranks)
+
+
+def _records_in(batch: Any, fetched: int | None, trial: PyTorchTrial) -> int | None:
+    """Prefer the loader's count to the batch's shape, whose first dimension may be time or colour."""
+    if overrides(trial, PyTorchTrial, "get_batch_length"):
+        return int(trial.get_batch_length(batch))
+    try:
+        return trial.get_batch_length(batch) if fetched is None else fetched
+    except TypeError:
+        return None
 
 
 def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ import select
 import signal
 import socket
 import sys
-import zipfile
 from pathlib import Path
 
 from harness.attempt.folder import ATTEMPT_VARIABLE, AttemptFolder
@@ -94,14 +93,13 @@ def _preload() -> set[str]:
 
 def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
     """Whether the trial's code sets one of torch's variables, or has a module with the name of one in `early`."""
-    with (
-        contextlib.suppress(OSError, zipfile.BadZipFile),
-        zipfile.ZipFile(AttemptSpec.read(folder.spec).code_archive) as code,
-    ):
-        sources = [name for name in code.namelist() if name.endswith(".py")]
-        if any(name.partition("/")[0].removesuffix(".py") in early for name in sources):
-            return True
-        return any(_SETS_A_VARIABLE.search(text) and _OF_TORCH.search(text) for text in map(code.read, sources))
+    spec = AttemptSpec.read(folder.spec)
+    code = spec.snapshot or spec.code
+    sources = [Path(parent, name) for parent, _, names in os.walk(code) for name in names if name.endswith(".py")]
+    if any(source.relative_to(code).parts[0].removesuffix(".py") in early for source in sources):
+        return True
+    with contextlib.suppress(OSError):
+        return any(_SETS_A_VARIABLE.search(text) and _OF_TORCH.search(text) for text in map(Path.read_bytes, sources))
     return False
 
 

@@ -12,23 +12,26 @@ from harness.attempt.spec import AttemptSpec
 from harness.locks import sign
 from harness.runtime.commands.runner import run_command
 from harness.runtime.leaving import leave
+from harness.runtime.preparing import prepare_working_folder
 
 
 def work(folder: AttemptFolder) -> bool:
     """Make the attempt, and leave its outcome in the events whatever happens. Returns whether it went well."""
     spec = AttemptSpec.read(folder.spec)
-    ended: Ended | None
-    if spec.config.entry.trial_class is None:
-        ended = run_command(folder, spec)
-    else:
-        from harness.runtime.class_runner import run_class  # imports torch, which a command may not need
-
-        ended = run_class(folder, spec)
+    ended = prepare_working_folder(folder, spec) or _run(folder, spec)
     if ended is None:
         return True
     sys.stderr.flush()
     EventWriter(folder.events).emit(ended)
     return ended.outcome not in ("failed", "broken")
+
+
+def _run(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
+    if spec.config.entry.trial_class is None:
+        return run_command(folder, spec)
+    from harness.runtime.class_runner import run_class  # imports torch, which a command may not need
+
+    return run_class(folder, spec)
 
 
 def _keep_lock_to_ourselves(descriptor: int) -> None:

@@ -1,20 +1,34 @@
 """A command's or a client's link to the home."""
 
 import contextlib
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from harness.scheduler.home import Home
 from harness.scheduler.on_demand import SchedulerOnDemand
+from harness.scheduler.recovery.checking import check_home
 from harness.scheduler.store.records import BUSY, ExperimentRecord
 from harness.scheduler.store.store import Store
 
+_log = logging.getLogger("harness")
 _POLL_SECONDS = 0.1
 
 
+def checked_store(say: Callable[[str], object] = _log.warning) -> Store:
+    """Open the home's store, and first rebuild it if it is behind the home's folders."""
+    store = Store(Home.open())
+    try:
+        check_home(store, say)
+    except BaseException:
+        store.close()
+        raise
+    return store
+
+
 class Connection:
-    def __init__(self) -> None:
-        self.store = Store(Home.open())
+    def __init__(self, say: Callable[[str], object] = _log.warning) -> None:
+        self.store = checked_store(say)
         self.scheduler = SchedulerOnDemand(self.store)
         self.scheduler.ensure_running()  # after a reboot, any command gets things moving again
         self.scheduler.wait_until_caught_up()
@@ -22,6 +36,7 @@ class Connection:
     def while_busy(self, experiment_id: int) -> Iterator[ExperimentRecord]:
         """The experiment, again and again, ending with its first resting state."""
         while (experiment := self.store.experiment(experiment_id)).state in BUSY:
+            self.store.check_is_still_there()
             self.scheduler.ensure_running()
             yield experiment
             time.sleep(_POLL_SECONDS)

@@ -24,6 +24,14 @@ def reopen(store: Store, experiment: ExperimentRecord, config: ExperimentConfig)
                 store.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial.id)
 
 
+def retry_failed_trials(store: Store, experiment: ExperimentRecord) -> bool:
+    """Return whether it had any."""
+    failed = [trial for trial in store.trials(experiment.id) if trial.state is State.ERROR]
+    for trial in failed:
+        store.update(trial, state=State.ACTIVE, restarts=0, message=None)
+    return bool(failed)
+
+
 def _extent(config: ExperimentConfig) -> tuple[object, ...]:
     return config.searcher.length, config.searcher.time_metric, config.searcher.max_time
 
@@ -32,11 +40,15 @@ def check_can_continue(store: Store, experiment: ExperimentRecord, config: Exper
     before, trials = experiment.config, store.trials(experiment.id)
     if config.reproducibility != before.reproducibility:
         raise InputError("reproducibility.experiment_seed cannot change in a continued experiment. Create a new one.")
+    if config.runtime.linked_paths != before.runtime.linked_paths:
+        raise InputError("runtime.linked_paths cannot change in a continued experiment. Create a new one.")
     if not (before.searcher.is_a_search or config.searcher.is_a_search):
         _check_trial(store, experiment, trials[0], config)
         return
     free = {"max_concurrent_trials"}
     free |= {"max_trials", "max_length", "max_time"} if before.searcher.name in _WITHOUT_RUNGS else set()
+    if SearchProgress(before, trials, store.rung_entries(experiment.id)).lacks_its_metric():
+        free |= {"metric", "smaller_is_better"}
     old = dict(before.searcher)
     fixed = [f"searcher.{key}" for key, value in config.searcher if key not in free and value != old[key]]
     fixed += ["hyperparameters"] if json.dumps(config.hyperparameters) != json.dumps(before.hyperparameters) else []

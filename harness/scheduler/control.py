@@ -6,13 +6,14 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from harness.attempt.working_folder import WorkingFolder
 from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
 from harness.checkpoint.storage import MARKER
 from harness.config.experiment import ExperimentConfig
-from harness.config.loading import override_config
+from harness.config.loading import check_has_its_secrets, override_config
 from harness.errors import HarnessError, InputError
 from harness.locks import holding, is_held
-from harness.scheduler.continuing import check_can_continue, reopen
+from harness.scheduler.continuing import check_can_continue, reopen, retry_failed_trials
 from harness.scheduler.downloads import kept_checkpoint
 from harness.scheduler.janitor import tidy_now
 from harness.scheduler.launch import Launch
@@ -75,9 +76,8 @@ def in_foreground(store: Store, experiment_id: int, launch: Launch) -> Iterator[
     with holding(store.home.followers_lock(experiment_id), shared=True):
         with store.transaction():
             experiment = store.experiment(experiment_id)
-            if experiment.state is State.ERROR:
-                reopen(store, experiment, experiment.config)
-            if experiment.state in (*_RESUMABLE, State.ERROR):
+            is_retried = experiment.state in (State.ERROR, State.COMPLETED) and retry_failed_trials(store, experiment)
+            if experiment.state in _RESUMABLE or is_retried:
                 theirs, ours = (each.request and each.request.split()[0] for each in (experiment.launch, launch))
                 if experiment.state is State.ACTIVE and is_followed and theirs not in (None, ours):
                     launch = experiment.launch  # another job is running it
@@ -97,11 +97,12 @@ def _ask_workers_to_stop(store: Store, experiment_id: int) -> None:
                 store.home.attempt(experiment_id, trial.id, attempt.number).request_stop()
 
 
-def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> None:
+def continue_(store: Store, experiment_id: int, overrides: Sequence[str], accepts_changed_files: bool = False) -> None:
     # These may be slow, so they are not inside the transaction.
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
     _check_has_a_place(stored, config)
+    check_has_its_secrets(config)
     launch = Launch.from_this_process(config).over(stored.launch)
     root = checked_root(config, Path(stored.config_path), launch)
     with store.transaction():
@@ -112,6 +113,9 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str]) -> Non
         check_can_continue(store, experiment, config)
         settle_folder(store, experiment, config, root)
         reopen(store, experiment, config)
+        if accepts_changed_files:
+            for trial in store.trials(experiment_id):
+                WorkingFolder(store.home.trial(experiment_id, trial.id)).accept_changed_links()
         store.update(experiment, state=State.ACTIVE, in_foreground=False, ended_at=None, config=config, launch=launch)
 
 
@@ -168,9 +172,10 @@ def set_archived(store: Store, experiment_id: int, is_archived: bool) -> None:
         mark.unlink(missing_ok=True)
 
 
-def delete_checkpoints(store: Store, uuids: Sequence[str]) -> None:
+def delete_checkpoints(store: Store, uuids: Sequence[str]) -> list[str]:
+    """Return those whose files are left alone, because this home is a copy of the one that owns them."""
     with store.transaction():
-        for checkpoint in [kept_checkpoint(store, each) for each in uuids]:
+        for checkpoint in (checkpoints := [kept_checkpoint(store, each) for each in uuids]):
             trial = store.trial(checkpoint.trial_id)
             if trial.state is State.ACTIVE and store.checkpoints(trial.id)[0] == checkpoint:
                 raise InputError(f"Trial {trial.id} resumes from {checkpoint.uuid}. Let it end, or kill it first.")
@@ -178,9 +183,11 @@ def delete_checkpoints(store: Store, uuids: Sequence[str]) -> None:
                 raise InputError(f"Experiment {other} has yet to start from {checkpoint.uuid}. Let it run first.")
             store.update(checkpoint, state=CheckpointState.DELETING)
     tidy_now(store)
+    return [store.location_of(each) for each in checkpoints if store.home.has_borrowed(each.storage)]
 
 
-def delete(store: Store, experiment_id: int) -> None:
+def delete(store: Store, experiment_id: int) -> list[str]:
+    """Return the folders of checkpoints that are left alone, because this home is a copy of the one that owns them."""
     with store.transaction():
         experiment = store.experiment(experiment_id)
         if experiment.state in BUSY:
@@ -191,16 +198,19 @@ def delete(store: Store, experiment_id: int) -> None:
                 raise InputError(f"Experiment {other} has yet to start from {path}. Let it run, or delete it first.")
         store.update(experiment, state=State.DELETING)  # the record goes last, so a second try finds the rest
     attempts = [attempt for trial in store.trials(experiment_id) for attempt in store.attempts(trial.id)]
-    for remote in (remote for remote in store.remotes() if remote.experiment_id == experiment_id):
+    borrowed = {each.storage.rpartition("/")[0] for each in attempts if store.home.has_borrowed(each.storage)}
+    remotes = [remote for remote in store.remotes() if remote.experiment_id == experiment_id]
+    for remote in (remote for remote in remotes if not store.home.has_borrowed(remote.url)):
         try:
             runner_for(experiment.config, experiment.launch.renewed()).run("delete", store.remote(remote.url))
         except StoreUnreachable as error:
             raise HarnessError(f"{error}. Delete the experiment again once the store is back.") from None
     in_storage = {store.storage_of(attempt).folder.parent for attempt in attempts if not is_url(attempt.storage)}
-    folders = [folder for folder in in_storage if (folder / MARKER).exists()]
+    folders = [folder for folder in in_storage if (folder / MARKER).exists() and str(folder) not in borrowed]
     start = Path(experiment.start.path) if experiment.start and experiment.start.url else Path()
     folders += [folder for folder in start.parents if folder.parent == store.home.downloads]
     for folder in (*folders, store.home.experiment(experiment_id)):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
     store.execute("DELETE FROM experiments WHERE id = ?", experiment_id)
+    return sorted(borrowed)

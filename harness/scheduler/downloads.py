@@ -4,20 +4,21 @@ import contextlib
 import os
 import re
 import shutil
-import tarfile
 import tempfile
 import uuid
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.manifest import MANIFEST_FILE, parse_manifest
+from harness.checkpoint.integrity import fault_in
+from harness.checkpoint.manifest import CODE_FILE, MANIFEST_FILE, FileEntry, parse_manifest
 from harness.checkpoint.remote.jobs import NotInStore, is_url
-from harness.checkpoint.script_folder import CHECKSUMS_FILE, is_sealed
+from harness.checkpoint.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
 from harness.errors import HarnessError, InputError
-from harness.files import sync_tree
-from harness.scheduler.code_snapshot import SnapshotFolder
+from harness.files import sync_tree, write_durably
+from harness.scheduler.code.sharing import prepare_for_sharing, write_tarball
+from harness.scheduler.code.snapshot import SnapshotFolder
 from harness.scheduler.storage import runner_for
-from harness.scheduler.store.records import CheckpointRecord
+from harness.scheduler.store.records import CheckpointRecord, ExperimentRecord
 from harness.scheduler.store.store import Store
 
 _IMPORTS_DETERMINED = re.compile(rb"^\s*(import|from) determined\b", re.MULTILINE)
@@ -32,16 +33,18 @@ def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
 def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: bool = False) -> Path:
     """A new `target` appears only once it is whole. One that has this very checkpoint is left as it is."""
     target = target.expanduser().absolute()
-    if not _holds(target, checkpoint_uuid):
+    if is_copied_now := not _holds(target, checkpoint_uuid):
         if os.path.lexists(target) and not (for_determined and target.is_dir()) and not is_sealed(target):
             raise InputError(f"{target} already exists. Remove it, or choose another folder.")
         _copy(store, kept_checkpoint(store, checkpoint_uuid), target)
+    elif fault := fault_in(target):
+        raise InputError(f"{target} has a damaged copy of this checkpoint: {fault}. Remove it, and download again.")
     if for_determined and not is_sealed(target) and not (target / "state_dict.pth").exists():
-        add_determineds_files(target)
+        add_determineds_files(target, trust_pickle=is_copied_now)
     return target
 
 
-def add_determineds_files(folder: Path) -> None:
+def add_determineds_files(folder: Path, trust_pickle: bool) -> None:
     """`state_dict.pth` and the rest, beside ours."""
     from harness.checkpoint.opening import open_checkpoint  # imports torch
     from harness.checkpoint.tools.export import export
@@ -55,7 +58,7 @@ def add_determineds_files(folder: Path) -> None:
         if not (name.startswith(("callbacks/", "extras")) and any(name in place for place in pickled))
     }
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        export(saved, exported := Path(scratch, "export"), "determined", trust_pickle=True)
+        export(saved, exported := Path(scratch, "export"), "determined", trust_pickle)
         for entry in sorted(exported.iterdir(), key=lambda each: each.name == "state_dict.pth"):
             if not os.path.lexists(folder / entry.name):
                 entry.rename(folder / entry.name)
@@ -67,14 +70,17 @@ def is_written_for_determined(store: Store, experiment_id: int) -> bool:
     return any(file.is_file() and _IMPORTS_DETERMINED.search(file.read_bytes()) for file in sources)
 
 
-def pack_code(store: Store, experiment_id: int, folder: Path) -> Path:
-    """As it was submitted. What was too large to copy is a link."""
-    snapshot = SnapshotFolder(store.home.experiment(store.experiment(experiment_id).id))
+def pack_code(store: Store, experiment_id: int, folder: Path) -> tuple[Path, list[str]]:
+    """Return the packed file, and the names that are left out of it because they may hold secrets."""
+    experiment, path = store.experiment(experiment_id), folder / f"experiment_{experiment_id}_model_def.tgz"
     folder.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path := folder / f"experiment_{experiment_id}_model_def.tgz", "w:gz") as archive:
-        for name in (name for name in snapshot.digests() if os.path.lexists(snapshot.code / name)):
-            archive.add(snapshot.code / name, name)
-    return path
+    return path, write_tarball(_ready_for_sharing(store, experiment), experiment.config.secrets, path)
+
+
+def _ready_for_sharing(store: Store, experiment: ExperimentRecord) -> SnapshotFolder:
+    snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+    prepare_for_sharing(snapshot, experiment.config, Path(experiment.code_path).joinpath)
+    return snapshot
 
 
 def _holds(target: Path, checkpoint_uuid: str) -> bool:
@@ -97,6 +103,9 @@ def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
             sync_tree(partial)
         if store.checkpoint(checkpoint.uuid) is None:  # so the copy may have met its deletion
             raise FileNotFoundError
+        if fault := fault_in(partial):
+            raise HarnessError(f"Checkpoint {checkpoint.uuid} is damaged: {fault.replace(str(partial), location)}.")
+        _replace_first_archive(store, experiment, partial)
         if target.is_dir():
             _move_into(partial, target)
         else:
@@ -105,6 +114,22 @@ def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
         raise HarnessError(f"{location} is gone or incomplete. If retention has just replaced it, try again.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _replace_first_archive(store: Store, experiment: ExperimentRecord, copy: Path) -> None:
+    """Take the secrets out of the copy of a checkpoint that release 0.1.0 saved."""
+    snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+    if is_sealed(copy) or not snapshot.first_archive.exists():
+        return
+    shutil.copyfile(_ready_for_sharing(store, experiment).archive, code := copy / CODE_FILE)
+    manifest, secrets = parse_manifest((copy / MANIFEST_FILE).read_bytes(), copy), experiment.config.secrets
+    entry = FileEntry(size=code.stat().st_size, head_size=code.stat().st_size, head_xxh3=checksum_of(code))
+    changes = {
+        "files": manifest.files | {CODE_FILE: entry},
+        "hyperparameters": secrets.hidden_in(manifest.hyperparameters),
+        "trial": manifest.trial.model_copy(update={"config": secrets.hidden_in(manifest.trial.config)}),
+    }
+    write_durably(copy / MANIFEST_FILE, [manifest.model_copy(update=changes).to_bytes()])
 
 
 def _move_into(copy: Path, target: Path) -> None:

@@ -2,27 +2,29 @@
 
 from harness.attempt.events import Ended
 from harness.scheduler.executors.exit import Exit
-from harness.scheduler.retention import apply_retention
-from harness.scheduler.store.records import AttemptRecord, State
+from harness.scheduler.retention import apply_retention, best_validation
+from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.store.store import Store
 
 
 def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None:
     """Record it, and return a line for the trial's log if there is something to say."""
     with store.transaction():
-        note = _record(store, attempt, exit_.ending)
+        note = record_outcome(store, attempt, exit_.ending)
         trial = store.trial(attempt.trial_id)
         if exit_.has_successor:
             carried = {name: getattr(attempt, name) for name in ("trial_id", "slot", "storage", "asked_to_stop_at")}
             store.insert(AttemptRecord, number=attempt.number + 1, is_running=True, **carried)
         experiment = store.experiment(trial.experiment_id)
+        if trial.state is State.COMPLETED:
+            apply_retention(store, experiment, [trial])
         if exit_.why_paused and trial.state is State.ACTIVE and experiment.state is State.ACTIVE:
             store.update(experiment, state=State.STOPPING_PAUSED)
             return exit_.why_paused
         return note
 
 
-def _record(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
+def record_outcome(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
     trial = store.trial(attempt.trial_id)
     experiment = store.experiment(trial.experiment_id)
     if experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED:
@@ -30,12 +32,13 @@ def _record(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
     outcome, message = (
         (silent.outcome, silent.message) if attempt.outcome is None else (attempt.outcome, attempt.message)
     )
+    if outcome == "completed" and (fault := _lack_of_the_metric(store, experiment, trial)):
+        outcome, message = "broken", fault
     store.update(attempt, is_running=False, outcome=outcome, message=message)
     if outcome == "held" or trial.state is not State.ACTIVE:
         return message
     if outcome in ("completed", "invalid"):
         store.update(trial, state=State.COMPLETED, message=message, is_invalid=outcome == "invalid")
-        apply_retention(store, experiment, [trial])
         return f"The trial raised InvalidHP: {message}" if outcome == "invalid" else None
     # Whatever comes next starts from the newest checkpoint.
     store.update(trial, batches=next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0))
@@ -49,3 +52,20 @@ def _record(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
     why = "a restart would not help" if outcome == "broken" else f"max_restarts ({limit}) is used up"
     first_line = (message or "").partition("\n")[0]
     return f"Attempt {attempt.number} failed, and {why}. {first_line}"
+
+
+def _lack_of_the_metric(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
+    """A search cannot rank a script that ends without its metric. A trial class fails at its first validation."""
+    searcher, is_a_script = experiment.config.searcher, experiment.config.entry.trial_class is None
+    if not (searcher.is_a_search and is_a_script) or best_validation(store, trial, searcher):
+        return None
+    names = {
+        group: {name for row in store.metrics(trial.id, group) for name in row.metrics}
+        for group in store.metric_groups(trial.id)
+    }
+    reported = "; ".join(f"{sorted(each)} for {group}" for group, each in names.items() if each) or "nothing"
+    return (
+        f"{searcher.lack_of_its_metric} the script ended without a validation that has it as a number, so the search "
+        f"cannot rank it. It reported {reported}. Inside `with determined.core.init() as core:`, call "
+        f"core.train.report_validation_metrics(step, {{{searcher.metric!r}: value}})."
+    )

@@ -1,5 +1,6 @@
 """The folder that holds all state, and where each thing lies in it."""
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import platformdirs
 from harness.attempt.folder import AttemptFolder
 from harness.checkpoint.storage import MARKER
 from harness.errors import InputError, cause_of
+from harness.files import replace_durably
 
 
 @dataclass(frozen=True)
@@ -17,9 +19,14 @@ class Home:
     root: Path
 
     @classmethod
-    def open(cls, root: Path | None = None) -> Self:
+    def located(cls, root: Path | None = None) -> Self:
+        """Return the user's home without creating it."""
         chosen = root or os.environ.get("HARNESS_HOME") or platformdirs.user_data_dir("trial-harness")
-        home = cls(Path(chosen).expanduser().resolve())
+        return cls(Path(chosen).expanduser().resolve())
+
+    @classmethod
+    def open(cls, root: Path | None = None) -> Self:
+        home = cls.located(root)
         try:
             # Private: it holds code, logs, and the environment that trials run in.
             home.root.mkdir(0o700, parents=True, exist_ok=True)
@@ -40,6 +47,16 @@ class Home:
     @property
     def database(self) -> Path:
         return self.root / "harness.db"
+
+    @property
+    def revision_file(self) -> Path:
+        """The database's revision after its last change, by which an older copy of the database is noticed."""
+        return self.root / "revision"
+
+    @property
+    def identity_file(self) -> Path:
+        """Where the home was when it was last used, by which a move or a copy is noticed."""
+        return self.root / "identity.json"
 
     @property
     def scheduler_lock(self) -> Path:
@@ -75,6 +92,10 @@ class Home:
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
 
+    def experiment_file(self, experiment_id: int) -> Path:
+        """The experiment's record, from which a database can be rebuilt."""
+        return self.experiment(experiment_id) / "experiment.json"
+
     def followers_lock(self, experiment_id: int) -> Path:
         return self.experiment(experiment_id) / "followers.lock"
 
@@ -92,6 +113,21 @@ class Home:
 
     def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
         return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")
+
+    def holds(self, stored: str) -> bool:
+        """Return whether a stored path or URL lies in the home."""
+        return "://" not in stored and (self.root / stored).is_relative_to(self.root)
+
+    def note_borrowed(self, folders: list[str]) -> None:
+        """Note folders of checkpoints that belong to the home that this one was copied from."""
+        replace_durably(self.root / "borrowed.json", json.dumps(sorted({*self.borrowed(), *folders})))
+
+    def borrowed(self) -> list[str]:
+        file = self.root / "borrowed.json"
+        return list(json.loads(file.read_text())) if file.exists() else []
+
+    def has_borrowed(self, location: str) -> bool:
+        return any(f"{location}/".startswith(f"{folder}/") for folder in self.borrowed())
 
     def to_stored(self, path: Path) -> str:
         """Relative where it can be, so that a home may be moved. `root / stored` gives it back."""

@@ -25,7 +25,7 @@ from harness.scheduler.store.records import (
 from harness.scheduler.store.store import Store
 
 
-def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder, with_retention: bool = True) -> None:
     events, offset = folder.read_events(attempt.events_read)
     if offset == attempt.events_read:
         return
@@ -39,7 +39,7 @@ def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
         store.update(attempt, events_read=offset)
         for uuid in job.pruned() if job else ():
             _record(store, attempt, CheckpointDropped(uuid, is_damaged=False))
-        if has_saved:
+        if has_saved and with_retention:
             trial = store.trial(attempt.trial_id)
             apply_retention(store, store.experiment(trial.experiment_id), [trial])
 

@@ -39,6 +39,9 @@ class Janitor:
         if self._job is not None and self._job.process.poll() is not None:
             self._finish(self._job)
         for checkpoint in store.checkpoints_in(CheckpointState.DELETING):
+            if store.home.has_borrowed(checkpoint.storage):  # it is only dropped from this home's records
+                store.update(checkpoint, state=CheckpointState.DELETED)
+                continue
             if is_url(checkpoint.storage):
                 doomed.setdefault((checkpoint.trial_id, checkpoint.storage), []).append(checkpoint.uuid)
                 continue
@@ -49,7 +52,10 @@ class Janitor:
                 store.update(checkpoint, state=CheckpointState.COMPLETED)  # still there, so retention will try again
         sql = "SELECT trial_id, storage, uuid FROM uploads JOIN attempts a ON a.id = attempt_id WHERE NOT is_running"
         for trial_id, folder, uuid in store.execute(sql).fetchall():
-            doomed.setdefault((trial_id, folder), []).append(uuid)
+            if store.home.has_borrowed(folder):
+                store.execute("DELETE FROM uploads WHERE uuid = ?", uuid)
+            else:
+                doomed.setdefault((trial_id, folder), []).append(uuid)
         for (trial_id, folder), uuids in sorted(doomed.items(), key=lambda item: self._last_failure(item[0][1])):
             if self._job is None and time.monotonic() >= self._last_failure(folder) + _SECONDS_AFTER_A_FAILURE:
                 self._start(trial_id, folder, uuids[:_MOST_AT_ONCE])
@@ -66,7 +72,8 @@ class Janitor:
     def _start(self, trial_id: int, folder: str, uuids: list[str]) -> None:
         try:
             experiment = self._store.experiment(self._store.trial(trial_id).experiment_id)
-            runner = runner_for(experiment.config, experiment.launch)
+            launch = experiment.launch if experiment.launch.has_a_shell else experiment.launch.renewed()
+            runner = runner_for(experiment.config, launch)
             self._job = _Job(runner.start("delete", self._store.remote(folder), *uuids), folder, uuids)
         except (OSError, InputError):  # its Python is gone, or it has just been deleted
             self._failed_at[_experiments_folder(folder)] = time.monotonic()
@@ -82,6 +89,7 @@ class Janitor:
             for uuid in job.uuids:
                 self._store.execute("UPDATE checkpoints SET state = ? WHERE uuid = ?", CheckpointState.DELETED, uuid)
                 self._store.execute("DELETE FROM uploads WHERE uuid = ?", uuid)
+            self._store.forget_shell_variables()
 
 
 def tidy_now(store: Store) -> None:

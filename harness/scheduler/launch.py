@@ -21,6 +21,8 @@ from harness.scheduler.home import Home
 from harness.scheduler.libraries import check_libraries
 from harness.scheduler.store.disks import is_shared, mark_as_shared
 
+# An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
+KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")
 _MOST_SLOTS = 4096
 _MOST_RANKS_PER_CORE = 4  # enough to try a cluster's config on a laptop, and too few for a typo to exhaust it
 
@@ -59,6 +61,19 @@ class Launch:
         slots = [f"gpu/{i // len(gpus)}/{gpus[i % len(gpus)]}" if gpus else f"cpu/{i}" for i in range(count)]
         host = socket.gethostname() if is_shared(Home.open().root) else None
         return cls(sys.executable, _own_environment(), slots, cores, host=host)
+
+    @classmethod
+    def unknown(cls) -> Self:
+        """Return one for an experiment whose own is lost. Activating it gives it another."""
+        return cls(sys.executable, {}, [], cores=1)
+
+    def without_the_shell(self) -> "Launch":
+        kept = {name: value for name, value in self.environment.items() if name in KEPT_VARIABLES}
+        return dataclasses.replace(self, environment=kept)
+
+    @property
+    def has_a_shell(self) -> bool:
+        return not self.environment.keys() <= set(KEPT_VARIABLES)
 
     @property
     def can_start_here(self) -> bool:

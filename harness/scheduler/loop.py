@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import shutil
 import sqlite3
 import time
 import traceback
@@ -20,12 +19,13 @@ from harness.scheduler.executors.local import LocalExecutor
 from harness.scheduler.executors.slurm.executor import SlurmExecutor
 from harness.scheduler.ingest import ingest
 from harness.scheduler.janitor import Janitor
+from harness.scheduler.leftovers import clear_leftovers
 from harness.scheduler.retention import apply_retention
 from harness.scheduler.search.history import History
 from harness.scheduler.search.trials import create_trial, decide
 from harness.scheduler.starting import start_attempt
 from harness.scheduler.store.database import now
-from harness.scheduler.store.records import AttemptRecord, CheckpointState, ExperimentRecord, State
+from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 
 _TICK_SECONDS = 0.05
@@ -74,6 +74,7 @@ class Scheduler:
 
     def tick(self) -> None:
         store = self._store
+        store.check_is_still_there()
         for attempt in store.running_attempts():
             with self._failing_only(attempt.trial_id), self._riding_out_the_disk(attempt):
                 self._watch(attempt)
@@ -144,12 +145,7 @@ class Scheduler:
         self._asked_to_stop.discard(attempt.id)
         exit_ = self._executors.clean_up(folder, attempt)
         if not exit_.has_successor:  # which may be saving
-            on_disk = (CheckpointState.COMPLETED, CheckpointState.DAMAGED)
-            recorded = [each.uuid for state in on_disk for each in store.checkpoints(attempt.trial_id, state)]
-            staging = store.home.staging(store.trial(attempt.trial_id).experiment_id, attempt.trial_id)
-            shutil.rmtree(staging, ignore_errors=True)
-            with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
-                store.storage_of(attempt).sweep(keep=recorded)
+            clear_leftovers(store, attempt, folder)
         if note := end_attempt(store, attempt, exit_):
             with contextlib.suppress(OSError):
                 folder.note(note)
@@ -242,3 +238,4 @@ class Scheduler:
                 for trial in unfinished:
                     store.update(trial, state=State.CANCELED)
                 store.update(experiment, state=State.CANCELED, ended_at=now())
+            store.forget_shell_variables()

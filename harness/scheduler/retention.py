@@ -16,6 +16,8 @@ KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is dama
 
 class _Validated(Protocol):
     @property
+    def trial_id(self) -> int: ...
+    @property
     def batches(self) -> int: ...
     @property
     def metrics(self) -> dict[str, object] | None: ...
@@ -25,13 +27,13 @@ _Record = TypeVar("_Record", bound=_Validated)
 
 
 def best_first(records: Iterable[_Record], searcher: Searcher) -> list[_Record]:
-    """Those that have the searcher's metric. NaN ranks last, and the earlier wins a tie."""
+    """Return those with the searcher's metric. NaN ranks last, and the earlier trial and then batch wins a tie."""
     ranked = []
     for record in records:
         value = (record.metrics or {}).get(searcher.metric)
         if isinstance(value, int | float):
             score = 0 if math.isnan(value) else searcher.score(value)
-            ranked.append(((math.isnan(value), score, record.batches), record))
+            ranked.append(((math.isnan(value), score, record.trial_id, record.batches), record))
     return [record for _, record in sorted(ranked, key=lambda pair: pair[0])]
 
 

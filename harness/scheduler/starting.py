@@ -8,11 +8,13 @@ from pathlib import Path
 from harness.attempt.events import BY_SCRIPT
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec, Rehearsal
+from harness.attempt.working_folder import WorkingFolder
 from harness.checkpoint.remote.jobs import is_url
 from harness.checkpoint.storage import MARKER
 from harness.errors import cause_of
 from harness.files import make_folder_durably
-from harness.scheduler.code_snapshot import SnapshotFolder
+from harness.scheduler.code.sharing import prepare_for_sharing
+from harness.scheduler.code.snapshot import SnapshotFolder
 from harness.scheduler.executors.choice import Executors
 from harness.scheduler.launch import gpu_of
 from harness.scheduler.search.history import progress_of_one
@@ -39,6 +41,9 @@ def start_attempt(
         store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
+        prepare_for_sharing(
+            SnapshotFolder(home.experiment(experiment.id)), experiment.config, Path(experiment.code_path).joinpath
+        )
         _prepare(folder, spec, experiment)
         executors.start(folder, spec, experiment.launch, _inherited(experiment, spec), slots)
     except OSError as error:
@@ -65,7 +70,8 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         seed=trial.seed,
         threads=threads,
         on_gpu=on_gpu,
-        code=snapshot.code,
+        code=WorkingFolder(home.trial(experiment.id, trial.id)).path,
+        snapshot=snapshot.code,
         code_archive=snapshot.archive,
         storage=storage,
         tensorboard=home.tensorboard(experiment.id, trial.id),
@@ -94,6 +100,6 @@ def _inherited(experiment: ExperimentRecord, spec: AttemptSpec) -> dict[str, str
     if "PYTHONPATH" in inherited:
         folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
         code = Path(experiment.code_path)
-        in_snapshot = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
-        inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_snapshot))
+        in_its_copy = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
+        inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_its_copy))
     return inherited

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import secrets
 import shutil
 import time
 import uuid
@@ -12,11 +13,14 @@ from pathlib import Path
 from harness.attempt.start import Start
 from harness.config.entrypoint import title_of
 from harness.config.experiment import ExperimentConfig, Reproducibility
-from harness.config.secrets import secrets_in
+from harness.config.loading import check_has_its_secrets
 from harness.errors import InputError
 from harness.files import sync, sync_tree
 from harness.locks import holding
-from harness.scheduler.code_snapshot import CodeFolder, SnapshotFolder, is_source, source_digest
+from harness.scheduler.code.edits import Edits
+from harness.scheduler.code.folder import CodeFolder
+from harness.scheduler.code.sharing import prepare_for_sharing
+from harness.scheduler.code.snapshot import SnapshotFolder
 from harness.scheduler.executors.slurm.allocation import Allocation
 from harness.scheduler.home import Home
 from harness.scheduler.launch import Launch
@@ -25,6 +29,9 @@ from harness.scheduler.storage import checked_root, settle_folder
 from harness.scheduler.store.database import now
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
+from harness.text import abbreviated
+
+_SEEDS = 2**31
 
 
 @dataclass(frozen=True)
@@ -55,12 +62,12 @@ def submission_of(
         raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
     if start.keeps_position and config.searcher.is_a_search:
         raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
-    home, launch = (
-        Home.open(),
-        Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation),
-    )
+    check_has_its_secrets(config)
+    home = Home.open()
+    launch = Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation)
     storage = checked_root(config, config_path, launch)
-    code = CodeFolder(code_path, {home.root, home.experiments, *([Path(storage)] if storage else [])}, includes)
+    excluded = {home.root, home.experiments, *([Path(storage)] if storage else [])}
+    code = CodeFolder(code_path, excluded, includes, config.runtime.linked_paths)
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
 
 
@@ -77,15 +84,15 @@ def find_or_create(
     `settle` is asked only for a new one, so an experiment goes on even if the checkpoint that it began with is gone.
     """
     with holding(store.home.submission_lock):
-        earlier = [e for e in store.experiments_from(submission.code.root) if e.state is not State.DELETING]
+        earlier = [e for e in store.experiments_from(submission.code.root) if _is_whole(store, e)]
         # A job that was requeued goes on with what it began, whatever has been edited since, and despite --fresh.
         launch = submission.launch
         for begun in (each for each in earlier if launch.request and each.launch.request == launch.request):
             if launch.allocation != begun.launch.allocation:
                 return begun, False, []
-        same = next((experiment for experiment in earlier if not _what_changed(experiment, submission)), None)
+        same = next((experiment for experiment in earlier if _is_the_same(store, experiment, submission)), None)
         if same is not None and not fresh and _can_go_on(store, same, submission):
-            return same, False, _stale_files_notice(store, same, submission)
+            return same, False, []
         predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
         notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
         notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
@@ -98,12 +105,13 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
     seed = config.reproducibility.experiment_seed
     filled_in = {
         "name": config.name or title_of(config.entrypoint),
-        "reproducibility": Reproducibility(experiment_seed=int(time.time()) if seed is None else seed),
+        "reproducibility": Reproducibility(experiment_seed=secrets.randbelow(_SEEDS) if seed is None else seed),
     }
     config = config.model_copy(update=filled_in)
     incoming = SnapshotFolder(store.home.experiments / "incoming")
     shutil.rmtree(incoming.path, ignore_errors=True)
-    submission.code.write(incoming, secrets_in(config.as_dict()))
+    incoming.write(submission.code, config)
+    prepare_for_sharing(incoming, config, submission.code.original)
     sync_tree(incoming.path)
     with store.transaction():
         experiment_id = store.insert(
@@ -114,7 +122,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
             submitted_config=submission.config,
             config_path=str(submission.config_path),
             code_path=str(submission.code.root),
-            source_digest=source_digest(submission.code.digests),
+            source_digest=incoming.source_digest(),
             start=submission.start,
             launch=submission.launch,
             created_at=now(),
@@ -128,7 +136,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
 
 def _claim(folder: Path, incoming: Path) -> None:
     if folder.exists():
-        # Left by a submission that died, or by a database that was lost. The second holds checkpoints.
+        # Left by a submission that died, or too damaged for the database to be rebuilt from it.
         folder.rename(folder.with_name(f"{folder.name}-unrecorded-{uuid.uuid4().hex[:8]}"))
     incoming.rename(folder)
     sync(folder.parent)
@@ -147,14 +155,24 @@ def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
 
 def _settings(config: ExperimentConfig) -> dict[str, object]:
     """An earlier release left the name empty where there was a description."""
-    return config.as_dict() | {"name": config.name or config.description, "ignored": None}
+    runtime = config.runtime.model_dump(exclude={"linked_paths"})  # the files are compared, however they get there
+    return config.as_dict() | {"name": config.name or config.description, "ignored": None, "runtime": runtime}
 
 
-def _what_changed(experiment: ExperimentRecord, submission: Submission) -> list[str]:
+def _is_whole(store: Store, experiment: ExperimentRecord) -> bool:
+    return (
+        experiment.state is not State.DELETING and SnapshotFolder(store.home.experiment(experiment.id)).index.exists()
+    )
+
+
+def _changed_settings(experiment: ExperimentRecord, submission: Submission) -> list[str]:
     changed = [] if _same_config(experiment, submission) else ["config"]
     old, new = (start and start.request() for start in (experiment.start, submission.start))
-    changed += [] if old == new else ["starting checkpoint"]
-    return changed if experiment.source_digest == source_digest(submission.code.digests) else [*changed, "source"]
+    return changed if old == new else [*changed, "starting checkpoint"]
+
+
+def _is_the_same(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
+    return not (_changed_settings(experiment, submission) or Edits(store, experiment, submission.code).that_count())
 
 
 def _is_predecessor(experiment: ExperimentRecord, submission: Submission) -> bool:
@@ -168,38 +186,17 @@ def _has_checkpoints(store: Store, experiment: ExperimentRecord) -> bool:
 def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
     if experiment.state in (State.CANCELED, State.STOPPING_CANCELED, State.STOPPING_KILLED):
         return False
-    if experiment.state in BUSY or _has_checkpoints(store, experiment):
+    if experiment.state in (*BUSY, State.COMPLETED) or _has_checkpoints(store, experiment):
         return True
     # With nothing to lose, a checkpoint or data file that was added or mended should reach the trial.
-    return (
-        submission.start is None
-        and SnapshotFolder(store.home.experiment(experiment.id)).digests() == submission.code.digests
-    )
-
-
-def _changed_files(store: Store, experiment: ExperimentRecord, submission: Submission, sources: bool) -> str:
-    old, new = SnapshotFolder(store.home.experiment(experiment.id)).digests(), submission.code.digests
-    names = sorted(
-        name
-        for name in (old | new if sources else old)
-        if old.get(name) != new.get(name)
-        and is_source(name) == sources
-        and not name.endswith((".log", ".out"))
-        and submission.code.root / name != submission.config_path
-    )
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _stale_files_notice(store: Store, experiment: ExperimentRecord, submission: Submission) -> list[str]:
-    if files := _changed_files(store, experiment, submission, sources=False):
-        return [f"Changed since experiment {experiment.id} began: {files}. To start anew with that, add --fresh."]
-    return []
+    return submission.start is None and not Edits(store, experiment, submission.code).everything()
 
 
 def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
-    changed = _what_changed(previous, submission)
-    files = f" ({_changed_files(store, previous, submission, sources=True)})" if "source" in changed else ""
-    notice = f"The {' and '.join(changed)}{files} changed since experiment {previous.id}, so this is a new one."
+    changed = _changed_settings(previous, submission)
+    if files := Edits(store, previous, submission.code).that_count():
+        changed.append(f"source ({abbreviated(files)})")
+    notice = f"The {' and '.join(changed)} changed since experiment {previous.id}, so this is a new one."
     return [notice] if changed else []
 
 

@@ -4,8 +4,10 @@ import math
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+from harness.attempt.working_folder import WorkingFolder
 from harness.config.searcher import Searcher
 from harness.errors import InputError
+from harness.scheduler.health import CheckpointHealth
 from harness.scheduler.retention import best_first, best_validation
 from harness.scheduler.search.history import progress_of, progress_of_one
 from harness.scheduler.search.progress import SearchProgress
@@ -84,8 +86,8 @@ def experiment_summary(store: Store, experiment: ExperimentRecord) -> View:
 
 
 def experiment_details(store: Store, experiment: ExperimentRecord, with_metrics: bool) -> View:
-    progress = progress_of(store, experiment)
-    trials = [trial_details(store, trial, with_metrics, progress) for trial in progress.trials]
+    progress, health = progress_of(store, experiment), CheckpointHealth(store)
+    trials = [trial_details(store, trial, with_metrics, progress, health) for trial in progress.trials]
     return experiment_summary(store, experiment) | {
         "config": experiment.config.as_shown(),
         "trials": trials,
@@ -119,15 +121,22 @@ def top_checkpoints(
     searcher: Searcher | None = None,
     of_trials: Container[int] | None = None,
 ) -> list[View]:
-    """Each trial's best that is still kept, the best of them first."""
+    """Return each trial's best that is still whole, in the order in which `ranked` would put their trials."""
     best_of: dict[int, CheckpointRecord] = {}
-    searcher = searcher or experiment.config.searcher
-    for checkpoint in best_first(reversed(store.experiments_checkpoints(experiment.id)), searcher):
-        if of_trials is None or checkpoint.trial_id in of_trials:
-            best_of.setdefault(checkpoint.trial_id, checkpoint)
-    return [
-        checkpoint_view(store, each, store.trial(each.trial_id), searcher) for each in list(best_of.values())[:count]
-    ]
+    searcher, health = searcher or experiment.config.searcher, CheckpointHealth(store)
+    for checkpoint in ranked_checkpoints(store, store.experiments_checkpoints(experiment.id), searcher):
+        is_wanted = len(best_of) < count and (of_trials is None or checkpoint.trial_id in of_trials)
+        if is_wanted and checkpoint.trial_id not in best_of and health.fault_of(checkpoint) is None:
+            best_of[checkpoint.trial_id] = checkpoint
+    return [checkpoint_view(store, each, searcher, health) for each in best_of.values()]
+
+
+def ranked_checkpoints(store: Store, checkpoints: list[CheckpointRecord], searcher: Searcher) -> list[CheckpointRecord]:
+    """Return those with the searcher's metric, best first. A trial that failed comes after the others."""
+    trials = map(store.trial, {checkpoint.trial_id for checkpoint in checkpoints})
+    failed = {trial.id for trial in trials if trial.state is State.ERROR}
+    ranked = best_first(sorted(checkpoints, key=lambda each: each.id), searcher)
+    return sorted(ranked, key=lambda each: each.trial_id in failed)
 
 
 def check_group(store: Store, trials: Iterable[TrialRecord], group: str | None) -> None:
@@ -143,22 +152,28 @@ def metric_rows(store: Store, trials: Iterable[TrialRecord], group: str | None =
             yield {"trial_id": trial.id, "group": row.kind, "batches": row.batches, "metrics": row.metrics}
 
 
-def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress: SearchProgress | None = None) -> View:
+def trial_details(
+    store: Store,
+    trial: TrialRecord,
+    with_metrics: bool,
+    progress: SearchProgress | None = None,
+    health: CheckpointHealth | None = None,
+) -> View:
     experiment = store.experiment(trial.experiment_id)
     state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
     is_held = state == "QUEUED" and (progress or progress_of_one(store, experiment, trial)).held_at(trial) is not None
-    searcher = experiment.config.searcher
-    checkpoints = store.checkpoints(trial.id)
+    searcher, secrets = experiment.config.searcher, experiment.config.secrets
+    checkpoints, health = store.checkpoints(trial.id), health or CheckpointHealth(store)
     best = best_validation(store, trial, searcher)
 
     def first_of(records: list[CheckpointRecord]) -> View | None:
-        return checkpoint_view(store, records[0], trial, searcher) if records else None
+        return next((checkpoint_view(store, each, searcher, health) for each in health.intact(records)), None)
 
     details = {
         "id": trial.id,
         "experiment_id": experiment.id,
         "state": State.PAUSED if is_held else state,
-        "message": trial.message,
+        "message": secrets.hidden_in(trial.message),
         "batches": batches_trained(store, trial),
         "total_batches": trial.total_batches,
         "restarts": trial.restarts,
@@ -166,7 +181,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
         "slurm_job": slurm_job_of(store, trial),
         "seed": trial.seed,
         "threads": trial.threads,
-        "hyperparameters": trial.hparams,
+        "hyperparameters": secrets.hidden_in(trial.hparams),
         "best_validation": (
             {"metric": searcher.metric, "value": best.metrics[searcher.metric], "batches": best.batches}
             if best
@@ -175,6 +190,7 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
         "best_checkpoint": first_of(best_first(checkpoints, searcher)),
         "latest_checkpoint": first_of(checkpoints),
         "tensorboard": str(store.home.tensorboard(experiment.id, trial.id)),
+        "working_folder": str(WorkingFolder(store.home.trial(experiment.id, trial.id)).path),
     }
     if with_metrics:
         details["metrics"] = {
@@ -184,19 +200,22 @@ def trial_details(store: Store, trial: TrialRecord, with_metrics: bool, progress
     return details
 
 
-def checkpoint_list(store: Store, trial: TrialRecord, with_deleted: bool) -> list[View]:
-    searcher = store.experiment(trial.experiment_id).config.searcher
+def checkpoint_list(
+    store: Store, trial: TrialRecord, with_deleted: bool, health: CheckpointHealth | None = None
+) -> list[View]:
+    searcher, health = store.experiment(trial.experiment_id).config.searcher, health or CheckpointHealth(store)
     states = list(CheckpointState) if with_deleted else [CheckpointState.COMPLETED, CheckpointState.DAMAGED]
     records = sorted((c for state in states for c in store.checkpoints(trial.id, state)), key=lambda c: c.id)
-    return [checkpoint_view(store, record, trial, searcher) for record in records]
+    return [checkpoint_view(store, record, searcher, health) for record in records]
 
 
-def checkpoint_view(store: Store, record: CheckpointRecord, trial: TrialRecord, searcher: Searcher) -> View:
+def checkpoint_view(store: Store, record: CheckpointRecord, searcher: Searcher, health: CheckpointHealth) -> View:
+    trial = store.trial(record.trial_id)
     return {
         "uuid": record.uuid,
         "experiment_id": trial.experiment_id,
         "trial_id": trial.id,
-        "state": record.state,
+        "state": health.state_of(record),
         "batches": record.batches,
         "reason": record.reason,
         "searcher_metric": (record.metrics or {}).get(searcher.metric),

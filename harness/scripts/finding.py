@@ -14,6 +14,9 @@ from harness.runtime import object_store
 from harness.scheduler.downloads import copy_out
 from harness.scheduler.home import Home
 from harness.scheduler.store.store import Store
+from harness.scheduler.trust import is_own_checkpoint
+
+_fetched: set[Path] = set()  # where this process has downloaded the home's own checkpoints
 
 
 def latest_checkpoint(spec: AttemptSpec) -> str | None:
@@ -36,7 +39,17 @@ def found(name: str, spec: AttemptSpec | None, storage: Path) -> Iterator[Path]:
         yield path.absolute()
         return
     with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
-        yield _from_afar(name, spec, Path(scratch, Path(name).name))
+        target = Path(scratch, Path(name).name)
+        _fetched.add(target)
+        yield _from_afar(name, spec, target)
+
+
+def is_trusted(path: Path, spec: AttemptSpec | None) -> bool:
+    """Return whether a checkpoint that `found` gave may have its pickles loaded without being asked."""
+    start = spec and spec.start
+    if start and Path(start.path) == path:
+        return start.trust_pickle
+    return path in _fetched or is_own_checkpoint(path)
 
 
 def _downloads() -> Path:

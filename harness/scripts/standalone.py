@@ -4,7 +4,6 @@ import json
 import logging
 import sys
 import uuid
-import zipfile
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -20,6 +19,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.loading import config_from
 from harness.ranks import Ranks
 from harness.runtime.attempt import Attempt
+from harness.scheduler.code.sharing import archive_sources
 from harness.scheduler.home import Home
 from harness.scheduler.search.sampling import trial_seed
 
@@ -92,7 +92,6 @@ def archive_code(spec: AttemptSpec) -> None:
     """The modules beside the script, and those below it that it has imported. The folder may be a whole home."""
     imported = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
     files = {*spec.code.glob("*.py"), *(Path(file) for file in imported if isinstance(file, str))}
-    with zipfile.ZipFile(spec.code_archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for file in sorted(file for file in files if file.suffix == ".py" and file.is_relative_to(spec.code)):
-            if file.is_file() and "-packages" not in str(file) and not file.is_relative_to(sys.base_prefix + "/lib"):
-                archive.write(file, file.relative_to(spec.code))
+    files = {file for file in files if file.suffix == ".py" and file.is_relative_to(spec.code) and file.is_file()}
+    own = (file for file in files if "-packages" not in str(file) and not file.is_relative_to(f"{sys.base_prefix}/lib"))
+    archive_sources({str(file.relative_to(spec.code)): file for file in own}, spec.config.secrets, spec.code_archive)

@@ -13,8 +13,7 @@ from harness.checkpoint.steps import locate
 from harness.config.length import Length
 from harness.runtime.commands.launcher import PAUSED_EXIT
 from harness.runtime.schedule import Schedule, Setting
-from harness.scheduler.home import Home
-from harness.scripts.finding import found
+from harness.scripts.finding import found, is_trusted
 from harness.scripts.finding import latest_checkpoint as latest_of
 from harness.scripts.standalone import StandaloneAttempt, archive_code
 from harness.scripts.starting import SESSIONS
@@ -112,7 +111,7 @@ class Trainer:
         changes: dict[str, Any] = {"start": None}
         if given is not None:
             path = locate(given)[0]
-            trusts = self._trusts_pickle or path.is_relative_to(Home.open().root)
+            trusts = self._trusts_pickle or is_trusted(path, attempt.spec)
             changes["start"] = Start(given=str(given), path=str(path), keeps_position=resumes, trust_pickle=trusts)
             if resumes and (manifest := open_checkpoint(path, trusts).manifest):
                 changes["seed"] = session.context._run.seed = manifest.trial.seed  # which orders the data

@@ -6,7 +6,6 @@ import tarfile
 
 import pytest
 import torch
-
 from harness.scheduler.code_snapshot import CodeFolder
 
 CLIENT = """

@@ -18,8 +18,10 @@ from harness.checkpoint.parts.models import ModelWeights
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 from trial_api._stateful import get_state, set_state
 
-_HORIZONS = {"T_max", "T_0", "total_steps", "total_iters", "t_initial"}  # often derived from max_length
-_TELLING_SETTINGS = {*_HORIZONS, "milestones", "step_size", "gamma", "lr_lambdas", "patience", "power", "start_factor"}
+_TELLING_SETTINGS = {
+    *("T_max", "T_0", "total_steps", "total_iters", "t_initial", "milestones", "step_size", "gamma", "lr_lambdas"),
+    *("patience", "power", "start_factor"),
+}
 
 
 class ObjectState(Part):
@@ -99,12 +101,6 @@ class SchedulerState(ObjectState):
             cause = "the scheduler is of another kind. Build the one that saved it, or use --weights-only."
             shown = ", ".join(sorted(only_saved)) or "-", ", ".join(sorted(only_live)) or "-"
             report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, cause))
-        built = dict(leaves(live))
-        for path, value in leaves(saved):
-            if path.rpartition("/")[2] in _HORIZONS and built.get(path, value) != value:
-                report.adapted.append(
-                    f"{name} keeps its saved {path} of {value}, although the trial now builds it with {built[path]}."
-                )
         return super().match(name, saved, report)
 
 

@@ -13,9 +13,9 @@ from harness.checkpoint.parts.models import NamedTensors, loaded_like, shape_of,
 from harness.checkpoint.preloading import Destinations
 from harness.checkpoint.report import Fault, Mismatch, RestoreReport
 
-_SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 # How a step is computed. That suits a machine and a torch version, and is no part of the state.
-_IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
+IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
 _DECOUPLED = "decoupled_weight_decay"
 _LATER_KEYS = {"amsgrad", "maximize", _DECOUPLED}  # older torch lacks them
 _SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
@@ -155,14 +155,16 @@ class OptimizerState(Part):
     def _match_settings(
         self, name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport
     ) -> dict[str, Any]:
-        passing = _SCHEDULER_KEYS | _IMPLEMENTATION_KEYS | _LATER_KEYS
+        passing = SCHEDULER_KEYS | IMPLEMENTATION_KEYS | _LATER_KEYS
         only_saved = sorted(map(str, saved.keys() - live.keys() - passing))
         only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - passing)
         if only_saved and only_live:
             report.mismatches.append(
                 Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
             )
-        kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in _IMPLEMENTATION_KEYS}
+        if report.is_a_warm_start:
+            return self._own_settings(name, saved, live, report)
+        kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in IMPLEMENTATION_KEYS}
         settings = live | kept
         was, now = (side.get(_DECOUPLED, live.get(_DECOUPLED)) for side in (saved, live))
         if was != now and settings.get("weight_decay"):
@@ -178,8 +180,17 @@ class OptimizerState(Part):
                 f"Its base rate is the trial's, {live['initial_lr']}."
             )
         elif "initial_lr" in saved and "initial_lr" not in live:
-            report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr stays {settings['lr']}.")
+            report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr no longer moves.")
         return settings
+
+    @staticmethod
+    def _own_settings(name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport) -> dict[str, Any]:
+        """Return the trial's settings, with any counters that the optimizer has added to the group in training."""
+        for key in sorted((saved.keys() & live.keys()) - {"params"} - SCHEDULER_KEYS - IMPLEMENTATION_KEYS, key=str):
+            if not isinstance(live[key], torch.Tensor) and repr(saved[key]) != repr(live[key]):
+                report.adapted.append(f"{name} {key} was {saved[key]} and is now {live[key]}.")
+        added = {key: value for key, value in saved.items() if key not in SCHEDULER_KEYS | IMPLEMENTATION_KEYS}
+        return added | live | {"params": saved["params"]}
 
     def _apply(self, saved: dict[str, Any], report: RestoreReport) -> None:
         optimizer, parameters = self.optimizer, self._parameters()

@@ -16,10 +16,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from harness.config.secrets import HIDDEN, secrets_among
+from harness.config.secrets import Secrets
 from harness.errors import HarnessError
 
-Action = Literal["check", "upload", "download", "download_newest", "delete"]
+Action = Literal["check", "upload", "download", "download_newest", "delete", "measure"]
 NOT_FOUND = 3  # an exit code
 _LONGEST_PAUSE_SECONDS = 15
 
@@ -81,13 +81,13 @@ class Runner:
         retry_seconds: float = 0,
         on_progress: Callable[[], None] = lambda: None,
         on_first_failure: Callable[[str], None] = lambda _: None,
-    ) -> None:
-        """A new try begins only within `retry_seconds` of the first failure."""
+    ) -> str:
+        """Return what the job printed. A new try begins only within `retry_seconds` of the first failure."""
         deadline, pause = None, 0.5
         while True:
             code, cause = self._try(action, remote, arguments, on_progress)
             if code == 0:
-                return
+                return cause
             if code == NOT_FOUND:
                 raise NotInStore(f"{remote.url} does not exist")
             if deadline is None:
@@ -106,12 +106,13 @@ class Runner:
             while True:
                 on_progress()
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    cause = process.communicate(timeout=0.5)[0].strip()
+                    printed = process.communicate(timeout=0.5)[0].strip()
                     break
         finally:
             process.kill()
             process.wait()
-        secrets = [remote.access.get(key) for key in ("key", "secret", "connection_string", "credential")]
-        for secret in filter(None, (*secrets, *secrets_among(map("=".join, self.environment.items())))):
-            cause = cause.replace(secret, HIDDEN)
+        if process.returncode == 0:
+            return 0, printed
+        credentials = map(remote.access.get, ("key", "secret", "connection_string", "credential"))
+        cause = Secrets(self.environment.items(), filter(None, credentials)).hide(printed)
         return process.returncode, cause.rstrip(".") or f"the transfer ended with code {process.returncode}"

@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -84,6 +85,19 @@ def delete(store: Any, folder: str, *checkpoints: str) -> None:
             _abort_unfinished_uploads(store, doomed)
 
 
+def measure(store: Any, folder: str) -> None:
+    """Print the bytes that each checkpoint under the folder has, by its uuid."""
+    sizes: Counter[str] = Counter()
+    found = store.find(folder, detail=True)
+    if not found:
+        with contextlib.suppress(FileNotFoundError):
+            store.info(folder)  # a listing hides a refusal, and this does not
+    for path, details in found.items():
+        if name := next(filter(is_uuid, path.removeprefix(folder).split("/")), None):
+            sizes[name] += details["size"]
+    print(json.dumps(sizes))
+
+
 def _abort_unfinished_uploads(store: Any, folder: str) -> None:
     """S3 keeps their parts, unseen and billed."""
     bucket, _, prefix = folder.partition("/")
@@ -126,7 +140,7 @@ def _fetch(store: Any, folder: str, names: list[str], local: Path) -> None:
 def _main(action: str, url: str, *arguments: str) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # they pause a trial, which then needs its upload
         signal.signal(number, signal.SIG_IGN)
-    jobs: list[Callable[..., None]] = [check, upload, download, download_newest, delete]
+    jobs: list[Callable[..., None]] = [check, upload, download, download_newest, delete, measure]
     try:
         options = json.load(sys.stdin) | ({"config_kwargs": _S3_CLIENT} if url.startswith("s3:") else {})
         store, folder = fsspec.core.url_to_fs(url, use_listings_cache=False, **options)

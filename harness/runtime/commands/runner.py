@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from harness.attempt.exits import describe_exit
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import log_to_stderr
 from harness.attempt.rank_folder import RankEnding
-from harness.attempt.signals import pausing_on_signals
+from harness.attempt.signals import PAUSE_SIGNALS, pausing_on_signals
 from harness.attempt.spec import AttemptSpec
 from harness.checkpoint import script_folder
 from harness.checkpoint.errors import CheckpointError
@@ -24,6 +25,8 @@ from harness.runtime.commands.endings import ending_of_command, explained
 from harness.runtime.ranks.network import own_node, places_on, ranks_by_node
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
+# Any other command may start a Python in the background, and end it with a signal once the work is done.
+_ONLY_PYTHON = re.compile(r"\s*(\w+=\S*\s+)*(exec\s+)?python3?(\s([^&]|&&|>&)*)?")
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
@@ -43,8 +46,9 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
             ending = _ending(folder, spec, _run(folder, spec))
         except OSError as error:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
-    if signals and ending.outcome == "failed":
-        return RankEnding("paused", "The signal that asked for a pause ended the command, which spends no restart.")
+    caught = folder.caught_signals.read_bytes() if folder.caught_signals.exists() else b""
+    if ending.outcome in ("failed", "completed") and (signals or any(number in caught for number in PAUSE_SIGNALS)):
+        return RankEnding("paused", "The command ended after a signal told it to stop, which spends no restart.")
     return ending
 
 
@@ -57,7 +61,10 @@ def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
         Path(sys.executable).parent,
         os.environ.get("PATH", os.defpath),
     ]
-    return subprocess.call(words, cwd=spec.code, env=os.environ | {"PATH": os.pathsep.join(map(str, programs))})
+    variables = {"PATH": os.pathsep.join(map(str, programs))}
+    if _ONLY_PYTHON.fullmatch(entrypoint if isinstance(entrypoint, str) else entrypoint[0]):
+        variables["HARNESS_SIGNALS_FILE"] = str(folder.caught_signals)  # for `harness/compat/sitecustomize.py`
+    return subprocess.call(words, cwd=spec.code, env=os.environ | variables)
 
 
 def _write_pythons(folder: Path) -> Path:

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import IterableDataset
@@ -26,6 +27,17 @@ from trial_api.samplers import SkipSampler
 _log = logging.getLogger("harness")
 
 
+class CountedBatch(NamedTuple):
+    batch: Any
+    records: int
+
+
+def _collate_and_count(collate: Callable[[Any], Any], records: Any) -> CountedBatch | Any:
+    """A dataset that fetches a batch at once may give it in any form, and then only a list is a list of records."""
+    count = len(records) if isinstance(records, list) else None  # before `collate` can empty it
+    return collate(records) if count is None else CountedBatch(collate(records), count)
+
+
 class Loaders:
     def __init__(self, trial: PyTorchTrial, run: Run, ranks: Ranks) -> None:
         training = _checked(trial.build_training_data_loader(), "build_training_data_loader")
@@ -43,7 +55,10 @@ class Loaders:
         self._deals_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
 
     def validation_share(self, loader: Iterable[Any], seed: int) -> Iterable[Any]:
-        """A collective: this rank's batches of what `validation` gave."""
+        """A collective: this rank's batches of what `validation` gave, each a `CountedBatch` if the loader collates."""
+        if is_plain_loader(loader) and loader.batch_sampler is not None:
+            loader = copy.copy(loader)
+            loader.collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
         if self._ranks.size == 1:
             return loader
         rng = PrivateRng(derive_seed(seed, "order"))  # the ranks have to shuffle alike, whatever else each draws

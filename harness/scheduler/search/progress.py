@@ -79,10 +79,7 @@ class SearchProgress:
 
     def left_to_create(self) -> list[int]:
         """In each bracket."""
-        messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
-        is_hopeless = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
-        is_sampled = self._searcher.name != "grid"  # whose first points are neighbours
-        if is_hopeless and is_sampled and not (self._past.trials.total() or any(t.batches for t in self.trials)):
+        if self._begins_with_like_failures() or self.lacks_its_metric():
             return [0] * len(self.brackets)
         replaces = self._searcher.name not in ("single", "grid")
         left = []
@@ -90,6 +87,21 @@ class SearchProgress:
             invalid = sum(trial.is_invalid for trial in members) + self._past.invalid[index] if replaces else 0
             left.append(max(bracket.trials + min(invalid, _INVALID_PER_TRIAL * bracket.trials) - self._made[index], 0))
         return left
+
+    def _begins_with_like_failures(self) -> bool:
+        messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
+        are_alike = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
+        is_sampled = self._searcher.name != "grid"  # whose first points are neighbours
+        return are_alike and is_sampled and not (self._past.trials.total() or any(t.batches for t in self.trials))
+
+    def lacks_its_metric(self) -> bool:
+        """Return whether a trial has failed for want of the searcher's metric, and none has come to rest with it."""
+        messages = (trial.message or "" for trial in self.trials if trial.state is State.ERROR)
+        if not any(self._searcher.lack_of_its_metric in message for message in messages):
+            return False
+        valid = self._past.trials.total() - self._past.invalid.total()
+        valid += sum(trial.state is State.COMPLETED and not trial.is_invalid for trial in self.trials)
+        return not (valid or any(self._entries_of.values()))
 
     def room(self) -> list[int]:
         """How many more trials each bracket may have under way."""

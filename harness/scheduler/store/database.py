@@ -44,7 +44,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "is_invalid": bool,
     "goes_on": bool,
     "access": json.loads,
+    "state": State,
 }
+_CHECKPOINT_PARSERS = _PARSERS | {"state": CheckpointState}
 
 
 def _stored(value: Any) -> Any:
@@ -59,6 +61,16 @@ def _stored(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, dict) else value
 
 
+def to_row(record: Record) -> dict[str, Any]:
+    return {field.name: _stored(getattr(record, field.name)) for field in dataclasses.fields(record)}
+
+
+def from_row(kind: type[_Record], row: dict[str, Any]) -> _Record:
+    parsers = _CHECKPOINT_PARSERS if kind is CheckpointRecord else _PARSERS
+    values: dict[str, Any] = {k: parsers[k](v) if k in parsers and v is not None else v for k, v in row.items()}
+    return kind(**values)
+
+
 class Database:
     def __init__(self, path: Path) -> None:
         disks.check_locks(path.parent)
@@ -66,6 +78,8 @@ class Database:
         self._connection.row_factory = sqlite3.Row
         self._connection.execute("PRAGMA foreign_keys = ON")
         self._connection.execute("PRAGMA synchronous = FULL")  # files are deleted on the word of a commit
+        self._connection.execute("PRAGMA secure_delete = ON")  # or forgotten variables would stay in free pages
+        self._path, self._inode = path, path.stat().st_ino
         if self._version() != len(MIGRATIONS):
             with holding(path.with_suffix(".lock")):  # switching to WAL does not wait for other connections
                 self._migrate(path)
@@ -104,6 +118,13 @@ class Database:
                     self._connection.execute(statement)
             self._connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
 
+    def check_is_still_there(self) -> None:
+        """Raise an error if the file was deleted or replaced, since this connection would go on with the old one."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._path.stat().st_ino == self._inode:
+                return
+        raise HarnessError(f"The database {self._path} was deleted or replaced while in use. Any command rebuilds it.")
+
     def stamp(self) -> tuple[int, int]:
         """Changes whenever any connection has written."""
         return self._connection.execute("PRAGMA data_version").fetchone()[0], self._connection.total_changes
@@ -134,11 +155,4 @@ class Database:
         self.execute(f"UPDATE {record.table} SET {assignments} WHERE id = ?", *values.values(), record.id)
 
     def select(self, kind: type[_Record], sql: str, *arguments: Any) -> list[_Record]:
-        parsers = _PARSERS | {"state": CheckpointState if kind is CheckpointRecord else State}
-        records = []
-        for row in self.execute(sql, *arguments).fetchall():
-            values: dict[str, Any] = {
-                k: parsers[k](v) if k in parsers and v is not None else v for k, v in dict(row).items()
-            }
-            records.append(kind(**values))
-        return records
+        return [from_row(kind, dict(row)) for row in self.execute(sql, *arguments).fetchall()]

@@ -100,4 +100,5 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         )""",
     ),
     ("CREATE INDEX experiments_with_a_start ON experiments (id) WHERE start NOTNULL",),
+    ("CREATE TABLE revision (number INTEGER NOT NULL)", "INSERT INTO revision VALUES (0)"),
 )

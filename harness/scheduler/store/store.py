@@ -4,13 +4,15 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from harness.attempt.job_folder import JOB, JobFolder
 from harness.checkpoint.remote.jobs import Remote, is_url
 from harness.checkpoint.storage import Storage
 from harness.errors import InputError
-from harness.scheduler.home import Home
-from harness.scheduler.store.database import Database
+from harness.scheduler.launch import KEPT_VARIABLES
+from harness.scheduler.store.mirror import MirroredDatabase
 from harness.scheduler.store.records import (
     BUSY,
+    ENDED,
     AttemptRecord,
     CheckpointRecord,
     CheckpointState,
@@ -22,14 +24,11 @@ from harness.scheduler.store.records import (
 )
 
 _IS_BUSY = f"state IN ({', '.join('?' * len(BUSY))})"
+_KEPT_VARIABLES = ", ".join(map(repr, KEPT_VARIABLES))
 _IS_FOR_THIS_HOST = "coalesce(json_extract(launch, '$.host') = ?, true)"
 
 
-class Store(Database):
-    def __init__(self, home: Home) -> None:
-        super().__init__(home.database)
-        self.home = home
-
+class Store(MirroredDatabase):
     def experiment(self, experiment_id: int) -> ExperimentRecord:
         for experiment in self.select(ExperimentRecord, "SELECT * FROM experiments WHERE id = ?", experiment_id):
             return experiment
@@ -45,6 +44,19 @@ class Store(Database):
         """Newest first."""
         sql = "SELECT * FROM experiments WHERE code_path = ? ORDER BY id DESC"
         return self.select(ExperimentRecord, sql, str(code_path))
+
+    def forget_shell_variables(self) -> None:
+        """Drop the submitter's variables from each experiment that has ended and has nothing left to delete."""
+        sql = f"""SELECT * FROM experiments e WHERE state IN ({", ".join("?" * len(ENDED))})
+            AND EXISTS (SELECT 1 FROM json_each(launch, '$.environment') WHERE key NOT IN ({_KEPT_VARIABLES}))
+            AND id NOT IN (SELECT experiment_id FROM trials WHERE id IN (
+                SELECT trial_id FROM checkpoints WHERE state = 'DELETING' AND storage LIKE '%://%'
+                UNION SELECT trial_id FROM uploads JOIN attempts a ON a.id = attempt_id))"""
+        with self.transaction():
+            for experiment in self.select(ExperimentRecord, sql, *ENDED):
+                for job in self.home.experiment(experiment.id).glob(f"trial-*/attempt-*/{JOB}"):
+                    JobFolder(job).forget_variables()
+                self.update(experiment, launch=experiment.launch.without_the_shell())
 
     def has_work(self) -> bool:
         """For a scheduler on this machine. Trials on another's own slots have to wait for one there."""

@@ -24,7 +24,7 @@ from harness.scheduler.downloads import add_determineds_files
 from harness.scheduler.home import Home
 from harness.scripts.core.link import Link
 from harness.scripts.core.train import as_steps, in_jsons_types
-from harness.scripts.finding import found
+from harness.scripts.finding import found, is_trusted
 
 _log = logging.getLogger("harness")
 _Selector = Callable[[str], bool] | None
@@ -129,7 +129,9 @@ class CheckpointContext:
             with tempfile.TemporaryDirectory(dir=Home.open().root) as scratch:  # a PyTorchTrial's
                 for entry in folder.iterdir():
                     Path(scratch, entry.name).symlink_to(entry)
-                add_determineds_files(Path(scratch))
+                add_determineds_files(
+                    Path(scratch), trust_pickle=is_trusted(folder, self._link.spec if self._link else None)
+                )
                 yield Path(scratch)
 
     def download(

@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.scheduler import control, views
 from harness.scheduler.connection import connected
 from harness.scheduler.downloads import copy_out
-from harness.scheduler.retention import best_first
+from harness.scheduler.health import CheckpointHealth
 from harness.scheduler.store.records import CheckpointRecord, TrialRecord
 from harness.scheduler.store.store import Store
 
@@ -50,8 +50,9 @@ class Checkpoint:
                 raise CheckpointNotFound(f"There is no checkpoint {self.uuid}. See `harness checkpoint list`.")
             trial, folder = store.trial(record.trial_id), store.path_of(record)
             config = store.experiment(trial.experiment_id).config.as_trials_see_it()
+            state = CheckpointHealth(store).state_of(record)
             self._notes = Metadata(store.home.trial(trial.experiment_id, trial.id))
-        self.state = _STATES.get(record.state, CheckpointState.DELETED)
+        self.state = _STATES.get(state, CheckpointState.DELETED)
         self.report_time = record.created_at
         self.metadata = self._notes.read(self.uuid) or {"steps_completed": record.batches}
         self.resources = {name: path.stat().st_size for name, path in script_folder.files_in(folder)}
@@ -109,12 +110,13 @@ def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, An
 def listed(store: Store, trials: list[TrialRecord], sort_by: Any, order_by: Any, most: int | None) -> list[Checkpoint]:
     """Left to itself, best first, and then those without a validation."""
     records: list[CheckpointRecord] = [each for trial in trials for each in reversed(store.checkpoints(trial.id))]
+    records = list(CheckpointHealth(store).intact(records))
     if sort_by in _COLUMNS:
         records.sort(key=lambda record: getattr(record, _COLUMNS[sort_by]), reverse=order_by is OrderBy.DESCENDING)
     elif trials:
         smaller_first = None if order_by is None else order_by is OrderBy.ASCENDING
         experiment, metric = store.experiment(trials[0].experiment_id), sort_by if isinstance(sort_by, str) else None
-        ranked = best_first(records, views.ranking_by(experiment, metric, smaller_first))
+        ranked = views.ranked_checkpoints(store, records, views.ranking_by(experiment, metric, smaller_first))
         records = [*ranked, *(record for record in records if record not in ranked)]
     return [Checkpoint(record.uuid) for record in records[:most]]
 

@@ -115,7 +115,7 @@ class Experiment:
 
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
         with connected() as connection:
-            return str(pack_code(connection.store, self.id, Path(output_dir or "")))
+            return str(pack_code(connection.store, self.id, Path(output_dir or ""))[0])
 
     def get_config(self) -> dict[str, Any]:
         return self.config

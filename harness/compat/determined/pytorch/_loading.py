@@ -20,6 +20,7 @@ from harness.runtime import inference
 from harness.runtime.backends.single import SingleProcess
 from harness.runtime.live_trial import new_run
 from harness.runtime.ranks.team import Team
+from harness.scripts.loading import load_trial
 from harness.scripts.standalone import standalone_config
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
@@ -47,7 +48,10 @@ def load_trial_from_checkpoint_path(
     torch_load_kwargs: Mapping[str, Any] | None = None,
     **kwargs: Any,
 ) -> PyTorchTrial:
-    """Of `torch.load`'s arguments, `map_location` chooses the device, and `weights_only=False` trusts pickles."""
+    """Build the trial by running the code that the checkpoint holds, whoever wrote it, unless given `trial_class`.
+
+    Of `torch.load`'s arguments, `map_location` chooses the device, and `weights_only=False` trusts pickles.
+    """
     options, folder = {**kwargs, **(torch_load_kwargs or {})}, Path(path).expanduser().absolute()
     location, trusts = options.get("map_location"), options.get("weights_only") is False
     device = location if isinstance(location, str | torch.device) else "cpu"
@@ -55,7 +59,9 @@ def load_trial_from_checkpoint_path(
         raise CheckpointNotFound(f"{folder} does not exist. Give a checkpoint's folder.")
     saved = open_checkpoint(folder, trusts)
     if saved.manifest is not None:
-        return inference.load_trial(folder, trial_class, device=device, trust_pickle=trusts, trial_kwargs=trial_kwargs)
+        return load_trial(
+            folder, trial_class, device=device, trust_code=True, trust_pickle=trusts, trial_kwargs=trial_kwargs
+        )
     facts: dict[str, Any] = {}
     for file in (folder / name for name in ("metadata.json", "load_data.json") if (folder / name).exists()):
         facts |= read_json(file)

@@ -20,6 +20,7 @@ from harness.attempt.spec import AttemptSpec, Node
 from harness.errors import InputError
 from harness.runtime.commands.endings import explained
 from harness.runtime.commands.runner import pass_over_damage
+from harness.runtime.preparing import prepare_working_folder
 from harness.scheduler.executors.slurm.allocation import gpus_on_each_node, nodes_of_slots
 from harness.scheduler.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable, counts_by_node
 from harness.scheduler.executors.slurm.lease import TOO_SHORT, Lease
@@ -97,7 +98,7 @@ class Job:
             f"Slurm job {self._id} runs on {', '.join(node.name for node in nodes[:8])}{'...' * (len(nodes) > 8)}."
         )
         os.environ.update(spec.config.environment.variables(spec.on_gpu))  # an object store's credentials among them
-        if ended := pass_over_damage(attempt, spec):
+        if ended := prepare_working_folder(attempt, spec) or pass_over_damage(attempt, spec):
             return ended, False
         with attempt.log.open("a", errors="replace") as log:
             step = Step(attempt, spec, log, lambda: self._look_after(attempt))

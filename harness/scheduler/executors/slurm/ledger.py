@@ -36,6 +36,7 @@ def silent_ending(folder: AttemptFolder) -> Ended:
 @dataclass
 class _Saved:
     uuid: str
+    trial_id: int
     batches: int
     is_a_scripts: bool
     folder: AttemptFolder
@@ -72,7 +73,13 @@ class Ledger:
             case CheckpointSaved():
                 validation, self.has_saved = self._validations.get(event.batches), True
                 saved = _Saved(
-                    event.uuid, event.batches, event.reason == BY_SCRIPT, self.folder, self._offset, validation
+                    event.uuid,
+                    self._first.trial_id,
+                    event.batches,
+                    event.reason == BY_SCRIPT,
+                    self.folder,
+                    self._offset,
+                    validation,
                 )
                 self._saved.append(saved)
             case MetricsReported(group="validation"):

@@ -1,0 +1,73 @@
+"""`harness run` goes on with an experiment only if nothing that its trials read has been edited."""
+
+import pytest
+
+from harness.attempt.start import Start
+from harness.attempt.working_folder import WorkingFolder
+from harness.config.loading import load_config
+from harness.scheduler import submission
+from harness.scheduler.code.edits import Edits
+from tests.platform.test_working_folders import write
+from tests.support.lab import wait_for
+
+FILES = {
+    "go.sh": "cat settings.* table$(echo s).csv > /dev/null; cat shards/* > /dev/null; test ! -e override.json",
+    "settings.json": "{}",
+    "tables.csv": "1\n",
+    "shards/0.txt": "0",
+    "README.md": "About it.",
+    "output.txt": "one line\n",
+    "train.log": "one line\n",
+}
+
+
+def counted(lab, experiment_id, files):
+    """Return the edits that count after writing those files, and put the folder back."""
+    write(lab.code, files)
+    path = lab.folder / "experiment.yaml"
+    code = submission.submission_of(load_config(path), path, lab.code, Start()).code
+    found = Edits(lab.store, lab.store.experiment(experiment_id), code).that_count()
+    for name in files.keys() - FILES.keys():
+        (lab.code / name).unlink()
+    write(lab.code, FILES)
+    return found
+
+
+@pytest.mark.parametrize("keeps_access_times", [True, False])
+def test_which_edits_count(lab, monkeypatch, keeps_access_times):
+    if not keeps_access_times:
+        monkeypatch.setattr(WorkingFolder, "files_read", lambda _: None)
+    write(lab.code, FILES)
+    result = lab.run("sh go.sh")
+    for name in ("go.sh", "settings.json", "tables.csv", "shards/0.txt", "shards/1.txt", "override.json", "new.py"):
+        assert counted(lab, result.id, {name: "2\n"}) == [name]
+    assert counted(lab, result.id, {"shards/0.txt": "0 and more"}) == ["shards/0.txt"]
+    grown = dict.fromkeys(("output.txt", "train.log"), "one line\nand another\n")
+    assert counted(lab, result.id, grown | {"results.yaml": "", "shards/download.log": "", ".#a.py": ""}) == []
+    if WorkingFolder(result.working_folder.parent).files_read() is not None:
+        assert counted(lab, result.id, {"README.md": "Rewritten.", "output.txt": ""}) == []
+
+
+def test_a_file_that_the_code_names_counts_before_it_is_read(lab):
+    write(lab.code, FILES)
+    waiting = lab.submit("sh go.sh; cat tables.csv")
+    assert counted(lab, waiting, {"tables.csv": "2\n", "train.log": "", "output.txt": "one line\nmore"}) == [
+        "tables.csv"
+    ]
+
+
+def test_an_edit_that_turns_out_to_matter_is_never_answered_with_the_old_result(harness):
+    write(harness.code, {"tables.csv": "1\n"})
+    waits = f"trap 'exit 0' TERM; until test -e {harness.folder}/go; do touch held; sleep 0.05; done"
+    config = harness.config(f"{waits}; cat table$(echo s).c*")
+    harness("experiment", "create", config, "--paused")
+    harness("experiment", "activate", 1)
+    wait_for((harness.working_folder() / "held").exists)
+    write(harness.code, {"tables.csv": "1\n2\n"})
+    run = harness.start("run", config)
+    assert "Continuing experiment 1" in run.stdout.readline()
+    (harness.folder / "go").touch()
+    assert "it read tables.csv as that was before your edit" in run.communicate()[0]
+    assert run.returncode == 1
+    assert "The source (tables.csv) changed since experiment 1" in harness("run", config)
+    assert "already run as experiment 2" in harness("run", config)
