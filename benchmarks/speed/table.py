@@ -1,7 +1,6 @@
 """What the parts share: running a trial of `model_def` through the real scheduler, and a row of the table."""
 
 import json
-import os
 import statistics
 import sys
 from collections.abc import Mapping, Sequence
@@ -24,9 +23,9 @@ def notes_of(experiment: client.Experiment) -> dict[str, list[Any]]:
     if experiment.wait() != "COMPLETED":
         sys.exit("\n".join(line for trial in experiment.list_trials() for line in trial.iter_logs()))
     found: dict[str, list[Any]] = {}
-    file = Path(os.environ["HARNESS_HOME"], "experiments", str(experiment.id), "code", "notes.jsonl")
-    for name, value in map(json.loads, file.read_text().splitlines()):
-        found.setdefault(name, []).append(value)
+    for trial in experiment.describe()["trials"]:
+        for name, value in map(json.loads, Path(trial["working_folder"], "notes.jsonl").read_text().splitlines()):
+            found.setdefault(name, []).append(value)
     return found
 
 

@@ -46,6 +46,11 @@ def last_activity(attempt_folders: Iterable[Path]) -> float:
     return max((file.lstat().st_mtime for file in files), default=math.inf)
 
 
+def last_change(path: Path) -> float:
+    """Return when a file under the path was last written or put there, or 0 if there is none."""
+    return max((file.changed for file in _files_under(path)), default=0) / 1e9
+
+
 def _digest(files: Iterable[_File]) -> str:
     digest = xxhash.xxh3_64()
     for file in sorted(files):

@@ -18,7 +18,7 @@ from harness.errors import InputError
 from harness.files import sync, sync_tree
 from harness.locks import holding
 from harness.scheduler.code.edits import Edits
-from harness.scheduler.code.folder import CodeFolder
+from harness.scheduler.code.folder import CodeFolder, OverBudget
 from harness.scheduler.code.sharing import prepare_for_sharing
 from harness.scheduler.code.snapshot import SnapshotFolder
 from harness.scheduler.executors.slurm.allocation import Allocation
@@ -67,7 +67,13 @@ def submission_of(
     launch = Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation)
     storage = checked_root(config, config_path, launch)
     excluded = {home.root, home.experiments, *([Path(storage)] if storage else [])}
-    code = CodeFolder(code_path, excluded, includes, config.runtime.linked_paths)
+    try:
+        code = CodeFolder(code_path, excluded, includes, config.runtime.linked_paths)
+    except OverBudget:
+        if start.given is None:
+            raise
+        # The checkpoint to start from often lies beside the code, and it is read where it is.
+        code = CodeFolder(code_path, excluded | {Path(start.given).resolve()}, includes, config.runtime.linked_paths)
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
 
 

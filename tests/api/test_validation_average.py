@@ -21,7 +21,8 @@ class Trial(Noisy):
         if self.plan["kind"] == "list":
             return [{"name": "part", "right": each} for each in torch.tensor(RIGHT).split(64)]
         # Time comes first, so a batch's first dimension is not its size.
-        return DataLoader(RIGHT, 64 // self.context.distributed.size, collate_fn=lambda each: {"right": torch.tensor([each] * 3)})
+        size = 64 // self.context.distributed.size
+        return DataLoader(RIGHT, size, collate_fn=lambda each: {"right": torch.tensor([each] * 3)})
 
     def evaluate_batch(self, batch):
         return {"loss": batch["right"].mean()}

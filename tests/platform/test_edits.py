@@ -1,14 +1,16 @@
 """`harness run` goes on with an experiment only if nothing that its trials read has been edited."""
 
 import pytest
+import torch
 
+from harness.attempt.linked_paths import last_activity, last_change
 from harness.attempt.start import Start
 from harness.attempt.working_folder import WorkingFolder
 from harness.config.loading import load_config
 from harness.scheduler import submission
 from harness.scheduler.code.edits import Edits
 from tests.platform.test_working_folders import write
-from tests.support.lab import wait_for
+from tests.support.lab import wait_for, warm_start
 
 FILES = {
     "go.sh": "cat settings.* table$(echo s).csv > /dev/null; cat shards/* > /dev/null; test ! -e override.json",
@@ -27,9 +29,9 @@ def counted(lab, experiment_id, files):
     path = lab.folder / "experiment.yaml"
     code = submission.submission_of(load_config(path), path, lab.code, Start()).code
     found = Edits(lab.store, lab.store.experiment(experiment_id), code).that_count()
-    for name in files.keys() - FILES.keys():
+    for name in files:
         (lab.code / name).unlink()
-    write(lab.code, FILES)
+    write(lab.code, {name: FILES[name] for name in files.keys() & FILES.keys()})
     return found
 
 
@@ -54,6 +56,17 @@ def test_a_file_that_the_code_names_counts_before_it_is_read(lab):
     assert counted(lab, waiting, {"tables.csv": "2\n", "train.log": "", "output.txt": "one line\nmore"}) == [
         "tables.csv"
     ]
+
+
+def test_files_outside_the_code_folder(lab):
+    torch.save(torch.nn.Sequential(torch.nn.Linear(8, 16)).state_dict(), weights := lab.folder / "weights.pt")
+    write(lab.folder, {"outside.json": "1"})
+    result = lab.run(f"cat {lab.folder}/outside.json", start=warm_start(weights))
+    assert counted(lab, result.id, {}) == []
+    finished_at = last_activity(result.working_folder.parent.glob("attempt-*"))
+    wait_for(lambda: write(lab.folder, {"outside.json": "2"}) or last_change(lab.folder / "outside.json") > finished_at)
+    weights.write_bytes(weights.read_bytes())
+    assert counted(lab, result.id, {}) == [str(lab.folder / "outside.json"), str(weights)]
 
 
 def test_an_edit_that_turns_out_to_matter_is_never_answered_with_the_old_result(harness):

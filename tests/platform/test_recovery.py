@@ -1,8 +1,6 @@
 """A lost or older database, and a moved or copied home, cost no checkpoint."""
 
-import contextlib
 import shutil
-import sqlite3
 import uuid
 from pathlib import Path
 
@@ -26,9 +24,7 @@ def reopened(lab, after=lambda: None):
 
 
 def back_up(lab):
-    with contextlib.closing(sqlite3.connect(lab.store.home.database)) as source:
-        with contextlib.closing(sqlite3.connect(backup := lab.folder / "backup.db")) as target:
-            source.backup(target)
+    lab.store.execute("VACUUM INTO ?", str(backup := lab.folder / "backup.db"))
     return backup
 
 

@@ -57,6 +57,11 @@ def test_a_script_that_exits_0_when_told_to_stop_has_not_completed(lab, command,
     assert trial["restarts"] == 0
 
 
+def test_a_command_that_always_signals_itself_is_not_started_for_ever(lab):
+    trial = lab.run("kill 0", expect="ERROR").trial
+    assert (trial["attempts"], "as `kill 0` does" in trial["message"]) == (10, True)
+
+
 def test_a_script_may_signal_a_process_of_its_own(lab):
     lab.write("obedient.py", OBEDIENT)
     waits = "until test -e pid; do sleep 0.01; done"

@@ -3,6 +3,7 @@
 import os
 
 import pytest
+import torch
 
 from harness.attempt.linked_paths import LinkedState
 from harness.attempt.working_folder import WorkingFolder
@@ -10,6 +11,7 @@ from harness.errors import InputError
 from harness.scheduler import control
 from harness.scheduler.code import folder as code_folder
 from harness.scheduler.code.folder import CodeFolder
+from tests.support.lab import warm_start
 
 GRID = {"searcher": {"name": "grid"}, "hparams": {"x": {"type": "categorical", "vals": [1, 2, 3]}}}
 REMEMBERS = """
@@ -78,6 +80,12 @@ def test_a_folder_over_the_budget_is_refused_by_its_large_paths(tmp_path):
     assert set(CodeFolder(tmp_path, (), linked=["src/data"]).files) == {"src/model.py", "notes.txt", "weights.pt"}
     with pytest.raises(InputError, match=r"names absent, and .* does not exist"):
         CodeFolder(tmp_path, (), linked=["src/data", "absent"])
+
+
+def test_a_large_checkpoint_to_start_from_may_lie_beside_the_code(lab, monkeypatch):
+    monkeypatch.setattr(code_folder, "MOST_BYTES", 1 << 20)
+    torch.save({"weight": torch.ones(1 << 18)}, path := lab.code / "pretrained.pt")
+    assert lab.run("test ! -e pretrained.pt", start=warm_start(path)).state == "COMPLETED"
 
 
 def test_too_many_files_are_refused(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from harness import determined_path
-from harness.attempt.events import CheckpointDropped, Ended, EventWriter
+from harness.attempt.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
 from harness.attempt.exits import describe_exit
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import log_to_stderr
@@ -25,6 +25,7 @@ from harness.runtime.commands.endings import ending_of_command, explained
 from harness.runtime.ranks.network import own_node, places_on, ranks_by_node
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
+_MOST_SIGNALS_IN_A_ROW = 10
 # Any other command may start a Python in the background, and end it with a signal once the work is done.
 _ONLY_PYTHON = re.compile(r"\s*(\w+=\S*\s+)*(exec\s+)?python3?(\s([^&]|&&|>&)*)?")
 
@@ -48,8 +49,23 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
     caught = folder.caught_signals.read_bytes() if folder.caught_signals.exists() else b""
     if ending.outcome in ("failed", "completed") and (signals or any(number in caught for number in PAUSE_SIGNALS)):
-        return RankEnding("paused", "The command ended after a signal told it to stop, which spends no restart.")
+        return _ending_after_a_signal(folder, spec)
     return ending
+
+
+def _ending_after_a_signal(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
+    """A command that always signals itself at its end would otherwise be started again for ever."""
+    stopped = Ended("paused", "The command ended after a signal told it to stop, which spends no restart.")
+    numbers = range(spec.attempt - _MOST_SIGNALS_IN_A_ROW + 1, spec.attempt)
+    earlier = (AttemptFolder(folder.path.with_name(f"attempt-{number}")).read_events(0)[0] for number in numbers)
+    is_in_vain = all(stopped in each and not any(isinstance(e, CheckpointSaved) for e in each) for each in earlier)
+    if is_in_vain and not spec.nodes:  # Slurm may preempt a job any number of times
+        return RankEnding(
+            "broken",
+            f"The command has ended on a signal {_MOST_SIGNALS_IN_A_ROW} times in a row, with no checkpoint. "
+            "If it sends that itself, as `kill 0` does, have it signal only the processes that it started.",
+        )
+    return RankEnding(stopped.outcome, stopped.message)
 
 
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:

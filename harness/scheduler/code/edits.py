@@ -10,9 +10,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from harness.attempt.linked_paths import last_activity
+from harness.attempt.linked_paths import last_activity, last_change
 from harness.attempt.working_folder import WorkingFolder
 from harness.checkpoint.script_folder import checksum_of
+from harness.checkpoint.storage import is_uuid
 from harness.scheduler.code.folder import CodeFolder, is_source
 from harness.scheduler.code.mentions import Mentions
 from harness.scheduler.code.snapshot import LINK, SnapshotFolder
@@ -35,7 +36,7 @@ class Edits:
     def that_count(self) -> list[str]:
         edited = (name for name in self._edited() if is_source(name) or self._may_be_read(name))
         added = (name for name in self._added() if is_source(name) or self._would_be_found(name))
-        return sorted({*edited, *added, *self._changed_links()})
+        return sorted({*edited, *added, *self._changed_links(), *self._changed_start(), *self._changed_outside()})
 
     def everything(self) -> set[str]:
         """Return every difference in the copied files, whether or not it counts."""
@@ -57,10 +58,34 @@ class Edits:
         return _is_within(name, self._digests) or (name in self._code.links and (self._snapshot.code / name).exists())
 
     def _changed_links(self) -> Iterator[str]:
-        states, is_busy = self._snapshot.linked_states(), self._experiment.state in BUSY
-        idle_since = math.inf if is_busy or not states else last_activity(self._snapshot.path.glob("trial-*/attempt-*"))
-        for name, state in states.items():
-            yield from state.changes(self._code.original(name), name, idle_since)
+        for name, state in self._snapshot.linked_states().items():
+            yield from state.changes(self._code.original(name), name, self._idle_since)
+
+    def _changed_start(self) -> Iterator[str]:
+        """Yield the checkpoint that it started from, if another has taken its place. One named by a uuid never does."""
+        start = self._experiment.start
+        if start and not is_uuid(Path(start.path).name) and last_change(Path(start.path)) > self._submitted_at:
+            yield start.path
+
+    def _changed_outside(self) -> Iterator[str]:
+        """Yield the files that the code names by an absolute path, if they were edited after the result was final.
+
+        No snapshot holds them, so a trial that has yet to run or to be retried reads them as they are now.
+        """
+        if all(trial.state is State.COMPLETED for trial in self._store.trials(self._experiment.id)):
+            for name in self._mentions.absolute_paths:
+                is_a_file = os.path.isfile(name) and not name.endswith(_LOG_SUFFIXES)  # noqa: PTH113
+                if is_a_file and last_change(Path(name)) > self._idle_since:
+                    yield name
+
+    @property
+    def _submitted_at(self) -> float:
+        return self._snapshot.index.stat().st_ctime
+
+    @functools.cached_property
+    def _idle_since(self) -> float:
+        is_busy = self._experiment.state in BUSY
+        return math.inf if is_busy else last_activity(self._snapshot.path.glob("trial-*/attempt-*"))
 
     @functools.cached_property
     def _reads(self) -> set[str] | None:
@@ -80,9 +105,11 @@ class Edits:
     def _may_be_read(self, name: str) -> bool:
         if self._reads is not None and (name in self._reads or self._experiment.state is State.COMPLETED):
             return name in self._reads
-        if name.endswith(_LOG_SUFFIXES) or str(self._code.original(name)) == self._experiment.config_path:
-            return False  # a config's values are compared, and its comments do not count
-        return self._mentions.names(name) or (self._reads is None and not self._has_only_grown(name))
+        if self._is_a_log_or_the_config(name):
+            return False
+        if self._reads is None:
+            return self._mentions.names(name) or not self._has_only_grown(name)
+        return self._mentions.names(name) and not self._has_only_grown(name)
 
     def _has_only_grown(self, name: str) -> bool:
         try:
@@ -93,9 +120,11 @@ class Edits:
             return False
 
     def _would_be_found(self, name: str) -> bool:
-        if name.endswith(_LOG_SUFFIXES) or str(self._code.original(name)) == self._experiment.config_path:
-            return False
-        return self._mentions.names(name) or self._lies_among_data(name)
+        return not self._is_a_log_or_the_config(name) and (self._mentions.names(name) or self._lies_among_data(name))
+
+    def _is_a_log_or_the_config(self, name: str) -> bool:
+        """A config's values are compared, and its comments do not count."""
+        return name.endswith(_LOG_SUFFIXES) or str(self._code.original(name)) == self._experiment.config_path
 
     def _lies_among_data(self, name: str) -> bool:
         """Return whether it lies in a folder that trials take data from, which they may do by listing it."""

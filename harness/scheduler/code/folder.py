@@ -25,8 +25,12 @@ def is_source(name: str) -> bool:
     return path.suffix in _SOURCE_SUFFIXES and not path.name.startswith(".")  # editors leave hidden copies
 
 
+class OverBudget(InputError):
+    """The folder is too large to be copied for each trial."""
+
+
 class CodeFolder:
-    """Its entries go by their paths relative to the root. Making one raises InputError if it is over the budget."""
+    """Its entries go by their paths relative to the root. Making one may raise OverBudget."""
 
     def __init__(
         self, root: Path, excluded: Collection[Path], includes: Sequence[Path] = (), linked: Sequence[str] = ()
@@ -87,8 +91,9 @@ class CodeFolder:
         path = self.original(name)
         if name not in self._included and self._ignored.match_file(f"{name}/" if is_folder else name):
             return True
-        is_ours = is_folder and (path.resolve() in self._excluded or os.path.lexists(path / MARKER))
-        return is_ours or path.name in _LEFT_OUT
+        if is_folder:
+            return path.name in _LEFT_OUT or path.resolve() in self._excluded or os.path.lexists(path / MARKER)
+        return path.name in _LEFT_OUT or path in self._excluded
 
     def _check_budget(self) -> None:
         size, entries = sum(self.files.values()), len(self.files) + len(self.folders)
@@ -103,7 +108,7 @@ class CodeFolder:
         else:
             return
         names = ", ".join(f'"{one_line(name)}"' for name in (*self._linked, *(name for name, _ in largest)))
-        raise InputError(
+        raise OverBudget(
             f"{self.root} holds {excess} that a trial gets a copy of. The largest: {', '.join(shares)}.\n"
             f"To have trials use the originals in place, add to the config: runtime: {{linked_paths: [{names}]}}\n"
             "List what they do not need in a .detignore file, or give the folder of the code alone after the config."

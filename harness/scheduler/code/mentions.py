@@ -10,6 +10,7 @@ from harness.scheduler.code.folder import is_source
 from harness.scheduler.code.snapshot import SnapshotFolder
 
 _WORD = re.compile(r"[\w.*-]+")
+_ABSOLUTE_PATH = re.compile(r"""(?<=[\s"'=])/(?!dev/|proc/|sys/)[\w./-]{1,1000}""")
 _LARGEST_SEARCHED = 1 << 20
 
 
@@ -24,6 +25,7 @@ class Mentions:
     def __init__(self, snapshot: SnapshotFolder, config: ExperimentConfig) -> None:
         self._words: set[str] = set()
         self._patterns: set[str] = set()
+        self.absolute_paths: set[str] = set()
         self._add(json.dumps([config.entrypoint, config.hyperparameters, config.data], ensure_ascii=False))
         files = {name: snapshot.code / name for name in snapshot.copied() if (snapshot.code / name).is_file()}
         unread = {name for name, file in files.items() if file.stat().st_size <= _LARGEST_SEARCHED}
@@ -35,12 +37,13 @@ class Mentions:
     def _add(self, text: str) -> None:
         words = set(_WORD.findall(text))
         self._words |= words
+        self.absolute_paths.update(_ABSOLUTE_PATH.findall(text))
         self._patterns |= {word for word in words if re.fullmatch(r"[\w.-]*\*[\w*-]*\.\w+", word)}
 
     def names(self, name: str) -> bool:
         """Return whether the file's own name stands there, or a pattern for it such as `*.json`."""
         own = PurePosixPath(name).name
-        is_spelt_out = self._words.issuperset(_WORD.findall(own))
+        is_spelt_out = "." in own and self._words.issuperset(_WORD.findall(own))  # `log` may be any word
         return is_spelt_out or any(fnmatch.fnmatchcase(own, pattern) for pattern in self._patterns)
 
     def may_lead_to(self, name: str) -> bool:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from harness.errors import HarnessError
 from harness.files import replace_durably
 from harness.scheduler.home import Home
 from harness.scheduler.store.database import Database, from_row, to_row
@@ -74,6 +75,11 @@ class MirroredDatabase(Database):
 
     def is_behind_its_folders(self) -> bool:
         return self._noted_revision() > self._revision()  # in this order, since the file is written second
+
+    def check_is_still_there(self) -> None:
+        super().check_is_still_there()
+        if self.is_behind_its_folders():
+            raise HarnessError(f"An older copy has taken the place of {self.home.database}. Any command rebuilds it.")
 
     def catch_up_with_the_revision(self) -> None:
         self.execute("UPDATE revision SET number = max(number, ?)", self._noted_revision())
