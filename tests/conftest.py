@@ -26,6 +26,26 @@ def pytest_collection_modifyitems(items):
             item.add_marker(library)
 
 
+def fail_a_skip_in_ci(report):
+    """Turn a skip into a failure in CI, which installs all that the tests need except a GPU."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if not re.search(r"needs (a GPU|\w+ GPUs)", reason):
+            report.outcome = "failed"
+            report.longrepr = f"In CI, only a test that needs a GPU may be skipped. {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return fail_a_skip_in_ci((yield))
+
+
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "home"))
