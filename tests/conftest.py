@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -55,6 +56,24 @@ def lab(tmp_path, monkeypatch):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture(scope="session")
+def references():
+    return {}
+
+
+@pytest.fixture
+def reference(lab, references):
+    """Return a `lab.run` that trains each config only once. Tests share its results, and must only read them."""
+
+    def run(*arguments, **keys):
+        key = json.dumps([arguments, keys], sort_keys=True)
+        if key not in references:
+            references[key] = lab.run(*arguments, **keys)
+        return references[key]
+
+    return run
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import torch
 from harness import load_trial
 from harness.checkpoint.opening import open_checkpoint
 from harness.checkpoint.tools.export import export
-from tests.ranks.layouts import assert_close, each_backend, on, slow, whole_tensors
+from tests.ranks.layouts import assert_close, on, on_backends, slow, whole_tensors
 from tests.support.lab import resume_from
 
 LEVEL = "apex_levels:Level"
@@ -124,7 +124,7 @@ def test_mistakes_get_their_fix(lab, keys, message):
 
 
 @slow
-@each_backend
+@on_backends("zero", "fsdp", "horovod", "xla")
 def test_an_overflow_on_one_rank_in_mid_step_is_skipped_on_all(lab, backend):
     hparams = apex("O1" if backend == "fsdp" else "O2", overflows=[2])
     keys = {"optimizations": {"aggregation_frequency": 2}}

@@ -60,9 +60,9 @@ def test_a_pickle_in_our_own_format_loads_only_in_its_home_or_on_trust(lab):
 
 @pytest.mark.parametrize("kind", ["plain", "generator", "in_place", "endless", "stream", "stateful"])
 @pytest.mark.parametrize("batch", [5, 7])
-def test_a_count_of_batches_finds_the_place_in_any_data(lab, kind, batch):
+def test_a_count_of_batches_finds_the_place_in_any_data(lab, reference, kind, batch):
     keys = {"trial": "loaders:Loaded", "hparams": {"kind": kind, "loader": {"num_workers": 2}}}
-    straight = lab.run(**keys)
+    straight = reference(**keys)
     start = resume_from(straight.final, at_batch=batch)
     resumed = lab.run(**keys, start=start, data={"pause_at": [9]})
     assert resumed.journal("batch") == straight.journal("batch")[batch:]

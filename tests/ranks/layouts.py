@@ -12,8 +12,21 @@ TORCHS_BACKENDS = ("ddp", "zero", "fsdp")
 BACKENDS = (*TORCHS_BACKENDS, "horovod", "xla")  # conftest marks the cases of those that need a library
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
 each_of_torchs_backends = pytest.mark.parametrize("backend", TORCHS_BACKENDS)
-all_but_xla = pytest.mark.parametrize("backend", [*TORCHS_BACKENDS, "horovod"])  # which compiles in every process
 slow = pytest.mark.ranks
+
+
+def on_backends(*backends):
+    """Run a test on the backends whose code differs for what it checks.
+
+    ZeRO is DDP with a divided optimizer, so a case on ZeRO covers DDP's averaging too. Horovod replaces only the
+    averaging. XLA replaces the averaging, the placing of weights and the fetching of state. FSDP differs throughout.
+    """
+    return pytest.mark.parametrize("backend", backends)
+
+
+def paired(backends_by_case):
+    """Return each case with each of its backends, which are chosen as `on_backends` describes."""
+    return [(case, backend) for case, backends in backends_by_case.items() for backend in backends]
 
 
 def on(ranks, backend=None, hparams=None, **runtime):

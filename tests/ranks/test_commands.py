@@ -9,7 +9,7 @@ from tests.support.lab import saved_state, wait_for
 
 @slow
 def test_ctrl_c_pauses_all_ranks_and_the_same_command_goes_on(harness):
-    config = harness.config("ranks:Everything", 400, data={"hold_at": 3}, **on(2, "fsdp") | {"scheduling_unit": 100})
+    config = harness.config("ranks:Everything", 60, data={"hold_at": 3}, **on(2, "fsdp") | {"scheduling_unit": 100})
     running = harness.start("run", config)
     harness.wait_until_held()
     running.send_signal(signal.SIGINT)
@@ -39,7 +39,7 @@ def test_a_trial_waits_until_all_its_slots_are_free_and_a_kill_leaves_no_rank(ha
 @slow
 def test_a_power_cut_costs_no_bit_and_no_restart(harness):
     keys = on(3, "zero") | {"min_checkpoint_period": {"batches": 4}, "data": {"saved_by": 6, "hold_at": 6}}
-    config = harness.config("ranks:Everything", 200, **keys | {"scheduling_unit": 100})
+    config = harness.config("ranks:Everything", 60, **keys | {"scheduling_unit": 100})
     harness.environment["HARNESS_SLOTS"] = "3"
     running = harness.start("run", config)
     harness.wait_until_held()

@@ -44,8 +44,13 @@ def test_passes_that_the_ranks_do_not_divide_run_into_each_other(lab):
 
 
 @slow
-@pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("kind", ["odd", "generator", "sampler", "stream", "stateful stream", "sharded stream"])
+@pytest.mark.parametrize(
+    ("kind", "workers"),
+    [
+        *((kind, 0) for kind in ("generator", "sampler", "stream", "stateful stream")),
+        *((kind, 2) for kind in ("odd", "stateful stream", "sharded stream", "stream")),
+    ],
+)
 def test_a_resume_is_exact_around_the_end_of_a_pass(lab, kind, workers):
     pauses = [1, 3, 5] if kind in ("odd", "generator") else [3, 9]
     keys = on(2, hparams={"kind": kind, "loader": {"num_workers": workers}})

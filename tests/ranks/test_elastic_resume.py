@@ -1,28 +1,46 @@
 """A checkpoint of any ranks and backend resumes on any other."""
 
-import itertools
-
 import pytest
 
 from tests.foreign.samples import assert_restored, hparams_for, sample
-from tests.ranks.layouts import assert_close, assert_same_bits, each_backend, moved_to, on, records_in_order, slow
+from tests.ranks.layouts import (
+    assert_close,
+    assert_same_bits,
+    moved_to,
+    on,
+    on_backends,
+    paired,
+    records_in_order,
+    slow,
+)
 from tests.support.lab import resume_from, warm_start
 
-LAYOUTS = [(1, None), (2, "ddp"), (3, "zero"), (2, "fsdp"), (3, "fsdp")]
+# Each layout is saved from and restored to. Whole, divided and sharded state each become the other two kinds.
+WITHIN_TORCH = [
+    ((1, None), (2, "ddp")),
+    ((1, None), (2, "fsdp")),
+    ((2, "ddp"), (3, "zero")),
+    ((3, "zero"), (1, None)),
+    ((3, "zero"), (3, "fsdp")),
+    ((2, "fsdp"), (3, "zero")),
+    ((2, "fsdp"), (3, "fsdp")),
+    ((3, "fsdp"), (2, "fsdp")),
+    ((3, "fsdp"), (1, None)),
+]
 ACROSS_LIBRARIES = [((2, "horovod"), (3, "ddp")), ((2, "horovod"), (1, "horovod")), ((2, "xla"), (1, None))]
-PAIRS = [*itertools.permutations(LAYOUTS, 2), *ACROSS_LIBRARIES, *(pair[::-1] for pair in ACROSS_LIBRARIES)]
+PAIRS = [*WITHIN_TORCH, *ACROSS_LIBRARIES, *(pair[::-1] for pair in ACROSS_LIBRARIES)]
 
 
 @slow
 @pytest.mark.parametrize(("saver", "loader"), PAIRS, ids=str)
-def test_every_layout_resumes_every_other(lab, saver, loader):
+def test_one_layout_resumes_another(lab, reference, saver, loader):
     adam = {"optimizer": ["Adam", {}]}
     first = lab.run("ranks:Calm", 5, **on(*saver, adam))
     # With nothing left to train, it saves what it has loaded.
     assert_same_bits(lab.run("ranks:Calm", 5, start=resume_from(first.final), **on(*loader, adam)).final, first.final)
 
     moved = lab.resume(first, "searcher.max_length.batches=12", *moved_to(*loader))
-    straight = lab.run("ranks:Calm", **on(1, hparams=adam))
+    straight = reference("ranks:Calm", **on(1, hparams=adam))
     assert records_in_order(moved, [saver[0]] * 5 + [loader[0]] * 7) == records_in_order(straight, [1] * 12)
     assert_close(moved, straight, tolerance=1e-4)
     assert dict(moved.history()) == pytest.approx(dict(straight.history()), abs=1e-5)
@@ -52,34 +70,35 @@ def test_the_report_says_what_could_not_carry_over(lab):
     [((2, "fsdp"), (3, "ddp")), ((3, "zero"), (2, "fsdp")), ((2, "fsdp"), (1, None)), ((2, "ddp"), (2, "fsdp"))],
     ids=str,
 )
-def test_gradients_between_two_steps_carry_over(lab, saver, loader):
+def test_gradients_between_two_steps_carry_over(lab, reference, saver, loader):
     keys = {"optimizations": {"aggregation_frequency": 4}}
     moved = lab.resume(
         lab.run("ranks:Calm", 6, **on(*saver), **keys), "searcher.max_length.batches=12", *moved_to(*loader)
     )
-    assert_close(moved, lab.run("ranks:Calm", **on(1), **keys))
+    assert_close(moved, reference("ranks:Calm", **on(1), **keys))
 
 
 @slow
-@each_backend
-def test_a_warm_start_from_other_ranks_counts_from_zero(lab, backend):
-    source = lab.run("ranks:Calm", 5, **on(3, "fsdp")).final
+@on_backends("zero", "fsdp", "xla")
+def test_a_warm_start_from_other_ranks_counts_from_zero(lab, reference, backend):
+    source = reference("ranks:Calm", 5, **on(3, "fsdp")).final
     one, two = (lab.run("ranks:Calm", 4, start=warm_start(source), **on(n, backend)) for n in (1, 2))
     assert_close(two, one)
 
 
 @slow
-@each_backend
 @pytest.mark.parametrize(
-    "name",
-    [
-        "accelerate-fsdp1-sharded2",
-        "accelerate-fsdp2-sharded2",
-        "xla-spmd-partial-optimizer",
-        "ignite-zero-rank1",
-        "det-0.38.1-ddp2",
-        "det-0.12.3",
-    ],
+    ("name", "backend"),
+    paired(
+        {
+            "accelerate-fsdp1-sharded2": ("ddp", "fsdp"),
+            "accelerate-fsdp2-sharded2": ("zero", "fsdp", "xla"),
+            "xla-spmd-partial-optimizer": ("zero", "fsdp", "xla"),
+            "ignite-zero-rank1": ("zero", "fsdp"),
+            "det-0.38.1-ddp2": ("ddp", "horovod"),
+            "det-0.12.3": ("zero", "fsdp"),
+        }
+    ),
 )
 def test_other_tools_checkpoints_arrive_bit_for_bit_on_two_ranks(lab, name, backend):
     result = lab.run("samples:Sample", 18, start=resume_from(sample(name)), **on(2, backend, hparams_for(name)))

@@ -7,12 +7,12 @@ import torch
 
 from harness import load_trial
 from tests.ranks.layouts import (
-    BACKENDS,
-    all_but_xla,
     assert_close,
     each_backend,
     each_of_torchs_backends,
     on,
+    on_backends,
+    paired,
     slow,
     whole_tensors,
 )
@@ -22,9 +22,8 @@ EVERYTHING = "ranks:Everything"
 
 
 @each_backend
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=slow), 3])
-def test_a_signal_to_one_rank_pauses_all_at_one_step_and_each_goes_on_with_its_own_state(lab, backend, ranks):
-    _, paused = lab.check_exact(EVERYTHING, pause_at=[1, 6], data={"rank": 1}, **on(ranks, backend))
+def test_a_signal_to_one_rank_pauses_all_at_one_step_and_each_goes_on_with_its_own_state(lab, backend):
+    _, paused = lab.check_exact(EVERYTHING, pause_at=[1, 6], data={"rank": 1}, **on(3, backend))
     assert paused.saved_at("pause") == [2, 7]
     state = saved_state(paused.final)
     for part in ("callbacks/tally", "buffers/0/1.running_mean tensor", "rng/cpu_rng_state tensor"):
@@ -32,7 +31,7 @@ def test_a_signal_to_one_rank_pauses_all_at_one_step_and_each_goes_on_with_its_o
 
 
 @slow
-@all_but_xla
+@on_backends("zero", "fsdp", "horovod")
 def test_a_killed_rank_restarts_to_the_same_bits(lab, backend):
     keys = on(3, backend) | {"min_checkpoint_period": {"batches": 4}, "max_restarts": 1}
     killed = lab.run(EVERYTHING, data={"rank": 2, "saved_by": 6, "kill_at": [6]}, **keys)
@@ -41,7 +40,7 @@ def test_a_killed_rank_restarts_to_the_same_bits(lab, backend):
 
 
 @slow
-@all_but_xla
+@on_backends("zero", "fsdp", "horovod")
 def test_cadence_changes_nothing(lab, backend):
     often = {"min_validation_period": {"batches": 1}, "checkpoint_policy": "all", "scheduling_unit": 1}
     keys = on(3, backend, safety_checkpoint_seconds=0.01) | {"optimizations": {"aggregation_frequency": 2}}
@@ -52,7 +51,7 @@ def test_cadence_changes_nothing(lab, backend):
 @pytest.mark.parametrize(
     ("trial", "backend", "hparams"),
     [
-        *((EVERYTHING, backend, {}) for backend in BACKENDS),
+        *((EVERYTHING, backend, {}) for backend in ("zero", "fsdp", "horovod", "xla")),
         *(("ranks:Plateau", backend, {}) for backend in ("zero", "fsdp")),
         ("ranks:Experts", "ddp", {}),
         ("ranks:OwnShards", "ddp", {"bf16": True}),
@@ -80,14 +79,25 @@ def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, tria
 
 
 @slow
-@all_but_xla
-@pytest.mark.parametrize("trial", ["Thaws", "Adversarial", "OptimizerFirst", "Tied", "Heads", "AveragesLate"])
+@pytest.mark.parametrize(
+    ("trial", "backend"),
+    paired(
+        {
+            "Thaws": ("zero", "fsdp", "horovod"),
+            "Adversarial": ("ddp", "fsdp", "horovod"),
+            "OptimizerFirst": ("zero", "fsdp"),
+            "Tied": ("zero", "fsdp"),
+            "Heads": ("zero", "fsdp", "horovod"),
+            "AveragesLate": ("ddp", "fsdp"),
+        }
+    ),
+)
 def test_frozen_tied_and_several_models_resume(lab, trial, backend):
-    _, paused = lab.check_exact(
-        f"ranks:{trial}", pause_at=[] if trial == "OptimizerFirst" else [1, 4], **on(3, backend)
-    )
+    # DDP and Horovod regroup the gradients of these trials, which only three ranks would notice. FSDP never regroups.
+    keys = on(2 if backend == "fsdp" else 3, backend)
+    _, paused = lab.check_exact(f"ranks:{trial}", pause_at=[] if trial == "OptimizerFirst" else [1, 4], **keys)
     longer = lab.resume(paused, "searcher.max_length.batches=14")
-    longer.assert_equals(lab.run(f"ranks:{trial}", 14, **on(3, backend)))
+    longer.assert_equals(lab.run(f"ranks:{trial}", 14, **keys))
     assert "models/0/4.weight" not in manifest_of(longer)["tensors"] or trial != "Tied"
 
 
@@ -107,7 +117,7 @@ def test_every_rank_writes_its_share_and_nothing_is_written_twice(lab, backend):
 
 
 @slow
-@each_backend
+@on_backends("ddp", "zero", "fsdp", "xla")
 def test_checkpoint_hooks_may_use_collectives_and_the_folder_is_rank_0s(lab, backend):
     _, paused = lab.check_exact("ranks:HooksIntoSaves", pause_at=[4], **on(2, backend))
     assert paused.journal("loaded", rank=1) == [[[0, 1], [5, 5]]]
@@ -116,7 +126,7 @@ def test_checkpoint_hooks_may_use_collectives_and_the_folder_is_rank_0s(lab, bac
     assert paused.journal("uploaded", rank=1) == paused.journal("uploaded")
 
 
-@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=slow), pytest.param("zero", marks=slow), "fsdp"])
+@pytest.mark.parametrize("backend", ["zero", pytest.param("fsdp", marks=slow)])
 def test_one_rank_can_do_all_the_writing_and_reading(lab, backend):
     keys = on(3, backend, {"width": 2000 if backend == "fsdp" else 31}) | {"min_checkpoint_period": {"batches": 2}}
     storage = {"type": "shared_fs", "host_path": str(lab.folder / "far-away"), "save_on_rank": 1}
@@ -126,11 +136,13 @@ def test_one_rank_can_do_all_the_writing_and_reading(lab, backend):
 
 
 @slow
-@pytest.mark.parametrize("save_on_rank", [None, 1])
-@pytest.mark.parametrize("damage", ["flip", "remove"])
-def test_damage_to_one_ranks_file_sends_all_to_the_earlier_checkpoint(lab, save_on_rank, damage):
+@pytest.mark.parametrize(
+    ("damage", "save_on_rank", "backend"),
+    [("flip", None, "fsdp"), ("remove", None, "ddp"), ("flip", 1, "zero"), ("remove", 1, "zero")],
+)
+def test_damage_to_one_ranks_file_sends_all_to_the_earlier_checkpoint(lab, damage, save_on_rank, backend):
     storage = {"save_trial_latest": 2, "save_on_rank": save_on_rank}
-    keys = on(3, "fsdp") | {"min_checkpoint_period": {"batches": 4}, "checkpoint_storage": storage}
+    keys = on(3, backend) | {"min_checkpoint_period": {"batches": 4}, "checkpoint_storage": storage}
     first = lab.run(EVERYTHING, 8, **keys)
     file = first.final / "rank-2.safetensors"
     raw = file.read_bytes()

@@ -36,7 +36,7 @@ def troubled(backend, **runtime):
 
 
 @pytest.mark.parametrize(("trouble", "in_save", "backend"), CASES)
-def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab, trouble, in_save, backend):
+def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab, reference, trouble, in_save, backend):
     plan = {"rank": 1, "saved_by": 6, "trouble": trouble, "in_save": in_save}
     hangs = trouble in ("hang", "freeze")
     impatient = {"hang_timeout_seconds": 8} if hangs else {}  # not for all, since XLA may compile for longer
@@ -50,7 +50,7 @@ def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab
         assert all(f"Where rank {rank} hangs" in result.log for rank in range(3))
         where = "in meet_trouble" if trouble == "hang" else "in _train"  # one that is woken moves on a little
         assert any(line.startswith("[rank 1]") and where in line for line in result.log.splitlines())
-    result.assert_equals(lab.run(TROUBLED, **troubled(backend)))
+    result.assert_equals(reference(TROUBLED, **troubled(backend)))
     assert not list(result.final.parent.glob("*.partial"))
 
 

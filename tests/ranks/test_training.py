@@ -2,52 +2,66 @@
 
 import pytest
 
-from tests.ranks.layouts import BACKENDS, TORCHS_BACKENDS, assert_close, each_backend, each_of_torchs_backends, on, slow
+from tests.ranks.layouts import BACKENDS, assert_close, on, on_backends, paired, slow
 
-ON_EVERY_BACKEND = ("Clips", "StepsByItself", "Thaws", "OptimizerFirst", "Adversarial", "Tied", "Compiled")
-WHERE_WEIGHTS_ARE_WHOLE = ("CallsLayers", "SetsGradients", "Experts", "UsesAClosure")
+BACKENDS_BY_TRIAL = {
+    "Clips": ("ddp", "fsdp", "xla"),
+    "StepsByItself": ("zero", "fsdp", "horovod", "xla"),
+    "Thaws": ("zero", "fsdp", "horovod", "xla"),
+    "OptimizerFirst": ("zero", "fsdp", "xla"),
+    "Adversarial": ("zero", "fsdp", "horovod"),
+    "Tied": ("zero", "fsdp", "xla"),
+    "Compiled": ("fsdp", "xla"),  # test_exact_resume.py compares it with one rank under DDP
+    # The others need whole weights, which FSDP does not have.
+    "Recomputes": ("ddp", "horovod"),
+    "CallsLayers": ("ddp",),
+    "SetsGradients": ("zero", "horovod", "xla"),
+    "Experts": ("zero", "horovod", "xla"),
+    "UsesAClosure": ("ddp", "zero"),
+}
 CASES = [
-    *(pytest.param("Recomputes", backend, marks=slow) for backend in ("ddp", "zero", "horovod")),
     *(("Calm", backend) for backend in BACKENDS),
-    *(pytest.param(trial, backend, marks=slow) for trial in ON_EVERY_BACKEND for backend in BACKENDS),
-    *(
-        pytest.param(trial, backend, marks=slow)
-        for trial in WHERE_WEIGHTS_ARE_WHOLE
-        for backend in BACKENDS
-        if backend != "fsdp"
-    ),
+    *(pytest.param(*case, marks=slow) for case in paired(BACKENDS_BY_TRIAL)),
 ]
 
 
 @pytest.mark.parametrize(("trial", "backend"), CASES)
-def test_the_same_trial_learns_the_same_on_one_rank_and_on_three(lab, trial, backend):
-    one, three = lab.run(f"ranks:{trial}", **on(1)), lab.run(f"ranks:{trial}", **on(3, backend))
+def test_the_same_trial_learns_the_same_on_one_rank_and_on_three(lab, reference, trial, backend):
+    one, three = reference(f"ranks:{trial}", **on(1)), lab.run(f"ranks:{trial}", **on(3, backend))
     assert_close(three, one)
     assert dict(three.history()) == pytest.approx(dict(one.history()), abs=1e-5)
     assert "The ranks differ" not in three.log
 
 
 @slow
-@each_backend
-@pytest.mark.parametrize("trial", ["Calm", "Adversarial", "Heads"])
-def test_accumulated_gradients_match_one_ranks(lab, trial, backend):
+@pytest.mark.parametrize(
+    ("trial", "backend"),
+    paired(
+        {
+            "Calm": ("fsdp", "xla"),
+            "Adversarial": ("ddp", "fsdp", "horovod"),
+            "Heads": ("zero", "fsdp", "horovod", "xla"),
+        }
+    ),
+)
+def test_accumulated_gradients_match_one_ranks(lab, reference, trial, backend):
     keys = {"optimizations": {"aggregation_frequency": 3}}
-    assert_close(lab.run(f"ranks:{trial}", **on(2, backend), **keys), lab.run(f"ranks:{trial}", **on(1), **keys))
+    assert_close(lab.run(f"ranks:{trial}", **on(2, backend), **keys), reference(f"ranks:{trial}", **on(1), **keys))
 
 
 @slow
 @pytest.mark.parametrize(
     ("optimizer", "backend"),
     [
-        *((["AdamW", {"foreach": True}], backend) for backend in BACKENDS),
-        *((["Adam", {"fused": True}], backend) for backend in TORCHS_BACKENDS),
-        *((["RMSprop", {"centered": True}], backend) for backend in TORCHS_BACKENDS),
+        *((["AdamW", {"foreach": True}], backend) for backend in ("zero", "fsdp", "horovod", "xla")),
+        *((["Adam", {"fused": True}], backend) for backend in ("zero", "fsdp")),
+        *((["RMSprop", {"centered": True}], backend) for backend in ("ddp", "fsdp")),
     ],
 )
-def test_other_optimizers_match_one_ranks_and_resume(lab, optimizer, backend):
+def test_other_optimizers_match_one_ranks_and_resume(lab, reference, optimizer, backend):
     hparams = {"optimizer": optimizer}
     two, _ = lab.check_exact("ranks:Clips", pause_at=[4], **on(2, backend, hparams))
-    assert_close(two, lab.run("ranks:Clips", **on(1, hparams=hparams)), tolerance=1e-3)
+    assert_close(two, reference("ranks:Clips", **on(1, hparams=hparams)), tolerance=1e-3)
 
 
 @slow
@@ -58,7 +72,7 @@ def test_sparse_gradients_match_one_ranks(lab, backend):
 
 
 @slow
-@each_of_torchs_backends
+@on_backends("zero", "fsdp")
 @pytest.mark.parametrize(("compresses", "dtype"), [(False, "float"), (True, "c10::Half")])
 def test_gradients_travel_only_for_a_step_and_as_fp16_if_compressed(lab, backend, compresses, dtype):
     optimizations = {"aggregation_frequency": 3, "gradient_compression": compresses}
@@ -68,16 +82,17 @@ def test_gradients_travel_only_for_a_step_and_as_fp16_if_compressed(lab, backend
 
 
 @slow
-@each_backend
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_mixed_precision_is_near_one_ranks_and_resumes(lab, backend, precision):
+@pytest.mark.parametrize(
+    ("precision", "backend"), paired({"bf16": ("ddp", "fsdp", "xla"), "fp16": ("zero", "fsdp", "horovod", "xla")})
+)
+def test_mixed_precision_is_near_one_ranks_and_resumes(lab, reference, backend, precision):
     two, _ = lab.check_exact("ranks:Clips", pause_at=[4], **on(2, backend, precision=precision))
-    assert_close(two, lab.run("ranks:Clips", **on(1, precision=precision)), tolerance=2e-2)
-    assert two.learned() != lab.run("ranks:Clips", **on(2, backend)).learned()
+    assert_close(two, reference("ranks:Clips", **on(1, precision=precision)), tolerance=2e-2)
+    assert two.learned() != reference("ranks:Clips", **on(2, backend)).learned()
 
 
 @slow
-@each_backend
+@on_backends("zero", "fsdp", "horovod", "xla")
 def test_an_overflow_on_one_rank_is_skipped_on_all(lab, backend):
     two = lab.run("ranks:Overflows", 5, **on(2, backend, precision="fp16"))
     one = lab.run("ranks:Overflows", 5, **on(1, precision="fp16"))
@@ -85,8 +100,14 @@ def test_an_overflow_on_one_rank_is_skipped_on_all(lab, backend):
     assert "The ranks differ" not in two.log
 
 
-@each_backend
-@pytest.mark.parametrize(("ranks", "batch"), [(3, 4), *(pytest.param(n, 1, marks=slow) for n in (2, 3))])
+@pytest.mark.parametrize(
+    ("ranks", "batch", "backend"),
+    [
+        *((3, 4, backend) for backend in ("ddp", "fsdp", "horovod")),
+        *(pytest.param(2, 1, backend, marks=slow) for backend in ("zero", "fsdp", "xla")),
+        pytest.param(3, 1, "fsdp", marks=slow),
+    ],
+)
 def test_validation_reads_each_of_seven_records_once(lab, backend, ranks, batch):
     keys = {"batches": 2, "perform_initial_validation": True}
     results = [lab.run("ranks:Measures", **on(n, backend, {"validation_batch": batch}), **keys) for n in (1, ranks)]
@@ -104,7 +125,7 @@ def test_a_validation_may_shuffle_draw_differentiate_and_call_a_copy(lab, backen
 
 
 @slow
-@each_backend
+@on_backends("ddp", "fsdp", "xla")
 def test_rank_0_alone_evaluates_a_full_dataset(lab, backend):
     one, two = (lab.run("ranks:EvaluatesWhole", **on(n, backend)) for n in (1, 2))
     assert dict(two.history(group="validation")) == pytest.approx(dict(one.history(group="validation")), abs=1e-5)

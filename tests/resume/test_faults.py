@@ -46,13 +46,13 @@ def flip(path):
         (shutil.rmtree, ""),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(lab, damage, file):
+def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(lab, reference, damage, file):
     stopped = lab.run(data={"raise_at": 10}, expect="ERROR", **EVERY_FOUR)
     damage(stopped.final / file)
     resumed = lab.resume(stopped, "data.raise_at=null")
     assert f"Falling back to an earlier checkpoint, because {stopped.final / file} " in resumed.log
     assert "Resuming at batch 4" in resumed.log
-    resumed.assert_equals(lab.run(**EVERY_FOUR))
+    resumed.assert_equals(reference(**EVERY_FOUR))
 
 
 @pytest.mark.parametrize("asks", [False, True])

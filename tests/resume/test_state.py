@@ -194,10 +194,10 @@ def test_state_left_unwrapped_gets_one_warning_each(lab):
 
 @pytest.mark.parametrize("trial", ["noisy:Noisy", "stepping:Plateau", "stepping:WithState"])
 @pytest.mark.parametrize("first_length", [7, 8, 9])
-def test_a_continued_run_equals_one_that_was_long_from_the_start(lab, trial, first_length):
+def test_a_continued_run_equals_one_that_was_long_from_the_start(lab, reference, trial, first_length):
     keys = {"min_validation_period": {"batches": 3}, "optimizations": {"aggregation_frequency": 2}}
     continued = lab.resume(lab.run(trial, first_length, **keys), "searcher.max_length.batches=14")
-    continued.assert_equals(lab.run(trial, 14, **keys))
+    continued.assert_equals(reference(trial, 14, **keys))
 
 
 @pytest.mark.parametrize(
