@@ -109,15 +109,19 @@ def test_killing_only_the_command_pauses_and_a_change_starts_anew(harness):
 def test_a_terminal_gets_a_live_bar(harness):
     ours, theirs = pty.openpty()
     harness.environment |= {"TERM": "xterm", "COLUMNS": "120"}
-    run = harness.start("run", harness.config(data={"sleep": 0.1}), stdout=theirs, stderr=theirs)
+    run = harness.start(
+        "run", harness.config(data={"hold_at": 5}, **LONG | {"scheduling_unit": 4}), stdout=theirs, stderr=theirs
+    )
     os.close(theirs)
     screen = b""
     with pytest.raises(OSError, match="Input/output"):  # how a terminal says that it was closed
         while True:
             screen += os.read(ours, 4096)
+            if b"loss=" in screen and "━".encode() in screen:
+                harness.release()
     os.close(ours)
     assert run.wait() == 0
-    assert all(text in screen.decode() for text in ("━", "training", "/12", "loss=", "Best validation"))
+    assert all(text in screen.decode() for text in ("━", "training", "/400", "loss=", "Best validation"))
 
 
 def test_a_pause_is_seen_through_when_the_output_is_closed(harness):

@@ -80,12 +80,19 @@ def test_rungs_samples_and_the_count_of_trials_survive_the_scheduler(harness, la
     halving = searcher("async_halving", max_trials=4, num_rungs=2, divisor=2, max_concurrent_trials=1)
     keys = {"hparams": {"x": {"type": "double", "minval": 0, "maxval": 1}}, **halving}
     calm = lab.search(SCORED, **keys)
-    slowed = harness.config(SCORED, data={"sleep": 0.7}, **keys)  # so that the kills fit in on any machine
-    running = harness.start("run", slowed, stdout=(harness.folder / "output").open("w"))
+    (gates := harness.folder / "gates").mkdir()
+    # Each trial waits for the test in mid-training and before each rung, so that the kills land on any machine.
+    gated = harness.config(SCORED, data={"gates": str(gates), "gates_at": [3, 6, 12]}, **keys)
+    running = harness.start("run", gated, stdout=(harness.folder / "output").open("w"))
     chance, kills = random.Random(1), 0
-    while running.poll() is None:
-        time.sleep(chance.uniform(1, 4))
-        kills += len(schedulers := harness.processes("harness.scheduler"))
+    while True:
+        wait_for(lambda: any(gates.iterdir()) or running.poll() is not None)
+        if running.poll() is not None:
+            break
+        schedulers = wait_for(lambda: harness.processes("harness.scheduler"))
+        next(gates.iterdir()).unlink()
+        time.sleep(chance.uniform(0, 0.15))  # to fall before, in or after the judging of the result
+        kills += sum(scheduler.is_running() for scheduler in schedulers)
         kill(schedulers)
     assert (running.returncode, kills > 4) == (0, True)
     trials = harness.json("experiment", "describe", 1)["trials"]

@@ -3,8 +3,10 @@
 import os
 import resource
 import signal
+import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,7 @@ from noisy import Noisy, first_time, note, wait_for_a_checkpoint
 from torch import nn
 
 from harness.checkpoint import memory
+from harness.checkpoint.saving.writer import CheckpointWriter
 
 
 def before_each_call(action):
@@ -28,6 +31,17 @@ def before_each_call(action):
 
     for name in ("write", "fsync", "rename"):
         setattr(os, name, watched(name, getattr(os, name)))
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def main_thread_waits_for_the_writer():
+    """Return whether the main thread is blocked until the background save ends."""
+    stack = [frame.f_code for frame, _ in traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])]
+    return stack[0] is threading.Condition.wait.__code__ and CheckpointWriter.wait.__code__ in stack
 
 
 class KilledInSaves(Noisy):
@@ -67,11 +81,19 @@ class SlowWriter(Noisy):
     def follow_plan(self, batches):
         if batches == 7:
             os.kill(os.getpid(), signal.SIGTERM)
-            threading.Timer(0.3, self.second_signal).start()
+            handler, self.was_signalled = signal.getsignal(signal.SIGINT), False
+
+            def handle_and_tell(*arguments):
+                handler(*arguments)
+                self.was_signalled = True
+
+            signal.signal(signal.SIGINT, handle_and_tell)
+            threading.Thread(target=self.second_signal).start()
 
     def second_signal(self):
-        os.kill(os.getpid(), signal.SIGINT)
-        time.sleep(0.2)
+        wait_until(main_thread_waits_for_the_writer)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        wait_until(lambda: self.was_signalled and main_thread_waits_for_the_writer())
         note("while held", (Path(os.environ["ATTEMPT_ONE"]) / "events.jsonl").read_text())
         self.may_write.set()
 
@@ -97,9 +119,14 @@ class SignalsItsGroup(Noisy):
                 os.system(f"kill -TERM {process.pid}")
 
 
+def stay_busy(mark):
+    mark.touch()
+    time.sleep(3600)
+
+
 class UsesPool(Noisy):
     def after_optimizer(self):
         pool = torch.multiprocessing.Pool(1)
-        pool.apply_async(time.sleep, (3600,))
-        time.sleep(0.3)
+        pool.apply_async(stay_busy, [Path("busy")])
+        wait_until(Path("busy").exists)
         pool.terminate()

@@ -28,6 +28,11 @@ class Scored(Noisy):
     def follow_plan(self, batches):
         if batches == self.plan.get("kill_once_at") and first_time(f"kill-{self.id}"):
             os.kill(os.getpid(), 9)
+        if batches in self.plan.get("gates_at", ()):
+            gate = Path(self.plan["gates"], f"{self.id}-{batches}")
+            gate.touch()
+            while gate.exists():  # the test removes it
+                time.sleep(0.01)
         super().follow_plan(batches)
 
 
