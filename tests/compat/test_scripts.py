@@ -49,10 +49,10 @@ def test_spawned_loader_workers_have_the_names(lab):
         f"{LAUNCHER}.horovod --autohorovod --trial det_script:Net",
     ],
 )
-def test_launched_ranks_resume_exactly(lab, entrypoint):
+def test_launched_ranks_resume_exactly(lab, reference, entrypoint):
     paused = lab.run(entrypoint, data={"pause_at": [3]}, **TWO)
     assert paused.trial["attempts"] == 2
-    assert saved_state(paused.final, "models/") == saved_state(lab.run("det_script:Net", **TWO).final, "models/")
+    assert saved_state(paused.final, "models/") == saved_state(reference("det_script:Net", **TWO).final, "models/")
     assert "[rank 0] batch 12/12" in paused.log
 
 

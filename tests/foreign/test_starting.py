@@ -174,6 +174,7 @@ def test_a_checkpoint_that_an_experiment_has_yet_to_start_from_is_kept(lab):
     assert started(lab.finish(waiting))["last_epochs"] == [3]
 
 
+@pytest.mark.formats
 def test_the_command_line(harness):
     config = harness.config(SAMPLE, 14)
     copy = shutil.copytree(sample("transformers-trainer"), harness.folder / "output")

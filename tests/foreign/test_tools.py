@@ -110,6 +110,7 @@ print((kilobytes("VmHWM:") - before) * 1024)
 """
 
 
+@pytest.mark.formats
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("layout", ["torch", "safetensors", "distributed"])
 def test_a_safetensors_export_streams(tmp_path, layout):
@@ -123,6 +124,7 @@ def test_a_safetensors_export_streams(tmp_path, layout):
     assert int(peak) <= largest + largest * count // 10
 
 
+@pytest.mark.formats
 def test_the_commands(harness, lab):
     ours = lab.run("stepping:WithState").final
     found = harness.json("checkpoint", "inspect", ours)

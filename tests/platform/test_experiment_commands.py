@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from tests.support.lab import wait_for
 
 ENDLESS = {"batches": 100_000, "data": {"hold_at": 3}}
@@ -56,6 +58,7 @@ def test_the_life_of_a_background_experiment(harness):
     assert [*(harness.folder / "storage/inner").iterdir(), *(harness.home / "experiments").iterdir()] == []
 
 
+@pytest.mark.platform
 def test_experiments_queue_for_slots_and_cancel_saves_while_kill_does_not(harness):
     harness.environment["HARNESS_SLOTS"] = "1"
     config = harness.config(**ENDLESS)
@@ -86,6 +89,7 @@ def test_a_worker_outlives_its_scheduler_and_the_next_one_adopts_it(harness):
     assert harness.processes() == []
 
 
+@pytest.mark.platform
 def test_the_environment_reaches_the_trial_and_its_children_are_ended(harness):
     (harness.code / "probe.py").write_text(ENVIRONMENT_PROBE)
     variables = {"environment_variables": {"cpu": ["FROM_CONFIG=a=b"], "cuda": ["FROM_CONFIG=gpu"]}}

@@ -39,6 +39,7 @@ def test_a_run_from_start_to_end_and_again(harness):
     )
 
 
+@pytest.mark.platform
 def test_signals_pause_and_the_same_command_continues(harness, lab):
     config = harness.config(data={"hold_at": 3}, **LONG)
     held = harness.snapshot() / "held"
@@ -87,6 +88,7 @@ def test_after_every_process_is_killed_the_same_command_continues(harness, lab):
     assert final_state(harness) == saved_state(lab.run(**keys).final)
 
 
+@pytest.mark.platform
 def test_killing_only_the_command_pauses_and_a_change_starts_anew(harness):
     config = harness.config(data={"hold_at": 3}, **LONG)
     run = harness.start("run", config)
@@ -106,6 +108,7 @@ def test_killing_only_the_command_pauses_and_a_change_starts_anew(harness):
     assert [e["state"] for e in harness.json("experiment", "list")] == ["PAUSED", "ERROR", "ERROR"]
 
 
+@pytest.mark.platform
 def test_a_terminal_gets_a_live_bar(harness):
     ours, theirs = pty.openpty()
     harness.environment |= {"TERM": "xterm", "COLUMNS": "120"}
