@@ -31,9 +31,9 @@ test-horovod: $(HOROVOD)/ready
 test-xla: setup-xla
 	$(XLA)/bin/pytest -n 2 -m xla
 
-# The oldest torch that the package takes. The other folders test the scheduler and the config, which import none.
+# The tests of `make test` that depend on torch's release, on the oldest that the package takes.
 test-torch-2.9: setup-xla
-	$(XLA)/bin/pytest -n 2 tests/api tests/checkpoint tests/foreign tests/ranks tests/resume
+	$(XLA)/bin/pytest -n 2 -m 'oldest_torch and not (ranks or horovod or xla)'
 
 # The longer tests of the commands and the scheduler: kills, searches and the sharing of slots.
 test-platform: $(READY)

@@ -19,6 +19,7 @@ def scales(result):
     return [(each["loss_scale"], each["unskipped"]) for each in result.learned()["scaler"]["amp_state"].values()]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(
     ("level", "computed", "returned", "linear", "norm", "is_dynamic"),
     [
@@ -38,6 +39,7 @@ def test_each_level_has_its_types_and_unscaled_gradients(lab, level, computed, r
     assert result.log.count(f"apex.amp is not available, so opt_level {level} runs on torch's own") == 1
 
 
+@pytest.mark.oldest_torch
 def test_o2_has_the_bits_of_an_fp16_model_with_fp32_masters(lab):
     ours, by_hand = lab.run(LEVEL, hparams=apex("O2")), lab.run("apex_levels:O2ByHand")
     masters = load_trial(ours.final).model.state_dict()
@@ -63,6 +65,7 @@ def test_a_skip_that_is_still_due_survives_a_pause(lab):
     assert scales(straight) == [(2**15, 18)]
 
 
+@pytest.mark.oldest_torch
 def test_an_overflow_skips_even_a_direct_step_and_halves_the_scale_down_to_its_bound(lab):
     hparams = apex("O2", overflows=[1, 2, 3], min_loss_scale=256, max_loss_scale=1024)
     result = lab.run("apex_levels:Watched", 5, hparams=hparams)
@@ -99,6 +102,7 @@ def test_the_scale_goes_to_determined_and_back_and_grows_up_to_its_bound(lab):
         assert scales(result) == [(grown, 1), (grown, 0)]
 
 
+@pytest.mark.oldest_torch
 def test_state_converts_between_apex_and_torchs_scaler(lab):
     result = lab.run(LEVEL, 2, hparams=apex("O2", overflows=[0]))
     fp16 = {"runtime": {"precision": "fp16"}}

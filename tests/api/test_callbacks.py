@@ -1,3 +1,5 @@
+import pytest
+
 VALIDATION = ["on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end"]
 CHECKPOINT = ["on_checkpoint_save_start", "on_checkpoint_end", "on_checkpoint_write_end", "on_checkpoint_upload_end"]
 REPORT = "on_training_workload_end"
@@ -24,6 +26,7 @@ def test_shutdown_runs_after_an_exception(lab):
     assert [hook[:2] for hook in hooks[-2:]] == [["b", "on_trial_shutdown"], ["a", "on_trial_shutdown"]]
 
 
+@pytest.mark.oldest_torch
 def test_checkpoint_hooks_get_determineds_shape_and_their_edits_count(lab):
     keys = {"min_checkpoint_period": {"batches": 1}, "min_validation_period": {"batches": 2}}
     result = lab.resume(lab.run("contract:Edited", 2, **keys), "searcher.max_length.batches=3")

@@ -7,6 +7,7 @@ import torch
 
 from trial_api import DataLoader, data_length, samplers, to_device
 
+pytestmark = pytest.mark.oldest_torch
 META = torch.device("meta")
 
 

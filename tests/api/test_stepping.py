@@ -50,6 +50,7 @@ def test_units_of_length(lab, length, batches):
     assert lab.run(ONE_WEIGHT, searcher={"max_length": length}).trial["batches"] == batches
 
 
+@pytest.mark.oldest_torch
 def test_metrics_are_reduced(lab):
     metrics = lab.run(ONE_WEIGHT, 12).trial["metrics"]
     assert metrics["training"][0]["metrics"] == {
@@ -84,6 +85,7 @@ def test_invalid_hyperparameters_end_the_trial_without_a_restart(lab):
     assert "Traceback" not in in_init.log + in_training.log
 
 
+@pytest.mark.oldest_torch
 def test_what_the_context_tells(lab):
     result = lab.run(
         "contract:Curious", data={"folder": "x"}, environment={"environment_variables": ["OMP_NUM_THREADS=2"]}

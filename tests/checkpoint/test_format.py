@@ -22,6 +22,7 @@ from harness.checkpoint.state_map import StateMap
 from harness.checkpoint.storage import Storage
 from harness.checkpoint.tensor_file import raw_bytes, write_tensor_file
 
+pytestmark = pytest.mark.oldest_torch
 CPU = torch.device("cpu")
 RUNTIME = {"backend": "single", "ranks": 1, "device": "cpu", "threads": 1, "torch": "2", "harness": "0"}
 TRIAL = {"experiment_id": 1, "trial_id": 1, "attempt": 1, "seed": 1, "code_folder": "", "config": {}}

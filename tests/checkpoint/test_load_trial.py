@@ -19,6 +19,7 @@ class Trial(Noisy):
 """
 
 
+@pytest.mark.oldest_torch
 def test_the_trained_trial_comes_back_in_eval_mode_from_a_copy(lab):
     result = lab.run("contract:OneWeight", 4)
     copy = shutil.copytree(result.final, lab.folder / "elsewhere")
@@ -46,6 +47,7 @@ def test_each_checkpoint_gets_its_own_code_and_files(lab, monkeypatch):
     assert (trial.version, trial.sizes) == (1, [3, 2_000_000])
 
 
+@pytest.mark.oldest_torch
 def test_wrapped_state_is_restored_and_pickles_only_on_trust(lab, monkeypatch):
     path = lab.run("stepping:WithState").final
     with pytest.warns(UserWarning, match="objects/replay was not restored"):

@@ -47,6 +47,7 @@ def test_later_saves_add_only_what_has_changed_and_each_stays_whole(lab, layout)
     assert_whole(last)
 
 
+@pytest.mark.oldest_torch
 def test_a_write_through_data_is_saved(lab):
     result = lab.run("frozen:Frozen", 20, data={"writes_at": 9}, **EVERY_FOUR, **KEEP_ALL)
     assert [size // TABLE_BYTES for size in new_bytes(result)][:3] == [8, 0, 1]
@@ -78,5 +79,6 @@ def test_damage_to_the_newest_checkpoint_spares_the_one_before(lab, fails_at, pa
     resumed.assert_equals(lab.run("frozen:Frozen", 20, **EVERY_FOUR))
 
 
+@pytest.mark.oldest_torch
 def test_a_tensor_subclass_is_left_out_of_it(lab):
     assert lab.run("frozen:HoldsASubclass", **EVERY_FOUR).saved_at() == [4, 8, 12]

@@ -17,6 +17,7 @@ from tests.support.lab import Result, resume_from
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
+@pytest.mark.oldest_torch
 def test_every_kind_of_value_in_each_format():
     for version in range(1, FORMAT_VERSION + 1):
         assert exactly(read(SAMPLES / f"values-{version}")) == exactly(EVERYTHING)
@@ -56,6 +57,7 @@ def test_a_stored_script_goes_on_from_its_own_checkpoint(lab, monkeypatch):
     assert (lab.resume(Result(lab, 3)).final / "steps").read_text() == "6"
 
 
+@pytest.mark.oldest_torch
 def test_a_stored_checkpoint_of_two_ranks_continues(lab):
     shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
     keys = on(2, "fsdp", {"global_batch_size": 4}, fsdp_blocks=None) | {"optimizations": {"aggregation_frequency": 2}}
@@ -64,6 +66,7 @@ def test_a_stored_checkpoint_of_two_ranks_continues(lab):
     )
 
 
+@pytest.mark.oldest_torch
 def test_a_stored_checkpoint_of_an_xla_mesh_continues_on_plain_torch(lab):
     shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
     keys = {"start": resume_from(SAMPLES / "mesh-1"), "optimizations": {"aggregation_frequency": 2}}

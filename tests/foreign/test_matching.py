@@ -20,6 +20,8 @@ from harness.checkpoint.parts.objects import ObjectState, SchedulerState
 from harness.checkpoint.parts.optimizers import OptimizerState
 from harness.checkpoint.state_map import StateMap
 
+pytestmark = pytest.mark.oldest_torch
+
 
 def children(**modules):
     return nn.Sequential(collections.OrderedDict(modules))

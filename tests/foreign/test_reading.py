@@ -23,6 +23,7 @@ from harness.checkpoint.tools.inspection import inspect
 from tests.checkpoint.test_format import EVERYTHING, exactly
 from tests.foreign.samples import sample
 
+pytestmark = pytest.mark.oldest_torch
 WEIGHTS = {"weight": torch.arange(6.0).reshape(2, 3)}
 
 

@@ -6,6 +6,7 @@ from tests.foreign.samples import NAMES, assert_restored, contents, hparams_for,
 from tests.support.lab import resume_from
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("name", NAMES)
 def test_it_resumes_with_all_its_state_and_trains_on(lab, name):
     before = contents(sample(name))

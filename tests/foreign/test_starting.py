@@ -24,6 +24,7 @@ def edited(lab, edit, name="det-0.12.10"):
     return lab.folder / "state_dict.pth"
 
 
+@pytest.mark.oldest_torch
 def test_a_warm_start_restores_the_same_state_and_counts_from_zero(lab):
     result = lab.run(SAMPLE, 2, start=warm_start(sample("det-0.38.1-callback")))
     start = started(result)
@@ -32,6 +33,7 @@ def test_a_warm_start_restores_the_same_state_and_counts_from_zero(lab):
     assert result.journal("batch") == [[0, 0, 0], [1, 0, 8]]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(("way", "batch"), [(warm_start, 0), (resume_from, 12)])
 def test_weights_only(lab, way, batch):
     start = started(lab.run(SAMPLE, 13, start=way(sample("lightning"), weights_only=True)))

@@ -28,6 +28,7 @@ def checksums(saved):
     return {part["name"]: part["checksum"] for part in inspect(saved)["parts"]}
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("name", NAMES)
 def test_every_layout_exports_to_every_format(tmp_path, name, monkeypatch):
     monkeypatch.syspath_prepend(TRIALS)
@@ -54,6 +55,7 @@ def test_an_export_resumes_like_its_source(lab, name, format_name):
     assert_restored(name, *result.journal("start"), result.journal("batch"))
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("format_name", ["torch", "determined", "safetensors"])
 def test_an_export_puts_the_trained_model_before_its_average(tmp_path, format_name):
     torch.save({"ema": {"w": torch.zeros(1)}, "model": {"w": torch.ones(1)}}, tmp_path / "in")
@@ -62,6 +64,7 @@ def test_an_export_puts_the_trained_model_before_its_average(tmp_path, format_na
     assert list(differences(opened(tmp_path / "in"), opened(tmp_path / "out"), ["models/0"])) == []
 
 
+@pytest.mark.oldest_torch
 def test_diff_says_what_differs_and_by_how_much(tmp_path):
     nan = float("nan")
     first = {"a": torch.tensor([1.0, 2.0, nan]), "b": torch.ones(2), "same": torch.tensor([nan]), "gone": torch.ones(1)}

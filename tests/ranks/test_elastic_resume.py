@@ -46,6 +46,7 @@ def test_one_layout_resumes_another(lab, reference, saver, loader):
     assert dict(moved.history()) == pytest.approx(dict(straight.history()), abs=1e-5)
 
 
+@pytest.mark.oldest_torch
 def test_the_report_says_what_could_not_carry_over(lab):
     first = lab.run("ranks:Everything", 6, **on(2, "fsdp"))
     grown = lab.resume(first, "searcher.max_length.batches=9", *moved_to(3, "zero"))

@@ -21,6 +21,7 @@ from tests.support.lab import saved_state
 EVERYTHING = "ranks:Everything"
 
 
+@pytest.mark.oldest_torch
 @each_backend
 def test_a_signal_to_one_rank_pauses_all_at_one_step_and_each_goes_on_with_its_own_state(lab, backend):
     _, paused = lab.check_exact(EVERYTHING, pause_at=[1, 6], data={"rank": 1}, **on(3, backend))
@@ -126,6 +127,7 @@ def test_checkpoint_hooks_may_use_collectives_and_the_folder_is_rank_0s(lab, bac
     assert paused.journal("uploaded", rank=1) == paused.journal("uploaded")
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("backend", ["zero", pytest.param("fsdp", marks=slow)])
 def test_one_rank_can_do_all_the_writing_and_reading(lab, backend):
     keys = on(3, backend, {"width": 2000 if backend == "fsdp" else 31}) | {"min_checkpoint_period": {"batches": 2}}

@@ -35,6 +35,7 @@ def troubled(backend, **runtime):
     return on(3, backend, **runtime) | {"min_checkpoint_period": {"batches": 4}, "max_restarts": 1}
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(("trouble", "in_save", "backend"), CASES)
 def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab, reference, trouble, in_save, backend):
     plan = {"rank": 1, "saved_by": 6, "trouble": trouble, "in_save": in_save}

@@ -25,6 +25,7 @@ CASES = [
 ]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(("trial", "backend"), CASES)
 def test_the_same_trial_learns_the_same_on_one_rank_and_on_three(lab, reference, trial, backend):
     one, three = reference(f"ranks:{trial}", **on(1)), lab.run(f"ranks:{trial}", **on(3, backend))
@@ -100,6 +101,7 @@ def test_an_overflow_on_one_rank_is_skipped_on_all(lab, backend):
     assert "The ranks differ" not in two.log
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(
     ("ranks", "batch", "backend"),
     [
@@ -138,6 +140,7 @@ def test_training_metrics_are_averaged_over_ranks_unless_that_is_off(lab, averag
     assert result.history("rank") == [(4, expected)]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("backend", ["ddp", "horovod", "xla"])
 def test_ranks_know_their_place_talk_on_loopback_and_tag_their_lines(lab, monkeypatch, backend):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "eth0")

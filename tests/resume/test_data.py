@@ -22,6 +22,7 @@ def augmentation(epoch):
     return [jitter for _, _, jitters in epoch for jitter in jitters]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("workers", WORKERS)
 def test_stops_around_an_epochs_end(lab, workers):
     straight, paused = lab.check_exact(batches=15, hparams={"loader": WORKERS[workers]}, pause_at=AROUND_EPOCH_ENDS)
@@ -48,7 +49,8 @@ def test_any_number_of_workers_gives_the_same_batches(lab):
 @pytest.mark.parametrize(
     "kind",
     [
-        *("plain", "generator", "weighted", "set_epoch", "global_shuffle", "in_place", "stateful_sampler"),
+        *(pytest.param(kind, marks=pytest.mark.oldest_torch) for kind in ("generator", "weighted")),
+        *("plain", "set_epoch", "global_shuffle", "in_place", "stateful_sampler"),
         *("reproducible", "endless", "unbatched", "own_iteration"),
     ],
 )
@@ -60,7 +62,9 @@ def test_samplers_resume_exactly(lab, kind, workers):
     assert order(epochs_of(paused)[0]) != order(epochs_of(paused)[1])
 
 
-@pytest.mark.parametrize("kind", ["stream", "remembering", "stateful", "stateful_iterator"])
+@pytest.mark.parametrize(
+    "kind", ["stream", "remembering", pytest.param("stateful", marks=pytest.mark.oldest_torch), "stateful_iterator"]
+)
 @pytest.mark.parametrize("workers", WORKERS)
 def test_iterable_datasets_resume_exactly(lab, kind, workers):
     hparams = {"kind": kind, "loader": WORKERS[workers]}
@@ -103,6 +107,7 @@ def test_a_list_of_batches_resumes_exactly(lab):
     assert [indices[0] for _, indices, _ in paused.journal("batch")] == [0, 1, 2, 3, 4, 0, 1, 2, 3, 4, 0, 1]
 
 
+@pytest.mark.oldest_torch
 def test_worker_init_fn_sees_the_trials_own_dataset(lab):
     hparams = {"kind": "sharded_by_init", "global_batch_size": 3, "loader": {"num_workers": 2}}
     _, paused = lab.check_exact("loaders:Loaded", 6, hparams, pause_at=[3])

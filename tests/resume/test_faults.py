@@ -103,6 +103,7 @@ def test_storage_that_has_become_unwritable_is_caught_before_training(lab):
     assert failed.journal("batch") == []
 
 
+@pytest.mark.oldest_torch
 def test_saving_and_resuming_write_nothing_to_tmpdir(lab):
     tmpdir = lab.folder / "tmp"
     tmpdir.mkdir()
@@ -132,6 +133,7 @@ def test_without_memory_for_a_copy_saves_are_streamed(lab):
     assert paused.learned() == lab.run().learned()
 
 
+@pytest.mark.oldest_torch
 def test_a_signal_that_also_reaches_the_loaders_workers(lab):
     keys = {
         "hparams": {"loader": {"num_workers": 1, "prefetch_factor": 1}},

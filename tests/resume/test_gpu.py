@@ -11,6 +11,7 @@ from tests.support.lab import LEARNED, saved_state
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_sums_tell_a_change_to_one_element_or_to_all(dtype):
     weights = torch.rand(64, 64, generator=torch.Generator().manual_seed(0)).to(dtype)

@@ -47,6 +47,7 @@ def test_safety_checkpoints_are_taken_and_split_no_report(lab):
     timed.assert_equals(lab.run())
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("mode", MODES)
 def test_warm_up_then_cosine(lab, mode):
     stops = [9, 10, 11] if mode == "STEP_EVERY_EPOCH" else [1, 2, 3]
@@ -56,6 +57,7 @@ def test_warm_up_then_cosine(lab, mode):
     assert rates[0] < rates[-1] < max(rates)
 
 
+@pytest.mark.oldest_torch
 def test_a_scheduler_that_only_the_loader_has(lab):
     first = lab.run("stepping:Scheduled", 3)
     longer = lab.resume(first, "searcher.max_length.batches=6", "hyperparameters.mode=STEP_EVERY_BATCH")
@@ -109,12 +111,14 @@ def test_a_checkpoint_from_before_the_first_step(lab):
     killed.assert_equals(lab.run(**keys))
 
 
+@pytest.mark.oldest_torch
 def test_the_scalers_scale_and_tracker(lab):
     straight, paused = lab.check_exact("stepping:Scaled", pause_at=[3, 5, 7])
     assert paused.journal("scale") == straight.journal("scale")
     assert paused.journal("scale")[:7] == [256, 512, 512, 1024, 512, 512, 1024]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(
     ("precision", "use_amp", "dtype"),
     [("bf16", False, "bfloat16"), ("fp16", False, "float16"), ("fp32", True, "float16"), ("bf16", True, "bfloat16")],
@@ -127,23 +131,27 @@ def test_automatic_mixed_precision(lab, precision, use_amp, dtype):
     assert paused.journal("norm")[-1] < 100, "gradients are unscaled before they are clipped"
 
 
+@pytest.mark.oldest_torch
 def test_two_models_and_optimizers_with_sparse_state(lab):
     _, paused = lab.check_exact("stepping:TwoModels", pause_at=[2, 7])
     assert {"models/1", "optimizers/1"} <= saved_state(paused.final).keys()
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("odd", [False, True], ids=["fused Adam", "state in other dtypes"])
 def test_channels_last_and_lazy_layers(lab, odd):
     _, paused = lab.check_exact("stepping:ChannelsLast", hparams={"odd": odd}, pause_at=[2, 7])
     assert manifest_of(paused.final)["tensors"]["models/0/1.weight"]["dim_order"] == [0, 2, 3, 1]
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("kind", ["outer", "combined"])
 def test_optimizers_that_hold_others(lab, kind):
     straight, paused = lab.check_exact("stepping:UnusualOptimizer", hparams={"kind": kind}, pause_at=[3, 7])
     assert paused.journal("lr") == straight.journal("lr")
 
 
+@pytest.mark.oldest_torch
 def test_a_schedule_built_from_max_length_is_reported_on_continue(lab):
     longer = lab.resume(lab.run("stepping:Horizon", 6), "searcher.max_length.batches=8")
     assert "keeps its saved T_max of 6, although the trial now builds it with 8" in longer.log
@@ -156,6 +164,7 @@ def test_less_obvious_state_gets_a_warning_too(lab):
     assert "not those that __init__ built (models/0/extra)" in log
 
 
+@pytest.mark.oldest_torch
 def test_tied_weights_are_stored_once(lab):
     _, paused = lab.check_exact("stepping:Tied", pause_at=[3])
     assert [name for name in manifest_of(paused.final)["tensors"] if name.startswith("models")] == ["models/0/0.weight"]
@@ -169,6 +178,7 @@ def test_tensors_that_share_memory_only_at_first(lab):
     assert model.fast != model.slow
 
 
+@pytest.mark.oldest_torch
 def test_wrappers_come_and_go(lab):
     bare = lab.run("stepping:Wrapped", 12, {"wrapper": "none"})
     result = lab.run("stepping:Wrapped", 2, {"wrapper": "parallel"})
