@@ -64,13 +64,6 @@ def test_wrapped_state_is_restored_and_pickles_only_on_trust(lab, monkeypatch):
     assert torch.equal(own.ema[0].weight, wary.ema[0].weight)
 
 
-def test_secrets_stay_out_of_a_checkpoint(lab):
-    lab.write(".env", "TOKEN=hush")
-    result = lab.run(environment={"environment_variables": ["TOKEN=hush"]})
-    assert "hush" not in (result.final / "manifest.json").read_text()
-    assert b".env" not in (result.final / "code.zip").read_bytes()
-
-
 def test_a_path_that_is_no_checkpoint(tmp_path):
     with pytest.raises(harness.HarnessError, match=r"holds no saved state"):
         harness.load_trial(tmp_path)

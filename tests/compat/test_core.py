@@ -84,7 +84,7 @@ def test_one_trial_of_a_search_can_be_killed(lab):
     lab.until(lambda: [trial.batches for trial in lab.store.trials(number)] == [4, 4])
     control.kill_trial(lab.store, 1)
     lab.until(lambda: len(lab.store.running_attempts()) == 1)
-    (Result(lab, number).code / "released").touch()
+    lab.release(number)
     lab.finish(number)
     assert [each.trial["state"] for each in lab.results(number)] == ["CANCELED", "COMPLETED"]
 
@@ -121,7 +121,7 @@ def test_a_script_may_launch_its_own_ranks(lab):
     assert "[rank 0] [0, 1, 2] [0, -1, -2] from 0" in result.log
     assert "[rank 2] None [0, -1, -2] from 0" in result.log
     assert "[rank 1] ['by 0', 'by 1', 'by 2', 'steps_completed']" in result.log
-    assert sorted(path.name for path in (result.code / "copy").iterdir()) == ["metadata.json", "own.py"]
+    assert sorted(path.name for path in (result.working_folder / "copy").iterdir()) == ["metadata.json", "own.py"]
 
 
 @pytest.mark.parametrize(

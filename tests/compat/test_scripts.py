@@ -20,8 +20,8 @@ def test_a_script_ends_on_the_bits_of_its_class_through_a_pause(lab):
     paused = lab.run("python3 det_script.py 12 && touch chained", data=data, searcher={"max_length": None})
     assert (paused.trial["attempts"], paused.saved_at("pause")) == (2, [5])
     paused.assert_equals(straight)
-    assert (paused.code / "after-fit").read_text() == "x"
-    assert (paused.code / "chained").exists()
+    assert (paused.working_folder / "after-fit").read_text() == "x"
+    assert (paused.working_folder / "chained").exists()
 
 
 @longer

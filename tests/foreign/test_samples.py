@@ -30,7 +30,7 @@ def test_it_resumes_with_all_its_state_and_trains_on(lab, name):
 def test_it_resumes_through_the_command(harness, name):
     """One sample for each reader shows that it works in the product's own processes, which import less in advance."""
     harness("run", harness.config("samples:Sample", 18, hparams_for(name)), "--resume-from", sample(name))
-    (_, start), *batches = map(json.loads, (harness.snapshot() / "journal.jsonl").read_text().splitlines())
+    (_, start), *batches = map(json.loads, (harness.working_folder() / "journal.jsonl").read_text().splitlines())
     assert_restored(name, start, [batch[1:] for batch in batches])
 
 

@@ -25,10 +25,10 @@ def edited(lab, edit, name="det-0.12.10"):
 
 
 @pytest.mark.oldest_torch
-def test_a_warm_start_restores_the_same_state_and_counts_from_zero(lab):
+def test_a_warm_start_keeps_the_optimizers_state_and_starts_the_schedule_afresh(lab):
     result = lab.run(SAMPLE, 2, start=warm_start(sample("det-0.38.1-callback")))
     start = started(result)
-    assert (start["batch"], start["lr"], start["last_epochs"]) == (0, [[0.0025]], [12])
+    assert (start["batch"], start["lr"], start["last_epochs"]) == (0, [[0.01]], [0])
     assert start["optimizers"][0]["0.weight"]["step"] == 12
     assert result.journal("batch") == [[0, 0, 0], [1, 0, 8]]
 
@@ -36,7 +36,7 @@ def test_a_warm_start_restores_the_same_state_and_counts_from_zero(lab):
 @pytest.mark.oldest_torch
 @pytest.mark.parametrize(("way", "batch"), [(warm_start, 0), (resume_from, 12)])
 def test_weights_only(lab, way, batch):
-    start = started(lab.run(SAMPLE, 13, start=way(sample("lightning"), weights_only=True)))
+    start = started(lab.run(SAMPLE, 13, {"lr": 0.5}, start=way(sample("lightning"), weights_only=True)))
     assert (start["batch"], start["models"]) == (batch, weights("lightning"))
     assert (start["optimizers"], start["lr"], start["last_epochs"]) == ([{}], [[0.5]], [0])
 

@@ -38,7 +38,7 @@ def test_random_kills_of_worker_and_scheduler_change_nothing(harness, lab):
     calm = lab.run(**KEYS)
     # Slowed, so that the kills fit in, and held short of the end until they have all landed.
     config = harness.config(data={"sleep": 0.01, "hold_at": 1000}, **KEYS)
-    journal = harness.snapshot() / "journal.jsonl"
+    journal = harness.working_folder() / "journal.jsonl"
     run = harness.start("run", config, stdout=(harness.folder / "output").open("w"))
     chance = random.Random(2)
 

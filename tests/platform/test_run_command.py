@@ -29,7 +29,7 @@ def test_a_run_from_start_to_end_and_again(harness):
     assert lines[-2] == f"Best validation: loss={trial['best_validation']['value']:.6g} at batch 8"
     assert lines[-1] == f"Checkpoint at batch 8: {trial['best_checkpoint']['path']}"
     assert home.stat().st_mode & 0o077 == 0
-    assert not (harness.snapshot() / "home").exists()
+    assert not (harness.experiment_folder() / "code/home").exists()
 
     again = harness("run", harness.config(), "--config", "searcher.max_length.batches=8")
     assert "already run as experiment 1" in again
@@ -42,7 +42,7 @@ def test_a_run_from_start_to_end_and_again(harness):
 @pytest.mark.platform
 def test_signals_pause_and_the_same_command_continues(harness, lab):
     config = harness.config(data={"hold_at": 3}, **LONG)
-    held = harness.snapshot() / "held"
+    held = harness.experiment_folder() / "held"
     harness.prefix = ["env", "--default-signal=HUP"]  # pytest itself may run under nohup
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         run = harness.start("run", config, start_new_session=True)

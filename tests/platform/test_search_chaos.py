@@ -22,9 +22,11 @@ def workers(harness):
 
 
 def wait_for_training(harness):
-    journal = harness.snapshot() / "journal.jsonl"
-    before = journal.stat().st_size if journal.exists() else 0
-    wait_for(lambda: journal.exists() and journal.stat().st_size > before, 300)
+    def journal_bytes():
+        return sum(journal.stat().st_size for journal in harness.experiment_folder().glob("trial-*/work/journal.jsonl"))
+
+    before = journal_bytes()
+    wait_for(lambda: journal_bytes() > before, 300)
 
 
 def test_a_grid_ends_on_the_same_bits_whatever_befalls_it(harness, lab):

@@ -70,11 +70,6 @@ def holding(lab):
     return sorted(each["experiment_id"] for each in queue_view.queue(lab.store)["running"] if each["batches"])
 
 
-def release(lab, *numbers):
-    for number in numbers:
-        (lab.store.home.experiment(number) / "code/released").touch()
-
-
 def test_an_urgent_trial_pauses_another_which_resumes_by_itself_to_the_same_bits(lab, monkeypatch):
     monkeypatch.setenv("HARNESS_SLOTS", "1")
     lab.submit(**HELD)
@@ -84,7 +79,7 @@ def test_an_urgent_trial_pauses_another_which_resumes_by_itself_to_the_same_bits
     assert [each["experiment_id"] for each in queue_view.queue(lab.store)["waiting"]] == [1]
     control.set_resource(lab.store, 1, "priority", 0)
     lab.until(lambda: holding(lab) == [1])
-    release(lab, 1, 2)
+    lab.release(1, 2)
     first, second = lab.finish(1), lab.finish(2)
     assert "Pausing to make room for experiment 2" in first.log
     assert [(each.trial["attempts"], each.trial["restarts"]) for each in (first, second)] == [(2, 0), (2, 0)]
@@ -115,7 +110,7 @@ def test_a_trial_that_needs_every_slot_gets_its_turn_within_a_search(lab, monkey
 
 def test_a_trial_that_ignores_a_stop_is_killed_and_spends_no_restart(lab):
     lab.submit("searched:Deaf", preemption_timeout=0.5)
-    lab.until((lab.store.home.experiment(1) / "code/held").exists)
+    lab.until_held()
     control.pause(lab.store, 1)
     paused = lab.finish(1, expect="PAUSED")
     assert "had not stopped after preemption_timeout (0.5 seconds), so it was killed" in paused.log
@@ -127,7 +122,8 @@ def test_each_trial_sees_its_own_gpu_and_its_share_of_the_cores(lab):
     launch = lab.store.experiment(1).launch
     environment = {name: value for name, value in launch.environment.items() if name != "OMP_NUM_THREADS"}
     lab.store.update(lab.store.experiment(1), launch=Launch(launch.python, environment, ["gpu/0/5", "gpu/0/7"], 4))
-    assert sorted(lab.finish(1).journal("began")) == [[1, "5", "2"], [2, "7", "2"]]
+    lab.finish(1)
+    assert [result.journal("began") for result in lab.results(1)] == [[[1, "5", "2"]], [[2, "7", "2"]]]
 
 
 @longer

@@ -15,18 +15,18 @@ TWO = {"searcher": {"name": "random", "max_trials": 2, "max_concurrent_trials": 
 
 
 def facts(harness, experiment, trial):
-    return ast.literal_eval((harness.snapshot(experiment) / f"trial-{trial}.facts").read_text())
+    return ast.literal_eval((harness.working_folder(experiment, trial) / f"trial-{trial}.facts").read_text())
 
 
 def test_a_forked_worker_starts_clean_and_ends_as_any_process_does(harness):
     (harness.folder / "beside.py").write_text("import zipfile\nARCHIVE = zipfile.ZipFile('beside.zip', 'w')")
     harness.environment["PYTHONPATH"] = str(harness.folder)
     harness("run", harness.config("starts:Starts", 2, data={"imports": ["beside"]}, **TWO))
-    assert zipfile.is_zipfile(harness.snapshot() / "beside.zip")
+    assert zipfile.is_zipfile(harness.working_folder() / "beside.zip")
     first, second = facts(harness, 1, 1), facts(harness, 1, 2)
     assert first == second
     assert (first[0], first[3]) == (True, False)
-    for stem in (harness.snapshot() / "trial-1", harness.snapshot() / "trial-2"):
+    for stem in (harness.working_folder(1, n) / f"trial-{n}" for n in (1, 2)):
         assert stem.with_suffix(".txt").read_text() == "unflushed"
         for suffix in (".gz", ".buffered"):
             assert gzip.decompress(stem.with_suffix(suffix).read_bytes()) == b"unflushed"
@@ -78,7 +78,7 @@ def test_the_death_of_the_warm_process_costs_no_restart(harness):
     harness.wait_until_held()
     the_warm_one().kill()  # under a running worker
     harness.release()
-    wait_for(lambda: (harness.snapshot() / "trial-1.atexit").exists() and the_warm_one()).kill()  # while it imports
+    wait_for(lambda: (harness.working_folder() / "trial-1.atexit").exists() and the_warm_one()).kill()  # while it imports
     harness("experiment", "wait", 1)
     assert [(harness.trial(n)["attempts"], facts(harness, 1, n)[0]) for n in (1, 2)] == [(1, True), (1, False)]
 

@@ -71,8 +71,11 @@ def test_a_limit_that_lets_nothing_be_saved_does_not_loop(harness, slurm):
 def test_its_gpus_are_its_slots(harness, slurm):
     del harness.environment["CUDA_VISIBLE_DEVICES"]
     searcher, hparams = {"name": "grid"}, {"a": {"type": "categorical", "vals": [1, 2, 3, 4]}}
-    note = "echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> seen; while [ $(wc -l < seen) != 4 ]; do sleep 0.1; done"
+    seen = harness.folder / "seen"
+    note = (
+        f"echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES >> {seen}; while [ $(wc -l < {seen}) != 4 ]; do sleep 0.1; done"
+    )
     run = f"{HARNESS} run {harness.config(note, hparams=hparams, searcher=searcher)}"
     printed_by(harness, slurm, submit(harness, slurm, run, "--nodes=2", "--gpus=4"))
-    assert sorted((harness.snapshot() / "seen").read_text().splitlines()) == ["n1 0", "n1 1", "n2 0", "n2 1"]
+    assert sorted(seen.read_text().splitlines()) == ["n1 0", "n1 1", "n2 0", "n2 1"]
     assert "--gpus-per-node" in printed_by(harness, slurm, submit(harness, slurm, run, "--nodes=2", "--gpus=3"))

@@ -53,15 +53,18 @@ class Command:
     def trial(self, trial_id=1):
         return self.json("trial", "describe", trial_id)
 
-    def snapshot(self, experiment_id=1):
-        return self.home / "experiments" / str(experiment_id) / "code"
+    def experiment_folder(self, experiment_id=1):
+        return self.home / "experiments" / str(experiment_id)
+
+    def working_folder(self, experiment_id=1, trial_id=1):
+        return self.experiment_folder(experiment_id) / f"trial-{trial_id}" / "work"
 
     def wait_until_held(self, experiment_id=1):
-        """Until the trial has reached its `hold_at` batch."""
-        wait_for((self.snapshot(experiment_id) / "held").exists)
+        """Wait until one of its trials has reached its `hold_at` batch."""
+        wait_for((self.experiment_folder(experiment_id) / "held").exists)
 
     def release(self, experiment_id=1):
-        (self.snapshot(experiment_id) / "released").touch()
+        (self.experiment_folder(experiment_id) / "released").touch()
 
     def processes(self, module=""):
         """Those that this test started, known by the home that they inherited."""

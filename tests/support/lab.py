@@ -84,6 +84,7 @@ class Result:
         self.checkpoints = views.checkpoint_list(store, trial, with_deleted=True)
         self.log = "\n".join(line.text for line in LogReader(store, [trial]).new_lines())
         self.code = store.home.experiment(experiment_id) / "code"
+        self.working_folder = Path(self.trial["working_folder"])
 
     @property
     def final(self):
@@ -97,7 +98,7 @@ class Result:
 
     def journal(self, kind=None, rank=0):
         """What the trial noted, as lists that start with their kind, or as the details of one kind."""
-        path = self.code / f"journal{rank or ''}.jsonl"
+        path = self.working_folder / f"journal{rank or ''}.jsonl"
         notes = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
         return notes if kind is None else [note[1] if len(note) == 2 else note[1:] for note in notes if note[0] == kind]
 
@@ -146,6 +147,13 @@ class Lab:
         """Runs the scheduler until then, and leaves the workers as they are."""
         scheduler = Scheduler(self.store, self._executor)
         return wait_for(lambda: scheduler.tick() or condition())
+
+    def until_held(self, experiment_id=1):
+        self.until((self.store.home.experiment(experiment_id) / "held").exists)
+
+    def release(self, *experiment_ids):
+        for experiment_id in experiment_ids:
+            (self.store.home.experiment(experiment_id) / "released").touch()
 
     def resume(self, result, *overrides, expect="COMPLETED"):
         control.continue_(self.store, result.id, overrides)

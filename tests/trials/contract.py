@@ -164,7 +164,7 @@ class Misbehaving(Noisy):
         if self.mistake == "two steps":
             super().step(batch, batch_idx)
         if self.mistake == "bad event":
-            with Path("../trial-1/attempt-1/events.jsonl").open("a") as events:
+            with Path("../attempt-1/events.jsonl").open("a") as events:
                 events.write('{"event": "unheard of"}\n')
         if self.mistake == "exit":
             sys.exit(0)

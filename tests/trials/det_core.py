@@ -38,8 +38,8 @@ def train(until):
             os.kill(os.getpid(), signal.SIGKILL)
         if meets("pause_at", steps):
             os.killpg(0, signal.SIGTERM)
-        while steps == info.user_data.get("hold_at") and not Path("released").exists():
-            Path("held").touch()
+        while steps == info.user_data.get("hold_at") and not Path("../../released").exists():
+            Path("../../held").touch()
             time.sleep(0.02)
         if core.distributed.rank == 0:
             core.train.report_training_metrics(steps, {"x": x})

@@ -19,7 +19,7 @@ class Frozen(Noisy):
             self.tables[1].data[40_001] += 1
         if batch_idx == self.plan.get("damages_at"):
             wait_for_a_checkpoint()
-            with next(Path("..").glob("trial-*/checkpoints/*/*.unchanged-*.safetensors")).open("r+b") as file:
+            with next(Path("..").glob("checkpoints/*/*.unchanged-*.safetensors")).open("r+b") as file:
                 file.seek(1000)
                 file.write(b"damage")
         return super().step(batch, batch_idx)

@@ -14,6 +14,10 @@ from torch import nn
 from trial_api import DataLoader, PyTorchCallback, PyTorchTrial
 
 
+# In the experiment's folder, so that they are the same for all its trials.
+HELD, RELEASED = Path("../../held"), Path("../../released")
+
+
 def rank():
     return int(os.environ.get("RANK", 0))
 
@@ -24,7 +28,7 @@ def note(*details):
 
 
 def first_time(what):
-    """True once in an experiment's life, however many processes it takes."""
+    """True once in a trial's life, however many processes it takes."""
     marker = Path(f"done-{what}")
     if marker.exists():
         return False
@@ -33,7 +37,7 @@ def first_time(what):
 
 
 def wait_for_a_checkpoint():
-    while not any('"event": "checkpoint"' in log.read_text() for log in Path("..").glob("trial-*/*/events.jsonl")):
+    while not any('"event": "checkpoint"' in log.read_text() for log in Path("..").glob("*/events.jsonl")):
         time.sleep(0.01)
 
 
@@ -153,6 +157,6 @@ class Noisy(PyTorchTrial):
             os.kill(os.getpid(), signal.SIGKILL)
         if batches == self.plan.get("raise_at"):
             raise RuntimeError("the trial's own mistake")
-        if batches >= self.plan.get("hold_at", float("inf")) and not Path("released").exists():
-            Path("held").touch()
+        if batches >= self.plan.get("hold_at", float("inf")) and not RELEASED.exists():
+            HELD.touch()
             time.sleep(0.2)  # crawls instead of blocking, so that a pause gets through

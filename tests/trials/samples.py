@@ -78,7 +78,7 @@ class Sample(PyTorchTrial):
         for name in hparams.get("models", ["model"]):
             model = context.wrap_model(Heads() if hparams.get("heads") else network(hparams.get("width", 16)))
             setattr(self, name, model)
-            optimizer = context.wrap_optimizer(torch.optim.Adam(model.parameters(), lr=0.5))
+            optimizer = context.wrap_optimizer(torch.optim.Adam(model.parameters(), lr=hparams.get("lr", 0.01)))
             if hparams.get("mode", "STEP_EVERY_BATCH"):
                 mode = LRScheduler.StepMode[hparams.get("mode", "STEP_EVERY_BATCH")]
                 context.wrap_lr_scheduler(torch.optim.lr_scheduler.StepLR(optimizer, 5, 0.5), mode)

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from noisy import Noisy, first_time, note
+from noisy import HELD, Noisy, first_time, note
 
 from trial_api import InvalidHP
 
@@ -26,7 +26,7 @@ class Scored(Noisy):
         return {"score": float(self.x), "tokens": tokens, **super().evaluate_batch(batch)}
 
     def follow_plan(self, batches):
-        if batches == self.plan.get("kill_once_at") and first_time(f"kill-{self.id}"):
+        if batches == self.plan.get("kill_once_at") and first_time("kill"):
             os.kill(os.getpid(), 9)
         if batches in self.plan.get("gates_at", ()):
             gate = Path(self.plan["gates"], f"{self.id}-{batches}")
@@ -44,7 +44,7 @@ class Bowl(Scored):
 class Deaf(Noisy):
     def follow_plan(self, batches):
         if batches == 3 and first_time("deaf"):
-            Path("held").touch()
+            HELD.touch()
             time.sleep(3600)
 
 
