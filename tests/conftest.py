@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(items):
 
 def fail_a_skip_in_ci(report):
     """Turn a skip into a failure in CI, which installs all that the tests need except a GPU."""
-    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+    if os.environ.get("FORBID_SKIPS") and report.skipped and not hasattr(report, "wasxfail"):
         _, _, reason = report.longrepr
         if not re.search(r"needs (a GPU|\w+ GPUs)", reason):
             report.outcome = "failed"

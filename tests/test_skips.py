@@ -28,14 +28,19 @@ def test_in_its_body():
 @pytest.mark.parametrize(
     ("ci", "code", "summary", "refused"),
     [
-        ("true", 1, "1 failed, 2 skipped, 2 errors", ["needs a file", "needs a server", "could not import 'absent'"]),
+        ("1", 1, "1 failed, 2 skipped, 2 errors", ["needs a file", "needs a server", "could not import 'absent'"]),
         ("", 0, "5 skipped", []),
     ],
 )
 def test_only_ci_refuses_a_skip_and_never_one_for_a_gpu(tmp_path, ci, code, summary, refused):
     (tmp_path / "test_cases.py").write_text(TESTS)
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('absent')")
-    variables = {"CI": ci, "PYTHONPATH": str(ROOT), "PYTEST_ADDOPTS": "", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    variables = {
+        "FORBID_SKIPS": ci,
+        "PYTHONPATH": str(ROOT),
+        "PYTEST_ADDOPTS": "",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+    }
     command = [sys.executable, "-m", "pytest", "-q", "-p", "tests.conftest", "--continue-on-collection-errors"]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | variables, capture_output=True, text=True, check=False

@@ -25,7 +25,7 @@ def data_length(data: Any) -> int:
         fields = list(data.values() if isinstance(data, Mapping) else data)
         for field in fields:
             if isinstance(field, Mapping | list | tuple) or len(getattr(field, "shape", ())) > 0:
-                return data_length(field)
+                return data_length(list(field) if isinstance(field, tuple) else field)  # as texts are collated
         return 1 if isinstance(data, Mapping | tuple) else len(fields)
     if isinstance(data, Sized):
         return len(data)

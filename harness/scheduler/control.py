@@ -1,7 +1,6 @@
 """The changes of state that a user may ask for. The scheduler carries them out."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from harness.checkpoint.remote.jobs import StoreUnreachable, is_url
 from harness.checkpoint.storage import MARKER
 from harness.config.experiment import ExperimentConfig
 from harness.config.loading import check_has_its_secrets, override_config
+from harness.config.yaml_writer import write_yaml
 from harness.errors import HarnessError, InputError
 from harness.locks import holding, is_held
 from harness.scheduler.continuing import check_can_continue, reopen, retry_failed_trials
@@ -144,7 +144,7 @@ def set_keys(store: Store, experiment_id: int, values: Mapping[str, object]) -> 
     """For those that no worker reads."""
     with store.transaction():
         experiment = store.experiment(experiment_id)
-        overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+        overrides = [f"{key}={write_yaml(value)}" for key, value in values.items()]
         store.update(experiment, config=override_config(experiment.config, overrides))
 
 

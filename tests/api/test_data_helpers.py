@@ -50,4 +50,4 @@ def test_a_batch_keeps_its_structure_when_moved(caplog):
 def test_data_length():
     assert data_length({"inputs": [np.zeros((5, 2))]}) == 5
     with pytest.raises(TypeError, match="Override get_batch_length"):
-        data_length(["text"])
+        data_length(object())

@@ -61,8 +61,8 @@ def test_metrics_are_reduced(lab):
         "batches": 4,
         "epochs": 0,
     }
-    # The short last batch weighs as much as the others: (1 + 4 + 6) / 3.
-    expected = {"loss": 11 / 3, "sum": 21, "max": 6, "min": 0, "batches": 12, "epochs": 1}
+    # The records are 0 to 6, in batches of three, three and one.
+    expected = {"loss": 3, "sum": 21, "max": 6, "min": 0, "batches": 12, "epochs": 1}
     assert metrics["validation"] == [{"batches": 12, "metrics": expected}]
 
 

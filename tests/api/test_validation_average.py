@@ -33,6 +33,7 @@ class Counting(Trial):
 """
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize(
     ("trial", "kind", "ranks", "expected"),
     [
@@ -68,7 +69,13 @@ def test_batches_that_cannot_be_counted_are_refused():
 
 @pytest.mark.parametrize(
     ("batch", "records"),
-    [(["a", "b"], 2), ({"id": 7, "x": torch.ones(3, 2)}, 3), ((torch.tensor(1), np.ones(4)), 4), (("text", 1), 1)],
+    [
+        (["a", "b"], 2),
+        ({"id": 7, "x": torch.ones(3, 2)}, 3),
+        ((torch.tensor(1), np.ones(4)), 4),
+        (("text", 1), 1),
+        ([("a", "b"), torch.ones(2)], 2),
+    ],
 )
 def test_the_length_of_a_batch(batch, records):
     assert data_length(batch) == records

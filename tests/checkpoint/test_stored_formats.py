@@ -7,6 +7,7 @@ import pytest
 import harness
 from harness.checkpoint.manifest import FORMAT_VERSION
 from harness.scheduler import control
+from harness.scheduler.connection import checked_store
 from harness.scheduler.home import Home
 from harness.scheduler.store.schema import MIGRATIONS
 from harness.scheduler.store.store import Store
@@ -55,6 +56,20 @@ def test_a_stored_script_goes_on_from_its_own_checkpoint(lab, monkeypatch):
     monkeypatch.setenv("HARNESS_HOME", str(shutil.copytree(SAMPLES / "home-3", lab.folder / "moved")))
     lab.store = Store(Home.open())
     assert (lab.resume(Result(lab, 3)).final / "steps").read_text() == "6"
+
+
+@pytest.mark.parametrize("has_its_database", [True, False])
+def test_a_stored_working_folder_is_kept_with_or_without_the_database(lab, monkeypatch, has_its_database):
+    monkeypatch.setenv("HARNESS_HOME", str(home := shutil.copytree(SAMPLES / "home-4", lab.folder / "moved")))
+    if not has_its_database:
+        (home / "harness.db").unlink()
+    lab.store = checked_store()
+    assert [experiment.state for experiment in map(lab.store.experiment, (1, 2, 3))] == [
+        "COMPLETED",
+        "PAUSED",
+        "COMPLETED",
+    ]
+    assert (lab.resume(Result(lab, 4)).working_folder / "runs").read_text() == "run\nrun\n"
 
 
 @pytest.mark.oldest_torch

@@ -6,7 +6,8 @@ import tarfile
 
 import pytest
 import torch
-from harness.scheduler.code_snapshot import CodeFolder
+
+from harness.scheduler.code.folder import CodeFolder
 
 CLIENT = """
 import json, sys, torch
@@ -115,4 +116,4 @@ def test_detignore_and_includes(tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "code/.detignore").write_bytes(b"\xef\xbb\xbfruns/\r\n# logs\r\n*.log\r\n!keep.log\r\n")
     found = CodeFolder(tmp_path / "code", (), [tmp_path / "beside/lib"])
-    assert sorted(found.digests) == [".detignore", "a.py", "lib/d.py", "sub/keep.log"]
+    assert sorted(found.files) == [".detignore", "a.py", "lib/d.py", "sub/keep.log"]

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from harness.scheduler import control
-from tests.support.lab import Result
 
 SCRIPT = "python3 det_core.py"
 LAUNCHER = "python3 -m determined.launch.torch_distributed"

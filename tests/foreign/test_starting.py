@@ -154,7 +154,7 @@ def test_source_keys_in_the_config(lab):
     shutil.copytree(sample("det-0.19.11"), lab.folder / "storage/from-determined")
     for searcher in ({"source_trial_id": first.trial["id"]}, {"source_checkpoint_uuid": first.final.name}):
         start = started(lab.run(SAMPLE, 1, searcher=searcher))
-        assert (start["batch"], start["last_epochs"]) == (0, [3])
+        assert (start["batch"], start["optimizers"][0]["0.weight"]["step"]) == (0, 3)
     searcher = {"source_checkpoint_uuid": "from-determined"}
     assert started(lab.run(SAMPLE, 1, searcher=searcher, checkpoint_storage=storage))["models"] == weights(
         "det-0.19.11"
@@ -173,7 +173,7 @@ def test_a_checkpoint_that_an_experiment_has_yet_to_start_from_is_kept(lab):
     with pytest.raises(InputError, match=f"Experiment {waiting} has yet to start"):
         control.delete(lab.store, first.id)
     control.activate(lab.store, waiting)
-    assert started(lab.finish(waiting))["last_epochs"] == [3]
+    assert started(lab.finish(waiting))["optimizers"][0]["0.weight"]["step"] == 3
 
 
 @pytest.mark.formats

@@ -78,7 +78,9 @@ def test_the_death_of_the_warm_process_costs_no_restart(harness):
     harness.wait_until_held()
     the_warm_one().kill()  # under a running worker
     harness.release()
-    wait_for(lambda: (harness.working_folder() / "trial-1.atexit").exists() and the_warm_one()).kill()  # while it imports
+    wait_for(
+        lambda: (harness.working_folder() / "trial-1.atexit").exists() and the_warm_one()
+    ).kill()  # while it imports
     harness("experiment", "wait", 1)
     assert [(harness.trial(n)["attempts"], facts(harness, 1, n)[0]) for n in (1, 2)] == [(1, True), (1, False)]
 

@@ -23,6 +23,7 @@ def without_its_record(checkpoint):
     (checkpoint / "manifest.json").write_bytes(seal(manifest))
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("schedule", [None, *SCHEDULES, "plateau", "by_hand"])
 def test_a_continued_trial_has_the_rates_of_one_that_was_built_that_way(lab, schedule):
     first = lab.run(TUNED, 4, {"lr": 0.01, "schedule": schedule})
@@ -88,9 +89,8 @@ def test_a_rate_that_does_not_tell_holds_until_the_trial_is_built_differently(la
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path := source.parent / "theirs.pt")
     first = lab.run(TUNED, 4, {"lr": 0.5}, start=resume_from(path, at_batch=2), data={"pause_at": [3]})
     assert "lr keeps its saved 0.003, which overrules the trial's 0.5" in first.log
-    assert lab.resume(first, "hyperparameters.lr=0.1", "searcher.max_length.batches=5").journal("lr") == [0.003] * 2 + [
-        0.1
-    ]
+    continued = lab.resume(first, "hyperparameters.lr=0.1", "searcher.max_length.batches=5")
+    assert continued.journal("lr") == [0.003, 0.003, 0.1]
 
 
 def test_records_compare_and_merge_by_setting():

@@ -152,9 +152,9 @@ def test_optimizers_that_hold_others(lab, kind):
 
 
 @pytest.mark.oldest_torch
-def test_a_schedule_built_from_max_length_is_reported_on_continue(lab):
+def test_a_schedule_built_from_max_length_follows_it_on_continue(lab):
     longer = lab.resume(lab.run("stepping:Horizon", 6), "searcher.max_length.batches=8")
-    assert "keeps its saved T_max of 6, although the trial now builds it with 8" in longer.log
+    assert "lr_schedulers/0/T_max was 6 and is now 8." in longer.log
 
 
 def test_less_obvious_state_gets_a_warning_too(lab):

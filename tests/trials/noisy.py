@@ -13,7 +13,6 @@ from torch import nn
 
 from trial_api import DataLoader, PyTorchCallback, PyTorchTrial
 
-
 # In the experiment's folder, so that they are the same for all its trials.
 HELD, RELEASED = Path("../../held"), Path("../../released")
 

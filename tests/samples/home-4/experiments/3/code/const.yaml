@@ -1,0 +1,2 @@
+entrypoint: python3 count.py
+searcher: {name: single, metric: loss}

@@ -1,0 +1,2 @@
+entrypoint: sh note.sh
+searcher: {name: single, metric: loss}
