@@ -16,7 +16,12 @@ from harness.runtime.data.stream import TrainingStream
 from harness.runtime.live_trial import LiveTrial
 from harness.runtime.regrouping import Regrouping
 from harness.runtime.reporter import supersede_tensorboard
-from harness.runtime.resuming import Origin, changed_circumstances, is_built_as_it_was_saved
+from harness.runtime.resuming import (
+    Origin,
+    changed_circumstances,
+    is_built_as_it_was_saved,
+    was_given_other_hyperparameters,
+)
 from harness.runtime.sequencer import WorkloadSequencer
 from harness.runtime.settings.records import changes, plain
 from harness.runtime.settings.trial_settings import SETTINGS, TrialSettings
@@ -73,6 +78,8 @@ class Restorer:
             plan.steps.append(self._sequencer.adopt)
         elif closing and parts["sequencer"]["reported_at"] < batches:
             plan.steps.append(functools.partial(supersede_tensorboard, self._live.run, batches))
+        if was_given_other_hyperparameters(saved, spec):
+            plan.steps.append(self._sequencer.report_before_training)
         return plan
 
     def _settle_settings(self, saved: SavedState, is_unchanged: bool, report: RestoreReport) -> None:

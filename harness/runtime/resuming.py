@@ -180,6 +180,15 @@ def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Ite
             yield f"Hyperparameter {name} was {before} and is now {now}."
 
 
+def was_given_other_hyperparameters(saved: SavedState, spec: AttemptSpec) -> bool:
+    """Return whether the config has changed them. Those that a script makes up may differ at every start."""
+    if (manifest := saved.manifest) is None:
+        return False
+    before = manifest.hyperparameters, manifest.trial.config.get("hyperparameters")
+    now = spec.config.secrets.hidden_in(spec.hparams), spec.config.as_shown()["hyperparameters"]
+    return not any(map(_are_alike, before, now))
+
+
 def is_built_as_it_was_saved(saved: SavedState, spec: AttemptSpec, run: Run, total_batches: int) -> bool:
     """Return whether the code and all that a trial derives its settings from are those of the checkpoint."""
     if (manifest := saved.manifest) is None:
@@ -195,4 +204,8 @@ def is_built_as_it_was_saved(saved: SavedState, spec: AttemptSpec, run: Run, tot
         "inputs": [spec.config.secrets.hidden_in(spec.hparams), *map(config.get, _READ_BY_TRIALS)],
         "lengths": [total_batches, run.epoch_length, run.backend.distributed.size],
     }
+    return _are_alike(before, now)
+
+
+def _are_alike(before: object, now: object) -> bool:
     return json.dumps(before, sort_keys=True) == json.dumps(now, sort_keys=True)  # through JSON, NaN equals itself

@@ -75,9 +75,12 @@ class WorkloadSequencer:
         self._checkpointed_at = 0
         self._best: float | None = None
         self._validation_wants_checkpoint = False
+        self._reports_first = False
         self.has_unsaved_work = False
 
     def __iter__(self) -> Iterator[Workload]:
+        if self._reports_first and self.reported_at < self.batches:
+            yield Report()
         if self._schedule.validates_first and self.batches == 0 and self._validated_at is None:
             yield Validate()
         while not self.is_finished and not self._pauses_here():
@@ -175,6 +178,10 @@ class WorkloadSequencer:
         """For another experiment's counters. Its best checkpoint is none of ours."""
         self._best = None
         self.has_unsaved_work = self.is_finished  # even with nothing to train, the experiment gets a checkpoint
+
+    def report_before_training(self) -> None:
+        """Report the restored batches by themselves, so that no average mixes two sets of hyperparameters."""
+        self._reports_first = True
 
     def _ranking(self) -> list[object]:
         return [self._searcher.metric, self._searcher.smaller_is_better]

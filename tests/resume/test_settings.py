@@ -46,6 +46,13 @@ def test_a_schedule_follows_a_length_that_has_grown_and_stays_exact_afterwards(l
     assert paused.log.count("The learning rate of") == 1
 
 
+@pytest.mark.parametrize("keys", [{"batches": 3}, {"data": {"pause_at": [3], "raise_at": 4}, "expect": "ERROR"}])
+def test_no_report_mixes_old_and_new_hyperparameters(lab, keys):
+    first = lab.run(TUNED, hparams={"lr": 0.01}, scheduling_unit=100, **keys)
+    continued = lab.resume(first, "hyperparameters.lr=0.04", LONGER, "data={pause_at: [5]}")
+    assert continued.history("lr") == [(3, pytest.approx(0.01)), (8, pytest.approx(0.04))]
+
+
 def test_only_the_settings_that_are_built_differently_change(lab):
     first = lab.run(TUNED, 2, {"lr": 0.01, "schedule": "by_hand", "options": {"eps": 1e-8}, "decay": 0.9})
     overrides = "hyperparameters.options={eps: 1e-8, weight_decay: 0.5, amsgrad: true}", "hyperparameters.decay=0.5"

@@ -91,7 +91,7 @@ class Tuned(Noisy):
         group = self.optimizer.param_groups[0]
         note("settings", {key: group.get(key) for key in ("betas", "weight_decay", "eps")})
         note("average", self.average.state_dict())
-        metrics = super().step(batch, batch_idx)
+        metrics = super().step(batch, batch_idx) | {"lr": group["lr"]}
         self.average.updates += 1
         if self.kind == "plateau":
             self.plateau.step(1.0)
