@@ -9,11 +9,14 @@ _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 _IN_ANY_TEXT = re.compile(f"[{_CONTROLS}]")
 _IN_ONE_LINE = re.compile(rf"[\t\n{_CONTROLS}]")
 _COLOUR = re.compile(r"(\x1b\[[\d;]*m)")
-_VALUE = r"""(?![{$<]|%[s(])"""  # as opposed to a place for one, in a template
+_VALUE = r"""(?![{<]|%[s(]|\$[{(]|(?-i:\$[A-Z_]+\b))"""  # as opposed to a place for one, in a template
+_CREDENTIALS = "token|key|secret|password|passwd|pwd|sig|signature|credential"
 _IN_A_URL = (
-    re.compile(rf"""(://[^\s:/@"']*:){_VALUE}(?:[^\s/"']+|(?!\d*/)[^\s@"']{{1,256}})(?=@)"""),
+    re.compile(
+        rf"""(://(?:[^\s:/@"']+@[\w.-]+(?!:\d+\b)|[^\s:/@"']*):){_VALUE}(?:[^\s/"']+|(?!\d*/)[^\s@"']{{1,256}})(?=@)"""
+    ),
     re.compile(rf"""(https?://){_VALUE}[^\s:/@"']+(?=@)"""),  # a token in the place of the user's name
-    re.compile(rf"""(?i)([?&][\w-]{{0,40}}(?:token|key|secret|password|sig|signature|credential)=){_VALUE}[^\s&"']+"""),
+    re.compile(rf"""(?i)([?&;][\w-]{{0,40}}(?:{_CREDENTIALS})=){_VALUE}[^\s&;"']+"""),
 )
 
 

@@ -48,6 +48,11 @@ class AttemptFolder:
         return self.path / "worker.lock"
 
     @property
+    def begun_saves(self) -> Path:
+        """A line with the uuid of each checkpoint that its worker has begun to write."""
+        return self.path / "begun-saves"
+
+    @property
     def caught_signals(self) -> Path:
         """A byte for each signal that a script's own handler has taken."""
         return self.path / "caught-signals"

@@ -12,6 +12,7 @@ from harness.checkpoint import script_folder
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.manifest import MANIFEST_FILE, parse_manifest
 from harness.errors import cause_of
+from harness.text import one_line
 
 _BLOCK_BYTES = 1 << 22
 
@@ -49,7 +50,7 @@ def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
             )
             fault = next(filter(None, faults), None)
     except OSError as error:
-        return f"{error.filename} cannot be read: {cause_of(error)}"
+        return one_line(f"{error.filename} cannot be read: {cause_of(error)}")
     except (CheckpointError, ValueError, TypeError) as error:
         return str(error) if isinstance(error, CheckpointError) else f"{index} is no list of checksums"
     with contextlib.suppress(OSError):
@@ -57,7 +58,7 @@ def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
             os.utime(index)
         elif fault is not None and reads_everything:
             os.utime(index, ns=(index.stat().st_atime_ns, 0))
-    return fault
+    return fault and one_line(fault)
 
 
 def _fault_in_file(path: Path, size: int, spans: list[tuple[int, int, str]]) -> str | None:

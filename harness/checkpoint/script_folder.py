@@ -10,6 +10,7 @@ import xxhash
 
 from harness.errors import cause_of
 from harness.files import write_durably
+from harness.text import one_line
 
 METADATA_FILE = "metadata.json"
 CHECKSUMS_FILE = ".checksums.json"
@@ -41,9 +42,9 @@ def fault_in(folder: Path) -> str | None:
     try:
         for name, checksum in dict(json.loads(path.read_bytes())).items():
             if checksum_of(path := folder / name) != checksum:
-                return f"{path} does not match its checksum"
+                return f"{one_line(str(path))} does not match its checksum"
     except OSError as error:
-        return f"{path} cannot be read: {cause_of(error)}"
+        return f"{one_line(str(path))} cannot be read: {cause_of(error)}"
     except (ValueError, TypeError):
         return f"{path} is no list of checksums"
     return None

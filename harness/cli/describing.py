@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -48,7 +49,7 @@ def search_result_lines(details: View, top: list[View]) -> list[str]:
         count = f"{len(failed)} of {len(details['trials'])}"
         lines.append(f"{count} trials failed. Trial {first['id']}: {first['message']}")
     best = next(trial for trial in details["trials"] if trial["id"] == details["ranking"][0])
-    if best["best_validation"]:
+    if best["best_validation"] and not math.isnan(best["best_validation"]["value"]):
         lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
         lines.append(f"Hyperparameters: {shown(best['hyperparameters'])}")
         lines += _output_lines(best)

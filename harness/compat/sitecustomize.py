@@ -9,10 +9,16 @@ import os
 import signal
 import sys
 
+_LAUNCHERS = ("determined.launch.", "torchrun", "torch.distributed.", "accelerate", "deepspeed")
+
 
 def _note_signals() -> None:
-    # The variable is taken out, since the script may itself signal the processes that it starts.
-    if path := os.environ.pop("HARNESS_SIGNALS_FILE", None):
+    """Leave out the processes that a command may itself end with a signal once its work is done."""
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    is_a_launcher = program.rpartition("/")[2].startswith(_LAUNCHERS) and not program.endswith(".py")
+    path = os.environ.get("HARNESS_SIGNALS_FILE") if is_a_launcher else os.environ.pop("HARNESS_SIGNALS_FILE", None)
+    is_in_the_background = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # as a shell starts `command &`
+    if path and not is_in_the_background:
         signal.set_wakeup_fd(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600))
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 

@@ -12,9 +12,15 @@ DROPPED_KEYS = ("registry_auth", "pod_spec", "integrations", "data_layer", "tens
 
 _SETS_A_SECRET = re.compile(rf"""\b({"|".join((*SECRET_KEYS, *DROPPED_KEYS, "environment_variables"))})["']?\s*:""")
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z\d_]*)=("[^"]*"|'[^']*'|[^\s"']+)""")
-_NAMES_A_CREDENTIAL = re.compile(r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING)(_|$)")
+_NAMES_A_CREDENTIAL = re.compile(
+    r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING|WEBHOOK|COOKIE|(^|_)(PAT|PWD?|DSN))(_|$)"
+)
 _LOOKS_RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{16}")
 _IS_A_SETTING = re.compile(r"(?i)[/~].*|.{0,3}|[\d.]{,5}|true|false|none")
+_BASE_64 = re.compile(
+    r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-z\d+/=]{32,}"
+)  # which may begin with a slash, as a path does
+_PLAIN_WORDS = re.compile(r"[a-z _.,:/-]+")
 _SHORTEST_TELLING = 8
 
 
@@ -40,6 +46,13 @@ class Secrets:
             text = text.replace(secret, self._replacements[secret])
         return without_url_passwords(text)
 
+    def hide_in_output(self, text: str) -> str:
+        """Also hide any other long value that is no plain word, since nothing is built from a log."""
+        text = self.hide(text)
+        for value in self._telling:
+            text = text if _PLAIN_WORDS.fullmatch(value) else text.replace(value, HIDDEN)
+        return text
+
     def hidden_in(self, value: Any) -> Any:
         """Return a copy of nested dicts and lists with the secrets hidden in all their text."""
         if isinstance(value, dict):
@@ -56,7 +69,8 @@ class Secrets:
 
 def is_a_credential(name: str, value: str) -> bool:
     is_suspect = _NAMES_A_CREDENTIAL.search(name) or _LOOKS_RANDOM.search(value)
-    return bool(is_suspect) and not _IS_A_SETTING.fullmatch(value)
+    is_encoded = _NAMES_A_CREDENTIAL.search(name) and _BASE_64.fullmatch(value)
+    return bool(is_encoded or (is_suspect and not _IS_A_SETTING.fullmatch(value)))
 
 
 def _lists_of_variables(config: dict[str, Any]) -> list[list[str]]:
@@ -74,9 +88,9 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
                 yield name, value
 
 
-def secrets_of(config: dict[str, Any]) -> Secrets:
+def secrets_of(config: dict[str, Any], more: Iterable[str] = ()) -> Secrets:
     storage = config.get("checkpoint_storage") or {}
-    return Secrets(_variables(config), [storage[key] for key in SECRET_KEYS if storage.get(key)])
+    return Secrets(_variables(config), [*more, *(storage[key] for key in SECRET_KEYS if storage.get(key))])
 
 
 def without_secret_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -98,6 +112,11 @@ def hidden_values_in(config: dict[str, Any]) -> list[str]:
     storage = config["checkpoint_storage"]
     keys = [f"checkpoint_storage.{key}" for key in SECRET_KEYS if storage[key] == HIDDEN]
     return keys + [name for name, value in _variables(config) if value == HIDDEN]
+
+
+def registry_passwords_in(text: str) -> list[str]:
+    """Return those of a config file, whose `registry_auth` is dropped as it is read."""
+    return re.findall(r"""registry_auth[^}]{0,300}?password["']?\s*:\s*["']?([^\s"',}]{4,})""", text)
 
 
 def may_hold_a_secret(text: str) -> bool:

@@ -9,8 +9,10 @@ from typing import Any
 
 import yaml
 
-from harness.config.problems import ConfigError, KeyPath, Place, Problem, shortened
+from harness.config.problems import ConfigError, KeyPath, Place, Problem, dotted, shortened
+from harness.config.secrets import may_hold_a_secret
 from harness.config.yaml_scalars import Scalar, plain_scalar, tagged_scalar
+from harness.text import HIDDEN
 
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
@@ -108,7 +110,7 @@ class _Composer:
 
     def _alias(self, event: Any, path: KeyPath) -> _Node:
         if event.anchor not in self._anchors:
-            name = shortened(event.anchor)
+            name = _as_shown(event.anchor, path)
             message = f"*{name} refers to no finished &{name} above it. Define that first, or quote the text."
             raise self._fatal(_line(event), path, message)
         node = replace(self._anchors[event.anchor], line=_line(event))
@@ -174,7 +176,7 @@ class _Composer:
             raise self._fatal(node.line, path[:1], message)
 
     def _refuse_tag(self, event: Any, path: KeyPath) -> None:
-        tag = shortened(event.tag.replace(_STANDARD_TAG, "!!"))
+        tag = _as_shown(event.tag.replace(_STANDARD_TAG, "!!"), path)
         self._note(_line(event), path, f"cannot be read as {tag}. Remove the tag and write a plain value.")
 
     def _note(self, line: int, path: KeyPath, message: str) -> None:
@@ -187,6 +189,11 @@ class _Composer:
 
 def _line(event: Any) -> int:
     return int(event.start_mark.line) + 1
+
+
+def _as_shown(text: str, path: KeyPath) -> str:
+    """An unquoted password that begins with * or ! is read as an alias or a tag."""
+    return HIDDEN if may_hold_a_secret(dotted(path)) else shortened(text)
 
 
 def _syntax_problem(error: yaml.YAMLError, text: str, source: str) -> Problem:

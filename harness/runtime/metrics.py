@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -159,13 +159,29 @@ def _mean_over_ranks(ranks: Sequence[list[dict[str, Any]]]) -> list[dict[str, An
     ]
 
 
-def reduce_validation(
-    batches: list[dict[str, Any]], sizes: list[int | None], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
-) -> dict[str, Any]:
-    """A collective. The batches are reduced in the loader's order, whichever rank had them.
+class BatchSize(NamedTuple):
+    fetched: int | None  # the records that the loader collated into it
+    length: int | None  # by its shape, or as the trial counts it
 
-    `sizes` has the number of records in each of this rank's batches, or None where that is not known.
+
+def records_in(sizes: Sequence[BatchSize]) -> list[int | None]:
+    """Prefer the loader's count to a batch's first dimension, which may be time or colour.
+
+    That dimension holds the records if it is the size of a full batch and never more than was fetched. Where it is
+    less, `collate_fn` has dropped some.
     """
+    both = [(fetched, length) for fetched, length in sizes if fetched is not None and length is not None]
+    full = max((fetched for fetched, _ in both), default=0)
+    holds_records = (full, full) in both and all(length <= fetched for fetched, length in both)
+    return [
+        length if fetched is None or (holds_records and length is not None) else fetched for fetched, length in sizes
+    ]
+
+
+def reduce_validation(
+    batches: list[dict[str, Any]], sizes: list[BatchSize], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
+) -> dict[str, Any]:
+    """A collective. The batches are reduced in the loader's order, whichever rank had them."""
     if ranks.size > 1:
         everywhere = ranks.allgather(([_portable(metrics) for metrics in batches], sizes))
         batches, sizes = (_in_turn(shares) for shares in zip(*everywhere, strict=True))
@@ -190,7 +206,7 @@ def reduce_validation(
         if (numbers := _numbers(values)) is None:
             reduced[name] = None
         elif by_name[name] is Reducer.AVG:
-            reduced[name] = _mean_over_records(values, numbers, sizes)
+            reduced[name] = _mean_over_records(values, numbers, records_in(sizes))
         else:
             reduced[name] = _REDUCTIONS[by_name[name]](numbers)
     return reduced

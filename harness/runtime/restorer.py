@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from harness.attempt.spec import AttemptSpec
 from harness.checkpoint.deferred import Loader
@@ -61,14 +62,14 @@ class Restorer:
         closing = {name.removeprefix(BEFORE_CLOSING): value for name, value in saved.of_kind("before_closing").items()}
         saved.parts = {name: value for name, value in saved.parts.items() if not name.startswith(BEFORE_CLOSING)}
         self._run_hooks(saved)
+        record = saved.parts.get(SETTINGS)
         saved.parts = {name: value for name, value in saved.parts.items() if origin.takes(name)}
         if undoes_closing:
             saved.parts |= closing
         parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
         parts = self._live.backend.for_restoring(parts)
         plan = self._state.match(parts, self._loader, saved.path, origin.is_exact, origin.is_a_warm_start)
-        if origin.takes(SETTINGS):
-            plan.steps.append(functools.partial(self._settle_settings, saved, is_unchanged, plan.report))
+        plan.steps.append(functools.partial(self._settle_settings, saved, record, is_unchanged, plan.report))
         if self._live.ranks.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
             plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]
         if not origin.is_exact:
@@ -82,13 +83,13 @@ class Restorer:
             plan.steps.append(self._sequencer.report_before_training)
         return plan
 
-    def _settle_settings(self, saved: SavedState, is_unchanged: bool, report: RestoreReport) -> None:
+    def _settle_settings(self, saved: SavedState, record: Any, is_unchanged: bool, report: RestoreReport) -> None:
         hyperparameters = list(changes(plain(saved.hyperparameters or {}), plain(self._live.run.hparams)))
         with self._live.rng.preserved():  # a scheduler's function may draw
-            if self._origin.is_a_warm_start:
-                report.adapted += self._settings.start_afresh(hyperparameters)
+            if self._origin.is_a_warm_start or not self._origin.takes(SETTINGS):
+                report.adapted += self._settings.start_afresh(record, hyperparameters)
             else:
-                report.adapted += self._settings.reconcile(saved.parts.get(SETTINGS), hyperparameters, is_unchanged)
+                report.adapted += self._settings.reconcile(record, hyperparameters, is_unchanged)
 
     def report(self, saved: SavedState, report: RestoreReport, spec: AttemptSpec) -> None:
         origin, run = self._origin, self._live.run

@@ -1,5 +1,6 @@
 """Takes a live trial's checkpoints: runs the hooks, hands the state to the writer, and keeps the safety timer."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -110,6 +111,10 @@ class Saver:
             tensorboard.flush()
         description = self._live.ranks.broadcast(self._describe(batches))
         record = functools.partial(self._record, description, workload)
+        if self._commits:
+            # The list only serves to clear up after a kill, so a save goes on without it.
+            with contextlib.suppress(OSError), self._attempt.folder.begun_saves.open("a") as begun:
+                print(description.uuid, file=begun)
         if self._spec.upload_to is not None:
             self._attempt.emit(UploadBegun(description.uuid))
         with self._live.rng.preserved():

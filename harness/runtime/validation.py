@@ -14,7 +14,7 @@ from harness.errors import nearest
 from harness.runtime.callbacks import overrides
 from harness.runtime.data.loaders import CountedBatch, Loaders
 from harness.runtime.live_trial import LiveTrial
-from harness.runtime.metrics import all_on_host, kept, on_host, reduce_validation, reportable
+from harness.runtime.metrics import BatchSize, all_on_host, kept, on_host, reduce_validation, reportable
 from harness.seeds import derive_seed
 from harness.text import one_line
 from trial_api import PyTorchTrial, TrialError
@@ -66,7 +66,7 @@ def _evaluate_batches(
     with live.backend.evaluating_unevenly():
         for batch_idx, counted in enumerate(batches):
             batch, fetched = counted if isinstance(counted, CountedBatch) else (counted, None)
-            sizes.append(_records_in(batch, fetched, live.trial))
+            sizes.append(_size_of(batch, fetched, live.trial))
             arguments = {"batch": live.placed(batch)}
             if takes_index:
                 arguments["batch_idx"] = batch_idx
@@ -80,14 +80,13 @@ def _evaluate_batches(
     return reduce_validation(outputs, sizes, live.trial.evaluation_reducer(), live.ranks)
 
 
-def _records_in(batch: Any, fetched: int | None, trial: PyTorchTrial) -> int | None:
-    """Prefer the loader's count to the batch's shape, whose first dimension may be time or colour."""
+def _size_of(batch: Any, fetched: int | None, trial: PyTorchTrial) -> BatchSize:
     if overrides(trial, PyTorchTrial, "get_batch_length"):
-        return int(trial.get_batch_length(batch))
+        return BatchSize(None, int(trial.get_batch_length(batch)))
     try:
-        return trial.get_batch_length(batch) if fetched is None else fetched
+        return BatchSize(fetched, trial.get_batch_length(batch))
     except TypeError:
-        return None
+        return BatchSize(fetched, None)
 
 
 def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:

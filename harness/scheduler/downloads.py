@@ -74,7 +74,7 @@ def pack_code(store: Store, experiment_id: int, folder: Path) -> tuple[Path, lis
     """Return the packed file, and the names that are left out of it because they may hold secrets."""
     experiment, path = store.experiment(experiment_id), folder / f"experiment_{experiment_id}_model_def.tgz"
     folder.mkdir(parents=True, exist_ok=True)
-    return path, write_tarball(_ready_for_sharing(store, experiment), experiment.config.secrets, path)
+    return path, write_tarball(_ready_for_sharing(store, experiment), experiment.config, path)
 
 
 def _ready_for_sharing(store: Store, experiment: ExperimentRecord) -> SnapshotFolder:

@@ -2,13 +2,10 @@
 
 import contextlib
 import shutil
-from pathlib import Path
 
 from harness.attempt.events import CheckpointSaved
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.working_folder import WorkingFolder
-from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.manifest import MANIFEST_FILE, parse_manifest
 from harness.scheduler.store.records import AttemptRecord
 from harness.scheduler.store.store import Store
 
@@ -25,20 +22,20 @@ def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder)
         storage = store.storage_of(attempt)
         recorded = {row[0] for row in store.execute("SELECT uuid FROM checkpoints WHERE trial_id = ?", trial.id)}
         for path in storage.sweep(keep=recorded):
-            if _was_cut_off(store, attempt, path):
+            if any(_was_cut_off(AttemptFolder(each), path.name) for each in folder.path.parent.glob("attempt-*")):
                 storage.delete(path.name)
             else:
-                folder.note(f"The database does not know the checkpoint {path}, which is left alone.")
+                folder.note(
+                    f"The database does not know the checkpoint {path}, which is left alone. "
+                    "To go on from it, give it to --resume-from."
+                )
 
 
-def _was_cut_off(store: Store, attempt: AttemptRecord, path: Path) -> bool:
-    """Return whether this trial's worker wrote it and died before it could announce it, which is what commits it."""
-    try:
-        manifest = parse_manifest((path / MANIFEST_FILE).read_bytes(), path)
-    except (OSError, CheckpointError):
+def _was_cut_off(folder: AttemptFolder, uuid: str) -> bool:
+    """Return whether the attempt began that checkpoint and died before it could announce it, which is what commits it.
+
+    Its manifest cannot tell: a home that was restored from a backup gives the same numbers to other attempts.
+    """
+    if not folder.begun_saves.exists() or uuid not in folder.begun_saves.read_text().split():
         return False
-    saver, trial = manifest.trial, store.trial(attempt.trial_id)
-    folder = store.home.attempt(trial.experiment_id, trial.id, saver.attempt)
-    is_its_own = manifest.uuid == path.name and Path(saver.code_folder).parent == folder.path.parent
-    announced = {event.uuid for event in folder.read_events(0)[0] if isinstance(event, CheckpointSaved)}
-    return is_its_own and saver.attempt <= attempt.number and folder.spec.exists() and path.name not in announced
+    return not any(isinstance(event, CheckpointSaved) and event.uuid == uuid for event in folder.read_events(0)[0])

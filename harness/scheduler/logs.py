@@ -44,7 +44,7 @@ class LogReader:
                     self._offsets[path] = file.tell()
                     # Of a line that was redrawn, only its last state.
                     text = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
-                    text = printable_in_colour(self._secrets[trial.experiment_id].hide(text))
+                    text = printable_in_colour(self._secrets[trial.experiment_id].hide_in_output(text))
                     yield LogLine(trial.id, attempt, untagged(text)[0], text)
 
     def _logs(self) -> Iterator[tuple[TrialRecord, int, Path, bool]]:

@@ -1,5 +1,7 @@
 """Whether an experiment that has completed did all that it was asked, which decides a command's exit code."""
 
+import math
+
 from harness.scheduler.health import CheckpointHealth
 from harness.scheduler.retention import best_validation
 from harness.scheduler.store.records import CheckpointState, ExperimentRecord, State
@@ -16,8 +18,9 @@ def shortfall_of(store: Store, experiment: ExperimentRecord, reads_everything: b
             f"{failed} of its {len(trials)} trials failed, so the best may not be among these. "
             f"To retry them, run it again, or use: harness experiment continue {experiment.id}"
         )
-    if searcher.is_a_search and not any(best_validation(store, trial, searcher) for trial in trials):
-        return f"No trial has a validation of {one_line(searcher.metric)}, so there is no best."
+    bests = filter(None, (best_validation(store, trial, searcher) for trial in trials))
+    if searcher.is_a_search and all(math.isnan(best.metrics[searcher.metric]) for best in bests):
+        return f"No trial has a validation of {one_line(searcher.metric)} that is a number, so there is no best."
     kept = store.experiments_checkpoints(experiment.id)
     result = next(iter(ranked_checkpoints(store, kept, searcher) or kept), None)
     if result is not None:

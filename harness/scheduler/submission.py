@@ -31,6 +31,7 @@ from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
 from harness.text import abbreviated
 
+_DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
 _SEEDS = 2**31
 
 
@@ -149,14 +150,18 @@ def _claim(folder: Path, incoming: Path) -> None:
 
 
 def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
-    """As it was submitted, or as `continue` has left it."""
+    """Compare with its config as it is now, and as it was submitted unless `continue` has changed what it trains."""
     submitted = experiment.submitted_config
     current = experiment.config.model_copy(
         update={"name": submitted.name, "reproducibility": submitted.reproducibility}
     )
-    # Through JSON, where NaN equals itself.
-    *old, new = (json.dumps(_settings(config), sort_keys=True) for config in (submitted, current, submission.config))
-    return new in old
+    first, last, new = map(_settings, (submitted, current, submission.config))
+    trains_the_same = all(_are_alike(first[key], last[key]) for key in _DECIDE_THE_RESULT)
+    return _are_alike(new, last) or (trains_the_same and _are_alike(new, first))
+
+
+def _are_alike(one: object, other: object) -> bool:
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)  # in JSON, NaN equals itself
 
 
 def _settings(config: ExperimentConfig) -> dict[str, object]:

@@ -173,7 +173,7 @@ def trial_details(
         "id": trial.id,
         "experiment_id": experiment.id,
         "state": State.PAUSED if is_held else state,
-        "message": secrets.hidden_in(trial.message),
+        "message": trial.message and secrets.hide_in_output(trial.message),
         "batches": batches_trained(store, trial),
         "total_batches": trial.total_batches,
         "restarts": trial.restarts,

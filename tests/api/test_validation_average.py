@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from harness.ranks import Ranks
-from harness.runtime.metrics import reduce_validation
+from harness.runtime.metrics import BatchSize, records_in, reduce_validation
 from trial_api import Reducer, TrialError
 from trial_api._batches import data_length
 
@@ -50,7 +50,9 @@ def test_64_right_of_65(lab, trial, kind, ranks, expected):
 
 
 def reduced(values, sizes, reducer=Reducer.AVG):
-    return reduce_validation([{"m": value} for value in values], sizes, reducer, Ranks())["m"]
+    return reduce_validation([{"m": value} for value in values], [BatchSize(None, n) for n in sizes], reducer, Ranks())[
+        "m"
+    ]
 
 
 def test_each_kind_of_value():
@@ -59,6 +61,20 @@ def test_each_kind_of_value():
     assert reduced([np.ones(2), np.zeros(2)], [3, 1]) == 0.75  # one for each class
     assert reduced([1.0, float("nan")], [3, 0]) == 1  # of a batch with no record
     assert reduced([1.0, 2.0], [3, 1], Reducer.SUM) == 3
+
+
+@pytest.mark.parametrize(
+    ("fetched", "lengths", "records"),
+    [
+        pytest.param([5, 5, 3], [5, 4, 2], [5, 4, 2], id="collate_fn drops some"),
+        pytest.param([8, 8, 1], [8, 8, 8], [8, 8, 1], id="time comes first"),
+        pytest.param([8, 8, 1], [1, 1, 1], [8, 8, 1], id="packed into one row"),
+        pytest.param([8, 2], [None, None], [8, 2], id="an object without a length"),
+        pytest.param([None, None], [8, 2], [8, 2], id="no loader counts"),
+    ],
+)
+def test_the_records_in_each_batch(fetched, lengths, records):
+    assert records_in(list(map(BatchSize, fetched, lengths))) == records
 
 
 def test_batches_that_cannot_be_counted_are_refused():

@@ -188,5 +188,7 @@ def test_the_command_line(harness):
     assert "already run as experiment 1" in harness("run", config, "--resume-from", "output")
     harness("experiment", "create", config, "--warm-start", sample("lightning"), "--weights-only")
     harness("experiment", "wait", 2)
-    assert json.loads((harness.snapshot(2) / "journal.jsonl").read_text().splitlines()[0])[1]["optimizers"] == [{}]
+    assert json.loads((harness.working_folder(2, 2) / "journal.jsonl").read_text().splitlines()[0])[1][
+        "optimizers"
+    ] == [{}]
     assert saved_state(harness.trial(2)["latest_checkpoint"]["path"])["sequencer"]["batches"] == 14

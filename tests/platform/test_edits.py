@@ -69,6 +69,47 @@ def test_files_outside_the_code_folder(lab):
     assert counted(lab, result.id, {}) == [str(lab.folder / "outside.json"), str(weights)]
 
 
+LOOKS_AROUND = """
+import glob, os, own_library
+found = glob.glob("shard-*"), os.listdir("images"), os.path.exists("use.flag"), os.path.exists(f"{'extra'}.json")
+for name in os.listdir():
+    if name.endswith("tsv"):
+        open(name).read()
+open("log.txt", "a")
+"""
+
+
+def test_files_that_a_trial_only_looks_for(lab, monkeypatch):
+    write(lab.folder, {"lib/own_library.py": "", "data/train.csv": "1"})
+    monkeypatch.setenv("PYTHONPATH", str(lab.folder / "lib"))
+    monkeypatch.syspath_prepend(lab.folder / "lib")
+    write(lab.code, {"looks.py": LOOKS_AROUND, "images/0.png": "", "use.flag": "", "part0.tsv": "0"})
+    result = lab.run("python looks.py", data={"folder": str(lab.folder / "data")})
+    for name in ("shard-1", "images/1.png", "extra.json"):
+        assert counted(lab, result.id, {name: "1"}) == [name]
+    if WorkingFolder(result.working_folder.parent).files_read() is not None:
+        assert counted(lab, result.id, {"part1.tsv": "1"}) == ["part1.tsv"]
+    assert (
+        counted(lab, result.id, {"log.txt": "", "images/log.txt": "", "results.yaml": "", "found/new/a.png": ""}) == []
+    )
+
+    (lab.code / "use.flag").unlink()
+    outside = {"data/train.csv": "2", "data/train.log": "", "lib/own_library.py": "edited = True"}
+    finished_at = last_activity(result.working_folder.parent.glob("attempt-*"))
+    wait_for(lambda: write(lab.folder, outside) or last_change(lab.folder / "data/train.csv") > finished_at)
+    expected = [str(lab.folder / "data/train.csv"), str(lab.folder / "lib/own_library.py"), "use.flag"]
+    assert counted(lab, result.id, {}) == expected
+
+
+def test_an_experiment_that_was_continued_with_other_settings_is_no_answer(harness):
+    config = harness.config("true", hparams={"lr": 1})
+    harness("run", config)
+    harness("experiment", "continue", 1, "--config", "max_restarts=3", "--follow")
+    assert "already run as experiment 1" in harness("run", config)
+    harness("experiment", "continue", 1, "--config", "hyperparameters.lr=2", "--follow")
+    assert "Created experiment 2" in harness("run", config)
+
+
 def test_an_edit_that_turns_out_to_matter_is_never_answered_with_the_old_result(harness):
     write(harness.code, {"tables.csv": "1\n"})
     waits = f"trap 'exit 0' TERM; until test -e {harness.folder}/go; do touch held; sleep 0.05; done"

@@ -99,11 +99,11 @@ def test_the_environment_reaches_the_trial_and_its_children_are_ended(harness):
     del harness.environment["FROM_SHELL"]
     harness("experiment", "wait", 1)
     assert harness.trial()["best_validation"]["value"] == "NaN"
-    harness.environment["OMP_NUM_THREADS"] = "2"
+    harness.environment |= {"OMP_NUM_THREADS": "2", "FROM_SHELL": "later"}
     harness("experiment", "continue", 1, "--config", "searcher.max_length.batches=3")
     harness("experiment", "wait", 1)
     first, second = (line for line in harness("trial", "logs", 1).splitlines() if line.startswith("sees"))
     assert first.startswith("sees shell a=b ")
-    assert first == second
+    assert second == first.replace("shell", "later")  # with the same hash
     assert harness.trial()["threads"] == 1
     assert harness.processes() == []

@@ -12,7 +12,7 @@ import torch
 
 from harness import HarnessError, load_trial
 from harness.checkpoint.manifest import parse_manifest
-from harness.config.loading import config_from
+from harness.config.loading import config_from, yaml_values
 from harness.config.problems import ConfigError
 from harness.config.secrets import Secrets
 from harness.errors import InputError
@@ -26,23 +26,25 @@ from tests.support.lab import make_config
 SECRET = "hush"
 WITH_SECRETS = {
     "environment": {
-        "environment_variables": ["HF_TOKEN=hush-1", "ANY_NAME=a-hush-of-mine"],
+        "environment_variables": ["HF_TOKEN=hush-1", "ANY_NAME=a-hush-of-mine", "OTHER=sk-Hush-hush"],
         "registry_auth": {"username": "me", "password": "hush-2"},
     },
     "data": {"source": "postgres://me:hush-3@host/db"},
     "hparams": {"mirror": "https://host/file?token=hush-4"},
 }
 NAMES_THEM = """
+import os
 from noisy import Noisy
 
 FILES = "labels.txt", "ignored.txt", "mine.txt", "const.yaml", "other.yaml", "wide.yaml", "pip.conf", "copied.txt"
+MORE = "login.sh", "closed/open.txt"
 SUBMITTED_WITH = {"environment": {"environment_variables": ["HF_TOKEN=hush-1"]}}
 
 class Trial(Noisy):
     def before_model(self):
         import local_settings
         self.labels, self.password = open("labels.txt").read(), local_settings.PASSWORD
-        print(self.plan["source"], SUBMITTED_WITH)
+        print(self.plan["source"], SUBMITTED_WITH, os.environ.get("OTHER"))
 """
 PRIVATE = {
     ".env": "hush",
@@ -53,6 +55,9 @@ PRIVATE = {
     "other.yaml": "environment: {environment_variables: [OTHER=hush]}",
     "pip.conf": "index-url = https://me:hush@host/simple",
     "copied.txt": "a-hush-of-mine",
+    "unused.py": "FALLBACK = 'a-hush-of-mine'",
+    "login.sh": "docker login -p hush-2",
+    "closed/open.txt": "hush",
 }
 
 
@@ -80,6 +85,7 @@ def test_no_checkpoint_download_or_output_holds_a_secret(harness, monkeypatch):
     write(harness.code, {".gitignore": "ignored.txt\nlocal_settings.py"})
     (harness.code / "wide.yaml").write_text(PRIVATE["other.yaml"], "utf-16")
     (harness.code / "mine.txt").chmod(0o600)
+    (harness.code / "closed").chmod(0o700)
     subprocess.run(["git", "init", "--quiet", harness.code], check=True)
     harness.environment["OF_THE_SHELL"] = "only-in-the-shell"
     config = harness.config("names_them:Trial", 1, **WITH_SECRETS)
@@ -112,7 +118,8 @@ def test_without_a_repository_or_under_a_strict_umask(lab):
     for file in lab.code.iterdir():
         file.chmod(0o600)
     path, left_out = pack_code(lab.store, lab.submit(), lab.folder)
-    assert ("open.txt" in left_out, "noisy.py" in unpacked(path)) == (True, True)
+    assert {"open.txt", "det_parity.py"} <= set(left_out)
+    assert "noisy.py" in unpacked(path)
 
 
 def test_a_download_of_the_first_releases_checkpoint_gets_the_new_archive(lab, monkeypatch):
@@ -136,6 +143,18 @@ def test_a_mistyped_variable_is_not_quoted(variables):
     assert SECRET not in str(error.value)
 
 
+@pytest.mark.parametrize("password", ["*hush", "!hush"])
+def test_a_password_that_yaml_takes_for_syntax_is_not_quoted(password):
+    with pytest.raises(ConfigError, match="registry_auth") as error:
+        yaml_values(f"environment:\n  registry_auth:\n    password: {password}\n")
+    assert SECRET not in str(error.value)
+
+
+def test_a_key_may_begin_as_a_path_does():
+    key = "/aB3" * 10
+    assert Secrets([("SECRET_KEY", key)]).hide(f"uses {key}") == "uses ********"
+
+
 def test_a_config_that_was_copied_from_the_output_is_refused(lab):
     with pytest.raises(InputError, match=r"The value of TOKEN is \*+, as commands show it"):
         lab.submit(environment={"environment_variables": ["TOKEN=********"]})
@@ -153,7 +172,9 @@ def test_an_ordinary_value_is_not_hidden_where_it_occurs_by_chance():
         ("redis://:p@ss@host/0", "redis://:********@host/0"),
         ("s3://key:a/b+c@bucket", "s3://key:********@bucket"),
         ("https://token@host/a?sv=1&sig=abc&b=2", "https://********@host/a?sv=1&sig=********&b=2"),
-        ("http://host:80/@me ssh://git@host f'db://{user}:{password}@host'", None),
+        ("mysql://me@corp.com:pw@host db://me:$ecret@host", "mysql://me@corp.com:********@host db://me:********@host"),
+        ("jdbc:sqlserver://host;pwd=abc;user=me", "jdbc:sqlserver://host;pwd=********;user=me"),
+        ("http://host:80/@me ssh://git@host:22/a@b f'db://{user}:{password}@host' db://me:$PASSWORD@host", None),
     ],
 )
 def test_passwords_in_urls(text, shown):

@@ -1,5 +1,6 @@
 """A lost or older database, and a moved or copied home, cost no checkpoint."""
 
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -90,12 +91,29 @@ def test_a_checkpoint_that_no_record_knows_is_left_alone(lab):
     assert f"The database does not know the checkpoint {stranger}, which is left alone." in continued.log
 
 
-def test_a_copied_home_leaves_the_shared_storage_alone(lab, monkeypatch):
+def test_a_backup_of_the_whole_home_leaves_later_checkpoints_alone(lab):
+    reopened(lab)
+    first, home = lab.run(batches=2, **ON_A_SHARED_DISK), lab.store.home.root
+    reopened(lab, lambda: shutil.copytree(home, lab.folder / "backup"))
+    finished = lab.resume(first, "searcher.max_length.batches=6", "checkpoint_storage.save_trial_latest=2").final
+    reopened(lab, lambda: (shutil.rmtree(home), (lab.folder / "backup").rename(home)))
+    again = lab.resume(first, "searcher.max_length.batches=4")
+    assert f"The database does not know the checkpoint {finished}, which is left alone." in again.log
+    assert finished.exists()
+
+
+def link_all_but_the_database(source, target):
+    (shutil.copy2 if "harness.db" in source else os.link)(source, target)
+
+
+@pytest.mark.parametrize("copy_file", [shutil.copy2, link_all_but_the_database])
+def test_a_copied_home_leaves_the_shared_storage_alone(lab, monkeypatch, copy_file):
     reopened(lab)
     original = lab.run(batches=4, **EVERY_TWO, **ON_A_SHARED_DISK)
     theirs, home = sorted((folder := original.final.parent).iterdir()), lab.store.home.root
     monkeypatch.setenv("HARNESS_HOME", str(lab.folder / "copy"))
-    assert f"This home is a copy of {home}" in reopened(lab, lambda: shutil.copytree(home, lab.folder / "copy"))
+    said = reopened(lab, lambda: shutil.copytree(home, lab.folder / "copy", copy_function=copy_file))
+    assert f"This home is a copy of {home}" in said
     continued = lab.resume(original, "searcher.max_length.batches=8", "checkpoint_storage.save_trial_best=0")
     assert [each["batches"] for each in continued.checkpoints if each["state"] == "COMPLETED"] == [8]
     assert control.delete(lab.store, original.id) == [str(folder.parent)]

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from harness.checkpoint.integrity import fault_in
+from harness.cli.describing import outcome_lines
 from harness.errors import HarnessError
 from harness.scheduler import views
 from harness.scheduler.downloads import copy_out
@@ -44,7 +45,17 @@ def flip_last_byte(file):
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
 
 
-@pytest.mark.parametrize(("command", "whom"), [("python obedient.py", "the script"), ("sh obedient.sh", "all")])
+@pytest.mark.parametrize(
+    ("command", "whom"),
+    [
+        ("python obedient.py", "the script"),
+        ("cd . && sh obedient.sh", "the script"),
+        pytest.param(
+            "python -m determined.launch.torch_distributed obedient.py", "the script", marks=pytest.mark.scripts
+        ),
+        ("sh obedient.sh", "all"),
+    ],
+)
 def test_a_script_that_exits_0_when_told_to_stop_has_not_completed(lab, command, whom):
     lab.write("obedient.py", OBEDIENT)
     lab.write("obedient.sh", "trap : TERM; python obedient.py")
@@ -81,6 +92,12 @@ def test_a_search_without_its_metric_fails_at_the_first_trial(lab, trial, advice
     if trial == SCORED:
         lab.resume(only, "searcher.metric=loss")
         assert [result.trial["state"] for result in lab.results(only.id)] == ["COMPLETED"] * 3
+
+
+def test_a_search_whose_every_result_is_nan_has_no_best(lab):
+    experiment = lab.store.experiment(lab.run(SCORED, 1, **grid("nan", "NaN", metric="score")).id)
+    assert "No trial has a validation of score that is a number" in shortfall_of(lab.store, experiment)
+    assert not any("Best" in line for line in outcome_lines(lab.store, experiment))
 
 
 def test_a_search_with_a_failed_trial_exits_1_and_retries_it_when_run_again(harness):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from harness.checkpoint.manifest import seal
+from harness.checkpoint.opening import open_checkpoint
 from harness.runtime.settings.records import Change, changes, inferred_record, merged, plain
 from tests.foreign.samples import sample
 from tests.support.lab import resume_from, warm_start
@@ -44,6 +45,44 @@ def test_a_schedule_follows_a_length_that_has_grown_and_stays_exact_afterwards(l
     paused = continued(pause_at=[6])
     paused.assert_equals(calm)
     assert paused.log.count("The learning rate of") == 1
+
+
+@pytest.mark.parametrize(("before", "now"), [(None, "step"), ("step", None)])
+def test_a_schedule_may_be_switched_on_or_off(lab, before, now):
+    first = lab.run(TUNED, 4, {"lr": 0.01, "schedule": before})
+    continued = lab.resume(first, f"hyperparameters.schedule={now or 'null'}", LONGER)
+    assert continued.journal("lr")[4:] == lab.run(TUNED, 8, {"lr": 0.01, "schedule": now}).journal("lr")[4:]
+
+
+def test_a_longer_warm_up_keeps_what_a_plateau_has_taken_off(lab):
+    hparams = {"lr": 0.01, "schedule": "plateau", "warms_up": True}
+    continued = lab.resume(lab.run(TUNED, 4, hparams), LONGER)
+    assert continued.journal("lr")[4:] == pytest.approx(lab.run(TUNED, 8, hparams).journal("lr")[4:])
+
+
+def test_a_hand_written_schedule_in_wrap_state_starts_afresh_and_follows_a_change(lab):
+    first = lab.run(TUNED, 2, {"lr": 0.01, "schedule": "as_state"})
+    warm = lab.run(TUNED, 4, {"lr": 0.1, "schedule": "as_state"}, start=warm_start(first.final))
+    assert warm.journal("lr") == pytest.approx([0.1, 0.075, 0.05, 0.025])
+    assert lab.resume(first, "hyperparameters.lr=0.08", LONGER).journal("lr")[3:5] == pytest.approx([0.05, 0.04])
+
+
+def test_numbers_that_derive_from_a_hyperparameter_follow_it(lab):
+    first = lab.run(TUNED, 2, {"lr": 0.01})
+    for weights_only in (False, True):
+        warm = lab.run(TUNED, 1, {"lr": 0.01, "scale": 4}, start=warm_start(first.final, weights_only=weights_only))
+        assert warm.journal("derived") == [[8, 0.25]]
+    assert lab.resume(first, "hyperparameters.scale=4", LONGER).journal("derived")[1:3] == [[2, 1], [8, 0.25]]
+
+
+def test_an_attribute_that_is_not_saved_is_not_recorded(lab):
+    lab.check_exact(TUNED, 4, {"lr": 0.01, "schedule": "in_a_callback"}, pause_at=[2])
+
+
+def test_a_hand_written_scheduler_is_known_by_its_neighbour_in_an_export(tmp_path):
+    states = [{"last_epoch": 4, "T_max": 8}, {"steps": 4}]
+    torch.save({"model": {"w": torch.ones(2)}, "lr_scheduler": states}, tmp_path / "saved.pt")
+    assert list(open_checkpoint(tmp_path / "saved.pt", False).of_kind("lr_schedulers").values()) == states
 
 
 @pytest.mark.parametrize("keys", [{"batches": 3}, {"data": {"pause_at": [3], "raise_at": 4}, "expect": "ERROR"}])
@@ -92,6 +131,7 @@ def test_a_rate_that_does_not_tell_holds_until_the_trial_is_built_differently(la
     model = torch.nn.Sequential(
         torch.nn.Linear(3, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(), torch.nn.Linear(8, 1)
     )
+    model.register_buffer("temperature", torch.tensor(1.0))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.003)
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path := source.parent / "theirs.pt")
     first = lab.run(TUNED, 4, {"lr": 0.5}, start=resume_from(path, at_batch=2), data={"pause_at": [3]})
@@ -105,7 +145,7 @@ def test_records_compare_and_merge_by_setting():
     fresh = {"T_max": 8, "last_epoch": 0, "betas": (0.9, 0.999), "inner": [{"gamma": 0.5}]}
     assert [change.name for change in changes(before, plain(fresh))] == ["T_max", "betas"]
     saved = {"T_max": 4, "last_epoch": 4, "betas": (0.85, 0.99), "inner": [{"gamma": 0.1}]}
-    assert merged(saved, fresh, before) == saved | {"T_max": 8, "betas": (0.85, 0.999)}
+    assert merged(saved, fresh, before, plain(fresh)) == saved | {"T_max": 8, "betas": (0.85, 0.999)}
 
 
 def test_saved_values_tell_of_constants_and_of_hyperparameters():

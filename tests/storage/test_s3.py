@@ -7,6 +7,7 @@ import pytest
 from harness import load_trial
 from harness.scheduler import control
 from harness.scheduler.downloads import copy_out
+from harness.scheduler.outcome import shortfall_of
 from tests.foreign.samples import assert_restored, hparams_for, sample
 from tests.ranks.layouts import on
 from tests.storage.server import ACCESS_KEY, SECRET_KEY, S3Server
@@ -146,8 +147,18 @@ def test_credentials_reach_no_output_log_or_checkpoint(harness, s3):
     assert "Check its name, its address and the credentials" in outputs[5]
     assert "s3://bucket/nowhere does not exist" in outputs[6]
     (copy,) = (harness.folder / "copy").iterdir()
-    assert load_trial(copy).model.training is False
+    assert load_trial(copy, trust_code=True).model.training is False
     with zipfile.ZipFile(copy / "code.zip") as archive:
         outputs += [archive.read(name).decode() for name in archive.namelist()]
     outputs += [file.read_text() for file in (copy / "manifest.json", *harness.home.rglob("log.txt"))]
     assert [text for text in outputs if ACCESS_KEY in text or SECRET_KEY in text or "Traceback" in text] == []
+
+
+def test_a_checkpoint_that_is_gone_from_the_store_is_no_result(lab, s3):
+    result = lab.run(batches=4, checkpoint_storage=s3.settings())
+    experiment = lab.store.experiment(result.id)
+    assert shortfall_of(lab.store, experiment) is None
+    s3.files.rm(f"{url_of(result)}/rank-0.safetensors")
+    assert f"Its checkpoint is lost: {url_of(result)} has " in shortfall_of(lab.store, experiment)
+    lost = Result(lab, result.id)
+    assert (lost.trial["latest_checkpoint"], [each["state"] for each in lost.checkpoints]) == (None, ["DAMAGED"])

@@ -122,7 +122,9 @@ class Batches(pytorch.PyTorchTrial):
         return pytorch.DataLoader(self.data, batch_size=4)
 
     def build_validation_data_loader(self):
-        return pytorch.DataLoader(self.data, batch_size=10)
+        return pytorch.DataLoader(
+            self.data, batch_size=9
+        )  # Determined would give a short last batch a full one's weight
 
     def loss(self, batch):
         loss = nn.functional.mse_loss(self.head(self.body(batch[0])), batch[1])

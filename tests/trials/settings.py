@@ -1,5 +1,7 @@
 """Trials whose optimizer, schedule and other objects are built from their hyperparameters and their length."""
 
+import time
+
 import torch
 from noisy import Noisy, note
 from torch.optim import lr_scheduler as schedules
@@ -47,7 +49,7 @@ class Keeper(PyTorchCallback):
     """It steps and saves a scheduler that the trial does not wrap."""
 
     def __init__(self, scheduler):
-        self.scheduler = scheduler
+        self.scheduler, self.began = scheduler, time.time()
 
     def state_dict(self):
         return self.scheduler.state_dict()
@@ -76,11 +78,18 @@ class Tuned(Noisy):
         total = self.context.get_experiment_config()["searcher"]["max_length"]["batches"]
         self.kind, self.keeper = self.hparams.get("schedule"), None
         self.average = self.context.wrap_state("average", Average(self.hparams.get("decay", 0.9)))
+        self.average.half_life = 2 * self.hparams.get("scale", 1)
+        self.model.register_buffer("temperature", torch.tensor(1 / self.hparams.get("scale", 1)))
         if self.kind == "plateau":
             plateau = schedules.ReduceLROnPlateau(self.optimizer, factor=0.5, patience=1)
             self.plateau = self.context.wrap_lr_scheduler(plateau, MODES.MANUAL_STEP)
+            if self.hparams.get("warms_up"):
+                warm_up = schedules.LinearLR(self.optimizer, 0.1, total_iters=total)
+                self.context.wrap_lr_scheduler(warm_up, MODES.STEP_EVERY_BATCH)
         elif self.kind == "in_a_callback":
             self.keeper = Keeper(schedule("cosine", self.optimizer, total))
+        elif self.kind == "as_state":
+            self.own = self.context.wrap_state("own", Homemade(self.optimizer, total))
         elif self.kind not in (None, "by_hand"):
             self.context.wrap_lr_scheduler(schedule(self.kind, self.optimizer, total), MODES.STEP_EVERY_BATCH)
 
@@ -90,7 +99,8 @@ class Tuned(Noisy):
     def step(self, batch, batch_idx):
         group = self.optimizer.param_groups[0]
         note("settings", {key: group.get(key) for key in ("betas", "weight_decay", "eps")})
-        note("average", self.average.state_dict())
+        note("average", {"decay": self.average.decay, "updates": self.average.updates})
+        note("derived", self.average.half_life, self.model.temperature.item())
         metrics = super().step(batch, batch_idx) | {"lr": group["lr"]}
         self.average.updates += 1
         if self.kind == "plateau":
@@ -98,6 +108,8 @@ class Tuned(Noisy):
         elif self.kind == "by_hand":
             group["lr"] *= 0.5
             group["eps"] *= 2
+        elif self.kind == "as_state":
+            self.own.step()
         elif self.keeper:
             self.keeper.scheduler.step()
         return metrics

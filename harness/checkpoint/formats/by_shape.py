@@ -91,19 +91,33 @@ def _is_a_weight(key: str, value: Any) -> bool:
     return isinstance(value, AnyTensor) and not (value.dtype == torch.uint8 and _RNG_KEY.search(key))
 
 
+def _kinds_in_list(value: Any) -> list[str]:
+    """Return each item's kind, if all have one. A hand-written scheduler is known only by the others in its list."""
+    if not (isinstance(value, list | tuple) and all(isinstance(item, Mapping) for item in value)):
+        return []
+    kinds = list(map(_kind_of, value))
+    is_known = all(kinds) or set(kinds) == {"lr_schedulers", None}
+    return [kind or "lr_schedulers" for kind in kinds] if is_known else []
+
+
+def _add_of_kind(saved: SavedState, kind: str, value: Any, label: str) -> None:
+    if kind in LIST_KEYS:
+        add(saved, kind, value, label)
+    else:
+        saved.fields[kind] = value
+
+
 def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:
     states = rng_states(label, value) if _RNG_KEY.search(label) else {}
     if states and states.keys().isdisjoint(saved.fields.get("rng_state", ())):
         saved.fields.setdefault("rng_state", {}).update(states)
     elif _SETTINGS_KEY.match(label.rpartition(".")[2]) and not is_weights(value):
         return False
-    elif (kind := _kind_of(value)) in LIST_KEYS:
-        add(saved, kind, value, label)
-    elif kind is not None:
-        saved.fields[kind] = value
-    elif depth and isinstance(value, list | tuple) and value and all(_kind_of(item) for item in value):
-        for item in value:
-            _sort_entry(saved, label, item, depth - 1)
+    elif kind := _kind_of(value):
+        _add_of_kind(saved, kind, value, label)
+    elif depth and (kinds := _kinds_in_list(value)):
+        for kind, item in zip(kinds, value, strict=True):
+            _add_of_kind(saved, kind, item, label)
     elif depth and label != "callbacks" and _holds_state(value, depth):
         for key, item in value.items():
             # `{"ema": {"module": weights, "updates": 9}}` is the EMA's, whatever its inner key.

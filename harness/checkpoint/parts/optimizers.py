@@ -170,7 +170,7 @@ class OptimizerState(Part):
         if was != now and settings.get("weight_decay"):
             report.adapted.append(
                 f"{name} was saved with {_DECOUPLED}={was} and is built with {now}, as Adam and AdamW differ. "
-                "Build the optimizer that saved it, or its weight decay may act otherwise."
+                "For its weight decay to act as it did, build the optimizer that saved it."
             )
         if "initial_lr" in live and "initial_lr" not in saved:
             # Most schedulers multiply the current rate, so it needs the factor that a warm-up has begun with.

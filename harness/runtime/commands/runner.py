@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -26,8 +25,6 @@ from harness.runtime.ranks.network import own_node, places_on, ranks_by_node
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
-# Any other command may start a Python in the background, and end it with a signal once the work is done.
-_ONLY_PYTHON = re.compile(r"\s*(\w+=\S*\s+)*(exec\s+)?python3?(\s([^&]|&&|>&)*)?")
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
@@ -48,7 +45,9 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
         except OSError as error:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
     caught = folder.caught_signals.read_bytes() if folder.caught_signals.exists() else b""
-    if ending.outcome in ("failed", "completed") and (signals or any(number in caught for number in PAUSE_SIGNALS)):
+    # A launcher signals the other ranks when one fails, so a failure is excused only by a signal that came here.
+    was_told_to_stop = signals or (ending.outcome == "completed" and any(each in caught for each in PAUSE_SIGNALS))
+    if ending.outcome in ("failed", "completed") and was_told_to_stop:
         return _ending_after_a_signal(folder, spec)
     return ending
 
@@ -77,9 +76,10 @@ def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
         Path(sys.executable).parent,
         os.environ.get("PATH", os.defpath),
     ]
-    variables = {"PATH": os.pathsep.join(map(str, programs))}
-    if _ONLY_PYTHON.fullmatch(entrypoint if isinstance(entrypoint, str) else entrypoint[0]):
-        variables["HARNESS_SIGNALS_FILE"] = str(folder.caught_signals)  # for `harness/compat/sitecustomize.py`
+    variables = {
+        "PATH": os.pathsep.join(map(str, programs)),
+        "HARNESS_SIGNALS_FILE": str(folder.caught_signals),  # for `harness/compat/sitecustomize.py`
+    }
     return subprocess.call(words, cwd=spec.code, env=os.environ | variables)
 
 

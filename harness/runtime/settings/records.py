@@ -68,16 +68,16 @@ def changes(before: Any, now: Any, name: str = "") -> Iterator[Change]:
         yield Change(name, before, now)
 
 
-def merged(saved: Any, fresh: Any, built_before: Any) -> Any:
-    """Return `saved`, with the values of `fresh` wherever that differs from the record `built_before`."""
-    if not any(changes(built_before, plain(fresh))):
-        return saved
-    if all(type(side) is dict for side in (saved, fresh, built_before)):
-        shared = saved.keys() & fresh.keys() & built_before.keys()
-        return saved | {key: merged(saved[key], fresh[key], built_before[key]) for key in shared}
-    if _are_parallel(saved, fresh, built_before):
-        return type(saved)(map(merged, saved, fresh, built_before))
-    return fresh
+def merged(kept: Any, other: Any, before: Any, now: Any) -> Any:
+    """Return the state `kept`, with the values of `other` wherever the records `before` and `now` differ."""
+    if not any(changes(before, now)):
+        return kept
+    if all(type(side) is dict for side in (kept, other, before, now)):
+        shared = kept.keys() & other.keys() & before.keys() & now.keys()
+        return kept | {key: merged(kept[key], other[key], before[key], now[key]) for key in shared}
+    if _are_parallel(kept, other, before, now):
+        return type(kept)(map(merged, kept, other, before, now))
+    return other
 
 
 def inferred_record(saved: Any, built: Any, hyperparameters: Sequence[Change], key: str = "") -> Any:

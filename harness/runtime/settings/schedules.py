@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class ScheduledOptimizer:
         self._base_rates = [group.get("lr") for group in self._built["groups"]]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"built": self._built, "base_rates": self._base_rates}
+        return {"built": self._built | {"first_rates": _rates(self._fresh)}, "base_rates": self._base_rates}
 
     def start_afresh(self) -> None:
         """Put the schedulers back at their beginning, whichever object's state has moved them."""
@@ -90,50 +90,88 @@ class ScheduledOptimizer:
         for name, before, now in changes(built_before["schedulers"], self._built["schedulers"]):
             schedule_has_changed = True
             yield f"{name} was {before} and is now {now}."
+        added = self.schedulers.keys() - built_before["schedulers"].keys()
+        schedule_has_changed |= self.schedulers.keys() != built_before["schedulers"].keys()
+        steps = self._steps_taken(saved, steps_by_runtime, added)
+        factors = self._factors_by_training(saved, built_before, steps) if schedule_has_changed else None
         if any(changes(built_before, self._built)):
             self._merge(saved, built_before)
-        may_differ = may_differ and _holds_a_function(list(self.schedulers.values()))
-        if (schedule_has_changed or may_differ) and (steps := self._steps_taken(saved, steps_by_runtime)):
-            if schedule_has_changed:
-                self._replay(steps)
-            else:
-                schedule_has_changed = self._replay_if_it_differs(steps)
-        if schedule_has_changed:
-            yield f"The learning rate of {self.name} goes from {_rates(saved)} to {_rates(self._capture())}."
+        only_counts_steps = steps is not None and steps.keys() == self.schedulers.keys()
+        has_a_schedule = bool(self.schedulers or built_before["schedulers"])
+        if steps is not None and has_a_schedule and schedule_has_changed and (factors or only_counts_steps):
+            self._replay(steps, factors or ())
+        elif steps and only_counts_steps and may_differ and _holds_a_function(list(self.schedulers.values())):
+            self._replay_if_it_differs(steps)
+        if (rates := _rates(self._capture())) != _rates(saved):
+            yield f"The learning rate of {self.name} goes from {_rates(saved)} to {rates}."
 
     def _merge(self, saved: _State, built_before: Any) -> None:
         groups = [dict(group) for group in saved.groups]  # training may have added some that were never built
         built = zip(groups, built_before["groups"], self._fresh.groups, strict=False)
         for index, (group, before, fresh) in enumerate(built):
-            rate = self._built["groups"][index].get("lr")
-            group |= merged(group, fresh, {key: value for key, value in before.items() if key != "lr"})
+            rate = (now := self._built["groups"][index]).get("lr")
+            group |= merged(group, fresh, before, now | {"lr": before.get("lr")})
             if before.get("lr", rate) != rate:
                 group["lr"] = _rescaled(plain(group["lr"]), self._base_rates[index], rate)
                 group |= {"initial_lr": rate} if "initial_lr" in group else {}
                 self._base_rates[index] = rate
         schedulers = dict(saved.schedulers)
         for name in schedulers.keys() & built_before["schedulers"].keys():
-            schedulers[name] = merged(schedulers[name], self._fresh.schedulers[name], built_before["schedulers"][name])
+            records = built_before["schedulers"][name], self._built["schedulers"][name]
+            schedulers[name] = merged(schedulers[name], self._fresh.schedulers[name], *records)
             if "_last_lr" in schedulers[name] and _rates(saved) != [plain(group.get("lr")) for group in groups]:
                 schedulers[name] = schedulers[name] | {"_last_lr": [group["lr"] for group in groups]}
         self._put(_State(groups, schedulers))
         self._add_missing_slots()
 
-    def _steps_taken(self, saved: _State, steps_by_runtime: _StepCounter) -> dict[str, int] | None:
-        """Return how often each scheduler has stepped, or None if the schedule is no function of those counts."""
+    def _steps_taken(self, saved: _State, steps_by_runtime: _StepCounter, added: Set[str]) -> dict[str, int] | None:
+        """Return how often each scheduler has stepped, or None if that is not known.
+
+        One that needs an argument, as ReduceLROnPlateau needs its metric, cannot be replayed and is left out.
+        """
         steps = {}
         for name, scheduler in self.schedulers.items():
             first, last = (state.schedulers[name].get("last_epoch") for state in (self._fresh, saved))
-            count = last - first if isinstance(first, int) and isinstance(last, int) else steps_by_runtime(name)
-            if count is None or _needs_an_argument(scheduler.step):  # as ReduceLROnPlateau needs its metric
+            has_counted = isinstance(first, int) and isinstance(last, int) and name not in added
+            if _needs_an_argument(scheduler.step):
+                continue
+            if (count := last - first if has_counted else steps_by_runtime(name)) is None:
                 return None
             steps[name] = count
         return steps if len(saved.groups) == len(self._fresh.groups) else None
 
-    def _replay(self, steps: Mapping[str, int]) -> None:
+    def _factors_by_training(self, saved: _State, built_before: Any, steps: Mapping[str, int] | None) -> list[float]:
+        """Return each saved rate over what the saver's schedule alone gives, or nothing if that cannot be replayed.
+
+        The factor is the work of a plateau scheduler, or of the trial's own code.
+        """
+        is_the_same_kind = self.schedulers.keys() == built_before["schedulers"].keys()
+        was_overruled = self._base_rates != [group.get("lr") for group in built_before["groups"]]
+        holds_a_function = _holds_a_function(list(self.schedulers.values()))  # which may have been another
+        if not (steps and is_the_same_kind and "first_rates" in built_before) or was_overruled or holds_a_function:
+            return []
+        groups = [group | {"lr": rate} for group, rate in zip(saved.groups, built_before["first_rates"], strict=False)]
+        records = built_before["schedulers"], self._built["schedulers"]
+        self._put(_State(groups, merged(self._fresh.schedulers, saved.schedulers, *records)))
+        self._step(steps)
+        replayed = _rates(self._capture())
+        self._put(saved)
+        # A hook may have put the new rate into the checkpoint already.
+        rates = zip(_rates(saved), replayed, self._built["groups"], strict=True)
+        return [1 if rate == built.get("lr") else _ratio(rate, alone) for rate, alone, built in rates]
+
+    def _replay(self, steps: Mapping[str, int], factors: Sequence[float] = ()) -> None:
         """Step the schedulers as they are built now from their beginning, since most work from the previous rate."""
         kept = self._capture()
-        self._put(self._fresh)
+        self._put(_State(self._fresh.groups, kept.schedulers | {name: self._fresh.schedulers[name] for name in steps}))
+        self._step(steps)
+        for group, fresh, earlier in zip(self._optimizer.param_groups, self._fresh.groups, kept.groups, strict=True):
+            undriven = {key for key in fresh.keys() - {"lr", "initial_lr"} if plain(group[key]) == plain(fresh[key])}
+            _set_settings(group, {key: value for key, value in earlier.items() if key in undriven})
+        for group, factor in zip(self._optimizer.param_groups, factors, strict=False):
+            _set_settings(group, {"lr": plain(group["lr"]) * factor} if factor != 1 else {})
+
+    def _step(self, steps: Mapping[str, int]) -> None:
         # Each one's steps are spread evenly over the run, so that one by batch and one by epoch keep their order.
         turns = [_turns(name, count) for name, count in steps.items()]
         with warnings.catch_warnings(action="ignore"):  # torch warns of steps without the optimizer's
@@ -145,19 +183,15 @@ class ScheduledOptimizer:
                         f"{name} as it is built now does not reach its saved step {steps[name]}: {error}. "
                         "Make its schedule that long, or start it afresh with --warm-start."
                     ) from None
-        for group, fresh, earlier in zip(self._optimizer.param_groups, self._fresh.groups, kept.groups, strict=True):
-            undriven = {key for key in fresh.keys() - {"lr", "initial_lr"} if plain(group[key]) == plain(fresh[key])}
-            _set_settings(group, {key: value for key, value in earlier.items() if key in undriven})
 
-    def _replay_if_it_differs(self, steps: Mapping[str, int]) -> bool:
+    def _replay_if_it_differs(self, steps: Mapping[str, int]) -> None:
         kept = self._capture()
         self._replay(steps)
         for name, state in self._capture().schedulers.items():
             pairs = zip(state.get("_last_lr", ()), kept.schedulers[name].get("_last_lr", ()), strict=False)
             if not all(math.isclose(replayed, saved, rel_tol=1e-12) for replayed, saved in pairs):
-                return True
+                return
         self._put(kept)
-        return False
 
     def _add_missing_slots(self) -> None:
         state = getattr(self._optimizer, "state", {})
@@ -207,6 +241,12 @@ def _rescaled(rate: Any, base_before: Any, base: Any) -> Any:
     if rate in (base_before, base) or not all(isinstance(each, int | float) and each for each in (base_before, base)):
         return base
     return base * (rate / base_before)
+
+
+def _ratio(saved: Any, replayed: Any) -> float:
+    """A schedule that has reached 0 shows no factor."""
+    are_numbers = all(isinstance(each, int | float) and each for each in (saved, replayed))
+    return saved / replayed if are_numbers and not math.isclose(saved, replayed, rel_tol=1e-6) else 1
 
 
 def _rates(state: _State) -> list[Any]:

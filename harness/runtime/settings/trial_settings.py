@@ -7,11 +7,14 @@ import torch
 
 from harness.checkpoint.parts.optimizers import inner_optimizers
 from harness.runtime.live_trial import LiveTrial
+from harness.runtime.settings.constants import Constants
 from harness.runtime.settings.records import Change
 from harness.runtime.settings.schedules import ScheduledOptimizer
 from trial_api import LRScheduler
+from trial_api._stateful import has_state_dict
 
 SETTINGS = "settings"  # the name of its part of the state
+_CONSTANTS = "constants"
 
 
 class TrialSettings:
@@ -22,7 +25,7 @@ class TrialSettings:
         self._holders: dict[str, Any] = {f"callbacks/{name}": each for name, each in live.callbacks.by_name.items()}
         self._holders |= {f"objects/{name}": each for name, each in run.objects.items()}
         self._holders["scaler"] = run.precision.scaler
-        self._attributes = {name: _numbers_of(holder) for name, holder in self._holders.items()}
+        self._constants = Constants(self._holders, run.models)
         schedulers, shared = self._find_schedulers(), [live.trial, live.context, *run.models, *run.optimizers]
         self._optimizers = []
         for name, optimizer in self._find_optimizers().items():
@@ -45,21 +48,21 @@ class TrialSettings:
             attributes = {f"{name}/{key}": value for key, value in getattr(holder, "__dict__", {}).items()}
             for key, each in ({name: holder} | attributes).items():
                 is_new = not any(each is known for known in found.values())
-                if is_new and isinstance(each, torch.optim.lr_scheduler.LRScheduler):
+                if is_new and _is_a_scheduler(each, self._run.optimizers):
                     found[key] = each
         return found
 
     def state_dict(self) -> dict[str, Any]:
-        return {each.name: each.state_dict() for each in self._optimizers}
+        return {each.name: each.state_dict() for each in self._optimizers} | {_CONSTANTS: self._constants.record}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Do nothing, since `reconcile` needs the record only once every other part has been restored."""
 
-    def start_afresh(self, hyperparameters: Sequence[Change]) -> Iterator[str]:
+    def start_afresh(self, record: Mapping[str, Any] | None, hyperparameters: Sequence[Change]) -> Iterator[str]:
         """Give a warm start the trial's own settings, and yield lines for the log."""
         for optimizer in self._optimizers:
             optimizer.start_afresh()
-        yield from self._follow(hyperparameters)
+        yield from self._constants.follow((record or {}).get(_CONSTANTS, {}), hyperparameters)
 
     def reconcile(
         self, record: Mapping[str, Any] | None, hyperparameters: Sequence[Change], is_unchanged: bool
@@ -83,7 +86,8 @@ class TrialSettings:
                         "not tell how it was built. For the trial's own settings, use --warm-start."
                     )
             yield from optimizer.reconcile(built_before, self._steps_by_runtime, may_differ=not is_unchanged)
-        yield from self._follow(hyperparameters)
+        if not is_unchanged:
+            yield from self._constants.follow((record or {}).get(_CONSTANTS, {}), hyperparameters)
 
     def _steps_by_runtime(self, name: str) -> int | None:
         """Return how often the runtime has stepped that scheduler, or None if the trial steps it."""
@@ -94,22 +98,16 @@ class TrialSettings:
                 return sum(wrapper._steps_due(batch, step, run.epoch_length) for batch in batches)
         return None
 
-    def _follow(self, hyperparameters: Sequence[Change]) -> Iterator[str]:
-        """Undo the restore of an attribute that holds a changed hyperparameter, such as the decay of an average."""
-        for label, holder in self._holders.items():
-            restored = _numbers_of(holder)
-            for attribute, built in self._attributes[label].items():
-                for name, before, now in hyperparameters:
-                    # A counter may meet a whole number by chance, so there the names have to agree as well.
-                    is_telling = isinstance(built, float) or attribute.strip("_") in name
-                    if is_telling and (restored.get(attribute), built) == (before, now):
-                        setattr(holder, attribute, built)
-                        yield f"{label}/{attribute} was {before} and is now {now}."
-                        break
 
-
-def _numbers_of(holder: object) -> dict[str, float]:
-    return {name: value for name, value in getattr(holder, "__dict__", {}).items() if isinstance(value, int | float)}
+def _is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
+    """A hand-written one holds an optimizer and steps. Unlike a wrapper of that optimizer, it saves no tensors."""
+    if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
+        return True
+    steps = has_state_dict(thing) and callable(getattr(thing, "step", None)) and not hasattr(thing, "param_groups")
+    if not (steps and any(getattr(thing, "optimizer", None) is each for each in optimizers)):
+        return False
+    state = thing.state_dict()
+    return isinstance(state, Mapping) and not any(isinstance(each, torch.Tensor | Mapping) for each in state.values())
 
 
 def _drives(scheduler: Any, optimizer: Any) -> bool:

@@ -16,6 +16,7 @@ from harness.checkpoint.script_folder import checksum_of
 from harness.checkpoint.storage import is_uuid
 from harness.scheduler.code.folder import CodeFolder, is_source
 from harness.scheduler.code.mentions import Mentions
+from harness.scheduler.code.outside import changed_files, changed_modules, looks_like_a_log
 from harness.scheduler.code.snapshot import LINK, SnapshotFolder
 from harness.scheduler.store.records import BUSY, ExperimentRecord, State
 from harness.scheduler.store.store import Store
@@ -68,15 +69,15 @@ class Edits:
             yield start.path
 
     def _changed_outside(self) -> Iterator[str]:
-        """Yield the files that the code names by an absolute path, if they were edited after the result was final.
+        """Yield what was edited outside the code folder, once the result is final.
 
-        No snapshot holds them, so a trial that has yet to run or to be retried reads them as they are now.
+        A trial that has yet to run or to be retried reads those files as they are now. A data file counts only if it
+        changed after the trials' end, since they may have written it themselves.
         """
         if all(trial.state is State.COMPLETED for trial in self._store.trials(self._experiment.id)):
-            for name in self._mentions.absolute_paths:
-                is_a_file = os.path.isfile(name) and not name.endswith(_LOG_SUFFIXES)  # noqa: PTH113
-                if is_a_file and last_change(Path(name)) > self._idle_since:
-                    yield name
+            ignored = self._store.home.root, self._code.root, *map(Path, filter(None, [self._experiment.storage]))
+            yield from changed_files(self._mentions.absolute_paths, self._idle_since, ignored)
+            yield from changed_modules(self._mentions.imports, self._submitted_at, self._code.root)
 
     @property
     def _submitted_at(self) -> float:
@@ -104,7 +105,8 @@ class Edits:
 
     def _may_be_read(self, name: str) -> bool:
         if self._reads is not None and (name in self._reads or self._experiment.state is State.COMPLETED):
-            return name in self._reads
+            # Code may ask whether a file is there, and never read it.
+            return name in self._reads or (self._original(name) is None and self._would_be_found(name))
         if self._is_a_log_or_the_config(name):
             return False
         if self._reads is None:
@@ -120,7 +122,26 @@ class Edits:
             return False
 
     def _would_be_found(self, name: str) -> bool:
-        return not self._is_a_log_or_the_config(name) and (self._mentions.names(name) or self._lies_among_data(name))
+        if self._is_a_log_or_the_config(name) or (looks_like_a_log(name) and not self._has_a_listed_sibling(name)):
+            return False
+        path = PurePosixPath(name)
+        is_named = self._mentions.names(name) or self._mentions.has_all(path.stem, path.suffix)  # as in f"{stem}.json"
+        is_in_a_named_folder = len(path.parts) > 1 and self._mentions.has_all(*path.parts[:-1])
+        joins_its_kind = is_in_a_named_folder and _kind_of(path) in self._kinds
+        return is_named or joins_its_kind or self._lies_among_data(name) or self._has_a_listed_sibling(name)
+
+    @functools.cached_property
+    def _kinds(self) -> set[tuple[PurePosixPath, str]]:
+        return {_kind_of(PurePosixPath(name)) for name in self._digests}
+
+    def _has_a_listed_sibling(self, name: str) -> bool:
+        """Return whether a trial has read a file of its kind beside it that no code names, and so has listed them."""
+        return _kind_of(PurePosixPath(name)) in self._listed_kinds
+
+    @functools.cached_property
+    def _listed_kinds(self) -> set[tuple[PurePosixPath, str]]:
+        reads = map(PurePosixPath, self._reads or ())
+        return {_kind_of(path) for path in reads if not self._mentions.may_lead_to(path.name)}
 
     def _is_a_log_or_the_config(self, name: str) -> bool:
         """A config's values are compared, and its comments do not count."""
@@ -136,6 +157,10 @@ class Edits:
     @functools.cached_property
     def _data(self) -> set[PurePosixPath]:
         return {folder for name in self._reads or () if not is_source(name) for folder in PurePosixPath(name).parents}
+
+
+def _kind_of(path: PurePosixPath) -> tuple[PurePosixPath, str]:
+    return path.parent, path.suffix
 
 
 def _is_within(name: str, names: dict[str, str] | dict[str, Path]) -> bool:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.secrets import Secrets
+from harness.config.secrets import Secrets, registry_passwords_in, secrets_of
 from harness.files import replace_durably
 from harness.scheduler.code.folder import is_source, read_patterns
-from harness.scheduler.code.mentions import Mentions, text_of
+from harness.scheduler.code.mentions import Mentions, imported_sources, text_of
 from harness.scheduler.code.snapshot import SnapshotFolder
 
 _LARGEST_ARCHIVED = 1 << 20
@@ -31,25 +31,36 @@ def prepare_for_sharing(snapshot: SnapshotFolder, config: ExperimentConfig, orig
     if snapshot.private_list.exists():
         return
     originals = {name: original(name) for name in snapshot.copied() if (snapshot.code / name).is_file()}
-    secrets, sources = config.secrets, set(filter(is_source, originals))
+    secrets, sources = _secrets_in(snapshot, config), set(filter(is_source, originals))
+    imported = imported_sources(snapshot, config)
     # Larger files never go into the archive, and are searched only if they are downloaded.
     searched = sources | {name for name in originals if (snapshot.code / name).stat().st_size <= _LARGEST_ARCHIVED}
     private = {name for name in searched if _holds_secrets(snapshot.code / name, secrets)}
-    private |= _marked_as_private(originals)
+    private |= {name for name in sources - imported if secrets.may_be_in(text_of(snapshot.code / name))}
+    private |= _marked_as_private(originals, imported)
     needed = _needed(snapshot, config, originals.keys() - private)
     _write_archive({name: snapshot.code / name for name in needed}, secrets, snapshot.archive)
     replace_durably(snapshot.private_list, json.dumps(sorted(private)))
 
 
+def _secrets_in(snapshot: SnapshotFolder, config: ExperimentConfig) -> Secrets:
+    """Return the config's secrets, with the passwords that only the config files in the code still have."""
+    files = (snapshot.code / name for name in snapshot.copied() if name.endswith((".yaml", ".yml")))
+    texts = (text_of(file) for file in files if file.is_file() and file.stat().st_size <= _LARGEST_ARCHIVED)
+    return secrets_of(config.as_dict(), [password for text in texts for password in registry_passwords_in(text)])
+
+
 def archive_sources(sources: Mapping[str, Path], secrets: Secrets, archive: Path) -> None:
     """Write the archive for a script that runs by itself, and so has no snapshot."""
-    private = _marked_as_private(sources) | {name for name, file in sources.items() if _holds_secrets(file, secrets)}
+    private = _marked_as_private(sources, set(sources)) | {
+        name for name, file in sources.items() if _holds_secrets(file, secrets)
+    }
     _write_archive({name: file for name, file in sources.items() if name not in private}, secrets, archive)
 
 
-def write_tarball(snapshot: SnapshotFolder, secrets: Secrets, path: Path) -> list[str]:
+def write_tarball(snapshot: SnapshotFolder, config: ExperimentConfig, path: Path) -> list[str]:
     """Pack the code as it was submitted, and return the private files that are left out. A link stays a link."""
-    private = set(json.loads(snapshot.private_list.read_text()))
+    private, secrets = set(json.loads(snapshot.private_list.read_text())), _secrets_in(snapshot, config)
     with tarfile.open(path, "w:gz") as archive:
         for name in snapshot.digests():
             if name in private or not os.path.lexists(file := snapshot.code / name):
@@ -85,11 +96,11 @@ def _write_archive(files: Mapping[str, Path], secrets: Secrets, path: Path) -> N
     replace_durably(path, content.getvalue())
 
 
-def _marked_as_private(originals: Mapping[str, Path]) -> set[str]:
+def _marked_as_private(originals: Mapping[str, Path], imported: set[str]) -> set[str]:
     private, sources = set(filter(_is_hidden, originals)), set(filter(is_source, originals))
-    for marked in (_ignored_by_git(originals), {name for name, path in originals.items() if _is_owners_only(path)}):
-        # A mark that all the code has, as under `umask 077` or in an ignored folder, sets none of it apart.
-        private |= marked - sources if sources <= marked else marked
+    for marked in (_ignored_by_git(originals), _only_for_their_owner(originals)):
+        # Where all the code has a mark, as under `umask 077` or in an ignored folder, the trial's own modules are kept.
+        private |= marked - imported if sources <= marked else marked
     return private
 
 
@@ -107,6 +118,13 @@ def _holds_secrets(file: Path, secrets: Secrets) -> bool:
 
 def _is_hidden(name: str) -> bool:
     return not name.isprintable() or any(part.startswith(".") for part in PurePosixPath(name).parts)
+
+
+def _only_for_their_owner(originals: Mapping[str, Path]) -> set[str]:
+    """Return the files that others cannot read, or cannot reach through a folder below the code's own."""
+    ways = {name: [path, *path.parents[: name.count("/")]] for name, path in originals.items()}
+    closed = set(filter(_is_owners_only, {step for way in ways.values() for step in way}))
+    return {name for name, way in ways.items() if not closed.isdisjoint(way)}
 
 
 def _is_owners_only(path: Path) -> bool:

@@ -15,7 +15,7 @@ from harness.scheduler.store.store import Store
 
 def _identity(home: Home) -> dict[str, Any]:
     """A move within one disk keeps the inode, and a backup that is restored in place keeps the path and the host."""
-    return {"path": str(home.root), "host": socket.gethostname(), "inode": (home.root / MARKER).stat().st_ino}
+    return {"path": str(home.root), "host": socket.gethostname(), "inode": home.root.stat().st_ino}
 
 
 def _noted_identity(home: Home) -> dict[str, Any] | None:
@@ -51,8 +51,8 @@ def _identity_by_the_attempts(home: Home) -> dict[str, Any] | None:
     if (newest := max(specs, key=lambda spec: int(spec.parents[1].name.removeprefix("trial-")), default=None)) is None:
         return None
     root = Path(json.loads(newest.read_text())["code_archive"]).parents[2]
-    marker = root / MARKER if (root / MARKER).exists() else home.root / MARKER
-    return _identity(home) | {"path": str(root), "inode": marker.stat().st_ino}
+    original = root if (root / MARKER).exists() else home.root
+    return _identity(home) | {"path": str(root), "inode": original.stat().st_ino}
 
 
 def _follow_the_home(store: Store, old_root: Path) -> None:
