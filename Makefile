@@ -8,6 +8,8 @@ HOROVOD := $(CACHE)/horovod-$(TORCH)
 XLA := $(CACHE)/xla-2.9
 SEAWEEDFS := $(CACHE)/seaweedfs
 DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
+# The other environments compile only the modules that they import, and must be able to keep the result.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
 .PHONY: bench test-platform test-parity test-slurm test-s3 setup setup-xla environments
@@ -18,14 +20,14 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2
 
-# Every feature on each of DDP, ZeRO and FSDP, and every pair of layouts.
+# Each feature on those of DDP, ZeRO and FSDP whose code differs for it, and resumes between layouts.
 test-ranks: $(READY)
 	$(BIN)/pytest -n 2 -m 'ranks and not horovod and not xla'
 
 test-backends: test-horovod test-xla test-torch-2.9
 
 test-horovod: $(HOROVOD)/ready
-	$(HOROVOD)/bin/pip install --quiet --constraint constraints.txt --editable '.[test]'
+	$(HOROVOD)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
 	$(HOROVOD)/bin/pytest -n 2 -m horovod
 
 test-xla: setup-xla
@@ -37,7 +39,7 @@ test-torch-2.9: setup-xla
 
 # The longer tests of the commands and the scheduler: kills, searches and the sharing of slots.
 test-platform: $(READY)
-	$(BIN)/pytest -n 2 -m platform
+	$(BIN)/pytest -n 3 -m platform
 
 # The same trial files here and on real Determined, and the longer tests of its scripts and launchers.
 test-parity: $(READY) $(DETERMINED)/ready
@@ -45,7 +47,7 @@ test-parity: $(READY) $(DETERMINED)/ready
 
 # Starts a cluster of two nodes for each test, which needs root. They mostly wait, so more run at once.
 test-slurm: $(READY)
-	$(BIN)/pytest -n 3 -m 'slurm and not horovod'
+	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
 
 test-s3: $(READY) $(SEAWEEDFS)/ready
 	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
@@ -69,7 +71,7 @@ bench-search: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
-# Resumes every sample of another tool's checkpoint through the command.
+# The longer tests of the commands that take a checkpoint, with a sample for each reader.
 test-formats: $(READY)
 	$(BIN)/pytest -n 2 -m formats
 
@@ -96,7 +98,7 @@ $(READY): pyproject.toml constraints.txt
 # Needs cmake and a C++ compiler.
 $(HOROVOD)/ready:
 	$(PYTHON) -m venv --clear $(HOROVOD)
-	$(HOROVOD)/bin/pip install --quiet --constraint constraints.txt --editable .
+	$(HOROVOD)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
 	env -u MAKEFLAGS $(HOROVOD)/bin/harness install horovod
 	touch $@
 
@@ -108,7 +110,7 @@ $(XLA)/ready:
 
 $(DETERMINED)/ready:
 	$(PYTHON) -m venv --clear $(DETERMINED)
-	$(DETERMINED)/bin/pip install --quiet $(subst -,==,$(TORCH)) determined==0.38.1 'setuptools<80' tensorboard
+	$(DETERMINED)/bin/pip install --quiet --no-compile $(subst -,==,$(TORCH)) determined==0.38.1 'setuptools<80' tensorboard
 	touch $@
 
 $(SEAWEEDFS)/ready:
@@ -118,4 +120,4 @@ $(SEAWEEDFS)/ready:
 
 setup-xla: $(XLA)/ready
 	grep -v '^torch==' constraints.txt > $(XLA)/constraints.txt
-	$(XLA)/bin/pip install --quiet --constraint $(XLA)/constraints.txt --editable '.[test,xla]'
+	$(XLA)/bin/pip install --quiet --no-compile --constraint $(XLA)/constraints.txt --editable '.[test,xla]'

@@ -39,7 +39,8 @@ def test_the_digits_example_trains_outside_the_checkout(source, environment, tmp
     else:
         url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pip insists on a host
     output_of(environment / "pip", "uninstall", "--yes", "trial-harness")
-    output_of(environment / "pip", "install", "-c", ROOT / "constraints.txt", f"trial-harness[examples] @ {url}")
+    options = "--no-compile", "--constraint", ROOT / "constraints.txt"
+    output_of(environment / "pip", "install", *options, f"trial-harness[examples] @ {url}")
     assert list(environment.parent.glob("lib/*/site-packages/trial_api/py.typed"))
 
     shutil.copytree(ROOT / "examples/digits", tmp_path / "digits")

@@ -47,7 +47,7 @@ class Secrets:
         return without_url_passwords(text)
 
     def hide_in_output(self, text: str) -> str:
-        """Also hide any other long value that is no plain word, since nothing is built from a log."""
+        """Hide the secrets and every long value that is no plain word. Unlike code, a log can do without them."""
         text = self.hide(text)
         for value in self._telling:
             text = text if _PLAIN_WORDS.fullmatch(value) else text.replace(value, HIDDEN)

@@ -13,7 +13,7 @@ from harness.scheduler.store.store import Store
 
 
 class CheckpointHealth:
-    """It remembers what it has seen, so make one for each answer. It changes no record, as a disk may come back."""
+    """Checks each checkpoint once, so make a new one for each answer. It changes no record, as a disk may come back."""
 
     def __init__(self, store: Store) -> None:
         self._store = store

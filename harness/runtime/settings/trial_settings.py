@@ -18,7 +18,7 @@ _CONSTANTS = "constants"
 
 
 class TrialSettings:
-    """It has to be made before anything is restored or trained."""
+    """Remembers how a trial built its settings. It has to be made before anything is restored or trained."""
 
     def __init__(self, live: LiveTrial) -> None:
         self._run = run = live.run

@@ -30,7 +30,7 @@ class OverBudget(InputError):
 
 
 class CodeFolder:
-    """Its entries go by their paths relative to the root. Making one may raise OverBudget."""
+    """The entries of a code folder, by their paths relative to its root. Making one may raise OverBudget."""
 
     def __init__(
         self, root: Path, excluded: Collection[Path], includes: Sequence[Path] = (), linked: Sequence[str] = ()
