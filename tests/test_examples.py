@@ -2,10 +2,12 @@ from pathlib import Path
 
 import pytest
 
+from harness.attempt.events import CheckpointSaved, Ended, MetricsReported
+from harness.attempt.folder import AttemptFolder
 from tests.support.lab import wait_for
 
 FINETUNE = Path(__file__).parents[1] / "examples/finetune_lm/fsdp.yaml"
-SHORTER = ("--config", "searcher.max_length.batches=10", "--config", "min_checkpoint_period.batches=4")
+SHORTER = [f"--config={each}" for each in ("searcher.max_length.batches=10", "hyperparameters.sequence_length=32")]
 
 pytestmark = [pytest.mark.examples, pytest.mark.timeout(1800)]
 
@@ -15,12 +17,15 @@ def curve(trial, group="training", name="loss"):
 
 
 def test_a_language_model_is_killed_on_two_ranks_and_goes_on_on_one(harness):
-    harness("experiment", "create", FINETUNE, *SHORTER)
+    harness("experiment", "create", FINETUNE, *SHORTER, "--config=min_checkpoint_period.batches=4")
+    attempt = AttemptFolder(harness.experiment_folder() / "trial-1/attempt-1")
 
     def is_past_a_checkpoint():
-        trial = harness.trial()
-        assert trial["state"] in ("QUEUED", "RUNNING"), harness("trial", "logs", 1)
-        return trial["latest_checkpoint"] and 6 in curve(trial)
+        """Read the events, since a command for each look would take a core from the two ranks."""
+        events = attempt.read_events(0)[0]
+        assert not any(isinstance(event, Ended) for event in events), harness("trial", "logs", 1)
+        is_past = any(isinstance(event, MetricsReported) and event.batches == 6 for event in events)
+        return is_past and any(isinstance(event, CheckpointSaved) for event in events)
 
     wait_for(is_past_a_checkpoint, seconds=900)
     harness("experiment", "kill", 1)

@@ -63,8 +63,10 @@ class Secrets:
 
     def may_be_in(self, text: str) -> bool:
         """Return whether a file may hold one of these, or is a config that sets secrets of its own."""
-        is_a_config = _SETS_A_SECRET.search(text) is not None
-        return is_a_config or self.hide(text) != text or any(value in text for value in self._telling)
+        return _SETS_A_SECRET.search(text) is not None or self.are_in(text)
+
+    def are_in(self, text: str) -> bool:
+        return self.hide(text) != text or any(value in text for value in self._telling)
 
 
 def is_a_credential(name: str, value: str) -> bool:

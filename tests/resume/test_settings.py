@@ -47,13 +47,6 @@ def test_a_schedule_follows_a_length_that_has_grown_and_stays_exact_afterwards(l
     assert paused.log.count("The learning rate of") == 1
 
 
-@pytest.mark.parametrize(("before", "now"), [(None, "step"), ("step", None)])
-def test_a_schedule_may_be_switched_on_or_off(lab, before, now):
-    first = lab.run(TUNED, 4, {"lr": 0.01, "schedule": before})
-    continued = lab.resume(first, f"hyperparameters.schedule={now or 'null'}", LONGER)
-    assert continued.journal("lr")[4:] == lab.run(TUNED, 8, {"lr": 0.01, "schedule": now}).journal("lr")[4:]
-
-
 def test_a_longer_warm_up_keeps_what_a_plateau_has_taken_off(lab):
     hparams = {"lr": 0.01, "schedule": "plateau", "warms_up": True}
     continued = lab.resume(lab.run(TUNED, 4, hparams), LONGER)

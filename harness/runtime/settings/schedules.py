@@ -6,7 +6,7 @@ import inspect
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,17 +90,14 @@ class ScheduledOptimizer:
         for name, before, now in changes(built_before["schedulers"], self._built["schedulers"]):
             schedule_has_changed = True
             yield f"{name} was {before} and is now {now}."
-        added = self.schedulers.keys() - built_before["schedulers"].keys()
-        schedule_has_changed |= self.schedulers.keys() != built_before["schedulers"].keys()
-        steps = self._steps_taken(saved, steps_by_runtime, added)
+        steps = self._steps_taken(saved, steps_by_runtime) if schedule_has_changed or may_differ else None
         factors = self._factors_by_training(saved, built_before, steps) if schedule_has_changed else None
         if any(changes(built_before, self._built)):
             self._merge(saved, built_before)
         only_counts_steps = steps is not None and steps.keys() == self.schedulers.keys()
-        has_a_schedule = bool(self.schedulers or built_before["schedulers"])
-        if steps is not None and has_a_schedule and schedule_has_changed and (factors or only_counts_steps):
+        if steps and schedule_has_changed and (factors or only_counts_steps):
             self._replay(steps, factors or ())
-        elif steps and only_counts_steps and may_differ and _holds_a_function(list(self.schedulers.values())):
+        elif steps and only_counts_steps and _holds_a_function(list(self.schedulers.values())):
             self._replay_if_it_differs(steps)
         if (rates := _rates(self._capture())) != _rates(saved):
             yield f"The learning rate of {self.name} goes from {_rates(saved)} to {rates}."
@@ -124,7 +121,7 @@ class ScheduledOptimizer:
         self._put(_State(groups, schedulers))
         self._add_missing_slots()
 
-    def _steps_taken(self, saved: _State, steps_by_runtime: _StepCounter, added: Set[str]) -> dict[str, int] | None:
+    def _steps_taken(self, saved: _State, steps_by_runtime: _StepCounter) -> dict[str, int] | None:
         """Return how often each scheduler has stepped, or None if that is not known.
 
         One that needs an argument, as ReduceLROnPlateau needs its metric, cannot be replayed and is left out.
@@ -132,7 +129,7 @@ class ScheduledOptimizer:
         steps = {}
         for name, scheduler in self.schedulers.items():
             first, last = (state.schedulers[name].get("last_epoch") for state in (self._fresh, saved))
-            has_counted = isinstance(first, int) and isinstance(last, int) and name not in added
+            has_counted = isinstance(first, int) and isinstance(last, int)
             if _needs_an_argument(scheduler.step):
                 continue
             if (count := last - first if has_counted else steps_by_runtime(name)) is None:

@@ -76,8 +76,8 @@ class Edits:
         """
         if all(trial.state is State.COMPLETED for trial in self._store.trials(self._experiment.id)):
             ignored = self._store.home.root, self._code.root, *map(Path, filter(None, [self._experiment.storage]))
-            yield from changed_files(self._mentions.absolute_paths, self._idle_since, ignored)
-            yield from changed_modules(self._mentions.imports, self._submitted_at, self._code.root)
+            yield from changed_files(self._mentions.absolute_paths(), self._idle_since, ignored)
+            yield from changed_modules(self._mentions.imports(), self._submitted_at, self._code.root)
 
     @property
     def _submitted_at(self) -> float:

@@ -53,10 +53,9 @@ class Mentions:
     def __init__(self, snapshot: SnapshotFolder, config: ExperimentConfig) -> None:
         self._words: set[str] = set()
         self._patterns: set[str] = set()
-        self.absolute_paths: set[str] = set()
-        self.imports: set[str] = set(re.findall(r"^\w+(?=[\w.]*:)|(?<=-m )\w+", str(config.entrypoint)))
+        self._texts: list[str] = []
+        self._config = config
         self._add(_config_text(config))
-        self.absolute_paths.update(_ABSOLUTE_PATH.findall(json.dumps(config.as_dict()["environment"])))
         files = {name: snapshot.code / name for name in snapshot.copied() if (snapshot.code / name).is_file()}
         unread = {name for name, file in files.items() if file.stat().st_size <= _LARGEST_SEARCHED}
         while found := {name for name in unread if is_source(name) or self.names(name)}:
@@ -67,9 +66,17 @@ class Mentions:
     def _add(self, text: str) -> None:
         words = set(_WORD.findall(text))
         self._words |= words
-        self.absolute_paths.update(_ABSOLUTE_PATH.findall(text))
-        self._patterns.update(filter(_PATTERN.fullmatch, words))
-        self.imports.update(imports_in(text))
+        self._texts.append(text)
+        self._patterns |= {word for word in words if "*" in word and _PATTERN.fullmatch(word)}
+
+    def absolute_paths(self) -> set[str]:
+        variables = json.dumps(self._config.as_dict()["environment"])
+        return {path for text in (*self._texts, variables) for path in _ABSOLUTE_PATH.findall(text)}
+
+    def imports(self) -> set[str]:
+        """Return the top-level modules that the entrypoint and the code import."""
+        entered = re.findall(r"^\w+(?=[\w.]*:)|(?<=-m )\w+", str(self._config.entrypoint))
+        return set(entered).union(*map(imports_in, self._texts))
 
     def names(self, name: str) -> bool:
         """Return whether the file's own name stands there, or a pattern for it such as `*.json`."""

@@ -36,7 +36,7 @@ def prepare_for_sharing(snapshot: SnapshotFolder, config: ExperimentConfig, orig
     # Larger files never go into the archive, and are searched only if they are downloaded.
     searched = sources | {name for name in originals if (snapshot.code / name).stat().st_size <= _LARGEST_ARCHIVED}
     private = {name for name in searched if _holds_secrets(snapshot.code / name, secrets)}
-    private |= {name for name in sources - imported if secrets.may_be_in(text_of(snapshot.code / name))}
+    private |= {name for name in sources - imported if secrets.are_in(text_of(snapshot.code / name))}
     private |= _marked_as_private(originals, imported)
     needed = _needed(snapshot, config, originals.keys() - private)
     _write_archive({name: snapshot.code / name for name in needed}, secrets, snapshot.archive)
