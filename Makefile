@@ -12,7 +12,7 @@ DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: bench test-platform test-parity test-slurm test-s3 setup setup-xla environments
+.PHONY: bench test-platform test-parity test-slurm test-s3 setup setup-horovod setup-xla setup-others
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
@@ -47,7 +47,7 @@ test-parity: $(READY) $(DETERMINED)/ready
 
 # Starts a cluster of two nodes for each test, which needs root. They mostly wait, so more run at once.
 test-slurm: $(READY)
-	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
+	$(BIN)/pytest -n 3 -m 'slurm and not horovod'
 
 test-s3: $(READY) $(SEAWEEDFS)/ready
 	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
@@ -87,7 +87,9 @@ schemas: $(READY)
 
 setup: $(READY)
 
-environments: $(HOROVOD)/ready setup-xla $(SEAWEEDFS)/ready $(DETERMINED)/ready
+setup-horovod: $(HOROVOD)/ready
+
+setup-others: $(SEAWEEDFS)/ready $(DETERMINED)/ready
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

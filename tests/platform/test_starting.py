@@ -71,16 +71,17 @@ def test_code_that_would_notice_the_warm_process_starts_cold(harness, cause):
 
 @pytest.mark.platform
 def test_the_death_of_the_warm_process_costs_no_restart(harness):
-    def the_warm_one():
-        return next(iter(set(harness.processes("harness.runtime.warm")) - set(harness.workers())), None)
+    def the_warm_one(other_than=()):
+        """A worker has the same command line, and is not known as one while it exits."""
+        return next(iter(set(harness.processes("harness.runtime.warm")) - {*harness.workers(), *other_than}), None)
 
     harness("experiment", "create", harness.config("starts:Starts", 400, data={"hold_at": 1}, **TWO))
     harness.wait_until_held()
+    earlier = harness.processes()
     the_warm_one().kill()  # under a running worker
     harness.release()
-    wait_for(
-        lambda: (harness.working_folder() / "trial-1.atexit").exists() and the_warm_one()
-    ).kill()  # while it imports
+    first_has_ended = (harness.working_folder() / "trial-1.atexit").exists
+    wait_for(lambda: first_has_ended() and the_warm_one(earlier)).kill()  # while it imports
     harness("experiment", "wait", 1)
     assert [(harness.trial(n)["attempts"], facts(harness, 1, n)[0]) for n in (1, 2)] == [(1, True), (1, False)]
 
