@@ -17,9 +17,8 @@ _NAMES_A_CREDENTIAL = re.compile(
 )
 _LOOKS_RANDOM = re.compile(r"(?=[a-zA-Z]*\d)(?=\d*[a-zA-Z])[a-zA-Z\d]{16}")
 _IS_A_SETTING = re.compile(r"(?i)[/~].*|.{0,3}|[\d.]{,5}|true|false|none")
-_BASE_64 = re.compile(
-    r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-z\d+/=]{32,}"
-)  # which may begin with a slash, as a path does
+# An encoded key may begin with a slash, as a path does.
+_BASE_64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-z\d+/=]{32,}")
 _PLAIN_WORDS = re.compile(r"[a-z _.,:/-]+")
 _SHORTEST_TELLING = 8
 

@@ -200,13 +200,14 @@ def reduce_validation(
             f"evaluation_reducer returned {reducers!r}. "
             f"Return one Reducer, or a dict with one for each of {list(names)}."
         )
+    records = records_in(sizes)
     reduced: dict[str, Any] = {}
     for name in names:
         values = [metrics[name] for metrics in batches]
         if (numbers := _numbers(values)) is None:
             reduced[name] = None
         elif by_name[name] is Reducer.AVG:
-            reduced[name] = _mean_over_records(values, numbers, records_in(sizes))
+            reduced[name] = _mean_over_records(values, numbers, records)
         else:
             reduced[name] = _REDUCTIONS[by_name[name]](numbers)
     return reduced
