@@ -9,18 +9,51 @@ import os
 import signal
 import sys
 
+TYPE_CHECKING = False  # every script would pay for the import of typing
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
 _LAUNCHERS = ("determined.launch.", "torchrun", "torch.distributed.", "accelerate", "deepspeed")
 
 
-def _note_signals() -> None:
-    """Leave out the processes that a command may itself end with a signal once its work is done."""
+class _NotingHandler:
+    """A signal handler that adds the signal's number to a file, and then calls the script's own handler."""
+
+    def __init__(self, handler: "Callable[[int, Any], object]", path: str, pid: int) -> None:
+        self.handler, self._path, self._pid = handler, path, pid
+
+    def __call__(self, number: int, frame: object) -> None:
+        if os.getpid() == self._pid:  # a script may end its own forks with a signal
+            with open(self._path, "ab") as file:  # noqa: PTH123
+                file.write(bytes([number]))
+        self.handler(number, frame)
+
+
+def _note_signals(path: str) -> None:
+    """Wrap every handler of SIGINT and SIGTERM, and hide the wrappers from code that compares handlers."""
+    set_handler, get_handler, pid = signal.signal, signal.getsignal, os.getpid()
+
+    def unwrapped(handler: "Any") -> "Any":
+        return handler.handler if isinstance(handler, _NotingHandler) else handler
+
+    def set_noting_handler(signalnum: int, handler: "Any") -> "Any":
+        if signalnum in (signal.SIGINT, signal.SIGTERM) and callable(handler):
+            handler = _NotingHandler(handler, path, pid)
+        return unwrapped(set_handler(signalnum, handler))
+
+    signal.signal = set_noting_handler
+    signal.getsignal = lambda signalnum: unwrapped(get_handler(signalnum))
+    set_noting_handler(signal.SIGINT, get_handler(signal.SIGINT))
+
+
+def _signals_file() -> str | None:
+    """Return None in the processes that a command may itself end with a signal once its work is done."""
     program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
     is_a_launcher = program.rpartition("/")[2].startswith(_LAUNCHERS) and not program.endswith(".py")
     path = os.environ.get("HARNESS_SIGNALS_FILE") if is_a_launcher else os.environ.pop("HARNESS_SIGNALS_FILE", None)
     is_in_the_background = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # as a shell starts `command &`
-    if path and not is_in_the_background:
-        signal.set_wakeup_fd(os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600))
-        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
+    return None if is_in_the_background else path
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -32,5 +65,6 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
-    _note_signals()
+    if signals_file := _signals_file():
+        _note_signals(signals_file)
     _run_the_one_that_this_hides()

@@ -1,4 +1,5 @@
 import os
+import venv
 
 from harness.scheduler.code.folder import CodeFolder
 from tests.platform.test_working_folders import write
@@ -7,7 +8,8 @@ from tests.platform.test_working_folders import write
 def test_what_is_copied_what_is_linked_and_what_is_left_out(tmp_path):
     root = tmp_path / "project"
     write(root, {"a.py": "1", "pkg/b.py": "2", "vocab.txt": "3", "data/large.bin": "x" * 2_000_000, ".git/HEAD": ""})
-    write(root, {"env/pyvenv.cfg": "", "env/lib.py": "", "__pycache__/a.pyc": ""})
+    write(root, {"env/pyvenv.cfg": "", "env/lib/a.py": "", "env/runs/best.pt": "", "__pycache__/a.pyc": ""})
+    write(root, {"conda/conda-meta/history": "", "conda/best.pt": ""})
     write(tmp_path, {"outside/c.py": "4"})
     (root / "shared").symlink_to(tmp_path / "outside")
     (root / "pkg/loop").symlink_to(root)
@@ -15,9 +17,21 @@ def test_what_is_copied_what_is_linked_and_what_is_left_out(tmp_path):
     (root / "outputs").mkdir()
     os.mkfifo(root / "pipe")
     code = CodeFolder(root, excluded=())
-    assert {name: str(target) for name, target in code.links.items()} == {"env": str(root / "env"), "pkg/loop": ".."}
-    assert set(code.files) == {"a.py", "pkg/b.py", "vocab.txt", "data/large.bin", "shared/c.py"}
-    assert set(code.folders) == {"pkg", "data", "shared", "outputs"}
+    installed = {name: str(root / name) for name in ("env/lib", "conda/conda-meta")}
+    assert {name: str(target) for name, target in code.links.items()} == installed | {"pkg/loop": ".."}
+    in_environments = {"env/pyvenv.cfg", "env/runs/best.pt", "conda/best.pt"}
+    assert set(code.files) == {"a.py", "pkg/b.py", "vocab.txt", "data/large.bin", "shared/c.py", *in_environments}
+    assert set(code.folders) == {"pkg", "data", "shared", "outputs", "env", "env/runs", "conda"}
+
+
+def test_a_virtual_environment_in_the_code_runs_and_the_files_in_its_folder_stay_as_they_are(lab):
+    venv.create(lab.code / "env", symlinks=True)
+    (next(lab.code.glob("env/lib/*/site-packages")) / "installed.py").write_text(
+        "open('env/best.pt', 'w').write('new')"
+    )
+    lab.write("env/best.pt", "old")
+    result = lab.run("env/bin/python -m installed")
+    assert [(folder / "env/best.pt").read_text() for folder in (lab.code, result.working_folder)] == ["old", "new"]
 
 
 def test_pythonpath_leads_into_the_trials_own_copy(lab, monkeypatch):

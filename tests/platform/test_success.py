@@ -17,14 +17,36 @@ from harness.scheduler.outcome import shortfall_of
 from tests.support.lab import Result
 
 SCORED = "searched:Scored"
-OBEDIENT = """
-import os, signal, sys, time
-if not os.path.exists("pid"):
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+WAITS = """
+import asyncio, os, signal, sys, time
+def tell_pid():
     open("draft", "w").write(str(os.getpid()))
     os.rename("draft", "pid")
-    time.sleep(100)
+if os.path.exists("pid"):
+    sys.exit()
 """
+OBEDIENT = f"""{WAITS}
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+tell_pid()
+time.sleep(100)
+"""
+ASYNCHRONOUS = f"""{WAITS}
+async def main():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, (stop := asyncio.Event()).set)
+    tell_pid()
+    await stop.wait()
+asyncio.run(main())
+assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+open("ended well", "w")
+"""
+INTERRUPTIBLE = f"""{WAITS}
+try:
+    tell_pid()
+    time.sleep(100)
+except KeyboardInterrupt:
+    pass
+"""
+TRAPS = "test -e pid && exit; trap 'exit 0' TERM; echo $$ > draft; mv draft pid; while :; do sleep 0.02; done"
 REPORTS = """
 import os, sys, determined as det
 x = det.get_cluster_info().trial.hparams["x"]
@@ -53,19 +75,31 @@ def flip_last_byte(file):
         pytest.param(
             "python -m determined.launch.torch_distributed obedient.py", "the script", marks=pytest.mark.scripts
         ),
+        ("python asynchronous.py", "the script"),
+        ("python interruptible.py", "the script"),
         ("sh obedient.sh", "all"),
+        ("sh traps.sh", "all that name it"),
     ],
 )
 def test_a_script_that_exits_0_when_told_to_stop_has_not_completed(lab, command, whom):
     lab.write("obedient.py", OBEDIENT)
     lab.write("obedient.sh", "trap : TERM; python obedient.py")
+    lab.write("asynchronous.py", ASYNCHRONOUS)
+    lab.write("interruptible.py", INTERRUPTIBLE)
+    lab.write("traps.sh", TRAPS)
     experiment_id = lab.submit(command)
     lab.until((mark := Result(lab, experiment_id).working_folder / "pid").exists)
     script = psutil.Process(int(mark.read_text()))
-    (os.killpg if whom == "all" else os.kill)(os.getpgid(script.pid) if whom == "all" else script.pid, signal.SIGTERM)
+    if whom == "all":
+        os.killpg(os.getpgid(script.pid), signal.SIGTERM)
+    else:
+        if whom == "all that name it":  # as `pkill -f` chooses
+            script.parent().terminate()
+        script.send_signal(signal.SIGINT if "interruptible" in command else signal.SIGTERM)
     trial = lab.finish(experiment_id).trial
     assert [attempt.outcome for attempt in lab.store.attempts(trial["id"])] == ["paused", "completed"]
     assert trial["restarts"] == 0
+    assert mark.with_name("ended well").exists() == ("asynchronous" in command)
 
 
 def test_a_command_that_always_signals_itself_is_not_started_for_ever(lab):

@@ -3,6 +3,7 @@
 import logging
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,7 @@ from harness.runtime.ranks.network import own_node, places_on, ranks_by_node
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
+_NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"' INT TERM"""
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
@@ -70,7 +72,7 @@ def _ending_after_a_signal(folder: AttemptFolder, spec: AttemptSpec) -> RankEndi
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
     entrypoint = spec.config.entrypoint
     # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
-    words = ["/bin/sh", "-c", f"trap : INT TERM; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
+    words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
     programs = [
         _write_pythons(folder.path / f"bin-{own_node(spec)}"),
         Path(sys.executable).parent,

@@ -16,7 +16,7 @@ MOST_ENTRIES = 50_000
 
 _SOURCE_SUFFIXES = {".py", ".pyx", ".pxd", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
 _LEFT_OUT = {".git", ".hg", ".svn", "__pycache__", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
-_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_VENV_FOLDERS = {"bin", "etc", "include", "lib", "lib64", "man", "share"}
 _PATHS_NAMED = 5
 
 
@@ -80,7 +80,7 @@ class CodeFolder:
                 self.files[name] = path.stat().st_size
             elif path.resolve() in ancestors:  # a loop of links, which the copy repeats within itself
                 self.links[name] = Path(os.path.relpath(ancestors[path.resolve()], folder))
-            elif any(os.path.lexists(path / mark) for mark in _ENVIRONMENT_MARKS):
+            elif folder.parts and _is_installed(path):
                 self.links[name] = path
             else:
                 self.folders.append(name)
@@ -124,6 +124,16 @@ class CodeFolder:
             totals[path.parts[0] if is_source(name) else str(outermost)] += weight
         largest = totals.most_common(_PATHS_NAMED)
         return [(name, total) for name, total in largest if total >= largest[0][1] / 20]
+
+
+def _is_installed(folder: Path) -> bool:
+    """Return whether the folder is part of a Python environment, which runs only from where it was installed.
+
+    A virtual environment may have been made in a folder that holds the user's files too. Conda's folder is its own.
+    """
+    if os.path.lexists(folder.parent / "conda-meta"):
+        return True
+    return folder.name in _VENV_FOLDERS and os.path.lexists(folder.parent / "pyvenv.cfg")
 
 
 def read_patterns(file: Path) -> pathspec.GitIgnoreSpec:
