@@ -4,21 +4,34 @@ READY := .venv/ready
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/trial-harness
 TORCH := $(subst ==,-,$(shell grep '^torch==' constraints.txt))
 # Horovod is compiled against one torch.
-HOROVOD := $(CACHE)/horovod-$(TORCH)
+HOROVOD := $(CACHE)/horovod-layer-$(TORCH)
 XLA := $(CACHE)/xla-2.9
 SEAWEEDFS := $(CACHE)/seaweedfs
-DETERMINED := $(CACHE)/determined-0.38.1-$(TORCH)
-# The other environments compile only the modules that they import, and must be able to keep the result.
+DETERMINED := $(CACHE)/determined-0.38.1-layer
+# Modules that were not compiled as they were installed are compiled when first imported, and must stay so.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: bench test-platform test-parity test-slurm test-s3 setup setup-horovod setup-xla setup-others
+.PHONY: bench test-long test-platform test-parity test-slurm test-s3 setup setup-horovod setup-xla setup-determined setup-s3
+
+# Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
+define layer
+	$(BIN)/python -m venv --without-pip $(1)
+	$(BIN)/python -c '$(FIND_SITE); print(f"import site; site.addsitedir({site!r})")' \
+		> "$$($(1)/bin/python -c '$(FIND_SITE); print(site)')/layer.pth"
+endef
+FIND_SITE := import sysconfig; site = sysconfig.get_path("purelib")
 
 demo: $(READY)
 	$(BIN)/harness run examples/digits/const.yaml
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3
+
+# test-ranks, -platform, -parity, -s3, -formats and -examples in one run, so that a test that waits idles no core.
+test-long: setup-determined setup-s3
+	PATH="$(SEAWEEDFS)/bin:$$PATH" DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 4 \
+		-m '(ranks or platform or parity or scripts or s3 or formats or examples) and not (horovod or xla)'
 
 # Each feature on those of DDP, ZeRO and FSDP whose code differs for it, and resumes between layouts.
 test-ranks: $(READY)
@@ -26,9 +39,8 @@ test-ranks: $(READY)
 
 test-backends: test-horovod test-xla test-torch-2.9
 
-test-horovod: $(HOROVOD)/ready
-	$(HOROVOD)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
-	$(HOROVOD)/bin/pytest -n 2 -m horovod
+test-horovod: setup-horovod
+	$(HOROVOD)/bin/python -m pytest -n 3 -m horovod
 
 test-xla: setup-xla
 	$(XLA)/bin/pytest -n 2 -m xla
@@ -42,14 +54,14 @@ test-platform: $(READY)
 	$(BIN)/pytest -n 3 -m platform
 
 # The same trial files here and on real Determined, and the longer tests of its scripts and launchers.
-test-parity: $(READY) $(DETERMINED)/ready
+test-parity: setup-determined
 	DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 2 -m '(parity or scripts) and not horovod'
 
 # Starts a cluster of two nodes for each test, which needs root. They mostly wait, so more run at once.
 test-slurm: $(READY)
-	$(BIN)/pytest -n 3 -m 'slurm and not horovod'
+	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
 
-test-s3: $(READY) $(SEAWEEDFS)/ready
+test-s3: $(READY) setup-s3
 	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
 
 # Downloads distilgpt2, and fine-tunes it under FSDP.
@@ -57,8 +69,8 @@ test-examples: $(READY)
 	$(BIN)/pytest -m examples
 
 # Takes about twenty minutes, and wants the machine to itself. PARTS chooses among saving, stepping, starting and growth.
-bench: $(READY) $(DETERMINED)/ready
-	$(DETERMINED)/bin/python -m pip install --quiet $(subst -,==,$(TORCH)) pytorch-ignite lightning
+bench: setup-determined
+	$(DETERMINED)/bin/python -m pip install --quiet pytorch-ignite lightning
 	PEERS_PYTHON=$(DETERMINED)/bin/python $(BIN)/python benchmarks/speed/measure.py $(PARTS)
 
 bench-memory: $(READY)
@@ -87,21 +99,28 @@ schemas: $(READY)
 
 setup: $(READY)
 
-setup-horovod: $(HOROVOD)/ready
+# Several checkouts share the cache, so each use lays the environment over this checkout's .venv.
+setup-horovod: $(READY) $(HOROVOD)/ready
+	$(call layer,$(HOROVOD))
 
-setup-others: $(SEAWEEDFS)/ready $(DETERMINED)/ready
+setup-determined: $(READY) $(DETERMINED)/ready
+	$(call layer,$(DETERMINED))
 
+setup-s3: $(SEAWEEDFS)/ready
+
+# Hundreds of processes import these modules, so all are compiled, except for the many that none of them needs.
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,test,examples,s3]'
-	$(BIN)/python -m compileall -q harness trial_api  # as pip does for a wheel; hundreds of processes import them
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev,test,examples,s3]'
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|testing/_internal|transformers/models)/' .venv/lib harness trial_api
 	touch $@
 
-# Needs cmake and a C++ compiler.
-$(HOROVOD)/ready:
-	$(PYTHON) -m venv --clear $(HOROVOD)
-	$(HOROVOD)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[test]'
-	env -u MAKEFLAGS $(HOROVOD)/bin/harness install horovod
+# Needs cmake and a C++ compiler. Without optimization it compiles in half the time.
+$(HOROVOD)/ready: | $(READY)
+	rm -rf $(HOROVOD)
+	$(call layer,$(HOROVOD))
+	sed '1s|.*|#!$(HOROVOD)/bin/python|' $(BIN)/harness > $(HOROVOD)/bin/harness && chmod +x $(HOROVOD)/bin/harness
+	env -u MAKEFLAGS HOROVOD_DEBUG=1 $(HOROVOD)/bin/harness install horovod
 	touch $@
 
 # Needs micromamba, since PyPI's torch 2.9 comes with gigabytes of CUDA.
@@ -110,9 +129,10 @@ $(XLA)/ready:
 	micromamba create --quiet --yes --prefix $(XLA) --channel conda-forge python=3.11 'pytorch=2.9.*=cpu_generic*' pip
 	touch $@
 
-$(DETERMINED)/ready:
-	$(PYTHON) -m venv --clear $(DETERMINED)
-	$(DETERMINED)/bin/pip install --quiet --no-compile $(subst -,==,$(TORCH)) determined==0.38.1 'setuptools<80' tensorboard
+$(DETERMINED)/ready: | $(READY)
+	rm -rf $(DETERMINED)
+	$(call layer,$(DETERMINED))
+	$(DETERMINED)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts determined==0.38.1 'setuptools<80'
 	touch $@
 
 $(SEAWEEDFS)/ready:

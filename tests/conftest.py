@@ -9,9 +9,18 @@ from tests.support.command import Command
 from tests.support.lab import Lab
 from tests.support.warm import preload
 
+# The graphs stay the same, and only their machine code is slower.
+XLA_COMPILES_QUICKLY = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_use_fusion_emitters=false"
+)
+
 
 def pytest_configure(config):
     os.environ["PJRT_DEVICE"] = "CPU"
+    if hasattr(os, "SCHED_BATCH"):
+        # With more ranks than cores, gloo's thread would otherwise preempt the holder of a lock, and spin on it.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.option.markexpr == "xla":
         preload("harness.runtime.backends.xla_spmd")  # not for the other tests, since it patches torch
     else:
@@ -53,6 +62,7 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_SLOTS", "4")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("XLA_FLAGS", XLA_COMPILES_QUICKLY)
     lab = Lab(tmp_path)
     yield lab
     lab.close()
@@ -92,5 +102,6 @@ def determined(tmp_path):
 @pytest.fixture
 def harness(tmp_path):
     command = Command(tmp_path)
+    command.environment["XLA_FLAGS"] = XLA_COMPILES_QUICKLY
     yield command
     command.kill_everything()

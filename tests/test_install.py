@@ -31,8 +31,8 @@ def environment(tmp_path_factory):
     return folder / "bin"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_digits_example_trains_outside_the_checkout(source, environment, tmp_path):
+@pytest.mark.parametrize(("source", "epochs", "least_accuracy"), [("wheel", 30, 0.97), ("git", 2, 0.9)])
+def test_the_digits_example_trains_outside_the_checkout(source, epochs, least_accuracy, environment, tmp_path):
     if source == "wheel":
         output_of(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT)
         url = next(tmp_path.glob("*.whl")).as_uri()
@@ -44,9 +44,11 @@ def test_the_digits_example_trains_outside_the_checkout(source, environment, tmp
     assert list(environment.parent.glob("lib/*/site-packages/trial_api/py.typed"))
 
     shutil.copytree(ROOT / "examples/digits", tmp_path / "digits")
-    outside = {"cwd": tmp_path, "env": os.environ | {"HARNESS_HOME": str(tmp_path / "home")}}
-    output_of(environment / "harness", "run", "digits/const.yaml", **outside)
+    outside = {"cwd": tmp_path, "env": os.environ | {"HARNESS_HOME": str(tmp_path / "home"), "OMP_NUM_THREADS": "1"}}
+    output_of(
+        environment / "harness", "run", "digits/const.yaml", f"--config=searcher.max_length.epochs={epochs}", **outside
+    )
     trial = json.loads(output_of(environment / "harness", "trial", "describe", "1", "--json", **outside))
-    assert trial["metrics"]["validation"][-1]["metrics"]["accuracy"] >= 0.97
+    assert trial["metrics"]["validation"][-1]["metrics"]["accuracy"] >= least_accuracy
     accuracy = output_of(environment / "python", "-c", PREDICT, trial["best_checkpoint"]["path"], **outside)
     assert float(accuracy) == pytest.approx(trial["best_validation"]["value"])

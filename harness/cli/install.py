@@ -14,6 +14,8 @@ from harness.errors import HarnessError
 
 _RELEASE = "0.28.1"
 _SETS_THE_STANDARD = ("CMakeLists.txt", "horovod/torch/CMakeLists.txt")
+_OLD_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
+_NEW_STANDARD = "set(CMAKE_CXX_STANDARD 17)\nadd_compile_options(-g0)"  # debugging symbols slow the build by a third
 _BUILD_SETTINGS = {
     "HOROVOD_WITH_PYTORCH": "1",
     "HOROVOD_WITH_GLOO": "1",
@@ -46,7 +48,7 @@ def install(library: str) -> None:
             archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
             archive.extractall(folder)
         for file in map(source.joinpath, _SETS_THE_STANDARD):
-            file.write_text(file.read_text().replace("CMAKE_CXX_STANDARD 14", "CMAKE_CXX_STANDARD 17"))
+            file.write_text(file.read_text().replace(_OLD_STANDARD, _NEW_STANDARD))
         _pip("install", "--no-build-isolation", str(source))
     click.echo("Installed. Run this again whenever torch changes.")
 

@@ -1,5 +1,3 @@
-import atexit
-import gc
 import signal
 import sqlite3
 import sys
@@ -9,9 +7,9 @@ import click
 import harness
 from harness.cli.groups import Group
 from harness.errors import HarnessError, cause_of
+from harness.garbage import collect_rarely
 from harness.text import printable
 
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000  # imports make many, and no garbage
 _SUMMARIES = {
     "run": "Train in the foreground. Ctrl-C pauses, and the same command continues.",
     "experiment": "Run experiments in the background, and look after them.",
@@ -45,8 +43,7 @@ def cli() -> None:
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    atexit.register(gc.freeze)  # the last to run, which spares the exit a collection
+    collect_rarely()
     try:
         sys.exit(cli.main(prog_name="harness", standalone_mode=False))
     except click.ClickException as error:

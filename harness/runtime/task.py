@@ -19,8 +19,10 @@ from harness.attempt.spec import AttemptSpec
 from harness.checkpoint.remote.jobs import StoreUnreachable
 from harness.checkpoint.storage import MARKER
 from harness.files import is_there
+from harness.garbage import importing_for_good
 from harness.runtime import object_store
 from harness.runtime.commands.runner import run_on_this_node
+from harness.runtime.leaving import leave
 from harness.runtime.ranks.forking import hold_on_to
 from harness.runtime.ranks.hangs import STACK_SIGNAL, answer_with_stacks, seconds_between_looks
 from harness.runtime.ranks.network import places_on, ranks_by_node, settle_on_node
@@ -81,7 +83,8 @@ def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -
         return RankEnding("failed", f"Node {node_name} has no route to the trial's other nodes: {error}.")
     if is_a_command:
         return run_on_this_node(folder, spec)
-    from harness.runtime.class_runner import work_as_rank  # imports torch, which only the rank needs
+    with importing_for_good():
+        from harness.runtime.class_runner import work_as_rank  # imports torch, which only the rank needs
 
     return work_as_rank(folder, spec, places[task])
 
@@ -130,4 +133,4 @@ def _watch(pid: int, folder: AttemptFolder, spec: AttemptSpec) -> int | None:
 if __name__ == "__main__":
     attempt_folder = AttemptFolder(Path(sys.argv[1]))
     del sys.argv[1:]  # a trial may parse them
-    sys.exit(main(attempt_folder))
+    leave(main(attempt_folder))

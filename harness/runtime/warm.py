@@ -5,7 +5,6 @@ answers are `["started", FOLDER, PID]` and `["exited", FOLDER, CODE]`. Whatever 
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -19,6 +18,7 @@ from pathlib import Path
 from harness.attempt.folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.attempt.spec import AttemptSpec
 from harness.attempt.warm_requests import LONGEST_MESSAGE
+from harness.garbage import importing_for_good
 from harness.runtime import worker
 
 # torch imports the last three when an optimizer, a writer or a profiled region is first used.
@@ -80,14 +80,12 @@ def _reap(children: dict[int, str], channel: socket.socket) -> None:
 
 def _preload() -> set[str]:
     """Returns the modules that a cold worker would import only after the trial's own."""
-    gc.disable()  # nothing here is garbage, and looking takes a tenth of the time
-    importlib.import_module(_PRELOADED[0])
-    as_if_cold = set(sys.modules)
-    for name in _PRELOADED[1:]:
-        with contextlib.suppress(ImportError):
-            importlib.import_module(name)
-    gc.freeze()  # or each worker's first collection would copy every page
-    gc.enable()
+    with importing_for_good():
+        importlib.import_module(_PRELOADED[0])
+        as_if_cold = set(sys.modules)
+        for name in _PRELOADED[1:]:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
     return sys.modules.keys() - as_if_cold
 
 

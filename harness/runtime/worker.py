@@ -9,6 +9,7 @@ from pathlib import Path
 from harness.attempt.events import Ended, EventWriter
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.spec import AttemptSpec
+from harness.garbage import importing_for_good
 from harness.locks import sign
 from harness.runtime.commands.runner import run_command
 from harness.runtime.leaving import leave
@@ -29,7 +30,8 @@ def work(folder: AttemptFolder) -> bool:
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
     if spec.config.entry.trial_class is None:
         return run_command(folder, spec)
-    from harness.runtime.class_runner import run_class  # imports torch, which a command may not need
+    with importing_for_good():
+        from harness.runtime.class_runner import run_class  # imports torch, which a command may not need
 
     return run_class(folder, spec)
 

@@ -53,7 +53,7 @@ class Scheduler:
             self.tick()
             if not (self._executors.slurm.flush() or self._store.has_work() or self._janitor.is_busy):
                 self._janitor.stop()
-                self._executors.close()
+                self._executors.slurm.close()
                 return
             if (
                 not has_caught_up
@@ -70,7 +70,7 @@ class Scheduler:
             self._executors.is_alive(folder)  # which has a job cancelled
         while self._executors.slurm.flush():
             time.sleep(_TICK_SECONDS)
-        self._executors.close()
+        self._executors.slurm.close()
 
     def tick(self) -> None:
         store = self._store

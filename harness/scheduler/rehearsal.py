@@ -36,8 +36,10 @@ class RehearsedRun:
 def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[RehearsedRun, RehearsedRun]]:
     """The straight run and the paused one. Their files last as long as the block."""
     with _throwaway_store() as store:
-        straight = _run(store, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=False))
-        yield straight, _run(store, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=True))
+        with contextlib.closing(LocalExecutor()) as executor:
+            straight = _run(store, executor, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=False))
+            paused = _run(store, executor, _for_one_trial(submitted), Rehearsal(batches=batches, pauses=True))
+        yield straight, paused
 
 
 def try_one_batch(submitted: submission.Submission) -> list[str]:
@@ -48,8 +50,8 @@ def try_one_batch(submitted: submission.Submission) -> list[str]:
         update={"max_length": 1 if isinstance(searcher.max_length, int) else Length(batches=1)}
     )
     submitted = dataclasses.replace(submitted, config=submitted.config.model_copy(update={"searcher": searcher}))
-    with _throwaway_store() as store:
-        return _run(store, submitted, Rehearsal(batches=1, pauses=False)).log
+    with _throwaway_store() as store, contextlib.closing(LocalExecutor()) as executor:
+        return _run(store, executor, submitted, Rehearsal(batches=1, pauses=False)).log
 
 
 def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
@@ -82,9 +84,9 @@ def _throwaway_store() -> Iterator[Store]:
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _run(store: Store, submitted: submission.Submission, rehearsal: Rehearsal) -> RehearsedRun:
+def _run(store: Store, executor: LocalExecutor, submitted: submission.Submission, rehearsal: Rehearsal) -> RehearsedRun:
     experiment = submission.create(store, submitted)
-    scheduler = Scheduler(store, LocalExecutor(), rehearsal)
+    scheduler = Scheduler(store, executor, rehearsal)
     try:
         scheduler.run_until_idle()
     finally:

@@ -40,7 +40,8 @@ def test_in_steady_state_a_batch_is_one_run_of_one_graph_and_reads_nothing_back(
 
 
 @each_mode
-def test_a_resume_is_exact_whatever_the_cadence_and_saves_xlas_generator(lab, backend):
+def test_a_resume_is_exact_whatever_the_cadence_and_saves_xlas_generator(lab, monkeypatch, backend):
+    monkeypatch.delenv("XLA_FLAGS")  # so that it also holds for the optimized code that users run
     straight, _ = lab.check_exact("libraries:Marked", pause_at=[1, 6], **meshed(backend))
     often = {"min_validation_period": {"batches": 1}, "checkpoint_policy": "all", "scheduling_unit": 1}
     assert lab.run("libraries:Marked", **meshed(backend), **often).learned() == straight.learned()

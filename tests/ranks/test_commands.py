@@ -37,9 +37,9 @@ def test_a_trial_waits_until_all_its_slots_are_free_and_a_kill_leaves_no_rank(ha
 
 
 @slow
-def test_a_power_cut_costs_no_bit_and_no_restart(harness):
-    keys = on(3, "zero") | {"min_checkpoint_period": {"batches": 4}, "data": {"saved_by": 6, "hold_at": 6}}
-    config = harness.config("ranks:Everything", 60, **keys | {"scheduling_unit": 100})
+def test_a_power_cut_costs_no_bit_and_no_restart(harness, lab):
+    keys = on(3, "zero") | {"min_checkpoint_period": {"batches": 4}, "scheduling_unit": 100}
+    config = harness.config("ranks:Everything", 60, data={"saved_by": 6, "hold_at": 6}, **keys)
     harness.environment["HARNESS_SLOTS"] = "3"
     running = harness.start("run", config)
     harness.wait_until_held()
@@ -47,9 +47,8 @@ def test_a_power_cut_costs_no_bit_and_no_restart(harness):
     running.communicate()
     harness.release()
     assert "Resuming at batch" in harness("run", config)
-    harness("run", config, "--config", "data={}")
-    cut, straight = (saved_state(harness.trial(n)["latest_checkpoint"]["path"]) for n in (1, 2))
-    assert (cut, harness.trial(1)["restarts"]) == (straight, 0)
+    straight, cut = lab.run("ranks:Everything", 60, **keys), harness.trial()
+    assert (saved_state(cut["latest_checkpoint"]["path"]), cut["restarts"]) == (saved_state(straight.final), 0)
 
 
 @slow

@@ -69,9 +69,9 @@ def test_a_trial_that_ended_between_two_steps_continues_exactly(lab, trial, back
 
 @slow
 @pytest.mark.parametrize("trial", ["OwnZero", "OwnShards", "Compiled"])
-def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, trial):
+def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, reference, trial):
     three, _ = lab.check_exact(f"ranks:{trial}", pause_at=[4], **on(3))
-    plain = lab.run("ranks:Calm", **on(1))
+    plain = reference("ranks:Calm", **on(1))
     assert_close(three, plain)
     moved = lab.run(f"ranks:{trial}", 4, **on(3))
     for batches, ranks in ((6, 1), (8, 1), (12, 2)):
@@ -96,8 +96,9 @@ def test_what_the_trial_wraps_by_itself_resumes_on_any_ranks_and_loads(lab, tria
 def test_frozen_tied_and_several_models_resume(lab, trial, backend):
     # DDP and Horovod regroup the gradients of these trials, which only three ranks would notice. FSDP never regroups.
     keys = on(2 if backend == "fsdp" else 3, backend)
-    _, paused = lab.check_exact(f"ranks:{trial}", pause_at=[] if trial == "OptimizerFirst" else [1, 4], **keys)
-    longer = lab.resume(paused, "searcher.max_length.batches=14")
+    pauses = [] if trial == "OptimizerFirst" else [1, 4]
+    longer = lab.resume(lab.run(f"ranks:{trial}", data={"pause_at": pauses}, **keys), "searcher.max_length.batches=14")
+    assert (longer.trial["attempts"], "not exact" in longer.log) == (len(pauses) + 2, False)
     longer.assert_equals(lab.run(f"ranks:{trial}", 14, **keys))
     assert "models/0/4.weight" not in manifest_of(longer)["tensors"] or trial != "Tied"
 

@@ -1,6 +1,5 @@
 """What the tests on a running Slurm share."""
 
-import time
 
 from tests.ranks.layouts import on
 from tests.support.lab import saved_state, wait_for
@@ -46,4 +45,4 @@ def preempt(slurm):
 
 def restart_node(slurm, name):
     slurm.start(name)
-    wait_for(lambda: "down" not in slurm("sinfo", "-h", "-o", "%t") or time.sleep(0.5))
+    wait_for(lambda: "down" not in slurm("sinfo", "-h", "-o", "%t"))

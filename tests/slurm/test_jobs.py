@@ -3,7 +3,6 @@
 import json
 import shlex
 import sqlite3
-import time
 
 import pytest
 
@@ -32,19 +31,19 @@ def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_sc
     wait_until_training(harness, 1)
     kill_the_scheduler(harness)
     (job,) = slurm.jobs()
-    wait_for(lambda: slurm.jobs()[job] == "PENDING" or time.sleep(0.3))
+    wait_for(lambda: slurm.jobs()[job] == "PENDING")
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=30")
     wait_until_training(harness, 2)
     preempt(slurm)
     wait_until_training(harness, 3)
     slurm.kill("n1")  # the job's own process and rank 0 live on, and go on saving
-    wait_for(lambda: "down" in slurm("sinfo", "-h", "-o", "%t") or time.sleep(0.5))
+    wait_for(lambda: "down" in slurm("sinfo", "-h", "-o", "%t"))
     restart_node(slurm, "n1")
     wait_until_training(harness, 4)
     assert len(list(attempt(harness, 1).parent.glob("checkpoints/*"))) < 8
     assert not harness.processes("harness.scheduler")
     harness.release()
-    wait_for(lambda: slurm.jobs()[job] == "COMPLETED" or time.sleep(0.3))
+    wait_for(lambda: slurm.jobs()[job] == "COMPLETED")
 
     assert [each["state"] for each in harness.json("experiment", "list")] == ["COMPLETED"]
     trial = harness.trial()

@@ -1,6 +1,5 @@
 """`harness run` in a script that the user gives to sbatch."""
 
-import time
 
 import pytest
 
@@ -20,7 +19,7 @@ def submit(harness, slurm, text, *options):
 
 def printed_by(harness, slurm, job):
     """Once it has ended."""
-    wait_for(lambda: slurm.jobs()[job] in ("COMPLETED", "FAILED") or time.sleep(0.3))
+    wait_for(lambda: slurm.jobs()[job] in ("COMPLETED", "FAILED"))
     return (harness.folder / f"slurm-{job}.out").read_text()
 
 
@@ -52,7 +51,7 @@ def test_only_its_own_element_of_an_array_is_requeued(harness, slurm):
     slurm("scancel", "--batch", "--signal=USR1", "1_1")
     wait_for(attempt(harness, 1).joinpath("stop").exists)
     harness.release()
-    wait_for(lambda: (harness.trial()["state"] == "COMPLETED" and not slurm.jobs("pending,running")) or time.sleep(1))
+    wait_for(lambda: harness.trial()["state"] == "COMPLETED" and not slurm.jobs("pending,running"))
     assert ((harness.folder / "other").read_text(), harness.trial()["attempts"]) == ("ran\n", 2)
 
 

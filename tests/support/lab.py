@@ -29,11 +29,14 @@ BASE_CONFIG = {
 
 
 def wait_for(condition, seconds=120):
+    """Return the condition's first true value. One that is costly to ask is asked less often, to spare the cores."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        asked_at = time.monotonic()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return value
+        time.sleep(min(0.02 + 2 * (time.monotonic() - asked_at), 0.5))
 
 
 def make_config(trial=None, batches=None, hparams=None, data=None, **keys):

@@ -21,6 +21,7 @@ from harness.checkpoint.manifest import MANIFEST_FILE
 from harness.checkpoint.remote.jobs import NOT_FOUND
 from harness.checkpoint.storage import is_uuid
 from harness.files import sync_tree
+from harness.garbage import collect_rarely
 
 _S3_CLIENT = {
     "connect_timeout": 10,
@@ -155,4 +156,5 @@ def _main(action: str, url: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     sys.exit(_main(*sys.argv[1:]))

@@ -31,10 +31,6 @@ class Executors:
     def wait(self, seconds: float) -> None:
         self._local.wait(seconds)
 
-    def close(self) -> None:
-        self._local.close()
-        self.slurm.close()
-
     def is_alive(self, folder: AttemptFolder) -> bool:
         return self.slurm.is_alive(folder) if self.slurm.has(folder) else self._local.is_alive(folder)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.config.hyperparameters import Categorical, Const, Hyperparameter, IntRange, LogRange, map_leaves, ranges
 from harness.config.problems import KeyPath
+from harness.garbage import collect_rarely
 
 RANDOM_TRIALS = 10  # Optuna's own default
 
@@ -53,4 +54,5 @@ def _as_param(value: Any, path: KeyPath, leaf: Hyperparameter) -> Any:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     json.dump(suggest(**json.load(sys.stdin)), sys.stdout)

@@ -4,7 +4,7 @@ import sys
 
 from harness.attempt.folder import AttemptFolder
 from harness.attempt.log_lines import LOG_PREFIX
-from harness.runtime.commands.launcher import launch
+from harness.garbage import collect_rarely
 
 
 def main(arguments: list[str], with_horovod: bool) -> int | str:
@@ -20,4 +20,7 @@ def main(arguments: list[str], with_horovod: bool) -> int | str:
         return "The launcher takes [OPTIONS --] and then --trial module:Class, or a command."
     if (folder := AttemptFolder.of_this_process()) is None:
         return "The launcher is for an experiment's entrypoint. Outside one, use torchrun."
+    collect_rarely()
+    from harness.runtime.commands.launcher import launch  # imports torch
+
     return launch(folder, arguments, with_horovod)

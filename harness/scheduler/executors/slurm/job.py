@@ -18,6 +18,7 @@ from harness.attempt.rank_folder import RankEnding
 from harness.attempt.signals import SLURMS_SIGNALS
 from harness.attempt.spec import AttemptSpec, Node
 from harness.errors import InputError
+from harness.garbage import collect_rarely
 from harness.runtime.commands.endings import explained
 from harness.runtime.commands.runner import pass_over_damage
 from harness.runtime.preparing import prepare_working_folder
@@ -146,6 +147,7 @@ class Job:
 
 
 if __name__ == "__main__":
+    collect_rarely()
     signal.pthread_sigmask(signal.SIG_BLOCK, SLURMS_SIGNALS)
     job_folder, own_id = JobFolder(Path(sys.argv[1])), os.environ["SLURM_JOB_ID"]
     if job_folder.take(own_id) and not job_folder.has("closed"):

@@ -1,0 +1,25 @@
+"""Keeps Python's garbage collector from walking through imported modules, which takes a third of a short process."""
+
+import atexit
+import contextlib
+import gc
+from collections.abc import Iterator
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+
+
+def collect_rarely() -> None:
+    """Collect seldom, and not at exit. Only a process that runs none of the user's code may call this."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # handlers run in reverse order, so this is the last
+
+
+@contextlib.contextmanager
+def importing_for_good() -> Iterator[None]:
+    """Hide what the block imports from every later collection, which in a fork would also copy each of its pages."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
