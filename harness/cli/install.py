@@ -15,7 +15,8 @@ from harness.errors import HarnessError
 _RELEASE = "0.28.1"
 _SETS_THE_STANDARD = ("CMakeLists.txt", "horovod/torch/CMakeLists.txt")
 _OLD_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
-_NEW_STANDARD = "set(CMAKE_CXX_STANDARD 17)\nadd_compile_options(-g0)"  # debugging symbols slow the build by a third
+# Debugging symbols would make the build much slower.
+_NEW_STANDARD = "set(CMAKE_CXX_STANDARD 17)\nadd_compile_options($<$<COMPILE_LANGUAGE:CXX>:-g0>)"
 _BUILD_SETTINGS = {
     "HOROVOD_WITH_PYTORCH": "1",
     "HOROVOD_WITH_GLOO": "1",

@@ -1,6 +1,5 @@
 """What the tests on a running Slurm share."""
 
-
 from tests.ranks.layouts import on
 from tests.support.lab import saved_state, wait_for
 

@@ -1,6 +1,5 @@
 """`harness run` in a script that the user gives to sbatch."""
 
-
 import pytest
 
 from tests.ranks.layouts import on
