@@ -17,6 +17,7 @@ def curve(trial, group="training", name="loss"):
 
 
 def test_a_language_model_is_killed_on_two_ranks_and_goes_on_on_one(harness):
+    harness.environment["THP_MEM_ALLOC_ENABLE"] = "1"  # or half of the time goes to faulting in large tensors' pages
     harness("experiment", "create", FINETUNE, *SHORTER, "--config=min_checkpoint_period.batches=4")
     attempt = AttemptFolder(harness.experiment_folder() / "trial-1/attempt-1")
 

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import re
 import shutil
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from harness.scheduler.store.store import Store
 from tests.support.warm import WarmExecutor
 
 TRIALS = Path(__file__).parents[1] / "trials"
+_TRIAL_MODULES = {file.stem for file in TRIALS.glob("*.py")}
 BASE_CONFIG = {
     "entrypoint": "noisy:Noisy",
     "hyperparameters": {"global_batch_size": 4},
@@ -51,6 +53,14 @@ def make_config(trial=None, batches=None, hparams=None, data=None, **keys):
 
 def copy_trials(folder):
     return shutil.copytree(TRIALS, folder, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def copy_trials_named_in(text, folder):
+    """Copy the test trials' modules that the text names, and those that they name. Each file costs every attempt."""
+    for name in set(re.findall(r"\w+", text)) & _TRIAL_MODULES:
+        if not (folder / f"{name}.py").exists():
+            source = Path(shutil.copy(TRIALS / f"{name}.py", folder)).read_text()
+            copy_trials_named_in(" ".join(re.findall(r"^\s*(?:from|import) (\w+)", source, re.MULTILINE)), folder)
 
 
 def saved_state(checkpoint, only=None):
@@ -116,16 +126,20 @@ class Result:
 class Lab:
     def __init__(self, folder):
         self.folder = folder
-        self.code = copy_trials(folder / "code")
+        self.code = folder / "code"
+        self.code.mkdir()
         self.store = Store(Home.open())
         self._executor = WarmExecutor()
 
     def write(self, name, text):
         (self.code / name).write_text(text)
+        copy_trials_named_in(text, self.code)
 
     def submit(self, *args, start=None, **keys):
         path = self.folder / "experiment.yaml"
-        path.write_text(json.dumps(make_config(*args, **keys)))
+        config = make_config(*args, **keys)
+        path.write_text(json.dumps(config))
+        copy_trials_named_in(str(config["entrypoint"]), self.code)
         submitted = submission.submission_of(load_config(path), path, self.code, start or Start())
         return submission.create(
             self.store, dataclasses.replace(submitted, start=settled_start(self.store, submitted))
