@@ -12,8 +12,8 @@ DETERMINED := $(CACHE)/determined-0.38.1-layer
 # Modules that were not compiled as they were installed are compiled when first imported, and must stay so.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-ranks test-backends test-horovod test-xla test-torch-2.9 test-examples bench-memory bench-search test-install test-formats lint schemas
-.PHONY: bench test-long test-platform test-parity test-slurm test-s3 setup setup-horovod setup-xla setup-determined setup-s3
+.PHONY: demo test test-slow test-slurm test-install test-backends test-horovod test-xla test-torch-2.9 lint schemas
+.PHONY: bench bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-s3
 
 # Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
 define layer
@@ -29,14 +29,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 3
 
-# test-ranks, -platform, -parity, -s3, -formats and -examples in one run, so that a test that waits idles no core.
-test-long: setup-determined setup-s3
-	PATH="$(SEAWEEDFS)/bin:$$PATH" DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 4 \
-		-m '(ranks or platform or parity or scripts or s3 or formats or examples) and not (horovod or xla)'
-
-# Each feature on those of DDP, ZeRO and FSDP whose code differs for it, and resumes between layouts.
-test-ranks: $(READY)
-	$(BIN)/pytest -n 2 -m 'ranks and not horovod and not xla'
+# The tests marked slow, in all folders or in TESTS. Many wait, so more run at once. One downloads distilgpt2.
+test-slow: setup-determined setup-s3
+	PATH="$(SEAWEEDFS)/bin:$$PATH" DETERMINED_PYTHON=$(DETERMINED)/bin/python \
+		$(BIN)/pytest -n 4 -m 'slow and not (horovod or xla)' $(TESTS)
 
 test-backends: test-horovod test-xla test-torch-2.9
 
@@ -48,26 +44,11 @@ test-xla: $(XLA_HAS_THIS_CHECKOUT)
 
 # The tests of `make test` that depend on torch's release, on the oldest that the package takes.
 test-torch-2.9: $(XLA_HAS_THIS_CHECKOUT)
-	$(XLA)/bin/pytest -n 2 -m 'oldest_torch and not (ranks or horovod or xla)'
-
-# The longer tests of the commands and the scheduler: kills, searches and the sharing of slots.
-test-platform: $(READY)
-	$(BIN)/pytest -n 3 -m platform
-
-# The same trial files here and on real Determined, and the longer tests of its scripts and launchers.
-test-parity: setup-determined
-	DETERMINED_PYTHON=$(DETERMINED)/bin/python $(BIN)/pytest -n 2 -m '(parity or scripts) and not horovod'
+	$(XLA)/bin/pytest -n 2 -m 'oldest_torch and not (slow or horovod or xla)'
 
 # Starts a cluster of two nodes for each test, which needs root. They mostly wait, so more run at once.
 test-slurm: $(READY)
 	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
-
-test-s3: $(READY) setup-s3
-	PATH="$(SEAWEEDFS)/bin:$$PATH" $(BIN)/pytest -n 2 -m s3
-
-# Downloads distilgpt2, and fine-tunes it under FSDP.
-test-examples: $(READY)
-	$(BIN)/pytest -m examples
 
 # Takes about twenty minutes, and wants the machine to itself. PARTS chooses among saving, stepping, starting and growth.
 bench: setup-determined
@@ -83,10 +64,6 @@ bench-search: $(READY)
 # Builds the wheel, and installs it and the git HEAD into a new environment.
 test-install: $(READY)
 	$(BIN)/pytest -m install
-
-# The longer tests of the commands that take a checkpoint, with a sample for each reader.
-test-formats: $(READY)
-	$(BIN)/pytest -n 2 -m formats
 
 lint: $(READY)
 	$(BIN)/ruff check .

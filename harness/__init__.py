@@ -10,17 +10,17 @@ __all__ = ["Batch", "Epoch", "HarnessError", "Trainer", "__version__", "client",
 
 if TYPE_CHECKING:
     from harness import client
-    from harness.scripts.loading import load_trial
-    from harness.scripts.starting import init
-    from harness.scripts.trainer import Trainer
-    from harness.scripts.units import Batch, Epoch
+    from harness.integrations.load_trial import load_trial
+    from harness.integrations.trainer import Trainer
+    from harness.integrations.trainer_context import init
+    from harness.integrations.units import Batch, Epoch
 else:
     _MODULES = {
-        "load_trial": "scripts.loading",
-        "init": "scripts.starting",
-        "Trainer": "scripts.trainer",
-        "Batch": "scripts.units",
-        "Epoch": "scripts.units",
+        "load_trial": "integrations.load_trial",
+        "init": "integrations.trainer_context",
+        "Trainer": "integrations.trainer",
+        "Batch": "integrations.units",
+        "Epoch": "integrations.units",
     }
 
     def __getattr__(name: str) -> object:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.scheduler import control, creating, views
-from harness.scheduler.connection import connected
-from harness.scheduler.downloads import copy_out
-from harness.scheduler.logs import LogReader
-from harness.scheduler.store.records import BUSY, TrialRecord
-from harness.scheduler.store.store import Store
+from harness.records import BUSY, TrialRecord
+from harness.service import control
+from harness.service.connection import connected
+from harness.service.downloads import copy_out
+from harness.service.queries import experiments
+from harness.service.queries.logs import LogReader
+from harness.service.submit import creating
+from harness.store.store import Store
 
 __all__ = [
     "Checkpoint",
@@ -33,8 +35,8 @@ _PathLike = str | os.PathLike[str]
 
 
 def _reports(store: Store, trials: list[TrialRecord], group: str | None) -> Iterator["Metrics"]:
-    views.check_group(store, trials, group)
-    return iter([Metrics(**row) for row in views.metric_rows(store, trials, group)])
+    experiments.check_group(store, trials, group)
+    return iter([Metrics(**row) for row in experiments.metric_rows(store, trials, group)])
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Checkpoint:
             return copy_out(connection.store, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
 
 
-def _checkpoint(view: views.View) -> Checkpoint:
+def _checkpoint(view: experiments.View) -> Checkpoint:
     return Checkpoint(**{field.name: view[field.name] for field in dataclasses.fields(Checkpoint)})
 
 
@@ -72,7 +74,7 @@ class Trial:
     def describe(self) -> dict[str, Any]:
         """What `harness trial describe --json` prints, without the metrics."""
         with connected() as connection:
-            return views.trial_details(connection.store, connection.store.trial(self.id), with_metrics=False)
+            return experiments.trial_details(connection.store, connection.store.trial(self.id), with_metrics=False)
 
     @property
     def state(self) -> str:
@@ -96,7 +98,7 @@ class Trial:
     def list_checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
         with connected() as connection:
-            listed = views.checkpoint_list(connection.store, connection.store.trial(self.id), with_deleted=False)
+            listed = experiments.checkpoint_list(connection.store, connection.store.trial(self.id), with_deleted=False)
         return [_checkpoint(view) for view in listed if view["state"] == "COMPLETED"]
 
 
@@ -107,12 +109,14 @@ class Experiment:
     def describe(self) -> dict[str, Any]:
         """What `harness experiment describe --json` prints."""
         with connected() as connection:
-            return views.experiment_details(connection.store, connection.store.experiment(self.id), with_metrics=False)
+            return experiments.experiment_details(
+                connection.store, connection.store.experiment(self.id), with_metrics=False
+            )
 
     @property
     def state(self) -> str:
         with connected() as connection:
-            return str(views.experiment_summary(connection.store, connection.store.experiment(self.id))["state"])
+            return str(experiments.experiment_summary(connection.store, connection.store.experiment(self.id))["state"])
 
     def wait(self, timeout: float | None = None) -> str:
         """Until it has ended or is paused, and return that state. Raises TimeoutError after `timeout` seconds."""
@@ -165,7 +169,7 @@ class Experiment:
     def top_n_checkpoints(self, limit: int) -> list[Checkpoint]:
         """The best checkpoint of each of the best trials."""
         with connected() as connection:
-            top = views.top_checkpoints(connection.store, connection.store.experiment(self.id), max(limit, 0))
+            top = experiments.top_checkpoints(connection.store, connection.store.experiment(self.id), max(limit, 0))
         return list(map(_checkpoint, top))
 
     def top_checkpoint(self) -> Checkpoint:

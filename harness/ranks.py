@@ -18,7 +18,7 @@ _VARIABLES = {
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """`local` counts within one machine, and `cross` counts the machines."""
 
     rank: int = 0
@@ -50,8 +50,8 @@ def without_a_place(environment: dict[str, str]) -> dict[str, str]:
 class Ranks:
     """This class is the only rank. Its subclasses bring the three collectives that span them all."""
 
-    def __init__(self, place: Place | None = None) -> None:
-        place = place or Place()
+    def __init__(self, place: RankInfo | None = None) -> None:
+        place = place or RankInfo()
         self.rank, self.local_rank, self.cross_rank = place.rank, place.local_rank, place.cross_rank
         self.size, self.local_size, self.cross_size = place.size, place.local_size, place.cross_size
 

@@ -4,13 +4,13 @@ import json
 import sys
 from pathlib import Path
 
-from harness.config.section import Section
+from harness.config.sections.base import Section
 
 
 def generate(folder: Path) -> None:
     # Before the sections are defined. They do without, since reading their source would slow every command.
     Section.model_config["use_attribute_docstrings"] = True
-    from harness.checkpoint.manifest import Manifest
+    from harness.checkpoint.format.manifest import Manifest
     from harness.config.schema import experiment_schema
 
     for name, schema in (("experiment", experiment_schema()), ("manifest", Manifest.model_json_schema())):

@@ -22,7 +22,7 @@ def pytest_configure(config):
         # With more ranks than cores, gloo's thread would otherwise preempt the holder of a lock, and spin on it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if config.option.markexpr == "xla":
-        preload("harness.runtime.backends.xla_spmd")  # not for the other tests, since it patches torch
+        preload("harness.training.backends.xla_spmd")  # not for the other tests, since it patches torch
     else:
         preload()
 

@@ -1,15 +1,14 @@
-from pathlib import Path
-
 import pytest
 
-from harness.attempt.events import CheckpointSaved, Ended, MetricsReported
-from harness.attempt.folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointSaved, Ended, MetricsReported
 from tests.support.lab import wait_for
+from tests.support.paths import ROOT
 
-FINETUNE = Path(__file__).parents[1] / "examples/finetune_lm/fsdp.yaml"
+FINETUNE = ROOT / "examples/finetune_lm/fsdp.yaml"
 SHORTER = [f"--config={each}" for each in ("searcher.max_length.batches=10", "hyperparameters.sequence_length=32")]
 
-pytestmark = [pytest.mark.examples, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 
 def curve(trial, group="training", name="loss"):

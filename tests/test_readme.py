@@ -1,7 +1,8 @@
 import re
-from pathlib import Path
 
-README = Path(__file__).parents[1] / "README.md"
+from tests.support.paths import ROOT
+
+README = ROOT / "README.md"
 
 
 def test_the_readmes_trial_learns(harness):

@@ -13,17 +13,18 @@ import saving
 from references import timed
 from table import HERE, Row, config, ratio
 
-from harness.attempt.events import CheckpointSaved, Ended, Event, EventWriter, MetricsReported, RungsReached, Started
-from harness.attempt.folder import AttemptFolder
-from harness.attempt.spec import AttemptSpec
-from harness.attempt.start import Start
 from harness.config.loading import config_from
-from harness.scheduler import submission, views
-from harness.scheduler.executors.exit import Exit
-from harness.scheduler.executors.local import LocalExecutor
-from harness.scheduler.home import Home
+from harness.executors.base import Exit
+from harness.executors.local.executor import LocalExecutor
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointSaved, Ended, Event, EventWriter, MetricsReported, RungsReached, Started
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.protocol.spec import AttemptSpec
 from harness.scheduler.loop import Scheduler
-from harness.scheduler.store.store import Store
+from harness.service.queries import experiments
+from harness.service.submit import submission
+from harness.store.home import Home
+from harness.store.store import Store
 
 
 class InstantWorkers(LocalExecutor):
@@ -67,7 +68,7 @@ class InstantWorkers(LocalExecutor):
 def _created(**searcher: Any) -> Iterator[Store]:
     with tempfile.TemporaryDirectory() as home, contextlib.closing(Store(Home.open(Path(home)))) as store:
         settings = config_from(config("Tiny", 16, searcher=searcher))
-        submission.create(store, submission.submission_of(settings, HERE / "growth.yaml", HERE, Start()))
+        submission.create(store, submission.submission_of(settings, HERE / "growth.yaml", HERE, InitialCheckpoint()))
         yield store
 
 
@@ -88,7 +89,7 @@ class _Search:
         return (time.perf_counter() - self._workers.seconds_reporting - began) / (self._count() - first)
 
     def seconds_describing(self) -> float:
-        return timed(views.experiment_details, self._store, self._store.experiment(1), False)
+        return timed(experiments.experiment_details, self._store, self._store.experiment(1), False)
 
 
 def _search(name: str, **searcher: Any) -> Iterator[Row]:
@@ -106,7 +107,7 @@ def _search(name: str, **searcher: Any) -> Iterator[Row]:
 def _metrics(reports: int) -> float:
     with _created() as store:
         seconds = timed(Scheduler(store, workers := InstantWorkers(reports)).run_until_idle) - workers.seconds_reporting
-        return seconds + timed(lambda: list(views.metric_rows(store, store.trials(1))))
+        return seconds + timed(lambda: list(experiments.metric_rows(store, store.trials(1))))
 
 
 def _tensors(count: int) -> float:

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
-from harness.attempt.log_lines import LOG_PREFIX, untagged
-from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.output import echo, print_json
-from harness.cli.starting_point import read_submission, settled_start
+from harness.cli.render.output import echo, print_json
+from harness.cli.submit_options import read_submission, settled_start
 from harness.errors import InputError
-from harness.scheduler.rehearsal import rehearse
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.protocol.log_lines import LOG_PREFIX, untagged
+from harness.service.check.dry_run import rehearse
 
 _STEPS = 14  # so that the pause comes after an odd number
 
@@ -29,7 +29,7 @@ _STEPS = 14  # so that the pause comes after an odd number
 @options.as_json
 def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: int | None, as_json: bool) -> int:
     """Prove that a trial resumes exactly: train briefly, then again with a pause halfway. Exits 1 if they differ."""
-    submitted = read_submission(config, code, overrides, Start())
+    submitted = read_submission(config, code, overrides, InitialCheckpoint())
     if submitted.start is not None:
         submitted = dataclasses.replace(submitted, start=settled_start(connect().store, submitted))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files are cleared away
@@ -37,7 +37,7 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
         straight,
         paused,
     ):
-        from harness.cli.divergence import first_divergence  # imports torch
+        from harness.service.check.divergence import first_divergence  # imports torch
 
         if not straight.traces[0].exists():
             raise InputError("The script fits no PyTorchTrial, and a loop of its own cannot be checked.")

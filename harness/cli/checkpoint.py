@@ -9,21 +9,30 @@ from typing import TYPE_CHECKING
 
 import click
 
-from harness.attempt.log_lines import shown
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.cli import downloading, options
+from harness.cli import download, options
 from harness.cli.connecting import connect
 from harness.cli.groups import Group
-from harness.cli.output import byte_size, confirmed, echo, print_json, print_listing, print_table, say_what_is_borrowed
+from harness.cli.render.output import (
+    byte_size,
+    confirmed,
+    echo,
+    print_json,
+    print_listing,
+    print_table,
+    say_what_is_borrowed,
+)
 from harness.errors import InputError
-from harness.scheduler import control, views
-from harness.scheduler.health import CheckpointHealth
+from harness.protocol.log_lines import shown
+from harness.service import control
+from harness.service.queries import experiments
+from harness.service.queries.health import CheckpointHealth
 
 if TYPE_CHECKING:
-    from harness.checkpoint.saved import SavedState
+    from harness.checkpoint.format.saved_state import SavedState
 
 
-@click.group(cls=Group, commands=[downloading.of_checkpoint])
+@click.group(cls=Group, commands=[download.of_checkpoint])
 def checkpoint() -> None:
     """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, or a folder of them."""
 
@@ -36,10 +45,10 @@ def checkpoint() -> None:
 def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: bool) -> None:
     """List the checkpoints of one experiment, or of all, oldest first."""
     store = connect().store
-    experiments = [store.experiment(experiment_id)] if experiment_id else store.experiments()
-    trials = [trial for experiment in experiments for trial in store.trials(experiment.id)]
+    records = [store.experiment(experiment_id)] if experiment_id else store.experiments()
+    trials = [trial for experiment in records for trial in store.trials(experiment.id)]
     health = CheckpointHealth(store)
-    found = [view for trial in trials for view in views.checkpoint_list(store, trial, with_deleted, health)]
+    found = [view for trial in trials for view in experiments.checkpoint_list(store, trial, with_deleted, health)]
     keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
     rows = [(*(view[key] for key in keys), byte_size(view["size"]), view["path"]) for view in found]
     header = "Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"
@@ -55,7 +64,7 @@ def describe(uuid: str, as_json: bool) -> None:
     if (record := store.checkpoint_in_any_state(uuid)) is None:
         raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
     searcher = store.experiment(store.trial(record.trial_id).experiment_id).config.searcher
-    view = views.checkpoint_view(store, record, searcher, CheckpointHealth(store))
+    view = experiments.checkpoint_view(store, record, searcher, CheckpointHealth(store))
     print_listing(view.items(), view, False, as_json)
 
 
@@ -74,8 +83,8 @@ def delete(uuids: str, yes: bool) -> int:
 
 
 def _open(path: Path, trust_pickle: bool) -> "SavedState":
-    from harness.checkpoint.opening import open_checkpoint
-    from harness.checkpoint.steps import locate
+    from harness.checkpoint.restore.find_latest import locate
+    from harness.checkpoint.restore.opening import open_checkpoint
 
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a checkpoint's file or folder.")

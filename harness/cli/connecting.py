@@ -1,7 +1,7 @@
 import click
 
-from harness.cli.output import notice
-from harness.scheduler.connection import Connection
+from harness.cli.render.output import notice
+from harness.service.connection import Connection
 
 
 def connect() -> Connection:

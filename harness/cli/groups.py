@@ -48,7 +48,7 @@ class Group(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         name = cmd_name if cmd_name in self.list_commands(ctx) else _ALIASES.get(cmd_name, "")
         if name in self._later:
-            module, _, attribute = self._later[name].partition(".")
+            module, _, attribute = self._later[name].rpartition(".")
             found: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
             return found
         for why in (why for names, why in _GONE.items() if name not in self.commands and cmd_name in names):

@@ -3,10 +3,10 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.cli.output import echo, print_json, print_table
-from harness.config.brackets import HALVING
+from harness.cli.render.output import echo, print_json, print_table
 from harness.config.loading import load_config
-from harness.scheduler.search.preview import preview
+from harness.config.sections.brackets import HALVING
+from harness.policy.search.preview import preview
 
 
 @click.command("preview-search")

@@ -2,18 +2,18 @@
 
 import click
 
-from harness.attempt.log_lines import shown
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.output import echo, print_json, print_table
-from harness.scheduler import queue_view
+from harness.cli.render.output import echo, print_json, print_table
+from harness.protocol.log_lines import shown
+from harness.service.queries.queue import queue as read_queue
 
 
 @click.command()
 @options.as_json
 def queue(as_json: bool) -> None:
     """Show who holds each slot, and who waits, in the order in which they will be served."""
-    view = queue_view.queue(connect().store)
+    view = read_queue(connect().store)
     if as_json:
         print_json(view)
         return

@@ -9,26 +9,27 @@ from pathlib import Path
 
 import click
 
-from harness.attempt.start import Start
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.describing import outcome_lines, result_lines
-from harness.cli.display import PlainDisplay, open_display
-from harness.cli.following import LEADERS, SearchFollower, TrialFollower
-from harness.cli.leaderboard import leaderboard
-from harness.cli.output import table_lines
-from harness.cli.starting_point import read_submission, settled_start, start_options
+from harness.cli.render.display import PlainDisplay, open_display
+from harness.cli.render.leaderboard import leaderboard
+from harness.cli.render.output import table_lines
+from harness.cli.render.progress import LEADERS, SearchFollower, TrialFollower
+from harness.cli.render.trials import outcome_lines, result_lines
+from harness.cli.submit_options import read_submission, settled_start, start_options
 from harness.errors import HarnessError, InputError
-from harness.scheduler import control, views
-from harness.scheduler.code.edits import Edits
-from harness.scheduler.code.folder import CodeFolder
-from harness.scheduler.connection import Connection
-from harness.scheduler.executors.slurm.allocation import Allocation
-from harness.scheduler.executors.slurm.tenant import Tenant
-from harness.scheduler.outcome import shortfall_of
-from harness.scheduler.store.records import BUSY, ExperimentRecord, State
-from harness.scheduler.store.store import Store
-from harness.scheduler.submission import find_or_create
+from harness.executors.slurm.allocation import Allocation
+from harness.executors.slurm.in_allocation import InAllocation
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.records import BUSY, ExperimentRecord, State
+from harness.service import control
+from harness.service.connection import Connection
+from harness.service.queries import experiments
+from harness.service.queries.outcome import shortfall_of
+from harness.service.submit.edits import Edits
+from harness.service.submit.submission import find_or_create
+from harness.snapshots.code_folder import CodeFolder
+from harness.store.store import Store
 from harness.text import abbreviated
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
@@ -59,7 +60,12 @@ class _Signals:
 @click.option("--fresh", is_flag=True, help="Start a new experiment even if this one has been run before.")
 @start_options
 def run(
-    config: Path, code: Path | None, overrides: tuple[str, ...], includes: tuple[Path, ...], fresh: bool, start: Start
+    config: Path,
+    code: Path | None,
+    overrides: tuple[str, ...],
+    includes: tuple[Path, ...],
+    fresh: bool,
+    start: InitialCheckpoint,
 ) -> int:
     """Train in the foreground. Ctrl-C pauses, and the same command continues.
 
@@ -81,7 +87,7 @@ def run(
             display.line(line)
         kind = SearchFollower if experiment.config.searcher.is_a_search else TrialFollower
         follower = kind(connection.store, experiment, display)
-        tenant = Tenant(connection.store, allocation, experiment) if allocation else None
+        tenant = InAllocation(connection.store, allocation, experiment) if allocation else None
 
         def show(latest: ExperimentRecord) -> None:
             if tenant is not None:
@@ -164,7 +170,7 @@ def _conclude(store: Store, experiment: ExperimentRecord, signals: _Signals, had
 
 
 def _trial_ending(store: Store, experiment: ExperimentRecord) -> list[str]:
-    (trial,) = views.experiment_details(store, experiment, with_metrics=False)["trials"]
+    (trial,) = experiments.experiment_details(store, experiment, with_metrics=False)["trials"]
     if experiment.state is State.COMPLETED:
         return [f"Experiment {experiment.id} completed after {trial['batches']} batches.", *result_lines(trial)]
     latest = trial["latest_checkpoint"]
@@ -174,7 +180,7 @@ def _trial_ending(store: Store, experiment: ExperimentRecord) -> list[str]:
 
 
 def _search_ending(store: Store, experiment: ExperimentRecord) -> list[str]:
-    details = views.experiment_details(store, experiment, with_metrics=True)
+    details = experiments.experiment_details(store, experiment, with_metrics=True)
     if experiment.state is State.ERROR:
         raise HarnessError(f"Experiment {experiment.id} failed. {outcome_lines(store, experiment)[0]}")
     trials, batches = len(details["trials"]), sum(trial["batches"] for trial in details["trials"])

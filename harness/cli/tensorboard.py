@@ -11,7 +11,7 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.errors import HarnessError
-from harness.scheduler.store.store import Store
+from harness.store.store import Store
 
 _SECONDS_BETWEEN_LOOKS = 2
 

@@ -1,13 +1,14 @@
 import click
 
-from harness.cli import downloading, options
+from harness.cli import download, options
 from harness.cli.connecting import connect
-from harness.cli.describing import LogFilter, print_logs, print_trial
-from harness.cli.output import echo, print_json
-from harness.scheduler import control, views
+from harness.cli.render.output import echo, print_json
+from harness.cli.render.trials import LogFilter, print_logs, print_trial
+from harness.service import control
+from harness.service.queries import experiments
 
 
-@click.group(commands=[downloading.of_trial])
+@click.group(commands=[download.of_trial])
 def trial() -> None:
     """Look at one trial, or end it."""
 
@@ -19,7 +20,7 @@ def trial() -> None:
 def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
     """Show a trial's state, hyperparameters and checkpoints. JSON always has the metrics."""
     store = connect().store
-    details = views.trial_details(store, store.trial(trial_id), with_metrics=True)
+    details = experiments.trial_details(store, store.trial(trial_id), with_metrics=True)
     if as_json:
         print_json(details)
     else:

@@ -3,10 +3,10 @@ from pathlib import Path
 import click
 
 from harness.cli import options
-from harness.cli.output import echo, notice, print_json
+from harness.cli.render.output import echo, notice, print_json
 from harness.config.loading import load_config, upgraded_values
 from harness.config.problems import ConfigError
-from harness.config.yaml_writer import write_yaml
+from harness.config.yaml.writer import write_yaml
 from harness.errors import InputError
 
 

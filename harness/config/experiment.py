@@ -8,14 +8,14 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag
 from pydantic.json_schema import SkipJsonSchema
 
-from harness.config.entrypoint import Entrypoint, checked, parse_entrypoint
-from harness.config.hyperparameters import map_leaves
-from harness.config.length import Length
-from harness.config.searcher import Searcher
 from harness.config.secrets import Secrets, secrets_of, without_secret_keys, without_secrets
-from harness.config.section import Count, PositiveCount, Section
-from harness.config.slurm import Slurm, SlurmName
-from harness.config.storage import CheckpointStorage
+from harness.config.sections.base import Count, PositiveCount, Section
+from harness.config.sections.checkpoint_storage import CheckpointStorage
+from harness.config.sections.entrypoint import Entrypoint, checked, parse_entrypoint
+from harness.config.sections.hyperparameters import map_leaves
+from harness.config.sections.length import Length
+from harness.config.sections.searcher import Searcher
+from harness.config.sections.slurm import Slurm, SlurmName
 from harness.text import HIDDEN
 
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from harness.config.diagnostics import STORED, validate
 from harness.config.experiment import ExperimentConfig
-from harness.config.length import UNITS
-from harness.config.problems import ConfigError, Place, Problem, dotted, shortened
+from harness.config.old_spellings import replace_old_spellings, upgrade
+from harness.config.problems import ConfigError, Problem, SourceLocation, dotted, shortened
 from harness.config.secrets import hidden_values_in, override_as_shown, without_secrets
+from harness.config.sections.length import UNITS
 from harness.config.text_file import read_text
-from harness.config.upgrades import replace_old_spellings, upgrade
-from harness.config.validation import STORED, validate
-from harness.config.yaml_reader import MAX_DEPTH, Document, read_yaml
-from harness.config.yaml_writer import write_yaml
+from harness.config.yaml.reader import MAX_DEPTH, Document, read_yaml
+from harness.config.yaml.writer import write_yaml
 from harness.errors import InputError
 from harness.text import HIDDEN
 
@@ -46,13 +46,13 @@ def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: S
         plain = json.loads(json.dumps(dict(values), default=os.fspath))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The config holds what YAML could not: {error}. Use plain values.") from None
-    return _checked(Document(plain, {(): Place("the config")}), overrides, say)
+    return _checked(Document(plain, {(): SourceLocation("the config")}), overrides, say)
 
 
 def yaml_values(text: str, source: str = "the config") -> dict[str, Any]:
     document = read_yaml(text, source)
     if not isinstance(document.value, dict):
-        document.problems.append(Problem(Place(source), (), "expected a mapping of a config's keys."))
+        document.problems.append(Problem(SourceLocation(source), (), "expected a mapping of a config's keys."))
     if document.problems:
         raise ConfigError(document.problems)
     return dict(document.value)
@@ -92,14 +92,14 @@ def _checked(document: Document, overrides: Sequence[str], say: Say) -> Experime
 
 def _apply_all(document: Document, overrides: Sequence[str]) -> None:
     for override in overrides:
-        place = Place(f"--config {shortened(override_as_shown(override))}")
+        place = SourceLocation(f"--config {shortened(override_as_shown(override))}")
         try:
             _apply(document, override, place)
         except ConfigError as error:
             document.problems += [Problem(place, p.path, p.message) for p in error.problems]
 
 
-def _apply(document: Document, override: str, place: Place) -> None:
+def _apply(document: Document, override: str, place: SourceLocation) -> None:
     key, equals, text = override.partition("=")
     path = tuple(key.strip().split("."))
     if not equals or not all(path) or len(path) > MAX_DEPTH:

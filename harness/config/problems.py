@@ -11,7 +11,7 @@ _MOST_SHOWN = 100
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLocation:
     """A line of a file, or a command-line option when there is no line."""
 
     source: str
@@ -23,7 +23,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Problem:
-    place: Place
+    place: SourceLocation
     path: KeyPath
     message: str
 

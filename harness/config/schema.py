@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.hyperparameters import KINDS
+from harness.config.sections.hyperparameters import KINDS
 
 
 def experiment_schema() -> dict[str, Any]:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.config.hyperparameters import leaves
-from harness.config.length import UNITS
 from harness.config.problems import KeyPath
+from harness.config.sections.hyperparameters import leaves
+from harness.config.sections.length import UNITS
 
 _Finding = tuple[KeyPath, str]
 _HALVING = ("max_trials", "max_concurrent_trials", "divisor", "stop_once")

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from harness.config.problems import ConfigError, Place, Problem
+from harness.config.problems import ConfigError, Problem, SourceLocation
 from harness.errors import cause_of
 
 MAX_BYTES = 1 << 20
@@ -22,7 +22,7 @@ _STRUCTURE = re.compile(r"^[ \u00a0]*(?:-[ \u00a0]+)*(?:[\w.-]+:[ \u00a0]+)?", r
 
 def read_text(path: Path) -> str:
     def refuse(message: str, line: int | None = None) -> ConfigError:
-        return ConfigError([Problem(Place(str(path), line), (), message)])
+        return ConfigError([Problem(SourceLocation(str(path), line), (), message)])
 
     try:
         with path.open("rb") as file:

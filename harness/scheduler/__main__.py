@@ -5,12 +5,12 @@ import os
 import sys
 from pathlib import Path
 
+from harness.executors.local.executor import LocalExecutor
 from harness.garbage import collect_rarely
 from harness.locks import sign, try_lock
-from harness.scheduler.executors.local import LocalExecutor
-from harness.scheduler.home import Home
 from harness.scheduler.loop import Scheduler
-from harness.scheduler.store.store import Store
+from harness.store.home import Home
+from harness.store.store import Store
 
 
 def serve(home: Home, lock: int | None) -> None:

@@ -1,6 +1,8 @@
 """Brings a worker's events into the store. Each batch commits with its file offset, so none counts twice."""
 
-from harness.attempt.events import (
+from harness.policy.retention import apply_retention
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import (
     BY_SCRIPT,
     CheckpointDropped,
     CheckpointSaved,
@@ -12,17 +14,15 @@ from harness.attempt.events import (
     Started,
     UploadBegun,
 )
-from harness.attempt.folder import AttemptFolder
-from harness.scheduler.retention import apply_retention
-from harness.scheduler.store.database import now
-from harness.scheduler.store.records import (
+from harness.records import (
     AttemptRecord,
     CheckpointRecord,
     CheckpointState,
     MetricsRecord,
     TrialRecord,
 )
-from harness.scheduler.store.store import Store
+from harness.store.database import now
+from harness.store.store import Store
 
 
 def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder, with_retention: bool = True) -> None:

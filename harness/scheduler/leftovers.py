@@ -3,11 +3,11 @@
 import contextlib
 import shutil
 
-from harness.attempt.events import CheckpointSaved
-from harness.attempt.folder import AttemptFolder
-from harness.attempt.working_folder import WorkingFolder
-from harness.scheduler.store.records import AttemptRecord
-from harness.scheduler.store.store import Store
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointSaved
+from harness.records import AttemptRecord
+from harness.snapshots.working_folder import WorkingFolder
+from harness.store.store import Store
 
 
 def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:

@@ -7,26 +7,26 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from harness.attempt.folder import AttemptFolder
-from harness.attempt.spec import Rehearsal
 from harness.errors import InputError
+from harness.executors.local.executor import LocalExecutor
+from harness.executors.registry import Executors
+from harness.executors.slurm.executor import SlurmExecutor
 from harness.locks import is_held
-from harness.scheduler.allotment import allot
-from harness.scheduler.claims import Demand, demand_of
-from harness.scheduler.ending import end_attempt
-from harness.scheduler.executors.choice import Executors
-from harness.scheduler.executors.local import LocalExecutor
-from harness.scheduler.executors.slurm.executor import SlurmExecutor
+from harness.policy.allotment import allot
+from harness.policy.demand import Demand, demand_of
+from harness.policy.retention import apply_retention
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.spec import DryRun
+from harness.records import AttemptRecord, ExperimentRecord, State
+from harness.scheduler.attempt_end import end_attempt
+from harness.scheduler.attempt_start import start_attempt
+from harness.scheduler.checkpoint_gc import CheckpointCollector
 from harness.scheduler.ingest import ingest
-from harness.scheduler.janitor import Janitor
 from harness.scheduler.leftovers import clear_leftovers
-from harness.scheduler.retention import apply_retention
-from harness.scheduler.search.history import History
-from harness.scheduler.search.trials import create_trial, decide
-from harness.scheduler.starting import start_attempt
-from harness.scheduler.store.database import now
-from harness.scheduler.store.records import AttemptRecord, ExperimentRecord, State
-from harness.scheduler.store.store import Store
+from harness.scheduler.search_history import History
+from harness.scheduler.searches import create_trial, decide
+from harness.store.database import now
+from harness.store.store import Store
 
 _TICK_SECONDS = 0.05
 _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
@@ -36,15 +36,15 @@ _PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
 class Scheduler:
-    def __init__(self, store: Store, local: LocalExecutor, rehearsal: Rehearsal | None = None) -> None:
+    def __init__(self, store: Store, local: LocalExecutor, dry_run: DryRun | None = None) -> None:
         self._store = store
         self._executors = Executors(local, SlurmExecutor(store))
-        self._rehearsal = rehearsal
+        self._rehearsal = dry_run
         self._reported_end_at: dict[int, float] = {}
         self._unreadable_since: dict[int, float] = {}
         self._asked_to_stop: set[int] = set()
         self._histories: dict[int, History] = {}
-        self._janitor = Janitor(store)
+        self._janitor = CheckpointCollector(store)
         self._planned_on: tuple[int, int] | None = None
 
     def run_until_idle(self) -> None:

@@ -12,15 +12,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.checkpoint.deferred import Loader
-from harness.checkpoint.encoding import Decoder, Encoder
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
-from harness.checkpoint.manifest import Description, seal
-from harness.checkpoint.opening import open_checkpoint
-from harness.checkpoint.saving.writer import CheckpointWriter
-from harness.checkpoint.state_map import StateMap
-from harness.checkpoint.storage import Storage
-from harness.checkpoint.tensor_file import raw_bytes, write_tensor_file
+from harness.checkpoint.format.encoding import Decoder, Encoder
+from harness.checkpoint.format.lazy_tensor import Loader
+from harness.checkpoint.format.manifest import Description, seal
+from harness.checkpoint.format.tensor_file import raw_bytes, write_tensor_file
+from harness.checkpoint.restore.opening import open_checkpoint
+from harness.checkpoint.state.state_map import StateMap
+from harness.checkpoint.stores.local import Storage
+from harness.checkpoint.write.writer import CheckpointWriter
 
 pytestmark = pytest.mark.oldest_torch
 CPU = torch.device("cpu")

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from harness.checkpoint.errors import DamagedCheckpoint
-from harness.checkpoint.opening import open_checkpoint
-from tests.ranks.layouts import on
-from tests.resume.test_faults import EVERY_FOUR, KEEP_ALL, flip
+from harness.checkpoint.restore.opening import open_checkpoint
 from tests.support.lab import saved_state
+from tests.support.layouts import on
+from tests.training.state.test_faults import EVERY_FOUR, KEEP_ALL, flip
 
 TABLE_BYTES = 4 << 17
 
@@ -33,7 +33,7 @@ def assert_whole(folder):
         tensor.read()  # which compares its checksum
 
 
-@pytest.mark.parametrize("layout", [{}, pytest.param(on(2, "ddp"), marks=pytest.mark.ranks)])
+@pytest.mark.parametrize("layout", [{}, pytest.param(on(2, "ddp"), marks=pytest.mark.slow)])
 def test_later_saves_add_only_what_has_changed_and_each_stays_whole(lab, layout):
     _, paused = lab.check_exact("frozen:Frozen", 16, pause_at=[8], **EVERY_FOUR, **KEEP_ALL, **layout)
     first, *later = new_bytes(paused)

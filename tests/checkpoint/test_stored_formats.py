@@ -1,21 +1,19 @@
 import shutil
 import sqlite3
-from pathlib import Path
 
 import pytest
 
 import harness
-from harness.checkpoint.manifest import FORMAT_VERSION
-from harness.scheduler import control
-from harness.scheduler.connection import checked_store
-from harness.scheduler.home import Home
-from harness.scheduler.store.schema import MIGRATIONS
-from harness.scheduler.store.store import Store
+from harness.checkpoint.format.manifest import FORMAT_VERSION
+from harness.service import control
+from harness.service.connection import checked_store
+from harness.store.home import Home
+from harness.store.schema import MIGRATIONS
+from harness.store.store import Store
 from tests.checkpoint.test_format import EVERYTHING, exactly, read
-from tests.ranks.layouts import assert_close, assert_same_bits, on
 from tests.support.lab import Result, resume_from
-
-SAMPLES = Path(__file__).parents[1] / "samples"
+from tests.support.layouts import assert_close, assert_same_bits, on
+from tests.support.paths import SAMPLES
 
 
 @pytest.mark.oldest_torch

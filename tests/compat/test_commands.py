@@ -7,7 +7,7 @@ import tarfile
 import pytest
 import torch
 
-from harness.scheduler.code.folder import CodeFolder
+from harness.snapshots.code_folder import CodeFolder
 
 CLIENT = """
 import json, sys, torch
@@ -45,7 +45,7 @@ for statement in sys.argv[1:]:
 """
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_the_client_and_the_downloads(harness):
     harness("python", "-c", CLIENT, harness.config("det_script:Net", min_validation_period={"batches": 4}))
     (best,) = harness.json("e", "lc", 1, "--best", 1)
@@ -70,7 +70,7 @@ def test_a_name_that_we_lack_says_what_to_use(harness):
     assert [words in line for words, line in zip(lacking.values(), said, strict=True)] == [True] * len(lacking)
 
 
-@pytest.mark.scripts
+@pytest.mark.slow
 def test_the_daily_commands(harness):
     config = harness.config("python3 det_core.py", environment={"image": "x"}, description="counting")
     (extra := harness.folder / "extra.txt").touch()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-pytestmark = pytest.mark.parity
+pytestmark = [pytest.mark.slow, pytest.mark.determined]
 
 
 def here(harness, *arguments, **variables):

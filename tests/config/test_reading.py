@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness.config.loading import load_config
 from harness.config.problems import ConfigError
-from harness.config.yaml_reader import read_yaml
+from harness.config.yaml.reader import read_yaml
 
 CLEAN = """\
 name: café

@@ -1,15 +1,13 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import jsonschema
 
+from harness.config.diagnostics import _all_keys
 from harness.config.experiment import ExperimentConfig
-from harness.config.validation import _all_keys
-from harness.config.yaml_reader import read_yaml
-
-ROOT = Path(__file__).parents[2]
+from harness.config.yaml.reader import read_yaml
+from tests.support.paths import ROOT
 
 
 def published(name):

@@ -8,17 +8,20 @@ import shutil
 import time
 from pathlib import Path
 
-from harness.attempt.start import Start
 from harness.config.loading import load_config
-from harness.scheduler import control, submission, views
-from harness.scheduler.home import Home
-from harness.scheduler.logs import LogReader
+from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.scheduler.loop import Scheduler
-from harness.scheduler.sources import settled_start
-from harness.scheduler.store.store import Store
+from harness.service import control
+from harness.service.queries import experiments
+from harness.service.queries.logs import LogReader
+from harness.service.submit import submission
+from harness.service.submit.resolve_checkpoint import settled_start
+from harness.store.home import Home
+from harness.store.store import Store
+from tests.support.paths import ROOT
 from tests.support.warm import WarmExecutor
 
-TRIALS = Path(__file__).parents[1] / "trials"
+TRIALS = ROOT / "tests/trials"
 _TRIAL_MODULES = {file.stem for file in TRIALS.glob("*.py")}
 BASE_CONFIG = {
     "entrypoint": "noisy:Noisy",
@@ -78,11 +81,11 @@ LEARNED = ("models/", "optimizers/", "lr_schedulers/", "scaler", "objects/", "lo
 
 
 def resume_from(path, **options):
-    return Start(given=str(path), keeps_position=True, **options)
+    return InitialCheckpoint(given=str(path), keeps_position=True, **options)
 
 
 def warm_start(path, **options):
-    return Start(given=str(path), **options)
+    return InitialCheckpoint(given=str(path), **options)
 
 
 class Result:
@@ -92,9 +95,9 @@ class Result:
         store = lab.store
         trial = store.trials(experiment_id)[index]
         self.id = experiment_id
-        self.trial = views.trial_details(store, trial, with_metrics=True)
+        self.trial = experiments.trial_details(store, trial, with_metrics=True)
         self.state = store.experiment(experiment_id).state
-        self.checkpoints = views.checkpoint_list(store, trial, with_deleted=True)
+        self.checkpoints = experiments.checkpoint_list(store, trial, with_deleted=True)
         self.log = "\n".join(line.text for line in LogReader(store, [trial]).new_lines())
         self.code = store.home.experiment(experiment_id) / "code"
         self.working_folder = Path(self.trial["working_folder"])
@@ -140,7 +143,7 @@ class Lab:
         config = make_config(*args, **keys)
         path.write_text(json.dumps(config))
         copy_trials_named_in(str(config["entrypoint"]), self.code)
-        submitted = submission.submission_of(load_config(path), path, self.code, start or Start())
+        submitted = submission.submission_of(load_config(path), path, self.code, start or InitialCheckpoint())
         return submission.create(
             self.store, dataclasses.replace(submitted, start=settled_start(self.store, submitted))
         ).id

@@ -4,18 +4,18 @@ import multiprocessing.connection
 import os
 import sys
 
-from harness.scheduler.executors.exit import Exit
-from harness.scheduler.executors.local import silent_ending
+from harness.executors.base import Exit
+from harness.executors.local.executor import silent_ending
 
 _context = multiprocessing.get_context("forkserver")
 _PRELOADED = [
     __name__,  # or each worker would import it, and pytest with it
-    "harness.runtime.class_runner",
+    "harness.worker.class_runner",
     "torch._dynamo",
     "torch.utils.tensorboard",
     "torch.profiler._cupti_monitor",
     "torch.distributed.checkpoint",
-    "harness.runtime.backends.fsdp",
+    "harness.training.backends.fsdp",
 ]
 
 
@@ -24,7 +24,7 @@ def preload(*more):
 
 
 def _work(folder, environment):
-    from harness.runtime.worker import work
+    from harness.worker.entry import work
 
     os.setsid()
     os.environ.clear()

@@ -14,8 +14,8 @@ import torch
 from noisy import Noisy, first_time, note, wait_for_a_checkpoint
 from torch import nn
 
-from harness.checkpoint import memory
-from harness.checkpoint.saving.writer import CheckpointWriter
+from harness.checkpoint.write import memory
+from harness.checkpoint.write.writer import CheckpointWriter
 
 
 def before_each_call(action):

@@ -19,7 +19,7 @@ LEFT_OPEN = []
 class Starts(Noisy):
     def before_model(self):
         name = f"trial-{self.context.get_trial_id()}"
-        is_warm = "harness.runtime.warm" in psutil.Process().cmdline()
+        is_warm = "harness.executors.local.warm_process" in psutil.Process().cmdline()
         facts = is_warm, os.getppid(), torch.backends.cpu.get_cpu_capability(), hasattr(torch, "was_patched")
         Path(f"{name}.facts").write_text(repr(facts))
         torch.was_patched = True

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint.deferred import AnyTensor, loaded
-from harness.checkpoint.encoding import dtype_name
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.matching.renaming import renamings
-from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
-from harness.checkpoint.position import known_position
-from harness.checkpoint.saved import SavedState
-from harness.checkpoint.tensor_file import raw_bytes
+from harness.checkpoint.format.encoding import dtype_name
+from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.format.tensor_file import raw_bytes
+from harness.checkpoint.restore.position import known_position
+from harness.checkpoint.restore.renaming import renamings
+from harness.checkpoint.state.optimizers import has_torchs_shape, parameter_keys, rekeyed
 from harness.checkpoint.tools.values import flattened, tidy_parts
 
 Difference = dict[str, Any]

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.checkpoint.deferred import AnyTensor, Loader
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.hook_view import LIST_KEYS, view_of_parts
-from harness.checkpoint.manifest import CODE_FILE
-from harness.checkpoint.matching.renaming import is_averaged
-from harness.checkpoint.position import known_position
-from harness.checkpoint.saved import SavedState
-from harness.checkpoint.tensor_file import write_tensor_file
+from harness.checkpoint.format.lazy_tensor import AnyTensor, Loader
+from harness.checkpoint.format.manifest import CODE_FILE
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.format.tensor_file import write_tensor_file
+from harness.checkpoint.restore.position import known_position
+from harness.checkpoint.restore.renaming import is_averaged
+from harness.checkpoint.state.hook_view import LIST_KEYS, view_of_parts
 from harness.checkpoint.tools.values import models_in_order, tidy_parts
 from harness.files import sync, sync_tree
 

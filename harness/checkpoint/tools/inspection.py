@@ -6,11 +6,11 @@ from typing import Any
 
 import xxhash
 
-from harness.checkpoint.deferred import AnyTensor, leaves, loaded
-from harness.checkpoint.encoding import dtype_name
-from harness.checkpoint.position import known_position
-from harness.checkpoint.saved import SavedState
-from harness.checkpoint.tensor_file import raw_bytes
+from harness.checkpoint.format.encoding import dtype_name
+from harness.checkpoint.format.lazy_tensor import AnyTensor, leaves, loaded
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.format.tensor_file import raw_bytes
+from harness.checkpoint.restore.position import known_position
 from harness.checkpoint.tools.values import bare_weights, by_position, flattened
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 import xxhash
 
-from harness.checkpoint.deferred import AnyTensor, Pickled, leaves, loaded
-from harness.checkpoint.matching.renaming import is_a_copy, unwrapped
-from harness.checkpoint.parts.optimizers import has_torchs_shape, parameter_keys, rekeyed
-from harness.checkpoint.saved import SavedState
+from harness.checkpoint.format.lazy_tensor import AnyTensor, Pickled, leaves, loaded
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.restore.renaming import is_a_copy, unwrapped
+from harness.checkpoint.state.optimizers import has_torchs_shape, parameter_keys, rekeyed
 
 _LONGEST_LIST = 1024  # NumPy's generator state is saved as an array by some and as a list by others
 

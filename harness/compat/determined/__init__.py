@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.runtime.importing import importing_from
-from harness.scripts.cluster_info import ClusterInfo, TrialInfo, get_cluster_info
+from harness.integrations.cluster_info import ClusterInfo, TrialInfo, get_cluster_info
+from harness.training.inference.checkpoint_code import importing_from
 
 from . import _absent, core
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from harness.config.entrypoint import ABSENT_LAUNCHERS
+from harness.config.sections.entrypoint import ABSENT_LAUNCHERS
 
 _OWN_LOOP = "Write a PyTorchTrial, or keep your own loop and use determined.core."
 _INSTEAD = {

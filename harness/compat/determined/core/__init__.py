@@ -1,9 +1,9 @@
-from harness.scripts.core.checkpoint import CheckpointContext, DownloadMode
-from harness.scripts.core.context import Context, ProfilerContext, TensorboardMode, init
-from harness.scripts.core.distributed import DistributedContext, DummyDistributedContext
-from harness.scripts.core.preempt import PreemptContext, PreemptMode
-from harness.scripts.core.searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
-from harness.scripts.core.train import EarlyExitReason, TrainContext
+from harness.integrations.core.checkpoint import CheckpointContext, DownloadMode
+from harness.integrations.core.context import Context, ProfilerContext, TensorboardMode, init
+from harness.integrations.core.distributed import DistributedContext, DummyDistributedContext
+from harness.integrations.core.preempt import PreemptContext, PreemptMode
+from harness.integrations.core.searcher import SearcherContext, SearcherMode, SearcherOperation, Unit
+from harness.integrations.core.train import EarlyExitReason, TrainContext
 
 from .. import _absent
 

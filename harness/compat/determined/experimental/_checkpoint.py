@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.attempt.metadata import Metadata
-from harness.checkpoint import script_folder
 from harness.checkpoint.errors import CheckpointNotFound
+from harness.checkpoint.format import script_folder
 from harness.errors import InputError
-from harness.scheduler import control, views
-from harness.scheduler.connection import connected
-from harness.scheduler.downloads import copy_out
-from harness.scheduler.health import CheckpointHealth
-from harness.scheduler.store.records import CheckpointRecord, TrialRecord
-from harness.scheduler.store.store import Store
+from harness.protocol.metadata import Metadata
+from harness.records import CheckpointRecord, TrialRecord
+from harness.service import control
+from harness.service.connection import connected
+from harness.service.downloads import copy_out
+from harness.service.queries import experiments
+from harness.service.queries.health import CheckpointHealth
+from harness.store.store import Store
 
 from .. import _absent
 from ._enums import CheckpointSortBy, CheckpointState, DownloadMode, OrderBy
@@ -116,7 +117,9 @@ def listed(store: Store, trials: list[TrialRecord], sort_by: Any, order_by: Any,
     elif trials:
         smaller_first = None if order_by is None else order_by is OrderBy.ASCENDING
         experiment, metric = store.experiment(trials[0].experiment_id), sort_by if isinstance(sort_by, str) else None
-        ranked = views.ranked_checkpoints(store, records, views.ranking_by(experiment, metric, smaller_first))
+        ranked = experiments.ranked_checkpoints(
+            store, records, experiments.ranking_by(experiment, metric, smaller_first)
+        )
         records = [*ranked, *(record for record in records if record not in ranked)]
     return [Checkpoint(record.uuid) for record in records[:most]]
 
@@ -126,8 +129,8 @@ def best(
 ) -> list[Checkpoint]:
     """At most one of each trial."""
     experiment = store.experiment(trials[0].experiment_id)
-    searcher = views.ranking_by(experiment, metric, smaller)
-    top = views.top_checkpoints(store, experiment, count, searcher, {trial.id for trial in trials})
+    searcher = experiments.ranking_by(experiment, metric, smaller)
+    top = experiments.top_checkpoints(store, experiment, count, searcher, {trial.id for trial in trials})
     if not top and count:
         raise InputError(f"Experiment {experiment.id} has no such checkpoint with a validation of {searcher.metric}.")
     return [Checkpoint(view["uuid"]) for view in top]

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import harness.client
-from harness.scheduler import control, views
-from harness.scheduler.connection import connected
-from harness.scheduler.downloads import pack_code
+from harness.service import control
+from harness.service.connection import connected
+from harness.service.downloads import pack_code
+from harness.service.queries import experiments
 
 from .. import _absent
 from . import _checkpoint
@@ -24,7 +25,7 @@ class Experiment:
     def reload(self) -> None:
         with connected() as connection:
             record = connection.store.experiment(self.id)
-            self._summary = summary = views.experiment_summary(connection.store, record)
+            self._summary = summary = experiments.experiment_summary(connection.store, record)
         self.config = record.config.as_trials_see_it()
         self.state = state_of(ExperimentState, summary["state"])
         self.name, self.description, self.labels = summary["name"], summary["description"], set(summary["labels"])

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import harness.client
-from harness.attempt import batch_metrics
 from harness.errors import InputError
-from harness.scheduler import control
-from harness.scheduler.connection import connected
-from harness.scheduler.logs import LogReader
-from harness.scheduler.store.records import BUSY, State
+from harness.protocol import batch_metrics
+from harness.records import BUSY, State
+from harness.service import control
+from harness.service.connection import connected
+from harness.service.queries.logs import LogReader
 
 from .. import _absent
 from . import _checkpoint

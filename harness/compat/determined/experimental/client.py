@@ -8,7 +8,7 @@ from typing import Any
 import harness.client
 from harness.config.loading import yaml_values
 from harness.errors import InputError
-from harness.scheduler.creating import create_from
+from harness.service.submit.creating import create_from
 
 from .. import _absent
 from ._checkpoint import Checkpoint

@@ -2,10 +2,10 @@
 
 import sys
 
-from harness.runtime.live_trial import import_trial_class
-from harness.scripts.cluster_info import get_cluster_info
-from harness.scripts.starting import init
-from harness.scripts.trainer import Trainer
+from harness.integrations.cluster_info import get_cluster_info
+from harness.integrations.trainer import Trainer
+from harness.integrations.trainer_context import init
+from harness.training.live_trial import import_trial_class
 
 if __name__ == "__main__":
     info, name = get_cluster_info(), sys.argv.pop()

@@ -7,8 +7,8 @@ import os
 import subprocess
 import sys
 
-from harness.attempt.log_lines import tagged
-from harness.attempt.signals import pausing_on_signals
+from harness.protocol.log_lines import tagged
+from harness.protocol.signals import pausing_on_signals
 
 
 def main(arguments: list[str]) -> int | str:

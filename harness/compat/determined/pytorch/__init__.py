@@ -1,8 +1,8 @@
 from torch.nn import Module
 
-from harness.scripts.starting import init
-from harness.scripts.trainer import Trainer
-from harness.scripts.units import Batch, Epoch, TrainUnit
+from harness.integrations.trainer import Trainer
+from harness.integrations.trainer_context import init
+from harness.integrations.units import Batch, Epoch, TrainUnit
 from trial_api import (
     DataLoader,
     LRScheduler,

@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint.deferred import Loader
 from harness.checkpoint.errors import CheckpointError, CheckpointNotFound
-from harness.checkpoint.formats.source import read_json
-from harness.checkpoint.matching.pairing import under_live_names
-from harness.checkpoint.opening import open_checkpoint
-from harness.checkpoint.parts.models import ModelWeights
-from harness.checkpoint.state_map import StateMap
-from harness.runtime import inference
-from harness.runtime.backends.single import SingleProcess
-from harness.runtime.live_trial import new_run
-from harness.runtime.ranks.team import Team
-from harness.scripts.loading import load_trial
-from harness.scripts.standalone import standalone_config
+from harness.checkpoint.foreign.source import read_json
+from harness.checkpoint.format.lazy_tensor import Loader
+from harness.checkpoint.restore.opening import open_checkpoint
+from harness.checkpoint.restore.pairing import under_live_names
+from harness.checkpoint.state.models import ModelWeights
+from harness.checkpoint.state.state_map import StateMap
+from harness.integrations.load_trial import load_trial
+from harness.integrations.standalone import standalone_config
+from harness.training.backends.single import SingleProcess
+from harness.training.distributed.process_groups import ProcessGroups
+from harness.training.inference.load_trial import built, class_in, scratch_folder
+from harness.training.live_trial import new_run
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
 
@@ -34,7 +34,7 @@ class CheckpointLoadContext(PyTorchTrialContext):
         exp_conf: Mapping[str, Any] | None = None,
         device: str | torch.device = "cpu",
     ) -> None:
-        backend, folder = SingleProcess(torch.device(device), Team()), inference.scratch_folder()
+        backend, folder = SingleProcess(torch.device(device), ProcessGroups()), scratch_folder()
         config, values = standalone_config({}), dict(hparams or {})
         run = new_run(config, values, backend, seed=0, trial_id=0, experiment_id=0, tensorboard=folder, initial_batch=0)
         run.config |= exp_conf or {}
@@ -71,8 +71,8 @@ def load_trial_from_checkpoint_path(
             name = facts.get("trial_cls_spec") or config.get("entrypoint")
             if not (isinstance(name, str) and ":" in name and (folder / "code").is_dir()):
                 raise CheckpointError(f"{folder} does not hold its trial's code and class name. Pass trial_class.")
-            trial_class = inference.class_in(folder / "code", _importable(name, folder / "code"), stack)
-        trial, context = inference.built(
+            trial_class = class_in(folder / "code", _importable(name, folder / "code"), stack)
+        trial, context = built(
             trial_class, lambda: CheckpointLoadContext(facts.get("hparams"), config, device), trial_kwargs or {}
         )
     state = StateMap({f"models/{index}": ModelWeights(model) for index, model in enumerate(context.models)}, {})

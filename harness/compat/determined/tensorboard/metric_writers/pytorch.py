@@ -2,17 +2,17 @@ from typing import Any
 
 from torch.utils.tensorboard.writer import SummaryWriter
 
-from harness.attempt.folder import AttemptFolder
-from harness.attempt.spec import AttemptSpec
-from harness.ranks import Place
-from harness.scheduler.home import Home
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.spec import AttemptSpec
+from harness.ranks import RankInfo
+from harness.store.home import Home
 
 
 class TorchWriter:
     """Writes where `harness tensorboard` looks."""
 
     def __init__(self) -> None:
-        attempt, rank = AttemptFolder.of_this_process(), Place.from_environment().rank
+        attempt, rank = AttemptFolder.of_this_process(), RankInfo.from_environment().rank
         folder = AttemptSpec.read(attempt.spec).tensorboard if attempt else Home.open().standalone / "tensorboard"
         self.writer = SummaryWriter(str(folder / f"rank-{rank}" if rank else folder))
 

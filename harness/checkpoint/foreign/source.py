@@ -1,0 +1,64 @@
+"""A file or folder that may be a checkpoint, read at most once however many layouts look at it."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.foreign.file_readers.safe_pickle import parsing
+from harness.checkpoint.foreign.file_readers.safetensors_file import (
+    looks_like_safetensors,
+    read_indexed,
+    read_safetensors,
+)
+from harness.checkpoint.foreign.file_readers.torch_file import looks_like_torch_file, read_torch_file
+from harness.checkpoint.stores.file_access import DIRECT, FileAccess
+
+# Determined's, newest first.
+STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
+STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+
+
+class Source:
+    def __init__(self, path: Path, trust_pickle: bool, files: FileAccess = DIRECT) -> None:
+        self.path = path
+        self.trust_pickle = trust_pickle
+        self.files = files
+
+    def first_of(self, *names: str) -> Path | None:
+        """The first of these that the folder holds."""
+        return next((self.path / name for name in names if (self.path / name).exists()), None)
+
+    @functools.cached_property
+    def state_file(self) -> Path | None:
+        """For layouts that keep all state in one file."""
+        return self.path if self.path.is_file() else self.first_of(*STATE_FILES)
+
+    @functools.cached_property
+    def state(self) -> dict[Any, Any]:
+        return {} if self.state_file is None else self.read_dict(self.state_file)
+
+    def read_dict(self, file: Path) -> dict[Any, Any]:
+        """A file of weights or state, told by its first bytes."""
+        with parsing(file, "a checkpoint"):
+            is_safetensors = not looks_like_torch_file(file) and (
+                looks_like_safetensors(file) or file.suffix == ".safetensors"
+            )
+        if file.name.endswith(".index.json"):
+            return read_indexed(file, self.read_dict)
+        value = read_safetensors(file) if is_safetensors else read_torch_file(file, self.trust_pickle)
+        if isinstance(value, torch.nn.Module):  # only a trusted pickle gives one
+            value = value.state_dict()
+        if not isinstance(value, dict):
+            kind = type(value).__name__.removeprefix("Stored")
+            raise CheckpointError(f"{file} holds a {kind}, not a dict of state. Give a file that holds a state_dict.")
+        modules = {key: item.state_dict() for key, item in value.items() if isinstance(item, torch.nn.Module)}
+        return value | modules if modules else value
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    with parsing(file, "a JSON object"):
+        return dict(json.loads(file.read_bytes()).items())

@@ -1,0 +1,245 @@
+"""Any state to JSON plus named tensors, and back with the same types and bits.
+
+What JSON lacks is written as an object with a `$` key, such as `{"$": "tuple", "items": [...]}`.
+"""
+
+import base64
+import collections
+import io
+import math
+import pickle
+import re
+import struct
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import PosixPath
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.lazy_tensor import AnyTensor, Pickled, Reference, References, loaded
+
+Json = Any
+
+_INLINE_BYTES = 256
+_RANK_PREFIX = re.compile(r"^ranks/\d+/")
+_COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, type] = {"dict": dict, "ordered_dict": collections.OrderedDict, "counter": collections.Counter}
+_FACTORIES: dict[str, type] = {kind.__name__: kind for kind in (dict, list, set, int, float)}
+_TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
+
+
+def without_rank(name: str) -> str:
+    """The tensors of a rank's own parts are named `ranks/N/PART/...`."""
+    return _RANK_PREFIX.sub("", name)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise CheckpointError(
+            f"The checkpoint holds {name} tensors, which torch {torch.__version__} lacks. Upgrade it."
+        )
+    return dtype
+
+
+class Encoder:
+    """Collects the tensors of everything that it encodes, without copying them, and each only once."""
+
+    def __init__(self, references: References) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.pickled: list[str] = []
+        self._references = {id(thing): name for name, thing in references.items()}
+        self._held: list[torch.Tensor] = []
+        self._names_by_view: dict[tuple[object, ...], str] = {}
+
+    def encode(self, value: Any, name: str) -> Json:
+        try:
+            return self._encode(value, name)
+        except RecursionError:
+            raise CheckpointError(f"{name} cannot be saved: it contains itself. Leave the cycle out.") from None
+
+    def _encode(self, value: Any, path: str) -> Json:
+        kind = type(value)
+        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+            return value
+        if id(value) in self._references:
+            return {"$": "reference", "name": self._references[id(value)]}
+        if kind is list:
+            return self._items(value, path)
+        if kind is dict and all(type(key) is str and key != "$" for key in value):
+            return {key: self._encode(item, f"{path}/{key}") for key, item in value.items()}
+        return (
+            self._array(value, path)
+            or self._container(value, path)
+            or self._simple(value, path)
+            or self._pickle(value, path)
+        )
+
+    def _items(self, items: Iterable[Any], path: str) -> list[Json]:
+        return [self._encode(item, f"{path}/{index}") for index, item in enumerate(items)]
+
+    def _array(self, value: Any, path: str) -> Json:
+        if shards.is_sharded(value):  # one tensor of all the ranks, whichever part holds it
+            return {"$": "tensor", "name": self._add(shards.summed_up(value), without_rank(path))}
+        if type(value) in (torch.Tensor, torch.nn.Parameter):
+            if value.layout is torch.sparse_coo:
+                items = self._items((value._indices(), value._values()), path)
+                return {"$": "sparse", "items": items, "shape": list(value.shape), "coalesced": value.is_coalesced()}
+            if value.layout is torch.strided and not (value.is_quantized or value.is_nested or value.is_meta):
+                return {"$": "tensor", "name": self._add(value, path)}
+        elif (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcmM":
+            tag = "ndarray" if type(value) is np.ndarray else "numpy_scalar"
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return {"$": tag, "dtype": value.dtype.str, "shape": list(value.shape), **self._blob(raw, path)}
+        return None
+
+    def _container(self, value: Any, path: str) -> Json:
+        kind = type(value)
+        if kind in _COLLECTIONS.values():
+            return {"$": _TAGS[kind], "items": self._items(value, path)}
+        if kind is collections.deque:
+            return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
+        if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
+            node = {"$": "default_dict", "factory": value.default_factory.__name__}
+        elif kind in _MAPPINGS.values():
+            node = {"$": _TAGS[kind]}
+        else:
+            return None
+        if hasattr(value, "_metadata"):  # the versions of a module's layers
+            node["metadata"] = self._encode(value._metadata, path)
+        return node | {
+            "keys": self._items(value, path),
+            "items": [self._encode(v, f"{path}/{k}") for k, v in value.items()],
+        }
+
+    def _simple(self, value: Any, path: str) -> Json:
+        kind = type(value)
+        if kind is float:
+            return {"$": "float", "bits": struct.pack(">d", value).hex()}
+        if kind is complex:
+            return {"$": "complex", "items": self._items((value.real, value.imag), path)}
+        if kind is bytes:
+            return {"$": "bytes", **self._blob(np.frombuffer(value, np.uint8), path)}
+        if kind is torch.dtype:
+            return {"$": "dtype", "name": dtype_name(value)}
+        if kind in (torch.device, PosixPath):
+            return {"$": "device" if kind is torch.device else "path", "name": str(value)}
+        return None
+
+    def _pickle(self, value: Any, path: str) -> Json:
+        references = self._references
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, obj: Any) -> str | None:
+                if shards.is_sharded(obj):
+                    raise TypeError("it holds a sharded tensor")
+                return references.get(id(obj))
+
+        stream = io.BytesIO()
+        try:
+            Pickler(stream, protocol=5).dump(value)
+        except Exception as error:
+            raise CheckpointError(
+                f"{path} cannot be saved: it is a {type(value).__name__} ({error}). "
+                "Have state_dict return tensors, arrays, numbers, text and containers of those."
+            ) from None
+        self.pickled.append(path)
+        blob = self._blob(np.frombuffer(stream.getbuffer(), np.uint8), path)
+        return {"$": "pickle", "type": f"{type(value).__module__}.{type(value).__qualname__}", **blob}
+
+    def _blob(self, raw: "np.ndarray[Any, Any]", path: str) -> dict[str, str]:
+        if raw.size <= _INLINE_BYTES:
+            return {"base64": base64.b64encode(raw.tobytes()).decode()}
+        return {"tensor": self._add(torch.from_numpy(np.require(raw, requirements="W")), path)}
+
+    def _add(self, tensor: torch.Tensor, path: str) -> str:
+        # Addresses, or else identities, tell tied tensors. Neither is reused while the tensor is held.
+        self._held.append(tensor)
+        place = ("object", id(tensor)) if (address := shards.address_of(tensor)) is None else address
+        view = (tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+        if view not in self._names_by_view:
+            name = path.encode(errors="replace").decode()
+            while name in self.tensors:
+                name += "#"
+            self._names_by_view[view] = name
+            self.tensors[name] = tensor if shards.is_sharded(tensor) else tensor.detach()
+        return self._names_by_view[view]
+
+
+class Decoder:
+    """Gives back the tree, with tensors as `tensors` has them and with references and pickles still to be loaded."""
+
+    def __init__(self, tensors: Mapping[str, AnyTensor]) -> None:
+        self._tensors = tensors
+
+    def decode(self, node: Json) -> Any:
+        if isinstance(node, list):
+            return [self.decode(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if "$" not in node:
+            return {key: self.decode(item) for key, item in node.items()}
+        if "keys" in node:
+            return self._mapping(node)
+        if "items" in node:
+            return _collection(node, self.decode(node["items"]))
+        if "name" in node:
+            return self._named(node["$"], node["name"])
+        if node["$"] == "float":
+            return struct.unpack(">d", bytes.fromhex(node["bits"]))[0]
+        return self._from_blob(node)
+
+    def _mapping(self, node: Json) -> Any:
+        if node["$"] == "default_dict":
+            mapping: Any = collections.defaultdict(_FACTORIES[node["factory"]])
+        else:
+            mapping = _MAPPINGS[node["$"]]()
+        for key, item in zip(self.decode(node["keys"]), self.decode(node["items"]), strict=True):
+            mapping[key] = item
+        if "metadata" in node:
+            mapping._metadata = self.decode(node["metadata"])
+        return mapping
+
+    def _named(self, tag: str, name: str) -> Any:
+        readers: dict[str, Callable[[str], Any]] = {
+            "tensor": self._tensors.__getitem__,
+            "reference": Reference,
+            "dtype": dtype_named,
+            "device": torch.device,
+            "path": PosixPath,
+        }
+        return readers[tag](name)
+
+    def _from_blob(self, node: Json) -> Any:
+        if "tensor" in node:
+            raw = loaded(self._tensors[node["tensor"]]).numpy()
+        else:
+            raw = np.frombuffer(bytearray(base64.b64decode(node["base64"])), np.uint8)
+        if node["$"] == "bytes":
+            return raw.tobytes()
+        if node["$"] == "pickle":
+            return Pickled(node["type"], raw.tobytes())
+        array = raw.view(node["dtype"]).reshape(node["shape"])
+        return array[()] if node["$"] == "numpy_scalar" else array
+
+
+def _collection(node: Json, items: list[Any]) -> Any:
+    match node["$"]:
+        case "deque":
+            return collections.deque(items, node["maxlen"])
+        case "complex":
+            return complex(*items)
+        case "sparse":
+            indices, values = map(loaded, items)
+            return torch.sparse_coo_tensor(
+                indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+            )
+        case tag:
+            return _COLLECTIONS[tag](items)

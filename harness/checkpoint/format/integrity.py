@@ -1,0 +1,78 @@
+"""Checks a checkpoint's folder against its own checksums, without torch."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format import script_folder
+from harness.checkpoint.format.manifest import MANIFEST_FILE, parse_manifest
+from harness.errors import cause_of
+from harness.text import one_line
+
+_BLOCK_BYTES = 1 << 22
+
+
+def is_committed(folder: Path) -> bool:
+    """Return whether it has the file that is written last, and that lists the others."""
+    return (folder / MANIFEST_FILE).exists() or script_folder.is_sealed(folder)
+
+
+def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
+    """Return what is wrong with it, if anything.
+
+    Short of reading everything, it reads the files that were written to after the list of their checksums was. Once
+    they have passed, as in a home that was copied, that list's time is moved past theirs. If reading everything finds
+    damage that left no such trace, the list's time is moved back, so that every later look finds it too.
+    """
+    is_a_scripts = script_folder.is_sealed(folder)
+    index = folder / (script_folder.CHECKSUMS_FILE if is_a_scripts else MANIFEST_FILE)
+    try:
+        if not folder.is_dir():
+            return f"{folder} is gone"
+        manifest = None if is_a_scripts else parse_manifest(index.read_bytes(), index)
+        names = manifest.files if manifest else json.loads(index.read_bytes())
+        written_at = index.stat().st_mtime_ns
+        touched = {name for name in names if (folder / name).stat().st_mtime_ns > written_at}
+        if manifest is None:
+            fault = script_folder.fault_in(folder) if reads_everything or touched else None
+        else:
+            spans = {name: [(0, entry.head_size, entry.head_xxh3)] for name, entry in manifest.files.items()}
+            for chunk in (chunk for tensor in manifest.tensors.values() for chunk in tensor.chunks):
+                spans[chunk.file].append((chunk.start, chunk.size, chunk.xxh3))
+            faults = (
+                _fault_in_file(folder / name, entry.size, spans[name] if reads_everything or name in touched else [])
+                for name, entry in manifest.files.items()
+            )
+            fault = next(filter(None, faults), None)
+    except OSError as error:
+        return one_line(f"{error.filename} cannot be read: {cause_of(error)}")
+    except (CheckpointError, ValueError, TypeError) as error:
+        return str(error) if isinstance(error, CheckpointError) else f"{index} is no list of checksums"
+    with contextlib.suppress(OSError):
+        if fault is None and touched:
+            os.utime(index)
+        elif fault is not None and reads_everything:
+            os.utime(index, ns=(index.stat().st_atime_ns, 0))
+    return fault and one_line(fault)
+
+
+def _fault_in_file(path: Path, size: int, spans: list[tuple[int, int, str]]) -> str | None:
+    if (actual := path.stat().st_size) != size:
+        return f"{path} has {actual:,} bytes and should have {size:,}"
+    with path.open("rb") as file:
+        if any(_checksum(file, start, length) != checksum for start, length, checksum in sorted(set(spans))):
+            return f"{path} does not match its checksum"
+    return None
+
+
+def _checksum(file: BinaryIO, start: int, size: int) -> str:
+    digest = xxhash.xxh3_64()
+    file.seek(start)
+    for done in range(0, size, _BLOCK_BYTES):
+        digest.update(file.read(min(size - done, _BLOCK_BYTES)))
+    return digest.hexdigest()

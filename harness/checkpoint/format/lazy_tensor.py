@@ -1,0 +1,193 @@
+"""Leaves of saved state that are not loaded until they are needed, and the walk that loads them."""
+
+import collections
+import copy
+import io
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from harness.checkpoint.errors import CheckpointError, UntrustedPickle
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.boxes import overlap
+
+References = Mapping[str, object]  # live objects, which are named instead of saved
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of a tensor on disk."""
+
+    offsets: Sequence[int]
+    shape: Sequence[int]
+    read: Callable[[], torch.Tensor]
+    # A range of its first dimension, where the layout allows reading that alone. No checksum of ours covers it.
+    read_rows: Callable[[range], torch.Tensor] | None = None
+    check: Callable[[], None] | None = None  # verifies it without holding all of it in memory
+    fill: Callable[[memoryview], None] | None = None  # reads it into that memory, and verifies it there
+
+    def rows(self, wanted: range) -> torch.Tensor:
+        if self.read_rows is None or len(wanted) == self.shape[0]:
+            return self.read()[wanted.start : wanted.stop]
+        return self.read_rows(wanted)
+
+    def verify(self) -> None:
+        (self.check or self.read)()
+
+
+@dataclass(eq=False)
+class StoredTensor:
+    """A tensor on disk, in one piece or in shards."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Sequence[Piece]
+    was_on_cpu: bool = True
+    dim_order: Sequence[int] | None = None
+    sharding: str | None = None
+    preloaded: torch.Tensor | None = None  # for the first to read it
+    loaded_at: tuple[int, tuple[int, ...]] | None = None  # the address and strides of a live tensor that has it
+    is_verified: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        """A new tensor on the CPU, unless it was preloaded elsewhere."""
+        if (tensor := self.preloaded) is not None:
+            self.preloaded = None
+            return tensor
+        if len(self.pieces) == 1 and self.dim_order is None:
+            tensor, self.is_verified = self.pieces[0].read(), True
+            return tensor
+        order = self.dim_order or range(self.ndim)
+        return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
+
+    def read_into(self, target: torch.Tensor) -> torch.Tensor:
+        """Of a sharded target, only this rank's shard is read and filled."""
+        local, corner = shards.local_part(target)
+        if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
+            return target
+        for piece in self.pieces:
+            if not self.ndim:
+                local.copy_(piece.read())
+            elif meeting := overlap((piece.offsets, piece.shape), (corner, local.shape)):
+                (rows, *others), in_target = meeting
+                local[in_target].copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
+        return target
+
+    def read_onto(self, device: torch.device) -> torch.Tensor:
+        return self.read() if self.was_on_cpu else self.read().to(device)
+
+    def read_like(self, live: Any) -> torch.Tensor:
+        """If it goes with a sharded tensor, only this rank's shard is read."""
+        if self.ndim and shards.is_sharded(live):
+            return self.read_into(shards.empty_like(live, self.shape, self.dtype))
+        return self.read()
+
+
+AnyTensor = torch.Tensor | StoredTensor
+
+
+def loaded(tensor: AnyTensor) -> torch.Tensor:
+    return tensor.read() if isinstance(tensor, StoredTensor) else tensor
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """An object of the user's own that had no other encoding."""
+
+    type_name: str
+    raw: bytes = field(repr=False)
+
+
+def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of the containers in `tree`, of the same types, with everything else converted."""
+    kind = type(tree)
+    if kind in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):
+        mapping = copy.copy(tree)  # keeps a default factory, and a state dict's `_metadata`
+        mapping.clear()
+        for key, value in tree.items():
+            mapping[map_leaves(key, convert)] = map_leaves(value, convert)
+        return mapping
+    if kind in (list, tuple, set, frozenset):
+        return kind(map_leaves(item, convert) for item in tree)
+    if kind is collections.deque:
+        return collections.deque((map_leaves(item, convert) for item in tree), tree.maxlen)
+    return convert(tree)
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path. A list that holds only plain values counts as one leaf."""
+    if isinstance(tree, Mapping):
+        items: Any = tree.items()
+    elif isinstance(tree, list | tuple | collections.deque) and not all(_is_plain(item) for item in tree):
+        items = enumerate(tree)
+    else:
+        yield path, tree
+        return
+    for key, value in items:
+        yield from leaves(value, f"{path}/{key}" if path else str(key))
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str)
+
+
+class Loader:
+    """Loads the deferred leaves of a tree. What was one tensor stays one."""
+
+    def __init__(self, device: torch.device, references: References, trust_pickle: bool) -> None:
+        self._device = device
+        self._references = references
+        self._trust_pickle = trust_pickle
+
+    def load(
+        self, tree: Any, keep_tensors_stored: bool = False, models: Mapping[StoredTensor, torch.Tensor] | None = None
+    ) -> Any:
+        """A tensor that has one of the `models` is sharded as that is."""
+        tensors = {stored: stored.read_like(model) for stored, model in (models or {}).items()}
+
+        def load_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, StoredTensor) and not keep_tensors_stored:
+                if leaf not in tensors:
+                    tensors[leaf] = leaf.read_onto(self._device)
+                return tensors[leaf]
+            if isinstance(leaf, Reference):
+                return self._live(leaf.name)
+            return self._unpickle(leaf) if isinstance(leaf, Pickled) else leaf
+
+        return map_leaves(tree, load_leaf)
+
+    def _live(self, name: str) -> object:
+        if name not in self._references:
+            raise CheckpointError(f"The checkpoint refers to the trial's live {name}, and there is none here.")
+        return self._references[name]
+
+    def _unpickle(self, pickled: Pickled) -> Any:
+        if not self._trust_pickle:
+            raise UntrustedPickle("The checkpoint", pickled.type_name)
+        live = self._live
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, pid: Any) -> object:
+                return live(pid)
+
+        return Unpickler(io.BytesIO(pickled.raw)).load()

@@ -1,0 +1,162 @@
+"""`manifest.json`, the index of a checkpoint. `docs/checkpoints.md` describes the format."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
+
+from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
+from harness.checkpoint.format.boxes import tiles
+
+MANIFEST_FILE = "manifest.json"
+CODE_FILE = "code.zip"
+FORMAT_VERSION = 1
+
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Chunk(_Entry):
+    """A box of a tensor, stored contiguously in row-major order."""
+
+    file: FileName
+    key: str
+    """Its name in the file's safetensors header."""
+    start: NonNegativeInt
+    """Its first byte in the file."""
+    size: NonNegativeInt
+    offsets: list[NonNegativeInt]
+    """The index of its first element in the whole tensor."""
+    shape: list[NonNegativeInt]
+    xxh3: str
+
+
+class TensorEntry(_Entry):
+    dtype: str
+    """torch's name for it, such as `float32`."""
+    shape: list[NonNegativeInt]
+    device: str
+    """The kind of device that it was on."""
+    dim_order: list[NonNegativeInt] | None = None
+    """Dimensions from outermost to innermost in memory, unless row-major. Kernels round by layout."""
+    sharding: str | None = None
+    """How it was spread over ranks or devices, in the words of the library that did so."""
+    chunks: list[Chunk]
+
+    @model_validator(mode="after")
+    def _chunks_fill_it(self) -> Self:
+        if not tiles(self.shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
+            raise ValueError(f"the chunks do not add up to the shape {self.shape}")
+        if self.dim_order is not None and sorted(self.dim_order) != list(range(len(self.shape))):
+            raise ValueError(f"dim_order {self.dim_order} does not suit the shape {self.shape}")
+        return self
+
+
+class FileEntry(_Entry):
+    size: NonNegativeInt
+    head_size: NonNegativeInt
+    """The bytes before the first chunk: a safetensors header, or all of any other file."""
+    head_xxh3: str
+
+
+class Progress(_Entry):
+    batches: NonNegativeInt
+    epochs: NonNegativeInt
+
+
+class TrialInfo(_Entry):
+    experiment_id: int
+    trial_id: int
+    attempt: int
+    seed: int
+    code_folder: str
+    """Where the trial ran."""
+    config: dict[str, Any]
+    """The experiment config without `environment` and `checkpoint_storage`, and with passwords hidden."""
+    trial_class: str | None = None
+    """As `module:Class`, perhaps after the folder that it is imported from. Left out, it is the entrypoint."""
+
+
+class RuntimeInfo(_Entry):
+    backend: str
+    ranks: PositiveInt
+    device: str
+    threads: PositiveInt
+    torch: str
+    harness: str
+
+
+class Description(_Entry):
+    """What a checkpoint says about itself."""
+
+    uuid: str
+    created_at: str
+    progress: Progress
+    hyperparameters: dict[str, Any]
+    trial: TrialInfo
+    runtime: RuntimeInfo
+
+
+class Manifest(Description):
+    """The index of a trial-harness checkpoint."""
+
+    format: Literal["trial-harness"] = "trial-harness"
+    format_version: Literal[1] = 1
+    state: dict[str, Any]
+    """The encoded parts that all ranks share, by name."""
+    rank_state: list[dict[str, Any]] = Field(min_length=1)
+    """Each rank's own encoded parts."""
+    pickled: list[str]
+    """The places in the state that hold a pickle."""
+    tensors: dict[str, TensorEntry]
+    files: dict[FileName, FileEntry]
+    checksum: str = ""
+    """xxh3 of the compact JSON of all other fields, in the file's order."""
+
+    @model_validator(mode="after")
+    def _chunks_lie_in_files(self) -> Self:
+        for tensor in self.tensors.values():
+            for chunk in tensor.chunks:
+                if chunk.file not in self.files or chunk.start + chunk.size > self.files[chunk.file].size:
+                    raise ValueError(f"chunk {chunk.key} lies outside {chunk.file}")
+        return self
+
+    def to_bytes(self) -> bytes:
+        return seal(self.model_dump(exclude={"checksum"}))
+
+
+def _compact(fields: dict[str, Any]) -> bytes:
+    return json.dumps(fields, separators=(",", ":")).encode()
+
+
+def seal(fields: dict[str, Any]) -> bytes:
+    body = _compact(fields)
+    return body[:-1] + f',"checksum":"{xxhash.xxh3_64_hexdigest(body)}"}}'.encode()
+
+
+def parse_manifest(raw: bytes, path: Path) -> Manifest:
+    try:
+        fields = json.loads(raw.decode())
+    except (ValueError, RecursionError) as error:
+        raise DamagedCheckpoint(path, f"is not valid JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise DamagedCheckpoint(path, "is not a JSON object")
+    version = fields.get("format_version")
+    is_newer = isinstance(version, int) and version > FORMAT_VERSION
+    too_new = f"has format version {version}, and this release reads up to {FORMAT_VERSION}"
+    # The checksum is the same in every version, so damage is never taken for a newer format.
+    if fields.pop("checksum", None) != xxhash.xxh3_64_hexdigest(_compact(fields)):
+        raise DamagedCheckpoint(path, "does not match its checksum" + (f". It {too_new}" if is_newer else ""))
+    if is_newer:
+        raise CheckpointError(f"{path} {too_new}. Upgrade trial-harness.")
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "its top level"
+        raise DamagedCheckpoint(path, f"is inconsistent at {where}: {first['msg']}") from None

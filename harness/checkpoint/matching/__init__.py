@@ -1,1 +1,0 @@
-"""Pairs the parts of a checkpoint from elsewhere with the live objects, and gives them the live names."""

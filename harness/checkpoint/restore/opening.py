@@ -1,0 +1,35 @@
+"""Detects a checkpoint's layout, reads it, and upgrades it."""
+
+from pathlib import Path
+
+from harness.checkpoint.errors import DamagedCheckpoint
+from harness.checkpoint.foreign import LAYOUTS, Layout
+from harness.checkpoint.foreign.file_readers.safe_pickle import parsing
+from harness.checkpoint.foreign.source import Source
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.restore.normalize import upgrade
+from harness.checkpoint.stores.file_access import DIRECT, FileAccess
+
+
+class NoCheckpoint(DamagedCheckpoint):
+    """Nothing at this path looks like a checkpoint."""
+
+
+def detect(source: Source) -> Layout:
+    if not source.files.is_direct:
+        return reader  # only a trial's own checkpoints are read through another rank
+    if not source.path.exists():
+        raise NoCheckpoint(source.path, "does not exist")
+    for layout in LAYOUTS:
+        if layout.detect(source):
+            return layout
+    names = sorted(entry.name for entry in source.path.iterdir()) if source.path.is_dir() else []
+    holds = ", ".join(names[:8]) + (", ..." if len(names) > 8 else "")
+    raise NoCheckpoint(source.path, f"holds no saved state{f', only {holds}' if names else ''}")
+
+
+def open_checkpoint(path: Path, trust_pickle: bool = False, files: FileAccess = DIRECT) -> SavedState:
+    """Exactly this checkpoint, in today's form."""
+    source = Source(path, trust_pickle, files)
+    with parsing(path, "a checkpoint in any known layout"):
+        return upgrade(detect(source).read(source))

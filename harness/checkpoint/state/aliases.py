@@ -1,0 +1,80 @@
+"""Tensors that share memory as a trial is built, and have gone their own ways by the time it is saved."""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
+from harness.checkpoint.format.tensor_file import raw_bytes
+from harness.checkpoint.state.names import bare_name
+
+
+class ModuleTensors(NamedTuple):
+    module: Module
+    saved: Mapping[str, Any]  # some of its tensors, by name
+
+
+class _Slot(NamedTuple):
+    root: Module
+    prefix: str
+    layer: Module
+    key: str
+    tensor: torch.Tensor
+
+
+def memory_of(tensor: Any) -> tuple[object, ...] | None:
+    tensor = shards.local_part(tensor)[0] if shards.is_sharded(tensor) else tensor
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    address = shards.address_of(tensor) if is_plain else None
+    return None if address is None else (address, tensor.shape, tensor.stride())
+
+
+def are_same(one: AnyTensor, other: AnyTensor) -> bool:
+    return one is other or raw_bytes(loaded(one)) == raw_bytes(loaded(other))
+
+
+def separate_aliases(holdings: Iterable[ModuleTensors]) -> list[str]:
+    """Gives memory of its own to each that was saved with other values, and returns their names."""
+    saved: dict[Module, dict[str, Any]] = collections.defaultdict(dict)
+    for holding in holdings:
+        saved[holding.module].update(holding.saved)
+    sharers = collections.defaultdict(list)
+    for slot in _slots(saved):
+        sharers[memory_of(slot.tensor)].append(slot)
+    separated = []
+    for slots in (slots for memory, slots in sharers.items() if memory is not None and len(slots) > 1):
+        first: tuple[_Slot, AnyTensor] | None = None
+        for slot in slots:
+            name = f"{slot.prefix}.{slot.key}".lstrip(".")
+            value = saved[slot.root].get(bare_name(slot.root, name), saved[slot.root].get(name))
+            if isinstance(value, AnyTensor):
+                first = first or (slot, value)
+                if _can_be_separated(slot, first[0]) and not are_same(value, first[1]):
+                    _separate(slot)
+                    separated.append(name)
+    return separated
+
+
+def _slots(roots: Iterable[Module]) -> Iterator[_Slot]:
+    seen: set[Module] = set()
+    for root in roots:
+        for prefix, layer in root.named_modules(memo=seen):
+            for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+                if tensor is not None and not shards.is_sharded(tensor):
+                    yield _Slot(root, prefix, layer, key, tensor)
+
+
+def _can_be_separated(slot: _Slot, first: _Slot) -> bool:
+    """One parameter under two names is a tie, which the optimizer knows as one."""
+    return slot.key in slot.layer._buffers or slot.tensor is not first.tensor
+
+
+def _separate(slot: _Slot) -> None:
+    if slot.key in slot.layer._buffers:
+        slot.layer._buffers[slot.key] = slot.tensor.clone()
+    else:
+        slot.tensor.data = slot.tensor.data.clone()

@@ -1,0 +1,277 @@
+"""Weights, and the state of a model that `state_dict` leaves out."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.encoding import dtype_name
+from harness.checkpoint.format.lazy_tensor import StoredTensor, loaded, map_leaves
+from harness.checkpoint.restore.preloading import Destinations
+from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.state.aliases import ModuleTensors, are_same, memory_of
+from harness.checkpoint.state.names import bare_name, by_bare_name
+from harness.checkpoint.state.part import Apply, Part
+
+NamedTensors = Callable[[], dict[str, torch.Tensor]]
+
+
+class ModelWeights(Part):
+    required = loads_its_own_tensors = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        state = by_bare_name(self._model, self._model.state_dict().items())
+        # Tensors without an address are known to be tied only by being one object.
+        parameters = by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False))
+        first: dict[int, Any] = {}
+        for key, parameter in parameters.items():
+            if isinstance(state.get(key), torch.Tensor) and shards.address_of(parameter) is None:
+                state[key] = first.setdefault(id(parameter), state[key])
+        return state
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        live = self.capture()
+        saved = self._completed(name, saved, live, report)
+        # A buffer may be filled in or grow as training goes, so it takes the saved shape.
+        slots = _buffer_slots(self._model, persistent=True)
+        reshaped = [
+            key
+            for key in slots
+            if key in saved
+            and shape_of(live.get(key)) != shape_of(saved[key])
+            and (report.is_same_trial or key not in live or not live[key].numel())
+        ]
+        if reshaped:
+            report.adapted.append(f"These buffers of {name} take their saved shape: {', '.join(reshaped)}.")
+        _compare(name, live | {key: saved[key] for key in reshaped}, saved, report)
+
+        def apply() -> None:
+            for key in reshaped:
+                _replace_buffer(*slots[key], loaded(saved[key]), _device_of(self._model))
+            self._load(saved)
+
+        return apply
+
+    def _completed(self, name: str, saved: Any, live: Mapping[str, Any], report: RestoreReport) -> dict[str, Any]:
+        """With a tied tensor under each of its names, and without buffers that this model no longer saves."""
+        dropped = saved.keys() & _buffer_slots(self._model, persistent=False).keys()
+        report.unused += [f"{name}/{key}" for key in sorted(dropped)]
+        completed = {key: value for key, value in saved.items() if key not in dropped}
+        tied: dict[int, list[str]] = collections.defaultdict(list)
+        for key, parameter in by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False)).items():
+            tied[id(parameter)] += [key] if key in live else []
+        for keys in tied.values():
+            present = [key for key in keys if key in completed]
+            for key in keys if present else ():
+                first, value = completed[present[0]], completed.setdefault(key, completed[present[0]])
+                if value is not first and shape_of(value) == shape_of(first) and not are_same(value, first):
+                    cause = "the trial ties weights that were trained apart. Untie them."
+                    shown = "its own values", f"tied to {present[0]}"
+                    report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
+        return completed
+
+    def holding(self, saved: Any) -> ModuleTensors:
+        return ModuleTensors(self._model, saved)
+
+    def destinations(self, saved: Any) -> Destinations:
+        live = by_bare_name(self._model, [*self._model.named_parameters(), *self._model.named_buffers()])
+        has_plain_state = not any(layer._state_dict_hooks for layer in self._model.modules()) and all(
+            type(layer).state_dict is Module.state_dict
+            and type(layer)._save_to_state_dict is Module._save_to_state_dict
+            for layer in self._model.modules()
+        )
+        return {
+            saved[key]: tensor.detach()
+            for key, tensor in (live.items() if has_plain_state else ())
+            if isinstance(saved.get(key), StoredTensor)
+            and not shards.is_sharded(tensor)
+            and memory_of(tensor)
+            and shape_of(tensor) == shape_of(saved[key])
+        }
+
+    def _load(self, saved: Mapping[str, Any]) -> None:
+        """Tensor by tensor. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""
+        model = self._model
+        own = {memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {None}
+        current = model.state_dict()
+        state: Any = collections.OrderedDict()
+        for key, target in current.items():
+            value = saved[bare_name(model, key)]
+            if isinstance(value, StoredTensor) and memory_of(target) in own:
+                state[key] = value.read_into(target.detach())
+            else:
+                state[key] = map_leaves(value, functools.partial(loaded_like, target))
+        state._metadata = getattr(current, "_metadata", None)
+        model.load_state_dict(state)
+
+
+class RankBuffers(Part):
+    """A model's persistent buffers as one rank has them. `ModelWeights` saves only rank 0's."""
+
+    per_rank = is_bookkeeping = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        buffers = {name: owner._buffers[key] for name, (owner, key) in _buffer_slots(self._model, True).items()}
+        # Copies, or they would be taken for the tensors that the ranks share.
+        return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        return lambda: _restore_buffers(self._model, saved, persistent=True)
+
+
+class ModelModes(Part):
+    """Which layers are in eval mode or frozen, and the buffers that are not persistent."""
+
+    per_rank = is_bookkeeping = True
+
+    def __init__(self, model: Module) -> None:
+        self._model = model
+
+    def capture(self) -> dict[str, Any]:
+        model = self._model
+        slots = _buffer_slots(model, persistent=False)
+        return {
+            "eval": [name for name, layer in by_bare_name(model, model.named_modules()).items() if not layer.training],
+            "frozen": [
+                name for name, p in by_bare_name(model, model.named_parameters()).items() if not p.requires_grad
+            ],
+            "buffers": {name: owner._buffers[key] for name, (owner, key) in slots.items()},
+        }
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        model = self._model
+        evaluating, frozen = set(saved["eval"]), set(saved["frozen"])
+        slots = _buffer_slots(model, persistent=False)
+        report.unused += [f"{name}/{key}" for key in saved["buffers"] if key not in slots]
+        if changed := sorted(frozen.symmetric_difference(self.capture()["frozen"])):
+            report.adapted.append(f"requires_grad is set as it was saved, not as it was built, for {some(changed)}.")
+
+        def apply() -> None:
+            for key, layer in model.named_modules():
+                layer.training = bare_name(model, key) not in evaluating
+            for key, parameter in model.named_parameters():
+                parameter.requires_grad = bare_name(model, key) not in frozen
+            _restore_buffers(model, saved["buffers"], persistent=False)
+
+        return apply
+
+    def holding(self, saved: Any) -> ModuleTensors:
+        return ModuleTensors(self._model, saved["buffers"])
+
+
+class LooseParameters(Part):
+    required = True
+
+    def __init__(self, parameters: NamedTensors) -> None:
+        self._parameters = parameters
+        self.is_bookkeeping = not parameters()
+
+    def capture(self) -> dict[str, torch.Tensor]:
+        return {name.rpartition("/")[2]: parameter.detach() for name, parameter in self._parameters().items()}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        live = self.capture()
+        _compare(name, live, saved, report)
+        return lambda: [parameter.copy_(saved[key]) for key, parameter in live.items()]
+
+
+class Gradients(Part):
+    """Those that are set: between the batches of one optimizer step, or kept by the trial."""
+
+    per_rank = is_bookkeeping = loads_its_own_tensors = True
+
+    def __init__(self, parameters: NamedTensors) -> None:
+        self._parameters = parameters
+
+    def capture(self) -> dict[str, torch.Tensor]:
+        return {name: p.grad for name, p in self._parameters().items() if p.grad is not None}
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        report.unused += [f"{name}/{key}" for key in saved.keys() - self._parameters().keys()]
+
+        def apply() -> None:
+            for key, parameter in self._parameters().items():
+                gradient = loaded_like(parameter, saved.get(key))
+                parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+
+        return apply
+
+
+def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], report: RestoreReport) -> None:
+    def note(fault: Fault, key: str) -> None:
+        shown = (str(shape_of(side[key]) or []) if key in side else "-" for side in (saved, live))
+        report.mismatches.append(Mismatch(fault, f"{name}/{key}", *shown))
+
+    for key in {**live, **saved}:
+        if key not in live or key not in saved:
+            note(Fault.MISSING if key in live else Fault.UNEXPECTED, key)
+    recast = []
+    for key, current in live.items():
+        if key not in saved or shape_of(current) is None:
+            continue
+        if shape_of(saved[key]) != shape_of(current):
+            note(Fault.MISSHAPEN, key)
+        elif saved[key].dtype != current.dtype:
+            report.recast.add(f"{name}/{key}")
+            recast.append(f"{key} ({dtype_name(saved[key].dtype)} to {dtype_name(current.dtype)})")
+    if recast:
+        report.adapted.append(f"Converted to the types that {name} has: {some(recast)}.")
+
+
+def shape_of(value: Any) -> list[int] | None:
+    if isinstance(value, StoredTensor):
+        return list(value.shape)
+    return list(value.shape) if isinstance(value, torch.Tensor) and not is_lazy(value) else None
+
+
+def loaded_like(live: Any, saved: Any) -> Any:
+    """A saved leaf in memory. If it goes with a sharded tensor, only this rank's shard is."""
+    if isinstance(saved, StoredTensor):
+        return saved.read_like(live)
+    is_whole = isinstance(saved, torch.Tensor) and saved.ndim and not shards.is_sharded(saved)
+    return shards.sharded_like(live, saved) if is_whole and shards.is_sharded(live) else saved
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, str]]:
+    """Each buffer's owner and own name, including buffers that are None for now."""
+    return {
+        bare_name(model, f"{prefix}.{key}".lstrip(".")): (layer, key)
+        for prefix, layer in model.named_modules()
+        for key, buffer in layer._buffers.items()
+        if (key not in layer._non_persistent_buffers_set) == persistent and not is_lazy(buffer)
+    }
+
+
+def _restore_buffers(model: Module, saved: Mapping[str, Any], persistent: bool) -> None:
+    slots = _buffer_slots(model, persistent)
+    for key in saved.keys() & slots.keys():
+        (owner, leaf), value = slots[key], saved[key]
+        buffer = owner._buffers[leaf]
+        if buffer is None or shape_of(buffer) != shape_of(value) or buffer.dtype != value.dtype:
+            _replace_buffer(owner, leaf, value, _device_of(model))
+        elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
+            buffer.detach().copy_(value)
+
+
+def _replace_buffer(owner: Module, key: str, value: torch.Tensor | None, device: torch.device) -> None:
+    old = owner._buffers[key]
+    setattr(owner, key, None if value is None else value.to(device if old is None else old.device, copy=True))
+
+
+def _device_of(model: Module) -> torch.device:
+    return next((tensor.device for tensor in (*model.parameters(), *model.buffers())), torch.device("cpu"))

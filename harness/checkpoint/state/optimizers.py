@@ -1,0 +1,268 @@
+"""Optimizer state, keyed by parameter name instead of position."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.lazy_tensor import Loader, StoredTensor, leaves, map_leaves
+from harness.checkpoint.restore.preloading import Destinations
+from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.state.models import NamedTensors, loaded_like, shape_of, some
+from harness.checkpoint.state.part import Apply, Part
+
+SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+# How a step is computed. That suits a machine and a torch version, and is no part of the state.
+IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
+_DECOUPLED = "decoupled_weight_decay"
+_LATER_KEYS = {"amsgrad", "maximize", _DECOUPLED}  # older torch lacks them
+_SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
+# For torch's optimizers that share their settings.
+_SLOT_THAT_TELLS = {
+    "Adamax": "exp_inf",
+    "NAdam": "mu_product",
+    **dict.fromkeys(("Adam", "AdamW", "RAdam"), "exp_avg_sq"),
+}
+_OTHER_KIND = "the optimizer is of another kind. Build the one that saved it, or use --weights-only."
+_OTHER_GROUPS = "the optimizer was built on other parameters, groups or order. Build it alike, or use --weights-only."
+
+
+def has_torchs_shape(state: Any) -> bool:
+    """Whether it can be keyed by parameter. An optimizer that combines others may have a state of any shape."""
+    groups = state.get("param_groups") if isinstance(state, Mapping) else None
+    if not (isinstance(groups, list | tuple) and isinstance(state.get("state"), Mapping)):
+        return False
+    keys = [group.get("params") if isinstance(group, Mapping) else None for group in groups]
+    return all(isinstance(each, list | tuple) and all(isinstance(key, int | str) for key in each) for each in keys)
+
+
+def inner_optimizers(optimizer: object) -> dict[str, torch.optim.Optimizer]:
+    """Those that it steps, as SAM and Lookahead do, by attribute."""
+    return {name: inner for name, inner in vars(optimizer).items() if isinstance(inner, torch.optim.Optimizer)}
+
+
+def parameter_keys(state: Mapping[str, Any]) -> list[Any]:
+    return [key for group in state["param_groups"] for key in group["params"]]
+
+
+def rekeyed(state: Mapping[str, Any], new_keys: list[Any] | range) -> dict[str, Any]:
+    """An optimizer's state dict with its parameters, in order, called `new_keys`."""
+    new = dict(zip(parameter_keys(state), new_keys, strict=True))
+    return {
+        **state,
+        "state": {new.get(key, key): slots for key, slots in state["state"].items()},
+        "param_groups": [{**group, "params": [new[key] for key in group["params"]]} for group in state["param_groups"]],
+    }
+
+
+class OptimizerState(Part):
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        parameters: NamedTensors,
+        keeps_state_of: Callable[[torch.Tensor], bool] | None = None,
+    ) -> None:
+        """`keeps_state_of` is for an optimizer whose parameters are divided among the ranks."""
+        self.optimizer = optimizer
+        self.is_scattered = keeps_state_of is not None
+        self._parameters = parameters
+        self._keeps_state_of = keeps_state_of or (lambda _: True)
+
+    def load(self, saved: Any, loader: Loader) -> Any:
+        if not has_torchs_shape(saved):
+            return loader.load(saved)
+        # Which of the state this rank needs is known only once it is matched to the parameters.
+        return {key: loader.load(value, keep_tensors_stored=key == "state") for key, value in saved.items()}
+
+    def destinations(self, saved: Any) -> Destinations:
+        is_sharded = any(shards.is_sharded(parameter) for parameter in self._parameters().values())
+        slots = leaves(saved["state"]) if has_torchs_shape(saved) and not is_sharded else ()
+        return {leaf: None for _, leaf in slots if isinstance(leaf, StoredTensor)}
+
+    def names_by_group(self) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self._parameters().items()}
+        return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
+
+    def capture(self) -> Any:
+        state = self._state_dict()
+        if not has_torchs_shape(state):
+            return state
+        return rekeyed(state, [name for group in self.names_by_group() for name in group])
+
+    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+        if not has_torchs_shape(saved):
+            if not report.is_same_trial and has_torchs_shape(self._state_dict()):
+                shown = ", ".join(map(str, saved)), "state, param_groups"
+                report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, _OTHER_GROUPS))
+            return lambda: self.optimizer.load_state_dict(saved)
+        regrouped = self._match_grouping(name, saved, report)
+        if regrouped is None:
+            return lambda: None
+        self._match_shapes(name, regrouped["state"], report)
+        groups = list(regrouped["param_groups"])
+        for index, live_group in enumerate(self.optimizer.param_groups):
+            groups[index] = self._match_settings(f"{name} (group {index})", groups[index], live_group, report)
+        return lambda: self._apply({**regrouped, "param_groups": groups}, report)
+
+    def _match_grouping(self, name: str, saved: dict[str, Any], report: RestoreReport) -> dict[str, Any] | None:
+        """`saved`, keyed by live names and grouped as the optimizer is to be, or None if that cannot be done."""
+        live, groups = self.names_by_group(), [list(group["params"]) for group in saved["param_groups"]]
+        keys, known = parameter_keys(saved), self._parameters()
+        if not all(isinstance(key, str) for key in keys):
+            if list(map(len, groups)) == list(map(len, live)):
+                return rekeyed(saved, [key for group in live for key in group])
+        elif unknown := [key for key in keys if key not in known]:
+            report.mismatches += [
+                Mismatch(Fault.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS) for key in unknown
+            ]
+            return None
+        elif report.is_same_trial and len(groups) >= len(live):
+            if list(map(set, groups)) != list(map(set, live)):
+                report.adapted.append(f"{name} takes its saved parameter groups, not those that it was built with.")
+            return saved
+        elif len(groups) == len(live) and all(
+            set(old) & saved["state"].keys() <= set(new) for old, new in zip(groups, live, strict=True)
+        ):
+            regrouped = [{**group, "params": names} for group, names in zip(saved["param_groups"], live, strict=True)]
+            return {**saved, "param_groups": regrouped}
+        shown = (f"groups of {list(map(len, side))} parameters" for side in (groups, live))
+        report.mismatches.append(Mismatch(Fault.DIFFERENT, name, next(shown), next(shown), _OTHER_GROUPS))
+        return None
+
+    def _match_shapes(self, name: str, state: Mapping[Any, Any], report: RestoreReport) -> None:
+        needed = _SLOT_THAT_TELLS.get(type(self.optimizer).__name__)
+        if needed and any(isinstance(slots, Mapping) and slots and needed not in slots for slots in state.values()):
+            report.mismatches.append(Mismatch(Fault.MISSING, f"{name}/*/{needed}", "-", "state", _OTHER_KIND))
+        already_listed = {mismatch.name for mismatch in report.mismatches}
+        trained = [key for group in self.names_by_group() for key in group]
+        for key, parameter in self._parameters().items():
+            slots = state.get(key)
+            for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER if isinstance(slots, Mapping) else ():
+                saved, live = shape_of(state[key][slot]), shape_of(parameter)
+                if (
+                    None not in (saved, live)
+                    and saved != live
+                    and not report.is_same_trial
+                    and key not in already_listed
+                ):
+                    found = Mismatch(Fault.MISSHAPEN, f"{name}/{key}/{slot}", str(saved), str(live), _OTHER_GROUPS)
+                    report.mismatches.append(found)
+        if not report.is_same_trial and state and (fresh := [key for key in trained if key not in state]):
+            report.adapted.append(f"{name} has no saved state for {some(fresh)}.")
+
+    def _match_settings(
+        self, name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport
+    ) -> dict[str, Any]:
+        passing = SCHEDULER_KEYS | IMPLEMENTATION_KEYS | _LATER_KEYS
+        only_saved = sorted(map(str, saved.keys() - live.keys() - passing))
+        only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - passing)
+        if only_saved and only_live:
+            report.mismatches.append(
+                Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
+            )
+        if report.is_a_warm_start:
+            return self._own_settings(name, saved, live, report)
+        kept = {key: value for key, value in saved.items() if report.is_same_trial or key not in IMPLEMENTATION_KEYS}
+        settings = live | kept
+        was, now = (side.get(_DECOUPLED, live.get(_DECOUPLED)) for side in (saved, live))
+        if was != now and settings.get("weight_decay"):
+            report.adapted.append(
+                f"{name} was saved with {_DECOUPLED}={was} and is built with {now}, as Adam and AdamW differ. "
+                "For its weight decay to act as it did, build the optimizer that saved it."
+            )
+        if "initial_lr" in live and "initial_lr" not in saved:
+            # Most schedulers multiply the current rate, so it needs the factor that a warm-up has begun with.
+            settings["lr"] = settings["lr"] * (live["lr"] / live["initial_lr"] if live["initial_lr"] else 1)
+            report.adapted.append(
+                f"{name} was saved without a scheduler, so the schedule starts at lr {settings['lr']}. "
+                f"Its base rate is the trial's, {live['initial_lr']}."
+            )
+        elif "initial_lr" in saved and "initial_lr" not in live:
+            report.adapted.append(f"{name} was saved with a scheduler and has none now, so lr no longer moves.")
+        return settings
+
+    @staticmethod
+    def _own_settings(name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport) -> dict[str, Any]:
+        """Return the trial's settings, with any counters that the optimizer has added to the group in training."""
+        for key in sorted((saved.keys() & live.keys()) - {"params"} - SCHEDULER_KEYS - IMPLEMENTATION_KEYS, key=str):
+            if not isinstance(live[key], torch.Tensor) and repr(saved[key]) != repr(live[key]):
+                report.adapted.append(f"{name} {key} was {saved[key]} and is now {live[key]}.")
+        added = {key: value for key, value in saved.items() if key not in SCHEDULER_KEYS | IMPLEMENTATION_KEYS}
+        return added | live | {"params": saved["params"]}
+
+    def _apply(self, saved: dict[str, Any], report: RestoreReport) -> None:
+        optimizer, parameters = self.optimizer, self._parameters()
+        for index, group in enumerate(saved["param_groups"]):
+            if index == len(optimizer.param_groups):
+                optimizer.param_groups.append(dict(group, params=[]))
+            optimizer.param_groups[index]["params"][:] = [parameters[key] for key in group["params"]]
+        groups = optimizer.param_groups
+        saved = {**saved, "state": self._own_state(saved["state"], parameters)}
+        state = self._load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
+        _move_back_into(groups, optimizer)
+        # torch casts all state to the parameter's dtype, and mangles text. Put those back.
+        for key in (saved["state"].keys() & parameters.keys()) - report.recast if report.is_same_trial else ():
+            slots, loaded = saved["state"][key], state.get(parameters[key])
+            if not (isinstance(slots, dict) and isinstance(loaded, dict)):
+                continue
+            for slot in slots.keys() & loaded.keys():
+                if isinstance(slots[slot], torch.Tensor):
+                    if slots[slot].dtype != loaded[slot].dtype:
+                        loaded[slot] = slots[slot].to(loaded[slot].device)
+                elif isinstance(slots[slot], str):
+                    loaded[slot] = slots[slot]
+
+    def _own_state(self, state: Mapping[Any, Any], parameters: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
+        return {
+            key: map_leaves(slots, functools.partial(loaded_like, parameters.get(key)))
+            for key, slots in state.items()
+            if key not in parameters or self._keeps_state_of(parameters[key])
+        }
+
+    def _state_dict(self) -> Any:
+        return self.optimizer.state_dict()
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
+        """Returns the live state, by parameter."""
+        self.optimizer.load_state_dict(state_dict)
+        return getattr(self.optimizer, "state", {})
+
+
+class ZeroRedundancyState(OptimizerState):
+    """torch's `ZeroRedundancyOptimizer`, whose own `state_dict` needs the whole state on one rank."""
+
+    def __init__(self, optimizer: Any, parameters: NamedTensors) -> None:
+        self._local: torch.optim.Optimizer = optimizer.optim
+        super().__init__(optimizer, parameters, lambda parameter: optimizer._param_to_rank[parameter] == optimizer.rank)
+
+    def _state_dict(self) -> Any:
+        return torch.optim.Optimizer.state_dict(self._stand_in())
+
+    def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
+        stand_in = self._stand_in()
+        stand_in.load_state_dict(state_dict)
+        self._local.state, self.optimizer.param_groups = stand_in.state, stand_in.param_groups
+        return stand_in.state
+
+    def _stand_in(self) -> torch.optim.Optimizer:
+        """This rank's optimizer, but listing all the parameters."""
+        stand_in = object.__new__(type(self._local))
+        vars(stand_in).update(vars(self._local), param_groups=self.optimizer.param_groups)
+        return stand_in
+
+
+def _move_back_into(groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
+    """torch replaces the groups, while the trial may hold one of them, or a tensor that is its learning rate."""
+    replacements = optimizer.param_groups
+    for group, replacement in zip(groups, replacements, strict=True):
+        for key, value in replacement.items():
+            old = group.get(key)
+            if isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor) and old.shape == value.shape:
+                old.detach().copy_(value)
+            else:
+                group[key] = value
+    for holder in (optimizer, *inner_optimizers(optimizer).values()):
+        if vars(holder).get("param_groups") is replacements:
+            holder.param_groups = groups

@@ -1,0 +1,62 @@
+"""A copy of the state at one moment, to learn later which parts have changed since."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import xxhash
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.encoding import Decoder, Encoder, Json
+from harness.checkpoint.format.lazy_tensor import Loader, References
+from harness.checkpoint.format.tensor_file import raw_bytes
+from harness.checkpoint.write.memory import has_room_for
+from harness.ranks import Ranks
+
+
+class FrozenState:
+    def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks) -> None:
+        self._references = references
+        self._ranks = ranks
+        encoder = Encoder(references)
+        self._trees = {name: encoder.encode(value, name) for name, value in state.items()}
+        self._live = encoder.tensors
+        held = {name: shards.local_part(tensor)[0] for name, tensor in self._live.items()}
+        self._digests = {name: _digest(tensor) for name, tensor in held.items()}
+        # Short of memory, only the small tensors are copied. Closing a trial rarely changes the others.
+        everything = has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
+        self._copies = {name: t.to("cpu", copy=True) for name, t in held.items() if everything or t.nbytes < 1 << 16}
+
+    def changed_parts(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A collective. The old state of each part that differs on any rank, sharing the unchanged tensors."""
+        encoder = Encoder(self._references)
+        trees = {name: encoder.encode(value, name) for name, value in state.items()}
+        same = {n: t for n, t in encoder.tensors.items() if self._digests.get(n) == _digest(shards.local_part(t)[0])}
+        differing = {name: _tensor_names(tree) - same.keys() for name, tree in self._trees.items()}
+        changed = {name for name, tree in self._trees.items() if differing[name] or tree != trees.get(name)}
+        lost = {name for name, tensors in differing.items() if not tensors <= self._copies.keys()}
+        everywhere = self._ranks.allgather((changed, lost))
+        wanted = set().union(*(each for each, _ in everywhere)).difference(*(each for _, each in everywhere))
+        loader = Loader(torch.device("cpu"), self._references, trust_pickle=True)
+        return {
+            name: loader.load(Decoder(same | {key: self._old(key) for key in differing[name]}).decode(tree))
+            for name, tree in self._trees.items()
+            if name in wanted
+        }
+
+    def _old(self, name: str) -> torch.Tensor:
+        return shards.with_local_part(self._live[name], self._copies[name].to(self._live[name].device))
+
+
+def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
+
+
+def _tensor_names(node: Json) -> set[str]:
+    if isinstance(node, dict):
+        if node.get("$") == "tensor":
+            return {node["name"]}
+        if "$" in node and "tensor" in node:
+            return {node["tensor"]}
+        node = list(node.values())
+    return {name for item in node for name in _tensor_names(item)} if isinstance(node, list) else set()

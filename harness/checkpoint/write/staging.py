@@ -1,0 +1,77 @@
+"""The copy of the state that a background save writes from."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Mapping, Set
+
+import torch
+
+from harness.checkpoint.format.tensor_file import in_file_order
+from harness.checkpoint.write.gpu_copy import GpuCopy
+from harness.checkpoint.write.memory import has_room_for
+from harness.checkpoint.write.pages import for_each, new_pages
+
+_SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force new pages
+_ROOM_TO_GROW = 4  # an optimizer's state comes later. Pages that are never touched cost nothing
+
+
+class Staging:
+    """One buffer, reused by every save, since touching fresh pages costs more than the copy."""
+
+    def __init__(self, ranks_on_this_machine: int, device: torch.device) -> None:
+        self._ranks = ranks_on_this_machine
+        self._buffer: torch.Tensor | None = None
+        self._touched = 0
+        self.gpu = GpuCopy(device) if device.type == "cuda" else None
+
+    def prepare(self, size: int) -> bool:
+        """Returns whether there is memory for that much."""
+        if size <= self._touched and self._buffer is not None:
+            return True
+        size += _SPARE_BYTES
+        if self._buffer is None or self._buffer.numel() < size:
+            self.release()
+            self._buffer = _allocate(size * _ROOM_TO_GROW)
+            self._buffer = _allocate(size) if self._buffer is None else self._buffer
+        # They all ask at once, so each sees the memory that the others are about to take.
+        if self._buffer is None or not has_room_for((size - self._touched) * self._ranks):
+            self.release()
+            return False
+        ctypes.memset(self._buffer.data_ptr() + self._touched, 0, size - self._touched)  # which frees the GIL
+        self._touched = size
+        if self.gpu is not None:
+            self.gpu.pin(self._buffer[:size])
+        return True
+
+    def copy(self, tensors: Mapping[str, torch.Tensor], only_stepped: Set[int]) -> dict[str, torch.Tensor] | None:
+        """Copies that last until the next call, or None if there is no memory for them.
+
+        Those from a GPU are whole only after `gpu.finish`. `only_stepped` is for that too.
+        """
+        if not self.prepare(size := sum(tensor.nbytes for tensor in tensors.values())):
+            return None
+        assert self._buffer is not None
+        copies, start = {}, 0
+        for name, tensor in in_file_order(tensors):
+            copies[name] = self._buffer[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+            start += tensor.nbytes
+        pairs = [(copy, tensors[name]) for name, copy in copies.items()]
+        if self.gpu is not None:
+            pairs = self.gpu.begin(pairs, only_stepped)
+        has_one_thread = torch.get_num_threads() == 1  # or else torch spreads each copy itself
+        for_each(lambda pair: pair[0].copy_(pair[1]), pairs, size if has_one_thread and self.gpu is None else 0)
+        return copies
+
+    def release(self) -> None:
+        if self.gpu is not None:
+            self.gpu.unpin()
+        self._buffer, self._touched = None, 0
+
+
+def _allocate(size: int) -> torch.Tensor | None:
+    if (pages := new_pages(size)) is None:
+        return None
+    with contextlib.suppress(AttributeError):
+        pages.madvise(mmap.MADV_DONTFORK)  # or each loader worker would keep an old copy alive
+    return torch.frombuffer(pages, dtype=torch.uint8)

@@ -1,0 +1,210 @@
+"""Saves checkpoints, one at a time, while training goes on. Every rank has a writer, and they act together."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import xxhash
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.encoding import dtype_name
+from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry, TensorEntry
+from harness.checkpoint.format.tensor_file import write_tensor_file
+from harness.checkpoint.stores.file_access import DIRECT, FileAccess
+from harness.checkpoint.stores.local import Storage
+from harness.checkpoint.write.assembly import Contribution, assemble
+from harness.checkpoint.write.reuse import SPARE, Reuse, TensorFile, link
+from harness.checkpoint.write.staging import Staging
+from harness.checkpoint.write.write_plan import EncodedState, Placement, twins
+from harness.files import write_durably
+from harness.ranks import Ranks
+
+_log = logging.getLogger("harness")
+_CODE_WORTH_LINKING_BYTES = 1 << 19
+
+
+@dataclass(frozen=True)
+class SaveGroup:
+    """The ranks that save together."""
+
+    ranks: Ranks = dataclasses.field(default_factory=Ranks)  # a group that nothing else uses during a save
+    committer: int = 0
+    files: FileAccess = DIRECT
+    on_progress: Callable[[], None] = lambda: None
+
+
+@dataclass(frozen=True)
+class _Job:
+    description: Description
+    state: EncodedState  # with the tensors that this rank holds in memory: its shards, or copies of them
+    layouts: dict[str, TensorEntry]
+    corners: dict[str, list[int]]
+    is_last: bool = False  # of this attempt, which may be in a hurry to end
+
+
+class CheckpointWriter:
+    def __init__(
+        self,
+        storage: Storage,
+        code_archive: Path,
+        crew: SaveGroup | None = None,
+        device: torch.device | None = None,
+        reuses: bool = True,
+    ) -> None:
+        self._storage = storage
+        self._code_archive = code_archive
+        self._crew = crew or SaveGroup()
+        self._staging = Staging(self._crew.ranks.local_size, device or torch.device("cpu"))
+        self.gpu = self._staging.gpu
+        self.reuse = (
+            Reuse(self._crew.ranks.rank, self._crew.ranks.size) if reuses and self._crew.files is DIRECT else None
+        )
+        self.seconds_writing = 0.0  # of the last save
+        self._preparing: Future[bool] | None = None
+        self._codes: list[Path] = []  # of the last two saves
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
+        self._in_flight: Future[object] | None = None
+        self._said_no_memory = False
+
+    def prepare(self, size: int) -> None:
+        """In the background, the memory for a copy of about that size, so that the first save stops no longer."""
+        if self._in_flight is None:
+            self._preparing = self._thread.submit(self._staging.prepare, size)
+
+    def write(self, description: Description, state: EncodedState, is_last: bool = False) -> Path:
+        """Save this rank's share straight from the live tensors, and return the committed folder."""
+        self.wait()
+        return self._write(dataclasses.replace(_job(description, state), is_last=is_last))
+
+    def write_in_background(
+        self,
+        description: Description,
+        state: EncodedState,
+        then: Callable[[Path | None], object],
+        only_stepped: Set[int] = frozenset(),
+    ) -> None:
+        """Return once the tensors are copied. `then` gets the committed folder on another thread, or None if the
+        trial spoilt a GPU's copy."""
+        self.wait()
+        job = _job(description, state)
+        copies = self._staging.copy(job.state.tensors, only_stepped)
+        if copies is None:
+            if not self._said_no_memory:
+                _log.warning("There is no memory for a copy of the state, so training waits for each save.")
+                self._said_no_memory = True
+            then(self._write(job) if self._copies_are_whole() else None)
+            return
+        job = dataclasses.replace(job, state=dataclasses.replace(state, tensors=copies))
+        self._in_flight = self._thread.submit(lambda: then(self._write(job) if self._copies_are_whole() else None))
+
+    def _copies_are_whole(self) -> bool:
+        return self.gpu is None or all(self._crew.ranks.allgather(self.gpu.finish()))
+
+    def is_busy(self) -> bool:
+        """Whether a save is in flight. Raises the error of one that has failed."""
+        if self._in_flight is not None and self._in_flight.done():
+            self.wait()
+        return self._in_flight is not None
+
+    def wait(self) -> None:
+        preparing, in_flight, self._preparing, self._in_flight = self._preparing, self._in_flight, None, None
+        if preparing is not None:
+            preparing.result()
+        if in_flight is not None:
+            in_flight.result()
+
+    def release(self) -> None:
+        """Finish the save in flight, and free the memory that saves copy into."""
+        self.wait()
+        self._staging.release()
+
+    def _write(self, job: _Job) -> Path:
+        ranks, uuid, began = self._crew.ranks, job.description.uuid, time.monotonic()
+        commits = ranks.rank == self._crew.committer
+        with self._storage.creating(uuid) if commits else contextlib.nullcontext():
+            folder = self._storage.partial_path_of(uuid)
+            written_elsewhere = twins(job.state.tensors, ranks)  # also waits until the folder is there
+            with self._storage.explaining():
+                files = self._write_own_files(job, folder, written_elsewhere)
+                self._crew.files.finish_writing()
+            contributions = ranks.gather(
+                _contribution(job, files, written_elsewhere, ranks.rank), to=self._crew.committer
+            )
+            if contributions is not None:
+                manifest = assemble(job.description, contributions, {CODE_FILE: self._write_code(folder / CODE_FILE)})
+                write_durably(folder / MANIFEST_FILE, [manifest.to_bytes()])
+        ranks.allgather(None)  # it counts on no rank before it is committed
+        if self.reuse is not None:
+            self.reuse.note_saved(self._storage.path_of(uuid), files)
+        self._codes = [*self._codes[-1:], self._storage.path_of(uuid) / CODE_FILE]
+        self.seconds_writing = time.monotonic() - began
+        return self._storage.path_of(uuid)
+
+    def _write_code(self, path: Path) -> FileEntry:
+        code = self._code_archive.read_bytes()
+        before_last = self._codes[0] if len(self._codes) == 2 else None  # neighbours share no file
+        is_large = self.reuse is not None and len(code) > _CODE_WORTH_LINKING_BYTES
+        if not (is_large and before_last and link(before_last, path) and path.read_bytes() == code):
+            path.unlink(missing_ok=True)
+            write_durably(path, [code])
+        return FileEntry(size=len(code), head_size=len(code), head_xxh3=xxhash.xxh3_64_hexdigest(code))
+
+    def _write_own_files(self, job: _Job, folder: Path, written_elsewhere: Mapping[str, str]) -> dict[str, TensorFile]:
+        left = {name: tensor for name, tensor in job.state.tensors.items() if name not in written_elsewhere}
+        files = self.reuse.link(left, folder) if self.reuse else {}
+        left = {name: each for name, each in left.items() if not any(name in file.chunks for file in files.values())}
+        apart = self.reuse.set_apart(left) if self.reuse else {}
+        contents = {file: {name: left.pop(name) for name in names} for file, names in apart.items()}
+        for file, tensors in {f"rank-{self._crew.ranks.rank}.safetensors": left, **contents}.items():
+            entry, chunks = write_tensor_file(folder / file, tensors, write=self._write_file)
+            files[file] = TensorFile(entry, chunks, {name: dtype_name(each.dtype) for name, each in tensors.items()})
+            if self.reuse and not job.is_last and self.reuse.lacks_a_second_copy(file, files[file]):
+                write_tensor_file(folder / f"{file}{SPARE}", tensors, write=self._write_file)
+        return files
+
+    def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+        def reported() -> Iterator[bytes | memoryview]:
+            for piece in pieces:
+                self._crew.on_progress()
+                yield piece
+                del piece
+
+        self._crew.files.write(path, reported())
+
+
+def _contribution(job: _Job, files: Mapping[str, TensorFile], twins_: Mapping[str, str], rank: int) -> Contribution:
+    chunks = {name: chunk for file in files.values() for name, chunk in file.chunks.items()}
+    return Contribution(
+        shared={} if rank else job.state.shared,
+        own=job.state.own,
+        scattered=job.state.scattered,
+        pickled=job.state.pickled,
+        layouts=job.layouts,
+        chunks={name: chunk.model_copy(update={"offsets": job.corners[name]}) for name, chunk in chunks.items()},
+        twins=dict(twins_),
+        files={name: file.entry for name, file in files.items()},
+    )
+
+
+def _job(description: Description, state: EncodedState) -> _Job:
+    layouts, held, corners = {}, {}, {}
+    for name, tensor in state.tensors.items():
+        whereabouts = state.whereabouts.get(name) or Placement.of(tensor)
+        layouts[name] = TensorEntry.model_construct(
+            dtype=dtype_name(tensor.dtype),
+            shape=list(tensor.shape),
+            device=whereabouts.device,
+            dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else list(tensor.dim_order()),
+            sharding=whereabouts.sharding,
+            chunks=[],
+        )
+        local, corner = shards.local_part(tensor)
+        if local.numel() or not tensor.numel():  # a rank may have no row of a small tensor
+            held[name], corners[name] = local, corner
+    return _Job(description, dataclasses.replace(state, tensors=held), layouts, corners)

@@ -1,0 +1,121 @@
+"""The `download` commands of experiments, trials and checkpoints."""
+
+from pathlib import Path
+
+import click
+
+from harness.cli import options
+from harness.cli.connecting import connect
+from harness.cli.render.output import echo, notice, print_json
+from harness.errors import InputError
+from harness.protocol.log_lines import shown
+from harness.service.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
+from harness.service.queries import experiments
+from harness.store.store import Store
+from harness.text import abbreviated
+
+_sort_by = click.option("--sort-by", metavar="METRIC", help="Rank by this validation metric, not the searcher's.")
+_direction = click.option("--smaller-is-better", type=bool, metavar="BOOL", help="Left out, as for the searcher.")
+_quiet = click.option("-q", "--quiet", is_flag=True, help="Print only the path.")
+_folder = click.option("-o", "--output-dir", type=options.PATH, help="Default: checkpoints/UUID.")
+
+
+def _best(
+    store: Store, experiment_id: int, count: int, metric: str | None, smaller: bool | None, trial_id: int | None = None
+) -> list[experiments.View]:
+    experiment = store.experiment(experiment_id)
+    searcher = experiments.ranking_by(experiment, metric, smaller)
+    if top := experiments.top_checkpoints(store, experiment, count, searcher, None if trial_id is None else [trial_id]):
+        return top
+    raise InputError(
+        f"{f'Trial {trial_id}' if trial_id else f'Experiment {experiment_id}'} has no checkpoint with a validation of "
+        f"{searcher.metric}. `harness checkpoint list {experiment_id}` shows those that it has."
+    )
+
+
+def _copy_one(store: Store, uuid: str, folder: Path | None, quiet: bool) -> None:
+    path = copy_out(store, uuid, folder or Path("checkpoints", uuid), for_determined=True)
+    echo(path if quiet else f"Checkpoint {uuid}: {path}")
+
+
+@click.command("download")
+@options.experiment_id
+@click.option("--top-n", type=click.IntRange(1), default=1, metavar="K", help="How many trials. Default: 1.")
+@_sort_by
+@_direction
+@click.option("-o", "--output-dir", type=options.PATH, default="checkpoints", help="Default: checkpoints.")
+@_quiet
+@options.as_json
+def download(
+    experiment_id: int,
+    top_n: int,
+    sort_by: str | None,
+    smaller_is_better: bool | None,
+    output_dir: Path,
+    quiet: bool,
+    as_json: bool,
+) -> None:
+    """Copy the best checkpoint of each of the best trials into a folder named by its uuid."""
+    store = connect().store
+    top = _best(store, experiment_id, top_n, sort_by, smaller_is_better)
+    metric = sort_by or store.experiment(experiment_id).config.searcher.metric
+    for_determined = is_written_for_determined(store, experiment_id)
+    for view in top:
+        view["path"] = str(copy_out(store, view["uuid"], output_dir / view["uuid"], for_determined))
+        if not as_json:
+            result = f"{shown(metric)}={shown(view['searcher_metric'])} at batch {view['batches']}"
+            echo(view["path"] if quiet else f"Trial {view['trial_id']}, {result}: {view['path']}")
+    if as_json:
+        print_json(top)
+
+
+@click.command("download")
+@options.trial_id
+@click.option("--best", is_flag=True, help="The one with the best validation.")
+@click.option("--latest", is_flag=True, help="The newest.")
+@click.option("--uuid", help="This one.")
+@_sort_by
+@_direction
+@_folder
+@_quiet
+def of_trial(
+    trial_id: int,
+    best: bool,
+    latest: bool,
+    uuid: str | None,
+    sort_by: str | None,
+    smaller_is_better: bool | None,
+    output_dir: Path | None,
+    quiet: bool,
+) -> None:
+    """Copy one of a trial's checkpoints, with Determined's state_dict.pth beside our files."""
+    if best + latest + bool(uuid) != 1:
+        raise InputError("Say which checkpoint, with one of --best, --latest and --uuid.")
+    store = connect().store
+    trial = store.trial(trial_id)
+    kept = [checkpoint.uuid for checkpoint in store.checkpoints(trial.id) if uuid in (None, checkpoint.uuid)]
+    if not kept:
+        raise InputError(f"Trial {trial_id} has no such checkpoint. See `harness e lc {trial.experiment_id}`.")
+    chosen = _best(store, trial.experiment_id, 1, sort_by, smaller_is_better, trial.id)[0]["uuid"] if best else kept[0]
+    _copy_one(store, chosen, output_dir, quiet)
+
+
+@click.command("download")
+@click.argument("uuid")
+@_folder
+@_quiet
+def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
+    """Copy the checkpoint with this uuid, with Determined's state_dict.pth beside our files."""
+    store = connect().store
+    _copy_one(store, kept_checkpoint(store, uuid).uuid, output_dir, quiet)
+
+
+@click.command("download-model-def")
+@options.experiment_id
+@click.option("-o", "--output-dir", type=options.PATH, default=".", help="Default: the current folder.")
+def download_model_def(experiment_id: int, output_dir: Path) -> None:
+    """Pack an experiment's code into a .tgz file."""
+    path, left_out = pack_code(connect().store, experiment_id, output_dir)
+    if left_out:
+        notice(f"Left out, since they may hold secrets: {abbreviated(left_out, most=10)}.")
+    echo(path)

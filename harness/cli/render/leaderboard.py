@@ -1,0 +1,55 @@
+"""A search's trials, best first, each with its curve and the hyperparameters that vary."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.problems import KeyPath, dotted
+from harness.config.sections.hyperparameters import ranges
+from harness.service.queries.experiments import View
+
+_BARS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 16
+
+
+def leaderboard(details: View, config: ExperimentConfig, most: int | None = None) -> list[list[Any]]:
+    """The header and the rows, from an experiment's details with their metrics."""
+    by_id = {trial["id"]: trial for trial in details["trials"]}
+    paths = list(ranges(config.hyperparameters))
+    metric = config.searcher.metric
+    rows: list[list[Any]] = [["Rank", "Trial", "State", "Batches", metric, "Curve", *map(dotted, paths)]]
+    for place, trial in enumerate((by_id[number] for number in details["ranking"][:most]), start=1):
+        best = (trial["best_validation"] or {}).get("value")
+        values = [_rounded(_at(trial["hyperparameters"], path)) for path in paths]
+        rows.append([place, trial["id"], trial["state"], trial["batches"], best, curve(trial, metric), *values])
+    return rows
+
+
+def curve(trial: View, metric: str) -> str | None:
+    """Its validations, from their lowest to their highest. A gap is a NaN or an infinity."""
+    history = [row["metrics"].get(metric) for row in trial["metrics"]["validation"]]
+    values = _thinned([value for value in history if isinstance(value, int | float)])
+    finite = [value for value in values if math.isfinite(value)] or [0]
+    low, span = min(finite) / 2, max(finite) / 2 - min(finite) / 2  # halves, since the span may overflow
+
+    def bar(value: float) -> str:
+        return _BARS[round((value / 2 - low) / span * 7) if span else 3] if math.isfinite(value) else "·"
+
+    return "".join(map(bar, values)) or None
+
+
+def _thinned(values: Sequence[float]) -> Sequence[float]:
+    if len(values) <= _CURVE_WIDTH:
+        return values
+    return [values[index * (len(values) - 1) // (_CURVE_WIDTH - 1)] for index in range(_CURVE_WIDTH)]
+
+
+def _at(hparams: Any, path: KeyPath) -> Any:
+    for step in path:
+        hparams = hparams[step]
+    return hparams
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.3g}") if isinstance(value, float) else value

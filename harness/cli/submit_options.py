@@ -1,0 +1,81 @@
+"""What an experiment starts from: its files, and the options that name a checkpoint."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from harness.checkpoint.stores.remote import is_url
+from harness.cli import options
+from harness.cli.render.output import notice
+from harness.config.loading import load_config
+from harness.config.sections.base import LARGEST_COUNT
+from harness.errors import InputError
+from harness.executors.slurm.allocation import Allocation
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.service.submit import resolve_checkpoint
+from harness.service.submit.submission import Submission, submission_of
+from harness.store.store import Store
+
+_OPTIONS = (
+    click.option("--resume-from", metavar="PATH", help="Continue a checkpoint of any layout at its saved position."),
+    click.option("--warm-start", metavar="PATH", help="Restore a checkpoint, and count from batch 0."),
+    click.option("--weights-only", is_flag=True, help="Restore only that checkpoint's models."),
+    click.option(
+        "--at-batch", type=click.IntRange(0, LARGEST_COUNT), metavar="N", help="The position for --resume-from."
+    ),
+    options.trust_pickle,
+)
+
+
+def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the options, and passes them on as `start`."""
+
+    @functools.wraps(command)
+    def with_start(
+        resume_from: str | None,
+        warm_start: str | None,
+        weights_only: bool,
+        at_batch: int | None,
+        trust_pickle: bool,
+        **others: Any,
+    ) -> Any:
+        if resume_from and warm_start:
+            raise InputError("--resume-from and --warm-start cannot be combined. Keep one.")
+        if at_batch is not None and not resume_from:
+            raise InputError("--at-batch gives the position for --resume-from. Add that, or drop it.")
+        path = resume_from or warm_start
+        if "" in (resume_from, warm_start):
+            raise InputError("The checkpoint's path is empty. Give a file, a folder or a URL.")
+        start = InitialCheckpoint(
+            given=path and (path.rstrip("/") if is_url(path) else str(Path(path).expanduser().absolute())),
+            keeps_position=resume_from is not None,
+            weights_only=weights_only,
+            at_batch=at_batch,
+            trust_pickle=trust_pickle,
+        )
+        return command(start=start, **others)
+
+    return functools.reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), with_start)
+
+
+def settled_start(store: Store, submission: Submission) -> InitialCheckpoint | None:
+    return resolve_checkpoint.settled_start(store, submission, say=notice)
+
+
+def read_submission(
+    config: Path,
+    code: Path | None,
+    overrides: Sequence[str],
+    start: InitialCheckpoint,
+    includes: Sequence[Path] = (),
+    allocation: Allocation | None = None,
+) -> Submission:
+    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, allocation)
+    if "startup-hook.sh" in submitted.code.files and "startup-hook.sh" not in str(submitted.config.entrypoint):
+        notice(
+            "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."
+        )
+    return submitted

@@ -1,0 +1,259 @@
+"""Checks a document against the models, and words every finding for the person who wrote it."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.problems import ConfigError, KeyPath, Problem, SourceLocation, dotted, shortened
+from harness.config.searcher_checks import check_searcher
+from harness.config.secrets import SECRET_KEYS, may_hold_a_secret
+from harness.config.sections.base import whole_number
+from harness.config.sections.entrypoint import checked, parse_entrypoint
+from harness.config.sections.hyperparameters import KINDS, leaves
+from harness.config.sections.length import Length
+from harness.config.yaml.reader import Document
+from harness.config.yaml.scalars import plain_scalar
+from harness.errors import nearest
+from harness.text import HIDDEN
+
+_Finding = tuple[KeyPath, str]
+
+_EXPECTED = {
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "finite_number": "a finite number",
+    "string_type": "text",
+    "string_too_short": "text that is not empty",
+    "list_type": "a list",
+    "too_short": "at least one item",
+    "dict_type": "a mapping",
+    "model_type": "a mapping",
+    "greater_than": "more than {gt}",
+    "greater_than_equal": "at least {ge}",
+    "less_than_equal": "at most {le}",
+    "literal_error": "{expected}",
+}
+_EXAMPLES = {
+    "entrypoint": "entrypoint: model_def:MyTrial",
+    "searcher": "searcher: {name: single, metric: loss, max_length: {batches: 1000}}",
+    "searcher.name": "name: single",
+    "searcher.metric": "metric: validation_loss",
+}
+STORED = SourceLocation("the stored config")
+_MOVED_TO_OPTIMIZATIONS = ("aggregation_frequency", "gradient_compression", "grad_updates_size_file")
+_LENGTHS: tuple[KeyPath, ...] = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
+
+
+def validate(document: Document) -> ExperimentConfig:
+    """The config, or a ConfigError with everything that is wrong."""
+    raw = document.value
+    if isinstance(raw, dict):
+        findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
+        findings += [(("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None))] if "ignored" in raw else []
+        findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
+        findings += [*_check_moved_keys(document), *_check_max_slots(raw), *_check_nodes(raw)]
+        hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
+        of_searcher = check_searcher(raw, _is_a_command(raw))
+        findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
+    else:
+        findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
+    problems = [Problem(document.place_of(path), path, message) for path, message in findings]
+    if problems or document.problems:
+        raise ConfigError([*document.problems, *problems])
+    return ExperimentConfig.model_validate(raw | {"ignored": document.ignored})
+
+
+def _is_a_command(raw: dict[str, Any]) -> bool:
+    try:
+        checked(raw.get("entrypoint"))
+    except ValueError:
+        return False
+    return parse_entrypoint(raw["entrypoint"]).trial_class is None
+
+
+def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Finding]:
+    try:
+        model.model_validate(raw)
+        return
+    except ValidationError as error:
+        details = [(_path_of(detail), detail) for detail in error.errors()]
+    meant = {path: _meant_key(model, path) for path, detail in details if detail["type"] == "extra_forbidden"}
+    for path, detail in details:
+        if path in meant and (key := str(path[-1]).partition(":"))[1] and may_hold_a_secret(f"{key[0]}:"):
+            yield (*prefix, *path[:-1]), f"`{key[0]}:` needs a space after its colon."
+        elif path in meant and "environment_variables" in path and "=" in str(path[-1]):
+            yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
+        elif path in meant:
+            yield (*prefix, *path), _unknown_key(model, path, meant[path])
+        elif path and path[-1] in SECRET_KEYS:
+            yield (*prefix, *path), "expected text. Put it in quotes."
+        elif "environment_variables" in path and detail["type"] != "value_error":  # whose value is not to be quoted
+            yield (*prefix, *path), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
+        elif detail["type"] != "missing":
+            yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
+        elif path not in meant.values():  # a misspelt key is one mistake, not two
+            example = _EXAMPLES.get(dotted((*prefix, *path)))
+            yield (*prefix, *path), f"is required. Add it{f', as in `{example}`' if example else ''}."
+
+
+def _path_of(detail: ErrorDetails) -> KeyPath:
+    return tuple(step for step in detail["loc"] if step not in ("<list>", "<mapping>", "<number>"))
+
+
+def _section_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, get_args(annotation))), None)
+
+
+def _section_at(model: type[BaseModel] | None, path: KeyPath) -> type[BaseModel] | None:
+    for step in path:
+        field = model.model_fields.get(str(step)) if model else None
+        model = _section_in(field.annotation) if field else None
+    return model
+
+
+def _keys_at(model: type[BaseModel], path: KeyPath) -> list[str]:
+    section = _section_at(model, path)
+    return [key for key in section.model_fields if key != "ignored"] if section else []
+
+
+def _all_keys(model: type[BaseModel], path: KeyPath = ()) -> Iterator[KeyPath]:
+    for key in _keys_at(model, path):
+        yield (*path, key)
+        yield from _all_keys(model, (*path, key))
+
+
+def _meant_key(model: type[BaseModel], path: KeyPath) -> KeyPath | None:
+    """The same key in its right section, or else a similar key in this one."""
+    elsewhere = [known for known in _all_keys(model) if known[-1] == path[-1]]
+    if len(elsewhere) == 1:
+        return elsewhere[0]
+    similar = nearest(str(path[-1]), _keys_at(model, path[:-1]))
+    return (*path[:-1], similar) if similar else None
+
+
+def _unknown_key(model: type[BaseModel], path: KeyPath, meant: KeyPath | None) -> str:
+    if meant and meant[:-1] != path[:-1]:
+        return f"unknown key here. It belongs at `{dotted(meant)}`; check the indentation."
+    if meant:
+        return f"unknown key. Did you mean `{meant[-1]}`?"
+    if path[:-1] == ("environment", "environment_variables"):
+        return f"unknown key. Variables are a list, so write `- {shortened(str(path[-1]))}=value`."
+    keys = _keys_at(model, path[:-1])
+    own = " A setting of your own goes under `hyperparameters` or `data`." if model is ExperimentConfig else ""
+    return f"unknown key. The nearest valid one is `{nearest(str(path[-1]), keys, cutoff=0)}`.{own}"
+
+
+def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
+    kind, value, context = detail["type"], detail["input"], detail.get("ctx", {})
+    if kind == "value_error":
+        return str(context["error"])
+    if section is Length and "<number>" not in detail["loc"]:
+        count = value if type(value) is int else 100
+        return f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {_shown(value)}."
+    if kind not in _EXPECTED:
+        return f"{detail['msg']}, got {_shown(value)}."
+    message = f"expected {_EXPECTED[kind].format(**context)}, got {_shown(value)}."
+    if kind == "string_type" and isinstance(value, int | float):
+        return f"{message} Put it in quotes."
+    if kind in ("int_type", "float_type", "bool_type") and isinstance(value, str) and plain_scalar(value) != value:
+        return f"{message} Remove the quotes."
+    if kind == "literal_error" and (meant := nearest(str(value), context["expected"].split("'")[1::2])):
+        return f"{message} Did you mean `{meant}`?"
+    return message
+
+
+def _check_hyperparameters(raw: dict[str, Any]) -> Iterator[_Finding]:
+    section = raw.get("hyperparameters")
+    for path, leaf in leaves(section if isinstance(section, dict) else {}, ("hyperparameters",)):
+        if not isinstance(leaf, dict):
+            continue
+        if str(leaf["type"]) in KINDS:
+            yield from _check(KINDS[leaf["type"]], leaf, path)
+            continue
+        meant = nearest(str(leaf["type"]), KINDS)
+        fix = f"Did you mean `{meant}`?" if meant else "For a `type` of your own, write {type: const, val: {...}}."
+        yield (*path, "type"), f"expected one of {', '.join(KINDS)}, got {_shown(leaf['type'])}. {fix}"
+
+
+def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("hyperparameters", "global_batch_size")
+    size = _value_at(raw, path)
+    if size is None:
+        counting = [(*length, "records") for length in _LENGTHS if _value_at(raw, (*length, "records"))]
+        counting += [("searcher", "time_metric")] if _value_at(raw, ("searcher", "time_metric")) == "records" else []
+        for key in () if _is_a_command(raw) else counting:  # a command may count its own
+            yield key, f"counting records needs `{dotted(path)}`. Add it, or count batches."
+        return
+    candidates = [size]
+    if isinstance(size, dict) and "type" in size:
+        candidates = [size[key] for key in ("val", "minval") if key in size and size["type"] != "log"]
+        candidates += size["vals"] if isinstance(size.get("vals"), list) else []
+        if size["type"] in ("double", "log"):
+            yield ((*path, "type"), f"a batch size is whole, so it cannot be {size['type']}. Use int or categorical.")
+    for candidate in map(whole_number, candidates):
+        if type(candidate) is not int or candidate < 1:
+            yield path, f"expected a whole number of at least 1, got {_shown(candidate)}."
+        elif candidate < (ranks := _ranks(raw)):
+            yield path, f"{candidate} records cannot be shared among {ranks} slots. Raise it, or use fewer slots."
+
+
+def _check_saving_rank(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("checkpoint_storage", "save_on_rank")
+    rank = whole_number(_value_at(raw, path))
+    if type(rank) is int and rank >= (ranks := _ranks(raw)):
+        yield path, f"there is no rank {rank}, since the trial has {ranks}. Choose one from 0 to {ranks - 1}."
+
+
+def _check_max_slots(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("resources", "max_slots")
+    most = whole_number(_value_at(raw, path))
+    if type(most) is int and 0 < most < (ranks := _ranks(raw)):
+        yield path, f"{most} is too few for one trial, which takes {ranks}. Raise it."
+
+
+def _check_nodes(raw: dict[str, Any]) -> Iterator[_Finding]:
+    path = ("slurm", "slots_per_node")
+    each, ranks = whole_number(_value_at(raw, path)), _ranks(raw)
+    if type(each) is int and 0 < each < ranks:
+        if ranks % each:
+            yield path, f"{ranks} slots cannot be shared out {each} to a node. Choose a number that divides them."
+        elif _value_at(raw, ("resources", "is_single_node")) is True:
+            yield path, f"is_single_node asks for all {ranks} slots on one node. Remove one of the two."
+
+
+def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:
+    if _value_at(raw, ("runtime", "backend")) == "xla_spmd" and (ranks := _ranks(raw)) > 1:
+        fix = f"Set it to 1, and give runtime.mesh the devices, as in {{data: {ranks}}}."
+        yield ("resources", "slots_per_trial"), f"under xla_spmd one process drives all devices, not {ranks}. {fix}"
+
+
+def _check_moved_keys(document: Document) -> Iterator[_Finding]:
+    """An experiment that was stored with one of them has to go on as it began."""
+    section = document.value.get("hyperparameters")
+    for key in _MOVED_TO_OPTIMIZATIONS if isinstance(section, dict) else ():
+        if key in section and document.place_of(("hyperparameters", key)) != STORED:
+            fix = f"Move it to `optimizations.{key}`, or rename it if it is the trial's own."
+            yield ("hyperparameters", key), f"the runtime does not read it here. {fix}"
+
+
+def _ranks(raw: dict[str, Any]) -> int:
+    slots = whole_number(_value_at(raw, ("resources", "slots_per_trial")))
+    return max(slots, 1) if type(slots) is int else 1
+
+
+def _value_at(raw: Any, path: KeyPath) -> Any:
+    for step in path:
+        raw = raw.get(step) if isinstance(raw, dict) else None
+    return raw
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return "nothing" if value is None else HIDDEN if may_hold_a_secret(text) else shortened(text)

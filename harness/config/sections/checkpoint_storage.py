@@ -1,0 +1,125 @@
+"""The `checkpoint_storage` section."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, model_validator
+
+from harness.config.sections.base import Count, Section
+
+# The keys of each type. It needs the first.
+_KEYS = {
+    "shared_fs": ("host_path", "storage_path"),
+    "directory": ("container_path",),
+    "s3": ("bucket", "prefix", "endpoint_url", "access_key", "secret_key"),
+    "gcs": ("bucket", "prefix"),
+    "azure": ("container", "prefix", "connection_string", "account_url", "credential"),
+}
+SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+
+
+def _without_null_bytes(text: str) -> str:
+    if "\0" in text:
+        raise ValueError(f"{text!r} holds a null character. Remove it.")
+    return text
+
+
+def _is_a_bucket(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]*", name):
+        raise ValueError(f"expected a bare name, got {name!r}. A folder inside it goes under `prefix`.")
+    return name
+
+
+def _is_an_address(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s@?]+", url):  # not shown, since it may hold a password or a token
+        raise ValueError("expected an address such as https://host:9000, with no credentials in it.")
+    return url
+
+
+_PathText = Annotated[str, Field(min_length=1), AfterValidator(_without_null_bytes)]
+_Name = Annotated[str, AfterValidator(_is_a_bucket)]
+_Address = Annotated[str, AfterValidator(_is_an_address)]
+
+
+class CheckpointStorage(Section):
+    """Where checkpoints go, and which are kept."""
+
+    type: Literal["shared_fs", "directory", "s3", "gcs", "azure"] | None = None
+    """Left out, checkpoints go under the home folder."""
+    host_path: _PathText | None = None
+    """The folder, for `shared_fs`. A relative path starts at the experiment file."""
+    storage_path: _PathText | None = None
+    """A folder inside `host_path`."""
+    container_path: _PathText | None = None
+    """The folder, for `directory`."""
+    bucket: _Name | None = None
+    """For `s3` and `gcs`."""
+    container: _Name | None = None
+    """For `azure`."""
+    prefix: _PathText | None = None
+    """A folder in the bucket or container."""
+    endpoint_url: _Address | None = None
+    """For `s3`: a server other than Amazon's."""
+    access_key: str | None = None
+    """For `s3`. Left out, AWS's own variables and files are read."""
+    secret_key: str | None = None
+    connection_string: str | None = None
+    """For `azure`, unless `account_url` is given."""
+    account_url: _Address | None = None
+    credential: str | None = None
+    """With `account_url`: a key or a SAS token."""
+    retry_seconds: float = Field(default=600.0, ge=0, allow_inf_nan=False)
+    """How long a trial waits for an object store that it cannot go on without."""
+    save_trial_latest: Count = 1
+    """How many of a trial's newest checkpoints to keep. An unfinished trial keeps at least two."""
+    save_trial_best: Count = 1
+    """How many of a trial's best validated checkpoints to keep."""
+    save_experiment_best: Count = 0
+    """How many of the experiment's best validated checkpoints to keep."""
+    save_on_rank: Count | None = None
+    """The one rank that writes and reads all files. Left out, each rank writes its share."""
+
+    @model_validator(mode="after")
+    def _paths_suit_the_type(self) -> Self:
+        own = _KEYS.get(self.type or "", ())
+        for key in (key for keys in _KEYS.values() for key in keys if key not in own and getattr(self, key)):
+            raise ValueError(f"{key} needs `type: {' or '.join(kind for kind in _KEYS if key in _KEYS[kind])}`.")
+        if own and not getattr(self, own[0]):
+            raise ValueError(f"type {self.type} needs {own[0]}, the place for checkpoints.")
+        if (self.access_key is None) != (self.secret_key is None):
+            raise ValueError("access_key and secret_key go together. Give both, or neither.")
+        if self.type == "azure" and bool(self.connection_string) == bool(self.account_url):
+            raise ValueError("type azure needs either connection_string or account_url. Give one.")
+        if {".", ".."} & set((self.prefix or "").split("/")):
+            raise ValueError(f"prefix {self.prefix!r} has a step of dots. Give the folder's plain name.")
+        return self
+
+    @property
+    def url(self) -> str | None:
+        """For an object store."""
+        if self.type not in SCHEMES:
+            return None
+        steps = self.bucket or self.container, *(self.prefix or "").split("/")
+        return f"{SCHEMES[self.type]}://{'/'.join(filter(None, steps))}"
+
+    def access(self) -> dict[str, Any]:
+        """What fsspec needs to reach that."""
+        host = urlsplit(self.account_url or "").netloc
+        options = {
+            "endpoint_url": self.endpoint_url,
+            "key": self.access_key,
+            "secret": self.secret_key,
+            "connection_string": self.connection_string,
+            "account_host": host,
+            "account_name": host.partition(".")[0],
+            "credential": self.credential,
+        }
+        return {name: value for name, value in options.items() if value}
+
+    def folder(self, relative_to: Path) -> Path | None:
+        root = self.host_path or self.container_path
+        if root is None:
+            return None
+        return (relative_to / Path(root).expanduser() / (self.storage_path or "")).resolve()

@@ -1,0 +1,109 @@
+"""The `searcher` section. `searcher_checks` knows which keys go with which name."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Discriminator, Field, Tag, field_validator, model_validator
+
+from harness.config.sections.base import Count, PositiveCount, Section
+from harness.config.sections.length import UNITS, Length
+
+_RungCount = Annotated[PositiveCount, Field(le=64)]
+_LengthOrCount = Annotated[
+    Annotated[Length, Tag("<mapping>")] | Annotated[PositiveCount, Tag("<number>")],
+    Discriminator(lambda raw: "<number>" if type(raw) in (int, float) else "<mapping>"),
+]
+
+
+class Searcher(Section):
+    """Which trials to run, for how long, and how to rank them."""
+
+    name: Literal["single", "random", "grid", "async_halving", "adaptive_asha", "tpe"]
+    """`single` runs one trial, and the others search the hyperparameters."""
+    metric: str = Field(min_length=1)
+    """The validation metric that ranks trials and checkpoints."""
+    smaller_is_better: bool = True
+    max_length: _LengthOrCount | None = None
+    """How long a trial trains, unless it is stopped early. A command may be given a bare number, or none."""
+    time_metric: str | None = Field(default=None, min_length=1)
+    """What `max_time` and the rungs count: `batches`, `epochs`, `records`, or a validation metric of the trial's."""
+    max_time: PositiveCount | None = None
+    """How long a trial trains, in `time_metric`."""
+    max_trials: PositiveCount | None = None
+    """How many trials to run."""
+    max_concurrent_trials: Count | None = None
+    """How many may run at once. Left out, 16, or 4 for `tpe`. 0 is no limit, or automatic for `adaptive_asha`."""
+    divisor: float | None = Field(default=None, gt=1, allow_inf_nan=False)
+    """One trial in this many goes on at each rung. Left out, 4."""
+    num_rungs: _RungCount | None = None
+    """For `async_halving`: how many rungs, the end of training included."""
+    max_rungs: _RungCount | None = None
+    """For `adaptive_asha`: the most rungs of a bracket. Left out, 5."""
+    mode: Literal["aggressive", "standard", "conservative"] | None = None
+    """For `adaptive_asha`: how many brackets with fewer rungs run beside the deepest. Left out, `standard`."""
+    bracket_rungs: list[_RungCount] | None = None
+    """For `adaptive_asha`: each bracket's number of rungs, in place of `mode`."""
+    stop_once: bool | None = None
+    """End a trial that falls behind at a rung, instead of pausing it. Left out, true only with `time_metric`."""
+    source_trial_id: PositiveCount | None = None
+    """Warm-start from this trial's newest checkpoint."""
+    source_checkpoint_uuid: str | None = None
+    """Warm-start from this checkpoint: one of this home's, or a folder of that name in `checkpoint_storage`."""
+
+    @property
+    def length(self) -> Length | None:
+        """The most that a trial trains. None leaves that to a command."""
+        if self.max_length is None:
+            return self.in_its_unit(self.max_time or 0)
+        return self.max_length if isinstance(self.max_length, Length) else Length(batches=self.max_length)
+
+    @property
+    def unit(self) -> str:
+        """What its rungs count."""
+        return self.time_metric or (self.max_length.unit if isinstance(self.max_length, Length) else "batches")
+
+    @property
+    def extent(self) -> int | None:
+        """Where its last rung lies."""
+        return self.max_time or (self.max_length.amount if isinstance(self.max_length, Length) else self.max_length)
+
+    def in_its_unit(self, amount: int) -> Length | None:
+        """None for 0, and if it counts a metric of the trial's."""
+        return Length.model_validate({self.unit: amount}) if amount and self.unit in UNITS else None
+
+    def score(self, value: float) -> float:
+        """The metric's value, turned so that smaller is better."""
+        return value if self.smaller_is_better else -value
+
+    @property
+    def lack_of_its_metric(self) -> str:
+        """The first words of every message that says so, by which a search knows that its other trials would fail."""
+        return f"searcher.metric is {self.metric!r}, but"
+
+    @property
+    def is_a_search(self) -> bool:
+        return self.name != "single"
+
+    @property
+    def has_source(self) -> bool:
+        return self.source_trial_id is not None or self.source_checkpoint_uuid is not None
+
+    @model_validator(mode="after")
+    def _has_one_source_at_most(self) -> Self:
+        if self.source_trial_id is not None and self.source_checkpoint_uuid is not None:
+            raise ValueError("source_trial_id and source_checkpoint_uuid cannot be combined. Keep one.")
+        return self
+
+    @field_validator("source_checkpoint_uuid")
+    @classmethod
+    def _is_a_name(cls, uuid: str | None) -> str | None:
+        if uuid is not None and not re.fullmatch(r"[\w-]+", uuid):
+            raise ValueError(f"expected a checkpoint's uuid, got {uuid!r}. For a path, use --warm-start.")
+        return uuid
+
+    @field_validator("max_length")
+    @classmethod
+    def _is_not_zero(cls, length: Length | int) -> Length | int:
+        if isinstance(length, Length) and not length.amount:
+            raise ValueError("must be at least 1, got 0.")
+        return length

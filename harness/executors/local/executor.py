@@ -1,0 +1,168 @@
+"""Runs attempts as processes on this machine. They outlive a scheduler, and the next one adopts them."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import psutil
+
+from harness.executors.base import Exit
+from harness.executors.local.warm_parent import WarmParent
+from harness.executors.local.warm_requests import early_and_late
+from harness.locks import holder_of, is_held, sign, try_lock
+from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
+from harness.protocol.events import Ended
+from harness.protocol.exits import describe_exit
+
+_MOST_IDLE_PARENTS = 8  # one for each GPU of a large machine
+
+
+@dataclass
+class _Worker:
+    """One that this scheduler has started."""
+
+    folder: AttemptFolder
+    python: str
+    environment: dict[str, str]
+    lock: int | None  # ours until the worker is known to have it
+    parent: WarmParent | None = None
+    process: "subprocess.Popen[bytes] | None" = None  # if it is cold
+    code: int | None = None
+
+    def has_started_as(self, pid: int) -> None:
+        assert self.lock is not None
+        sign(self.lock, pid)
+        os.close(self.lock)
+        self.lock = None
+
+
+class LocalExecutor:
+    def __init__(self) -> None:
+        self._workers: dict[str, _Worker] = {}
+        self._parents: list[tuple[object, WarmParent]] = []  # the last used is last
+        self._seen_alive: set[AttemptFolder] = set()
+
+    def start(self, folder: AttemptFolder, python: str, environment: dict[str, str], needs_torch: bool) -> None:
+        # Locked first and then inherited, so there is no moment when a live worker looks dead.
+        lock = try_lock(folder.lock)
+        assert lock is not None, "attempts are numbered, so the folder is new"
+        folder.log.touch()
+        worker = _Worker(folder, python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
+        early, late = early_and_late(worker.environment)
+        if needs_torch and sys.platform == "linux" and (parent := self._parent_for(python, early)).ask(late, lock):
+            worker.parent = parent
+        else:
+            _start_cold(worker)
+        self._workers[str(folder.path)] = worker
+
+    def _parent_for(self, python: str, environment: dict[str, str]) -> WarmParent:
+        key = python, environment
+        found = next((parent for known, parent in self._parents if known == key and parent.takes_more), None)
+        chosen = found or WarmParent(python, environment)
+        others = [each for each in self._parents if each[1] is not chosen]
+        busy = [worker.parent for worker in self._workers.values()]
+        idle = [parent for _, parent in others if parent not in busy]
+        for parent in (each for each in idle if not each.takes_more or each in idle[:-_MOST_IDLE_PARENTS]):
+            parent.close()
+        self._parents = [*(each for each in others if each[1].is_there or each[1] in busy), (key, chosen)]
+        return chosen
+
+    def wait(self, seconds: float) -> None:
+        """Or until a warm process has news, so that a free slot is filled at once."""
+        for parent in select.select([each for _, each in self._parents if each.is_there], [], [], seconds)[0]:
+            self._hear_from(parent)
+
+    def _hear_from(self, parent: WarmParent) -> None:
+        for news, path, number in parent.answers():
+            if (worker := self._workers.get(path)) is None:
+                continue
+            if news == "started":
+                worker.has_started_as(number)
+            elif news == "exited":
+                worker.code = number
+            else:
+                parent.takes_more, worker.parent = False, None
+
+    def is_alive(self, folder: AttemptFolder) -> bool:
+        if (worker := self._workers.get(str(folder.path))) is None:
+            if alive := is_held(folder.lock):
+                self._seen_alive.add(folder)
+            return alive
+        self._seen_alive.add(folder)
+        if worker.parent is not None:
+            self._hear_from(worker.parent)
+        if worker.lock is not None and not (worker.parent and worker.parent.is_there):
+            _start_cold(worker)
+        if worker.process is not None:
+            worker.code = worker.process.poll()
+        elif worker.parent and not worker.parent.is_there:
+            return worker.code is None and is_held(folder.lock)
+        return worker.code is None
+
+    def kill(self, folder: AttemptFolder) -> None:
+        with contextlib.suppress(OSError):
+            folder.abort.touch()
+        if self.is_alive(folder) and (pid := holder_of(folder.lock)):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+
+    def clean_up(self, folder: AttemptFolder) -> Exit:
+        """End whatever a dead worker left running, such as loader workers."""
+        worker = self._workers.pop(str(folder.path), None)
+        was_witnessed = folder in self._seen_alive
+        self._seen_alive.discard(folder)
+        session = holder_of(folder.lock)
+        for pid in psutil.pids() if session else ():
+            with contextlib.suppress(OSError, psutil.Error):
+                # Unless the worker was there a moment ago, its id may be a stranger's by now.
+                if os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder)):
+                    os.kill(pid, signal.SIGKILL)
+        return Exit(silent_ending(worker.code if worker else None, was_witnessed))
+
+    def close(self) -> None:
+        while self._parents:
+            self._parents.pop()[1].close()
+
+
+def _start_cold(worker: _Worker) -> None:
+    assert worker.lock is not None
+    try:
+        with worker.folder.log.open("ab") as log:
+            worker.process = subprocess.Popen(
+                [worker.python, "-P", "-m", "harness.worker.entry", str(worker.folder.path), str(worker.lock)],
+                cwd=worker.folder.path,
+                env=worker.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[worker.lock],
+                start_new_session=True,
+            )
+    except OSError:
+        os.close(worker.lock)
+        worker.lock = None
+        raise
+    worker.parent = None
+    worker.has_started_as(worker.process.pid)
+
+
+def silent_ending(code: int | None, was_witnessed: bool) -> Ended:
+    """`code` is negative for a signal, and None for an adopted worker, whose code only its parent saw."""
+    if not was_witnessed:  # it was gone before this scheduler began, as after a reboot
+        return Ended("paused", "The worker and the scheduler both went down, which spends no restart.")
+    if code is None:
+        return Ended("failed", "The worker died without saying why.")
+    if -code in (signal.SIGTERM, signal.SIGINT):
+        return Ended("paused", "The worker was asked to stop while it was starting, which spends no restart.")
+    return Ended("failed", describe_exit("The worker", code))
+
+
+def _belongs_to(pid: int, folder: AttemptFolder) -> bool:
+    """The fork of a warm process shows that one's variables, so its output has to tell."""
+    process = psutil.Process(pid)
+    outputs = [file.path for file in process.open_files()]
+    return process.environ().get(ATTEMPT_VARIABLE) == str(folder.path) or str(folder.log) in outputs

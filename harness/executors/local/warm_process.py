@@ -1,0 +1,146 @@
+"""The warm process, which has imported torch and forks workers.
+
+It runs no op and touches no device. Each request is an attempt's variables, with the descriptor of its lock. The
+answers are `["started", FOLDER, PID]` and `["exited", FOLDER, CODE]`. Whatever goes unanswered is started cold.
+"""
+
+import contextlib
+import importlib
+import json
+import os
+import re
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+
+from harness.executors.local.warm_requests import LONGEST_MESSAGE
+from harness.garbage import importing_for_good
+from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
+from harness.protocol.spec import AttemptSpec
+from harness.worker import entry
+
+# torch imports the last three when an optimizer, a writer or a profiled region is first used.
+_PRELOADED = (
+    "harness.worker.class_runner",
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "torch.profiler._cupti_monitor",
+)
+_SETS_A_VARIABLE = re.compile(rb"\b(environ|putenv)\b")
+_OF_TORCH = re.compile(rb"\b(TORCH|TRITON|INDUCTOR|AOT_|TF_)[A-Z_]")
+
+
+def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
+    """Returns in each worker with its variables and its lock, and in this process with None."""
+    installed = _state_of_the_packages()
+    woken, waker = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+    children: dict[int, str] = {}
+    takes_more = not _has_opened_a_gpu()
+    while takes_more or children:
+        ready = select.select([channel.fileno(), woken], [], [])[0]
+        if woken in ready:
+            os.read(woken, 1 << 16)
+        _reap(children, channel)
+        if channel.fileno() not in ready:
+            continue
+        try:
+            raw, descriptors, _, _ = socket.recv_fds(channel, LONGEST_MESSAGE, 1)
+        except ConnectionError:
+            raw = b""
+        if not raw:
+            break
+        variables, (lock,) = json.loads(raw), descriptors
+        if not (takes_more := takes_more and installed == _state_of_the_packages()):
+            os.close(lock)
+            _answer(channel, "refused", variables[ATTEMPT_VARIABLE], 0)
+        elif pid := os.fork():
+            os.close(lock)
+            children[pid] = variables[ATTEMPT_VARIABLE]
+        else:
+            os.setsid()
+            # Before the trial can have any effect.
+            _answer(channel, "started", variables[ATTEMPT_VARIABLE], os.getpid())
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for descriptor in (woken, waker, channel.detach()):
+                os.close(descriptor)
+            return variables, lock
+    return None
+
+
+def _reap(children: dict[int, str], channel: socket.socket) -> None:
+    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+        if ended[0] in children:
+            _answer(channel, "exited", children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
+
+
+def _preload() -> set[str]:
+    """Returns the modules that a cold worker would import only after the trial's own."""
+    with importing_for_good():
+        importlib.import_module(_PRELOADED[0])
+        as_if_cold = set(sys.modules)
+        for name in _PRELOADED[1:]:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+    return sys.modules.keys() - as_if_cold
+
+
+def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
+    """Whether the trial's code sets one of torch's variables, or has a module with the name of one in `early`."""
+    spec = AttemptSpec.read(folder.spec)
+    code = spec.snapshot or spec.code
+    sources = [Path(parent, name) for parent, _, names in os.walk(code) for name in names if name.endswith(".py")]
+    if any(source.relative_to(code).parts[0].removesuffix(".py") in early for source in sources):
+        return True
+    with contextlib.suppress(OSError):
+        return any(_SETS_A_VARIABLE.search(text) and _OF_TORCH.search(text) for text in map(Path.read_bytes, sources))
+    return False
+
+
+def _state_of_the_packages() -> list[int]:
+    """It changes with `pip install`, after which old modules must not meet new ones."""
+    folders = (Path(entry) for entry in sys.path if entry.endswith("-packages"))
+    return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
+
+
+def _has_opened_a_gpu() -> bool:
+    """CUDA does not survive a fork."""
+    opened = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
+    return any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in opened)
+
+
+def _answer(channel: socket.socket, *message: object) -> None:
+    with contextlib.suppress(OSError):  # the scheduler has died, and the next will adopt the worker
+        channel.send(json.dumps(message).encode())
+
+
+def _become_a_worker(variables: dict[str, str]) -> AttemptFolder:
+    """As if it had been started cold with these."""
+    import numpy
+    import torch
+
+    folder = AttemptFolder(Path(variables[ATTEMPT_VARIABLE]))
+    with folder.log.open("ab") as log:
+        for standard in (1, 2):
+            os.dup2(log.fileno(), standard)
+    os.environ.update(variables)
+    os.chdir(folder.path)
+    importlib.invalidate_caches()
+    numpy.random.seed()  # so that an unseeded draw at import still differs between runs, and `harness check` sees it
+    torch.default_generator.seed()
+    return folder
+
+
+if __name__ == "__main__":
+    imported_early = _preload()
+    if forked := serve(socket.socket(fileno=int(sys.argv[1]))):
+        attempt, held = _become_a_worker(forked[0]), forked[1]
+        if _would_notice(attempt, imported_early):
+            os.set_inheritable(held, True)
+            os.execv(sys.executable, [sys.executable, "-P", "-m", entry.__name__, str(attempt.path), str(held)])
+        entry.main(attempt, held)
+    os._exit(0)  # there is nothing to tidy, and unloading torch takes a second

@@ -1,0 +1,14 @@
+"""Which of a worker's variables can still be set once torch has been imported."""
+
+from collections.abc import Mapping
+
+from harness.protocol.attempt_folder import ATTEMPT_VARIABLE
+
+LONGEST_MESSAGE = 1 << 16
+_OF_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
+
+
+def early_and_late(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """Any library may read any other as it loads, so workers share a warm process only if they agree in all those."""
+    late = {k: v for k, v in environment.items() if k in (ATTEMPT_VARIABLE, *_OF_THE_SHELL) or k.startswith("DET_")}
+    return {name: value for name, value in environment.items() if name not in late}, late

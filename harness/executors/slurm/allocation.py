@@ -1,0 +1,83 @@
+"""The allocation that a user's own job has, as slots for `harness run`."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from harness.errors import InputError
+from harness.executors.slurm.commands import Slurm, SlurmRefused, counts_by_node
+from harness.protocol.spec import Node
+
+_MOST_RANKS_PER_CORE = 4
+
+
+@dataclass(frozen=True)
+class Allocation:
+    job_id: str
+    run: str  # which changes with every requeue
+
+    @classmethod
+    def around_this_process(cls) -> Self | None:
+        """None also in a container that has the job's variables and not Slurm's programs."""
+        job_id = os.environ.get("SLURM_JOB_ID")
+        if not (job_id and os.environ.get("SLURM_JOB_NODELIST") and shutil.which("srun")):
+            return None
+        return cls(job_id, f"{job_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}")
+
+    def slots(self, ranks: int, asked_for: int | None) -> tuple[list[str], int]:
+        """And their cores. They are its GPUs, or else its tasks if it has several and enough, or else its cores."""
+        try:
+            nodes = Slurm(os.environ).run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
+        except SlurmRefused as error:
+            raise InputError(f"Cannot list the nodes of Slurm job {self.job_id}: {error}.") from None
+        cores = counts_by_node(os.environ.get("SLURM_JOB_CPUS_PER_NODE", "")) or [1] * len(nodes)
+        tasks = counts_by_node(os.environ.get("SLURM_TASKS_PER_NODE", ""))
+        if gpus := gpus_on_each_node(os.environ):
+            counts = [gpus] * len(nodes)
+        elif asked_for is not None:
+            counts = _dealt(asked_for, len(nodes))
+        elif len(tasks) == len(nodes) and sum(tasks) >= max(ranks, 2):
+            counts = tasks
+        else:
+            counts = cores if sum(cores) >= ranks else _dealt(min(ranks, _MOST_RANKS_PER_CORE * sum(cores)), len(nodes))
+        if ranks > sum(counts):
+            raise InputError(
+                f"resources.slots_per_trial is {ranks}, and Slurm job {self.job_id} has {sum(counts)} slots. "
+                "Lower it, or ask Slurm for more."
+            )
+        kind = "gpu" if gpus else "cpu"
+        places = ((node, index) for node, count in zip(nodes, counts, strict=True) for index in range(count))
+        return [f"job/{self.job_id}/{node}/{kind}/{index}" for node, index in places], sum(cores)
+
+
+def has_gpus_by_task(variables: Mapping[str, str]) -> bool:
+    return "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")  # older, newer
+
+
+def gpus_on_each_node(variables: Mapping[str, str]) -> int:
+    """A job's variables tell only of its first node, so InputError is raised if the others seem to differ."""
+    listed = variables.get("SLURM_JOB_GPUS") or variables.get("SLURM_STEP_GPUS") or ""
+    here = int(variables.get("SLURM_GPUS_ON_NODE") or len(list(filter(None, listed.split(",")))))
+    tasks = counts_by_node(variables.get("SLURM_TASKS_PER_NODE", ""))
+    in_all = sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", variables.get("SLURM_GPUS", ""))))
+    if (in_all and tasks and in_all != here * len(tasks)) or (has_gpus_by_task(variables) and len({*tasks}) > 1):
+        job = variables.get("SLURM_JOB_ID")
+        raise InputError(f"The nodes of Slurm job {job} differ in their GPUs. Ask for them with --gpus-per-node.")
+    return here
+
+
+def _dealt(count: int, nodes: int) -> list[int]:
+    return [len(range(node, count, nodes)) for node in range(nodes)]
+
+
+def nodes_of_slots(slots: Sequence[str], addresses: Mapping[str, str]) -> list[Node]:
+    """A trial that takes no slot runs on the first node."""
+    places = [slot.split("/")[2:] for slot in slots] or [[next(iter(addresses)), "cpu", "0"]]
+    return [
+        Node(name=name, address=address, ranks=len(own), gpus=[int(index) for _, kind, index in own if kind == "gpu"])
+        for name, address in addresses.items()
+        if (own := [place for place in places if place[0] == name])
+    ]

@@ -1,0 +1,206 @@
+"""Submits attempts as jobs, and tells from their files and one listing when each is over."""
+
+import math
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from harness.executors.base import Exit
+from harness.executors.slurm.cluster import Cluster
+from harness.executors.slurm.commands import ListedJob, Slurm, SlurmRefused, SlurmUnreachable
+from harness.executors.slurm.job_folder import JOB, JobFolder, JobRequest
+from harness.executors.slurm.job_state import silent_ending
+from harness.executors.slurm.sbatch import Submitter
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import Ended
+from harness.protocol.spec import AttemptSpec
+from harness.records import AttemptRecord
+from harness.store.store import Store
+
+_SECONDS_BETWEEN_SUBMISSIONS = 10  # of one that Slurm could not take
+_LOOKS_PER_SECOND = 100  # at attempts' folders, which are on a shared disk
+_FAILED = ("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE")
+_ENDED = (*_FAILED, "COMPLETED", "CANCELLED", "TIMEOUT", "PREEMPTED", "REVOKED")
+_USUAL_REASONS = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
+
+
+@dataclass
+class _Job:
+    folder: JobFolder
+    order: JobRequest
+    cluster: Cluster
+    experiment_id: int
+    id: str | None = None
+    known_since: float = field(default_factory=time.monotonic)
+    submission: Future[str] | None = None
+    next_submission: float = -math.inf
+    next_look: float = -math.inf
+    refusal: str | None = None
+    last_state: str | None = None  # None once Slurm has forgotten it
+    said: str | None = None
+
+
+class SlurmExecutor:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._jobs: dict[JobFolder, _Job] = {}
+        self._by_attempt: dict[AttemptFolder, _Job] = {}
+        self._clusters: dict[object, Cluster] = {}
+        self._submitters: dict[int, Submitter] = {}
+
+    def start(self, folder: AttemptFolder, order: JobRequest) -> None:
+        """It is submitted when it is first looked at, so a scheduler that dies here leaves it to the next."""
+        draft = JobFolder(folder.path / f"{JOB}.partial")
+        draft.write_order(order)
+        if order.allocation:
+            draft.take(order.allocation.partition(".")[0])
+        draft.path.rename(folder.path / JOB)
+
+    def has(self, folder: AttemptFolder) -> bool:
+        if folder not in self._by_attempt and (found := folder.job):
+            if found not in self._jobs:
+                slurm = Slurm((order := found.read_order()).environment)
+                cluster = self._clusters.get(slurm.cluster) or self._clusters.setdefault(slurm.cluster, Cluster(slurm))
+                self._jobs[found] = _Job(found, order, cluster, AttemptSpec.read(folder.spec).experiment_id)
+            self._by_attempt[folder] = self._jobs[found]
+        return folder in self._by_attempt
+
+    def is_due(self, folder: AttemptFolder) -> bool:
+        job, now = self._by_attempt[folder], time.monotonic()
+        if now < job.next_look:
+            return False
+        job.next_look = now + len(self._jobs) / _LOOKS_PER_SECOND
+        return True
+
+    def is_alive(self, folder: AttemptFolder) -> bool:
+        """One that is not gets sealed, so the events that are read next are its last."""
+        job = self._by_attempt[folder]
+        if folder.successor.job != job.folder and not self._has_ended(job, folder):
+            return True
+        if folder.successor.job != job.folder:
+            job.folder.mark("dismissed")  # in case it is requeued by hand
+        folder.seal()
+        return False
+
+    def _has_ended(self, job: _Job, folder: AttemptFolder) -> bool:
+        job.id = job.id or job.folder.read_id()
+        is_dismissed = job.folder.has("dismissed")
+        if job.folder.has("closed") or job.refusal:
+            return True
+        if job.submission is not None or (job.id is None and not is_dismissed):
+            self._submit(job, folder)
+            return False
+        if is_dismissed and (folder.claim() or folder.is_sealed()):  # it has not begun, or has been killed
+            if job.id and not job.order.allocation:
+                job.cluster.cancel(job.id)
+            return True
+        if job.order.allocation and self._is_superseded(job):
+            return True
+        if (listing := job.cluster.jobs_since(job.known_since)) is None or job.cluster.fault:
+            self._say(job, folder, job.cluster.fault and f"Slurm does not answer: {job.cluster.fault}. Waiting for it.")
+            return False
+        return self._follow(job, folder, listing.get(job.id or ""), is_dismissed)
+
+    def _is_superseded(self, job: _Job) -> bool:
+        now = self._store.experiment(job.experiment_id).launch.allocation or ""
+        return now != job.order.allocation and now.partition(".")[0] == job.id
+
+    def _follow(self, job: _Job, folder: AttemptFolder, listed: ListedJob | None, is_dismissed: bool) -> bool:
+        """Returns whether it has ended."""
+        before, job.last_state = job.last_state, listed.state if listed else None
+        if listed is None or listed.state in _ENDED or (job.order.allocation and listed.state == "PENDING"):
+            return True
+        if listed.state != before or listed.state == "COMPLETING":
+            job.cluster.expect_news()
+        if is_dismissed and listed.state not in ("RUNNING", "COMPLETING") and not job.order.allocation and job.id:
+            job.cluster.cancel(job.id, "--state=PENDING")
+            job.known_since = time.monotonic()
+        if listed.state == "PENDING" and listed.reason not in _USUAL_REASONS:
+            self._say(job, folder, f"Slurm job {job.id} waits, for this reason: {listed.reason}.")
+        return False
+
+    def _submit(self, job: _Job, folder: AttemptFolder) -> None:
+        if job.submission is None and time.monotonic() >= job.next_submission:
+            submitter = self._submitters.setdefault(job.experiment_id, Submitter(Slurm(job.order.environment)))
+            job.submission = job.cluster.call(lambda: submitter.submit(job.folder, AttemptSpec.read(folder.spec)))
+        elif job.submission is not None and job.folder.has("dismissed") and job.submission.cancel():
+            job.submission = None
+        elif job.submission is not None and job.submission.done():
+            submission, job.submission = job.submission, None
+            try:
+                if not job.folder.take(job_id := submission.result()):
+                    job.cluster.cancel(job_id)
+                job.known_since = time.monotonic()
+                job.cluster.expect_news()
+                self._say(job, folder, f"Submitted as Slurm job {job.folder.read_id()}.")
+            except SlurmUnreachable as error:
+                job.next_submission = time.monotonic() + _SECONDS_BETWEEN_SUBMISSIONS
+                self._say(job, folder, f"Slurm cannot take the job now: {error}. Trying again.")
+            except SlurmRefused as error:
+                job.refusal = f"Slurm refuses the job: {error}."
+
+    def _say(self, job: _Job, folder: AttemptFolder, news: str | None) -> None:
+        if news is not None and news != job.said:
+            job.said = news
+            folder.note(news)
+
+    def ask_to_stop(self, folder: AttemptFolder) -> None:
+        job = self._by_attempt[folder]
+        job.folder.mark("dismissed")
+        job.cluster.expect_news()
+
+    def kill(self, folder: AttemptFolder) -> None:
+        self.ask_to_stop(folder)
+        folder.seal()
+
+    def clean_up(self, folder: AttemptFolder, attempt: AttemptRecord) -> Exit:
+        job = self._by_attempt.pop(folder)
+        if folder.successor.job == job.folder:
+            return Exit(ending=silent_ending(folder), has_successor=True)
+        del self._jobs[job.folder]
+        if job.id and job.last_state == "PENDING" and not job.order.allocation:
+            job.cluster.cancel(job.id, "--state=PENDING")  # it was requeued, and its old tasks have done the rest
+        if job.refusal:
+            return Exit(ending=Ended("broken", job.refusal))
+        has_begun = bool(AttemptSpec.read(folder.spec).nodes)
+        if attempt.asked_to_stop_at is not None:
+            return Exit(ending=Ended("paused"))
+        if job.order.allocation:
+            is_current = self._store.experiment(job.experiment_id).launch.allocation == job.order.allocation
+            is_ending = folder.was_signalled() or not job.folder.has("closed")
+            ending = silent_ending(folder) if has_begun or job.folder.has("closed") else Ended("paused")
+            return Exit(
+                ending=ending, why_paused=f"Slurm job {job.id} is ending." if is_current and is_ending else None
+            )
+        return self._exit_of(job, folder, has_begun, attempt.outcome is not None)
+
+    def _exit_of(self, job: _Job, folder: AttemptFolder, has_begun: bool, has_an_outcome: bool) -> Exit:
+        state = job.last_state
+        # Of a job that Slurm has forgotten, the files tell: whatever else stops one also leads to its next run.
+        seems_cancelled = folder.was_signalled() or has_an_outcome or not job.folder.log.exists()
+        is_cancelled = state == "CANCELLED" or (state is None and seems_cancelled and not job.folder.has("unrequeued"))
+        if is_cancelled and not job.folder.has("closed"):
+            fix = f"To go on: harness experiment activate {job.experiment_id}"
+            return Exit(
+                ending=Ended("paused"), why_paused=f"Slurm job {job.id} was cancelled, so this is paused. {fix}"
+            )
+        if state in ("TIMEOUT", "PREEMPTED"):
+            return Exit(ending=Ended("paused", f"Slurm ended job {job.id} as {state}, which spends no restart."))
+        if not has_begun and state in ("FAILED", "COMPLETED", None):
+            said = job.folder.log.read_text(errors="replace").strip() if job.folder.log.exists() else ""
+            cause = said.rpartition("\n")[2] or "Its node must be able to write to HARNESS_HOME."
+            return Exit(ending=Ended("broken", f"Slurm job {job.id} could not start. {cause}"))
+        if state in _FAILED and not folder.was_signalled():
+            return Exit(ending=Ended("failed", f"Slurm job {job.id} ended as {state}. See {job.folder.log}."))
+        return Exit(ending=silent_ending(folder))
+
+    def flush(self) -> bool:
+        """Returns whether a call that must not be lost is under way."""
+        return any([cluster.flush() for cluster in self._clusters.values()])  # noqa: C419 (each has to be called)
+
+    def has_heard_of_all(self) -> bool:
+        return all(job.last_state or job.cluster.fault for job in self._jobs.values())
+
+    def close(self) -> None:
+        for cluster in self._clusters.values():
+            cluster.close()

@@ -1,0 +1,104 @@
+"""One attempt's tasks, as a step of the job."""
+
+import re
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from typing import TextIO
+
+from harness.executors.slurm.allocation import gpus_on_each_node, has_gpus_by_task
+from harness.executors.slurm.task import CANNOT_SEE_THE_HOME, outcome_folder
+from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
+from harness.protocol.events import Ended
+from harness.protocol.heartbeat import seconds_between_looks
+from harness.protocol.rank_folder import RankEnding
+from harness.protocol.spec import AttemptSpec
+from harness.worker.log_relay import LogRelay
+from harness.worker.supervisor import Rank, Supervisor
+
+_SECONDS_TO_END = 5
+# srun would take these over from the job, and they are for another layout of tasks.
+_OF_THE_JOBS_LAYOUT = re.compile(
+    r"SLURM_(NTASKS.*|NPROCS|NNODES|JOB_NUM_NODES|(CPUS|TRES|GPUS)_PER_TASK|GPUS|GPUS_PER_SOCKET|TRES_BIND|CPU_BIND.*"
+    r"|DISTRIBUTION|HOSTFILE)|SRUN_CPUS_PER_TASK"
+)
+
+
+class Step(Supervisor):
+    def __init__(
+        self, folder: AttemptFolder, spec: AttemptSpec, log: TextIO, on_tick: Callable[[], Ended | None]
+    ) -> None:
+        self._is_a_command = spec.config.entry.trial_class is None
+        self._hosts = [node.name for node in spec.nodes for _ in range(1 if self._is_a_command else node.ranks)]
+        tasks = [Rank(task, outcome_folder(folder, spec, task)) for task in range(len(self._hosts))]
+        super().__init__(spec, tasks, LogRelay(log, tags_ranks=len(tasks) > 1 and not self._is_a_command))
+        self._folder = folder
+        self._on_tick = on_tick
+
+    def start(self, python: str, environment: Mapping[str, str]) -> None:
+        """Each task goes to the node that is named for it, and sees all of the job's cores and GPUs there."""
+        (hosts := self._folder.path / "hosts").write_text("".join(f"{host}\n" for host in self._hosts))
+        kept = {name: value for name, value in environment.items() if not _OF_THE_JOBS_LAYOUT.fullmatch(name)}
+        layout = [f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"]  # with which 23.11 refuses --nodes
+        if has_gpus_by_task(environment) or environment.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_SOCKET"}:
+            layout.append(f"--gpus-per-node={gpus_on_each_node(environment)}")
+        sharing = "--overlap", "--overcommit", "--cpu-bind=none", "--mpi=none"
+        # srun would end the other tasks with a signal that looks like a preemption's.
+        streams = "--label", "--input=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"
+        self._srun = subprocess.Popen(
+            [
+                "srun",
+                *layout,
+                *sharing,
+                *streams,
+                python,
+                "-P",
+                "-m",
+                "harness.executors.slurm.task",
+                str(self._folder.path),
+            ],
+            env=kept | {"SLURM_HOSTFILE": str(hosts), ATTEMPT_VARIABLE: str(self._folder.path)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        assert self._srun.stdout is not None
+        self._relay.follow(self._srun.stdout.fileno(), None)
+
+    def _refresh(self) -> None:
+        code = self._srun.poll()
+        for rank in self._ranks:
+            rank.ending = rank.ending or rank.folder.read_ending()
+        for rank in self._ranks:
+            if said := self._relay.lost_tasks.get(rank.number) or (code is not None and f"code {code}"):
+                rank.ending, rank.is_alive = rank.ending or _ending_of_a_lost_task(said), False
+
+    def _is_cut_short(self) -> Ended | None:
+        return self._on_tick()
+
+    def _has_pulses(self) -> bool:
+        """A launcher watches its own ranks, and one rank alone waits for no other."""
+        return not self._is_a_command and len(self._ranks) > 1
+
+    def _have_stacks_dumped(self) -> None:
+        self._folder.stacks_wanted.touch()
+        time.sleep(1 + 5 * seconds_between_looks(self._spec))
+
+    def _kill_all(self) -> None:
+        if self._srun.poll() is not None:
+            return
+        self._folder.abort.touch()
+        for end in (self._srun.terminate, self._srun.kill):  # at the first, it kills its tasks
+            end()
+            deadline = time.monotonic() + _SECONDS_TO_END
+            while self._srun.poll() is None and time.monotonic() < deadline:
+                self._relay.pump(0.05)
+
+
+def _ending_of_a_lost_task(said: str) -> RankEnding:
+    if said.endswith(f"code {CANNOT_SEE_THE_HOME}"):
+        return RankEnding("broken", "A node cannot see the home. Set HARNESS_HOME to a folder that all nodes mount.")
+    # What any task has said for itself is the better explanation.
+    message = f"Its task is gone, as when it is killed or its node fails (srun: {said})."
+    return RankEnding("failed", message, lost_a_peer=True, is_silent=True)

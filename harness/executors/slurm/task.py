@@ -1,0 +1,137 @@
+"""One of srun's tasks: `python -m harness.executors.slurm.task FOLDER`.
+
+It forks a rank, or this node's run of a command, and stays beside it to take Slurm's signals, to tell of a silent
+death, and to end it once the attempt is sealed.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from harness.checkpoint.stores.local import MARKER
+from harness.checkpoint.stores.remote import StoreUnreachable
+from harness.files import is_there
+from harness.garbage import importing_for_good
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.exits import describe_exit
+from harness.protocol.heartbeat import seconds_between_looks
+from harness.protocol.rank_folder import RankEnding, RankFolder
+from harness.protocol.signals import SLURMS_SIGNALS
+from harness.protocol.spec import AttemptSpec
+from harness.training.distributed.network import places_on, ranks_by_node, settle_on_node
+from harness.training.state import object_store
+from harness.worker.command_runner import run_on_this_node
+from harness.worker.fast_exit import fast_exit
+from harness.worker.forking import hold_on_to
+from harness.worker.hangs import STACK_SIGNAL, answer_with_stacks
+
+CANNOT_SEE_THE_HOME = os.EX_CONFIG
+_SECONDS_TO_APPEAR = 10  # on a network's disk
+
+
+def outcome_folder(folder: AttemptFolder, spec: AttemptSpec, task: int) -> RankFolder:
+    return folder.task(task) if spec.config.entry.trial_class is None else folder.rank(task)
+
+
+def main(folder: AttemptFolder) -> int:
+    signal.pthread_sigmask(signal.SIG_BLOCK, SLURMS_SIGNALS)  # until each process has its handlers
+    task, node_name = int(os.environ["SLURM_PROCID"]), os.environ["SLURMD_NODENAME"]
+    if not _appears(folder.spec):
+        print(f"Node {node_name} cannot see {folder.path}.", file=sys.stderr)
+        return CANNOT_SEE_THE_HOME
+    spec = AttemptSpec.read(folder.spec)
+    own = outcome_folder(folder, spec, task)
+    lifeline, our_end = os.pipe()
+    if pid := os.fork():
+        if (code := _watch(pid, folder, spec)) is not None:
+            own.write_ending(RankEnding("failed", describe_exit(f"Its process on {node_name}", code), is_silent=True))
+        return 0  # or srun would kill the others before they have had their say
+    os.close(our_end)
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
+    answer_with_stacks(own)
+    hold_on_to(lifeline)
+    own.write_ending(_work(folder, spec, task, node_name))
+    return 0
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not is_there(path) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return path.exists()
+
+
+def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -> RankEnding:
+    counts, is_a_command = ranks_by_node(spec), spec.config.entry.trial_class is None
+    places = [place for node in range(len(counts)) for place in places_on(node, counts)]
+    node = task if is_a_command else places[task].cross_rank
+    own = [place.rank for place in places if place.cross_rank == node] if is_a_command else [task]
+    if fault := _fault_of_the_storage(spec, own, node_name):
+        return fault
+    if gpus := spec.nodes[node].gpus:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(max(gpus) + 1)))).split(",")
+        if len(visible) <= max(gpus):
+            return RankEnding("broken", f"Node {node_name} has too few GPUs. Ask for them with --gpus-per-node.")
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in gpus)
+    try:
+        settle_on_node([each.address for each in spec.nodes], node)
+    except OSError as error:
+        return RankEnding("failed", f"Node {node_name} has no route to the trial's other nodes: {error}.")
+    if is_a_command:
+        return run_on_this_node(folder, spec)
+    with importing_for_good():
+        from harness.worker.class_runner import work_as_rank  # imports torch, which only the rank needs
+
+    return work_as_rank(folder, spec, places[task])
+
+
+def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -> RankEnding | None:
+    settings = spec.config.checkpoint_storage
+    if spec.upload_to is not None and (settings.save_on_rank or 0) in ranks:  # which uploads for all
+        try:
+            object_store.check(spec)
+        except StoreUnreachable as error:
+            return RankEnding("failed", f"Node {node_name} does not reach the storage. {error}")
+    needs_the_folder = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, *ranks)
+    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # which the scheduler made where it runs
+        fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
+        return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
+    return None
+
+
+def _watch(pid: int, folder: AttemptFolder, spec: AttemptSpec) -> int | None:
+    """Returns its exit code, or None if it had to be ended."""
+
+    def pause(*_: object) -> None:
+        folder.note_signal()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+
+    for number in SLURMS_SIGNALS:
+        signal.signal(number, pause)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURMS_SIGNALS)
+    next_look, has_dumped = 0.0, False
+    try:
+        while (ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + 4 * seconds_between_looks(spec)
+                if folder.is_sealed() or folder.abort.exists() or not folder.spec.exists():
+                    return None
+                if not has_dumped and (has_dumped := folder.stacks_wanted.exists()):
+                    os.kill(pid, STACK_SIGNAL)
+            time.sleep(0.05)
+        return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)  # it is not yet reaped, so the id is still ours
+
+
+if __name__ == "__main__":
+    attempt_folder = AttemptFolder(Path(sys.argv[1]))
+    del sys.argv[1:]  # a trial may parse them
+    fast_exit(main(attempt_folder))

@@ -1,0 +1,156 @@
+"""`core_context.train`: metrics and progress."""
+
+import contextlib
+import enum
+import logging
+import math
+import operator
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from harness.config.sections.base import LARGEST_COUNT
+from harness.integrations.core.attempt_client import AttemptClient
+from harness.policy.retention import best_validation
+from harness.protocol import batch_metrics as each_batch
+from harness.protocol.events import ScriptReported
+from harness.protocol.log_lines import metrics_line
+from harness.protocol.metadata import OF_THE_TRIAL, Metadata
+from harness.protocol.rank_folder import RankEnding
+from harness.store.home import Home
+from harness.store.store import Store
+
+_log = logging.getLogger("harness")
+
+
+class EarlyExitReason(enum.Enum):
+    INVALID_HP = "EXITED_REASON_INVALID_HP"
+    USER_REQUESTED_STOP = "EXITED_REASON_USER_REQUESTED_STOP"
+
+
+def in_jsons_types(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value  # tensors, arrays and NumPy's scalars
+    if isinstance(value, Mapping):
+        return {str(name): in_jsons_types(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [in_jsons_types(item) for item in value]
+    return value if isinstance(value, int | float | str) else None
+
+
+def as_steps(value: Any) -> int:
+    with contextlib.suppress(TypeError):
+        steps = operator.index(int(value) if isinstance(value, float) and value.is_integer() else value)
+        if 0 <= steps <= LARGEST_COUNT:
+            return steps
+    raise ValueError(f"steps_completed is {value!r}. Give a whole number of at least 0.")
+
+
+class TrainContext:
+    def __init__(self, link: AttemptClient | None, tensorboard: Path, writes_tensorboard: bool) -> None:
+        self._link = link
+        self._tensorboard = tensorboard
+        self._writes_tensorboard = writes_tensorboard
+        self._writer: Any = None
+        self._groups: set[str] = set()
+        self._own_values: list[float] = []
+        self._metadata: dict[str, Any] | None = None
+        self._said_no_time = False
+
+    def report_training_metrics(
+        self, steps_completed: int, metrics: Mapping[str, Any], batch_metrics: Sequence[Mapping[str, Any]] | None = None
+    ) -> None:
+        self.report_metrics("training", steps_completed, metrics)
+        if batch_metrics and self._link:
+            names = dict.fromkeys(name for each in batch_metrics for name in each)
+            columns = {name: [each.get(name) for each in batch_metrics] for name in names}
+            each_batch.append(self._link.folder, as_steps(steps_completed), in_jsons_types(columns))
+
+    def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
+        self.report_metrics("validation", steps_completed, metrics)
+
+    def report_metrics(self, group: str, steps_completed: int, metrics: Mapping[str, Any]) -> None:
+        if not (isinstance(group, str) and group and isinstance(metrics, Mapping)):
+            raise ValueError(f"A report takes a group's name and a dict of metrics, got {group!r} and {metrics!r}.")
+        steps, values, link = as_steps(steps_completed), in_jsons_types(metrics), self._link
+        print(metrics_line(group, steps, None, values), file=sys.stderr)
+        if link is None:
+            return
+        is_first = group not in self._groups and link.folder.is_first_to(f"report {group}")
+        self._groups.add(group)
+        link.emit(ScriptReported(group, steps, values, is_first))
+        link.steps = max(link.steps, steps)
+        link.folder.write_progress(link.steps)
+        self._plot(group, steps, values)
+        if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
+            link.has_reported_its_metric = True
+            self._own_values.append(value)
+            self._tell_searcher(link, steps, values, value)
+
+    def _tell_searcher(self, link: AttemptClient, steps: int, values: dict[str, Any], value: float) -> None:
+        searcher = link.spec.config.searcher
+        if not link.spec.rungs or (link.follows_operations and not searcher.time_metric):
+            return
+        now = values.get(searcher.unit, steps if searcher.unit == "batches" else None)
+        if isinstance(now, int | float):
+            link.reach_rungs(sum(rung <= now for rung in link.spec.rungs), value, waits=True)
+        elif not self._said_no_time:
+            self._said_no_time = True
+            _log.warning("The searcher counts %s. Report it with each validation, or no trial stops.", searcher.unit)
+
+    def _plot(self, group: str, steps: int, values: dict[str, Any]) -> None:
+        if not self._writes_tensorboard:
+            return
+        from tensorboard.compat.proto.event_pb2 import Event  # slow to import
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = self._writer or EventFileWriter(str(self._tensorboard))
+        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
+        points = [Summary.Value(tag=f"{group}/{name}", simple_value=value) for name, value in numbers.items()]
+        self._writer.add_event(Event(wall_time=time.time(), step=steps, summary=Summary(value=points)))
+
+    def report_progress(self, progress: float) -> None:
+        if not 0 <= progress <= 1:
+            raise ValueError(f"progress is {progress}. Give the share that is done, from 0 to 1.")
+        if self._link:
+            self._link.folder.write_share_done(float(progress))
+
+    def report_early_exit(self, reason: EarlyExitReason) -> None:
+        if self._link and reason is EarlyExitReason.INVALID_HP:
+            self._link.own.write_ending(RankEnding("invalid", "the script reported its hyperparameters as invalid"))
+
+    def set_status(self, status: str) -> None:
+        _log.debug("Status: %s", status)
+
+    def set_metadata(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = in_jsons_types(metadata)
+        if self._link:
+            Metadata(self._link.folder.path.parent).write(OF_THE_TRIAL, self._metadata or {})
+
+    def get_metadata(self) -> dict[str, Any] | None:
+        return Metadata(self._link.folder.path.parent).read(OF_THE_TRIAL) if self._link else self._metadata
+
+    def get_experiment_best_validation(self) -> float | None:
+        if self._link is None:
+            return None
+        spec = self._link.spec
+        searcher = spec.config.searcher
+        with contextlib.closing(Store(Home.around(self._link.folder))) as store:
+            bests = [best_validation(store, trial, searcher) for trial in store.trials(spec.experiment_id)]
+        values = [*self._own_values, *(best.metrics[searcher.metric] for best in bests if best)]
+        return min((value for value in values if not math.isnan(value)), key=searcher.score, default=None)
+
+    def get_tensorboard_path(self) -> Path:
+        self._tensorboard.mkdir(parents=True, exist_ok=True)
+        return self._tensorboard
+
+    def upload_tensorboard_files(self, selector: Any = None, mangler: Any = None) -> None:
+        """TensorBoard reads them where they are."""
+        if self._writer is not None:
+            self._writer.flush()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()

@@ -1,0 +1,43 @@
+"""What an experiment holds and wants, for the allotment of slots and for `harness queue`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.config.sections.base import LARGEST_COUNT
+from harness.policy.allotment import Claim, Holder
+from harness.policy.search.progress import SearchProgress
+from harness.records import AttemptRecord, ExperimentRecord, TrialRecord
+from harness.scheduler.searches import wanting_to_run
+
+_MOST_NEW_AT_ONCE = 256  # a grid may be vast, and the next plan makes more
+
+
+@dataclass(frozen=True)
+class Demand:
+    claim: Claim
+    next_up: list[TrialRecord | int]  # trials, and then the numbers of those yet to be created
+
+
+def demand_of(experiment: ExperimentRecord, progress: SearchProgress, running: Sequence[AttemptRecord]) -> Demand:
+    resources, launch = experiment.config.resources, experiment.launch
+    ids = {trial.id for trial in progress.trials}
+    own = sorted((attempt for attempt in running if attempt.trial_id in ids), key=lambda attempt: attempt.id)
+    # Trials that take no slot are limited as if each took one, or a search of them would swamp the cores.
+    slots = len(launch.slots) if launch.has_slots else LARGEST_COUNT  # without any, Slurm does the sharing
+    most = min(resources.max_slots or slots, slots) // resources.ranks
+    most = min(most, sum(bracket.concurrency for bracket in progress.brackets))
+    next_up: list[TrialRecord | int] = [*wanting_to_run(progress, {attempt.trial_id for attempt in own})]
+    next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
+    holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
+    claim = Claim(
+        experiment.id,
+        launch,
+        resources.priority,
+        experiment.served_at,
+        resources.slots_per_trial if launch.has_slots else 0,
+        most_trials=most,
+        holders=holders,
+        # A trial that is stopping still counts against the limit, so that it is never exceeded.
+        wanted=min(len(next_up), max(most - len(own), 0)),
+    )
+    return Demand(claim, next_up)

@@ -1,0 +1,24 @@
+"""Each batch's own training metrics. They are too many for the database, so they stay in the attempt's folder."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from harness.protocol.attempt_folder import AttemptFolder
+
+
+def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]) -> None:
+    with contextlib.suppress(OSError), folder.batch_metrics.open("ab", buffering=0) as file:
+        file.write(json.dumps([batches, columns]).encode() + b"\n")
+
+
+def read(oldest_first: Iterable[AttemptFolder]) -> dict[int, list[dict[str, Any]]]:
+    """A dict for each batch, by the position of their report."""
+    found = {}
+    for folder in (folder for folder in oldest_first if folder.batch_metrics.exists()):
+        for line in folder.batch_metrics.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):  # torn by a kill
+                batches, columns = json.loads(line)
+                found[batches] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return found

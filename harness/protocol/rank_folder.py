@@ -1,0 +1,65 @@
+"""What one of several ranks, or a command, leaves for the process that watches it."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from harness.files import is_there
+from harness.protocol.events import Outcome
+
+
+@dataclass(frozen=True)
+class RankEnding:
+    outcome: Outcome
+    message: str | None = None
+    traceback: str = ""
+    lost_a_peer: bool = False  # which is only ever the effect of another rank's end
+    at: float = dataclasses.field(default_factory=time.time)
+    is_silent: bool = False  # the process left no word, and this is what its watcher saw
+
+
+Pause = Literal["paused", "held"]  # a script has been told to stop
+
+
+@dataclass(frozen=True)
+class RankFolder:
+    path: Path
+
+    @property
+    def pulse(self) -> Path:
+        """Touched whenever the rank gets something done."""
+        return self.path / "pulse"
+
+    @property
+    def saving(self) -> Path:
+        """There while the rank has a save in flight, and touched as that goes on."""
+        return self.path / "saving"
+
+    @property
+    def stacks(self) -> Path:
+        return self.path / "stacks.txt"
+
+    def write_ending(self, ending: RankEnding) -> None:
+        """The first one stands, since what fails after it is its effect."""
+        draft = self.path / "ending.partial"
+        with contextlib.suppress(OSError):
+            self.path.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(dataclasses.asdict(ending)))
+            if not (self.path / "ending.json").exists():
+                draft.rename(self.path / "ending.json")
+
+    def note_pause(self, pause: Pause) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        (self.path / pause).touch()
+
+    def noted_pause(self) -> Pause | None:
+        kinds: tuple[Pause, ...] = ("held", "paused")
+        return next((pause for pause in kinds if (self.path / pause).exists()), None)
+
+    def read_ending(self) -> RankEnding | None:
+        file = self.path / "ending.json"
+        return RankEnding(**json.loads(file.read_text())) if is_there(file) else None

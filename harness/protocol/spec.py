@@ -1,0 +1,68 @@
+"""What a worker is to do."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from harness.checkpoint.stores.remote import Remote
+from harness.config.experiment import ExperimentConfig
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+
+
+class DryRun(BaseModel):
+    """A short run for `check` or `--test`. It checkpoints halfway and one step later, and may pause at the first."""
+
+    batches: int
+    pauses: bool
+
+
+class Node(BaseModel):
+    name: str
+    address: str
+    ranks: int
+    gpus: list[int] = []  # which of the job's on this node, if not all
+
+
+class AttemptSpec(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    experiment_id: int
+    trial_id: int
+    attempt: int
+    config: ExperimentConfig
+    hparams: dict[str, Any]
+    seed: int
+    threads: int
+    on_gpu: bool
+    code: Path  # the folder that the trial runs in
+    snapshot: Path | None = None  # what that is filled from, unless a script runs by itself
+    code_archive: Path
+    storage: Path
+    tensorboard: Path
+    checkpoints: list[Path]  # to resume from, newest first
+    script_checkpoints: list[Path] = []  # those that a script stored through the Core API
+    start: InitialCheckpoint | None  # for as long as there are none
+    dry_run: DryRun | None = None
+    rungs: list[int] = []  # where the searcher judges it, in its unit
+    rungs_cleared: int = 0
+    restarts_left: int = 0
+    nodes: list[Node] = []  # on Slurm, once the job has started
+    # With an object store, `storage` only stages the files.
+    upload_to: Remote | None = None
+    downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
+
+    @property
+    def task_id(self) -> str:
+        return f"{self.experiment_id}.{self.trial_id}"
+
+    def write(self, path: Path) -> None:
+        draft = path.with_suffix(".partial")
+        draft.touch(0o600)  # it may hold credentials
+        draft.write_text(json.dumps(self.model_dump(), default=str))
+        draft.rename(path)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate(json.loads(path.read_text()))

@@ -1,1 +1,0 @@
-"""Entrypoints that are commands: running one, launching its ranks, and telling how it ended."""

@@ -1,0 +1,105 @@
+"""Starts a trial's next attempt."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+from harness.checkpoint.stores.local import MARKER
+from harness.checkpoint.stores.remote import is_url
+from harness.errors import cause_of
+from harness.executors.registry import Executors
+from harness.files import make_folder_durably
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import BY_SCRIPT
+from harness.protocol.spec import AttemptSpec, DryRun
+from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
+from harness.scheduler.search_history import progress_of_one
+from harness.service.submit.environment import gpu_of
+from harness.snapshots.code_archive import prepare_for_sharing
+from harness.snapshots.snapshot import SnapshotFolder
+from harness.snapshots.working_folder import WorkingFolder
+from harness.store.store import Store
+
+
+def start_attempt(
+    store: Store, executors: Executors, trial: TrialRecord, slots: list[str], dry_run: DryRun | None
+) -> None:
+    """Recorded before it is started, so that a scheduler which dies here leaves no unknown worker."""
+    home, gpus = store.home, [gpu for slot in slots if (gpu := gpu_of(slot))]
+    with store.transaction():
+        experiment = store.experiment(trial.experiment_id)
+        trial = store.trial(trial.id)
+        if experiment.state is not State.ACTIVE or trial.state is not State.ACTIVE:
+            return
+        store.update(experiment, served_at=time.time())
+        variables = experiment.config.environment.variables(on_gpu=bool(gpus))
+        threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
+        spec = _spec(store, experiment, trial, bool(gpus), threads).model_copy(update={"dry_run": dry_run})
+        store.update(trial, threads=threads)
+        storage, slot = spec.upload_to.url if spec.upload_to else home.to_stored(spec.storage), ",".join(slots) or None
+        store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
+    folder = home.attempt(experiment.id, trial.id, spec.attempt)
+    try:
+        prepare_for_sharing(
+            SnapshotFolder(home.experiment(experiment.id)), experiment.config, Path(experiment.code_path).joinpath
+        )
+        _prepare(folder, spec, experiment)
+        executors.start(folder, spec, experiment.launch, _inherited(experiment, spec), slots)
+    except OSError as error:
+        message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
+        store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
+
+
+def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu: bool, threads: int) -> AttemptSpec:
+    home = store.home
+    snapshot = SnapshotFolder(home.experiment(experiment.id))
+    storage, upload_to = home.trial(experiment.id, trial.id) / "checkpoints", None
+    if experiment.storage and is_url(experiment.storage):
+        storage = home.staging(experiment.id, trial.id)
+        upload_to = store.remote(experiment.storage) / f"trial-{trial.id}"
+    elif experiment.storage:
+        storage = Path(experiment.storage, f"trial-{trial.id}")
+    checkpoints, progress = store.checkpoints(trial.id), progress_of_one(store, experiment, trial)
+    return AttemptSpec(
+        experiment_id=experiment.id,
+        trial_id=trial.id,
+        attempt=len(store.attempts(trial.id)) + 1,
+        config=experiment.config,
+        hparams=trial.hparams,
+        seed=trial.seed,
+        threads=threads,
+        on_gpu=on_gpu,
+        code=WorkingFolder(home.trial(experiment.id, trial.id)).path,
+        snapshot=snapshot.code,
+        code_archive=snapshot.archive,
+        storage=storage,
+        tensorboard=home.tensorboard(experiment.id, trial.id),
+        start=experiment.start,
+        checkpoints=[store.path_of(each) for each in checkpoints if each.reason != BY_SCRIPT],
+        script_checkpoints=[store.path_of(each) for each in checkpoints if each.reason == BY_SCRIPT],
+        rungs=progress.rungs_of(trial),
+        rungs_cleared=progress.standing(trial)[1],
+        restarts_left=max(experiment.config.max_restarts - trial.restarts, 0),
+        upload_to=upload_to,
+        downloads={each.uuid: store.remote(store.location_of(each)) for each in checkpoints if is_url(each.storage)},
+    )
+
+
+def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRecord) -> None:
+    shutil.rmtree(folder.path, ignore_errors=True)
+    make_folder_durably(folder.path)
+    spec.write(folder.spec)
+    if experiment.storage and spec.upload_to is None:
+        make_folder_durably(Path(experiment.storage))
+        Path(experiment.storage, MARKER).touch()
+
+
+def _inherited(experiment: ExperimentRecord, spec: AttemptSpec) -> dict[str, str]:
+    inherited = dict(experiment.launch.environment)
+    if "PYTHONPATH" in inherited:
+        folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
+        code = Path(experiment.code_path)
+        in_its_copy = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
+        inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_its_copy))
+    return inherited

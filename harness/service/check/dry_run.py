@@ -1,0 +1,108 @@
+"""For `harness check` and `--test`: runs a trial briefly, in a home that is thrown away."""
+
+import contextlib
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.config.experiment import Reproducibility
+from harness.config.sections.checkpoint_storage import CheckpointStorage
+from harness.config.sections.length import Length
+from harness.config.sections.searcher import Searcher
+from harness.errors import HarnessError
+from harness.executors.local.executor import LocalExecutor
+from harness.protocol.spec import DryRun
+from harness.records import State
+from harness.scheduler.loop import Scheduler
+from harness.service.queries.logs import LogReader
+from harness.service.submit import submission
+from harness.store.home import Home
+from harness.store.store import Store
+
+
+@dataclass(frozen=True)
+class DryRunResult:
+    checkpoints: dict[int, Path]  # by batch
+    paused_at: int | None
+    traces: list[Path]
+    metrics: list[tuple[str, int, dict[str, object]]]
+    log: list[str]
+
+
+@contextlib.contextmanager
+def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[DryRunResult, DryRunResult]]:
+    """The straight run and the paused one. Their files last as long as the block."""
+    with _throwaway_store() as store:
+        with contextlib.closing(LocalExecutor()) as executor:
+            straight = _run(store, executor, _for_one_trial(submitted), DryRun(batches=batches, pauses=False))
+            paused = _run(store, executor, _for_one_trial(submitted), DryRun(batches=batches, pauses=True))
+        yield straight, paused
+
+
+def try_one_batch(submitted: submission.Submission) -> list[str]:
+    """Trains it, validates and saves, and returns the log. A script with a loop of its own is told to stop at once."""
+    submitted = _for_one_trial(submitted)
+    searcher = submitted.config.searcher
+    searcher = searcher.model_copy(
+        update={"max_length": 1 if isinstance(searcher.max_length, int) else Length(batches=1)}
+    )
+    submitted = dataclasses.replace(submitted, config=submitted.config.model_copy(update={"searcher": searcher}))
+    with _throwaway_store() as store, contextlib.closing(LocalExecutor()) as executor:
+        return _run(store, executor, submitted, DryRun(batches=1, pauses=False)).log
+
+
+def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
+    config, searcher = submitted.config, submitted.config.searcher
+    seed = config.reproducibility.experiment_seed
+    changes = {
+        "reproducibility": Reproducibility(experiment_seed=seed or 0),
+        "checkpoint_storage": CheckpointStorage(save_trial_latest=10),
+        "checkpoint_policy": "none",
+        "min_checkpoint_period": Length(batches=0),
+        "max_restarts": 0,
+        "searcher": Searcher(  # of a search, one sample stands for all
+            name="single",
+            metric=searcher.metric,
+            smaller_is_better=searcher.smaller_is_better,
+            max_length=searcher.max_length or searcher.length,
+        ),
+    }
+    return dataclasses.replace(submitted, config=config.model_copy(update=changes), storage_root=None)
+
+
+@contextlib.contextmanager
+def _throwaway_store() -> Iterator[Store]:
+    # Under the real home, since the temporary folder may be too small for checkpoints.
+    root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
+    try:
+        with contextlib.closing(Store(Home.open(root))) as store:
+            yield store
+    finally:
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _run(store: Store, executor: LocalExecutor, submitted: submission.Submission, dry_run: DryRun) -> DryRunResult:
+    experiment = submission.create(store, submitted)
+    scheduler = Scheduler(store, executor, dry_run)
+    try:
+        scheduler.run_until_idle()
+    finally:
+        scheduler.kill_all()
+    (trial,) = store.trials(experiment.id)
+    log = [line.text for line in LogReader(store, [trial]).new_lines()]
+    if trial.state is not State.COMPLETED or trial.message:
+        when = "in the run that pauses and resumes" if dry_run.pauses else "when run straight through"
+        raise HarnessError("\n".join([*log, f"The trial failed {when}. {trial.message}"]))
+    checkpoints = store.checkpoints(trial.id)
+    return DryRunResult(
+        checkpoints={checkpoint.batches: store.path_of(checkpoint) for checkpoint in checkpoints},
+        paused_at=next((checkpoint.batches for checkpoint in checkpoints if checkpoint.reason == "pause"), None),
+        traces=[store.home.attempt(experiment.id, trial.id, a.number).trace for a in store.attempts(trial.id)],
+        metrics=[
+            (m.kind, m.batches, m.metrics) for kind in ("training", "validation") for m in store.metrics(trial.id, kind)
+        ],
+        log=log,
+    )

@@ -1,0 +1,86 @@
+"""Reopens an experiment that has ended or is paused, perhaps with another config."""
+
+import json
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.sections.length import UNITS
+from harness.errors import InputError
+from harness.policy.search.progress import SearchProgress
+from harness.policy.search.sampling import sample_hyperparameters
+from harness.records import ExperimentRecord, State, TrialRecord
+from harness.store.store import Store
+
+_WITHOUT_RUNGS = ("random", "grid", "tpe")
+
+
+def reopen(store: Store, experiment: ExperimentRecord, config: ExperimentConfig) -> None:
+    """A search keeps its samples and its verdicts, and its completed trials unless they are to be longer."""
+    is_a_search, is_longer = config.searcher.is_a_search, _extent(config) != _extent(experiment.config)
+    for trial in store.trials(experiment.id):
+        if not is_a_search or (not trial.is_invalid and (is_longer or trial.state is not State.COMPLETED)):
+            hparams = trial.hparams if is_a_search else sample_hyperparameters(config, trial.seed)
+            store.update(trial, state=State.ACTIVE, restarts=0, message=None, hparams=hparams)
+            if is_longer:  # its one rung was its old end
+                store.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial.id)
+
+
+def retry_failed_trials(store: Store, experiment: ExperimentRecord) -> bool:
+    """Return whether it had any."""
+    failed = [trial for trial in store.trials(experiment.id) if trial.state is State.ERROR]
+    for trial in failed:
+        store.update(trial, state=State.ACTIVE, restarts=0, message=None)
+    return bool(failed)
+
+
+def _extent(config: ExperimentConfig) -> tuple[object, ...]:
+    return config.searcher.length, config.searcher.time_metric, config.searcher.max_time
+
+
+def check_can_continue(store: Store, experiment: ExperimentRecord, config: ExperimentConfig) -> None:
+    before, trials = experiment.config, store.trials(experiment.id)
+    if config.reproducibility != before.reproducibility:
+        raise InputError("reproducibility.experiment_seed cannot change in a continued experiment. Create a new one.")
+    if config.runtime.linked_paths != before.runtime.linked_paths:
+        raise InputError("runtime.linked_paths cannot change in a continued experiment. Create a new one.")
+    if not (before.searcher.is_a_search or config.searcher.is_a_search):
+        _check_trial(store, experiment, trials[0], config)
+        return
+    free = {"max_concurrent_trials"}
+    free |= {"max_trials", "max_length", "max_time"} if before.searcher.name in _WITHOUT_RUNGS else set()
+    if SearchProgress(before, trials, store.rung_entries(experiment.id)).lacks_its_metric():
+        free |= {"metric", "smaller_is_better"}
+    old = dict(before.searcher)
+    fixed = [f"searcher.{key}" for key, value in config.searcher if key not in free and value != old[key]]
+    fixed += ["hyperparameters"] if json.dumps(config.hyperparameters) != json.dumps(before.hyperparameters) else []
+    if fixed:
+        raise InputError(f"{fixed[0]} cannot change in a continued search. Create a new one.")
+    if _extent(config) != _extent(before):
+        for trial in (trial for trial in trials if not trial.is_invalid):
+            _check_trial(store, experiment, trial, config)
+    elif all(t.state is State.COMPLETED for t in trials) and not any(SearchProgress(config, trials).left_to_create()):
+        more = " Raise searcher.max_trials or its length." if before.searcher.name in _WITHOUT_RUNGS else ""
+        raise InputError(f"Every trial of experiment {experiment.id} has completed.{more}")
+
+
+def _check_trial(store: Store, experiment: ExperimentRecord, trial: TrialRecord, config: ExperimentConfig) -> None:
+    if trial.is_invalid:
+        raise InputError(f"Trial {trial.id} rejected its hyperparameters ({trial.message}). Create a new experiment.")
+    checkpoints = store.checkpoints(trial.id)
+    is_completed = trial.state is State.COMPLETED
+    if config.entry.trial_class is None or config.searcher.length is None:
+        return  # only the command knows how long it trains, and what it needs for that
+    if is_completed and not checkpoints:
+        raise InputError(f"Trial {trial.id} has no checkpoint left to continue from. Create a new experiment.")
+    hparams = trial.hparams if config.searcher.is_a_search else sample_hyperparameters(config, trial.seed)
+    batch_size = hparams.get("global_batch_size")
+    total = config.searcher.length.in_batches(batch_size, trial.epoch_length)
+    if total is None or not checkpoints:
+        return
+    reached = max(trial.batches, trial.total_batches or 0) if is_completed else checkpoints[0].batches
+    if config.searcher.time_metric not in (None, *UNITS):
+        reached = trial.batches  # it may have reached max_time long before its bound
+    if total <= reached and (is_completed or _extent(config) != _extent(experiment.config)):
+        raise InputError(
+            f"searcher.max_length is {total} batches, and trial {trial.id} needs more than {reached} to go on. "
+            f"Give it more, as in --config searcher.max_length.batches={2 * max(reached, 1)}."
+        )

@@ -1,0 +1,143 @@
+"""Copies of checkpoints and of code, for use outside the home."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format.integrity import fault_in
+from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, FileEntry, parse_manifest
+from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
+from harness.checkpoint.stores.remote import NotInStore, is_url
+from harness.errors import HarnessError, InputError
+from harness.files import sync_tree, write_durably
+from harness.records import CheckpointRecord, ExperimentRecord
+from harness.scheduler.experiment_storage import runner_for
+from harness.snapshots.code_archive import prepare_for_sharing, write_tarball
+from harness.snapshots.snapshot import SnapshotFolder
+from harness.store.store import Store
+
+_IMPORTS_DETERMINED = re.compile(rb"^\s*(import|from) determined\b", re.MULTILINE)
+
+
+def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
+    if (checkpoint := store.checkpoint(checkpoint_uuid)) is None:
+        raise InputError(f"Checkpoint {checkpoint_uuid} is no longer kept. Choose one from `harness checkpoint list`.")
+    return checkpoint
+
+
+def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: bool = False) -> Path:
+    """A new `target` appears only once it is whole. One that has this very checkpoint is left as it is."""
+    target = target.expanduser().absolute()
+    if is_copied_now := not _holds(target, checkpoint_uuid):
+        if os.path.lexists(target) and not (for_determined and target.is_dir()) and not is_sealed(target):
+            raise InputError(f"{target} already exists. Remove it, or choose another folder.")
+        _copy(store, kept_checkpoint(store, checkpoint_uuid), target)
+    elif fault := fault_in(target):
+        raise InputError(f"{target} has a damaged copy of this checkpoint: {fault}. Remove it, and download again.")
+    if for_determined and not is_sealed(target) and not (target / "state_dict.pth").exists():
+        add_determineds_files(target, trust_pickle=is_copied_now)
+    return target
+
+
+def add_determineds_files(folder: Path, trust_pickle: bool) -> None:
+    """`state_dict.pth` and the rest, beside ours."""
+    from harness.checkpoint.restore.opening import open_checkpoint  # imports torch
+    from harness.checkpoint.tools.export import export
+
+    saved = open_checkpoint(folder)
+    pickled = saved.manifest.pickled if saved.manifest else []
+    # Such state needs the trial's classes, and would keep `torch.load` from opening the weights.
+    saved.parts = {
+        name: part
+        for name, part in saved.parts.items()
+        if not (name.startswith(("callbacks/", "extras")) and any(name in place for place in pickled))
+    }
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        export(saved, exported := Path(scratch, "export"), "determined", trust_pickle)
+        for entry in sorted(exported.iterdir(), key=lambda each: each.name == "state_dict.pth"):
+            if not os.path.lexists(folder / entry.name):
+                entry.rename(folder / entry.name)
+
+
+def is_written_for_determined(store: Store, experiment_id: int) -> bool:
+    snapshot = SnapshotFolder(store.home.experiment(experiment_id))
+    sources = (snapshot.code / name for name in snapshot.digests() if name.endswith(".py"))
+    return any(file.is_file() and _IMPORTS_DETERMINED.search(file.read_bytes()) for file in sources)
+
+
+def pack_code(store: Store, experiment_id: int, folder: Path) -> tuple[Path, list[str]]:
+    """Return the packed file, and the names that are left out of it because they may hold secrets."""
+    experiment, path = store.experiment(experiment_id), folder / f"experiment_{experiment_id}_model_def.tgz"
+    folder.mkdir(parents=True, exist_ok=True)
+    return path, write_tarball(_ready_for_sharing(store, experiment), experiment.config, path)
+
+
+def _ready_for_sharing(store: Store, experiment: ExperimentRecord) -> SnapshotFolder:
+    snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+    prepare_for_sharing(snapshot, experiment.config, Path(experiment.code_path).joinpath)
+    return snapshot
+
+
+def _holds(target: Path, checkpoint_uuid: str) -> bool:
+    with contextlib.suppress(OSError, CheckpointError):
+        return parse_manifest((target / MANIFEST_FILE).read_bytes(), target).uuid == checkpoint_uuid
+    return False
+
+
+def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
+    experiment = store.experiment(store.trial(checkpoint.trial_id).experiment_id)
+    location = store.location_of(checkpoint)
+    partial = (target if target.is_dir() else target.parent) / f"{uuid.uuid4().hex[:8]}.partial"
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if is_url(location):
+            runner = runner_for(experiment.config, experiment.launch.renewed())
+            runner.run("download", store.remote(location), str(partial))
+        else:
+            shutil.copytree(location, partial)
+            sync_tree(partial)
+        if store.checkpoint(checkpoint.uuid) is None:  # so the copy may have met its deletion
+            raise FileNotFoundError
+        if fault := fault_in(partial):
+            raise HarnessError(f"Checkpoint {checkpoint.uuid} is damaged: {fault.replace(str(partial), location)}.")
+        _replace_first_archive(store, experiment, partial)
+        if target.is_dir():
+            _move_into(partial, target)
+        else:
+            partial.rename(target)
+    except (NotInStore, FileNotFoundError, shutil.Error):
+        raise HarnessError(f"{location} is gone or incomplete. If retention has just replaced it, try again.") from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _replace_first_archive(store: Store, experiment: ExperimentRecord, copy: Path) -> None:
+    """Take the secrets out of the copy of a checkpoint that release 0.1.0 saved."""
+    snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+    if is_sealed(copy) or not snapshot.first_archive.exists():
+        return
+    shutil.copyfile(_ready_for_sharing(store, experiment).archive, code := copy / CODE_FILE)
+    manifest, secrets = parse_manifest((copy / MANIFEST_FILE).read_bytes(), copy), experiment.config.secrets
+    entry = FileEntry(size=code.stat().st_size, head_size=code.stat().st_size, head_xxh3=checksum_of(code))
+    changes = {
+        "files": manifest.files | {CODE_FILE: entry},
+        "hyperparameters": secrets.hidden_in(manifest.hyperparameters),
+        "trial": manifest.trial.model_copy(update={"config": secrets.hidden_in(manifest.trial.config)}),
+    }
+    write_durably(copy / MANIFEST_FILE, [manifest.model_copy(update=changes).to_bytes()])
+
+
+def _move_into(copy: Path, target: Path) -> None:
+    if is_sealed(copy) and is_sealed(target) and len({(f / CHECKSUMS_FILE).read_bytes() for f in (copy, target)}) == 1:
+        return
+    entries = sorted(copy.iterdir(), key=lambda entry: entry.name in (MANIFEST_FILE, CHECKSUMS_FILE))
+    for name in (*(entry.name for entry in entries), "state_dict.pth"):
+        if os.path.lexists(target / name):
+            raise InputError(f"{target / name} already exists. Remove it, or choose another folder.")
+    for entry in entries:
+        entry.rename(target / entry.name)

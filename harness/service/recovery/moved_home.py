@@ -1,0 +1,77 @@
+"""Notices that a home has been moved or copied. A copy must not touch the storage that the original goes on using."""
+
+import json
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoint.stores.local import MARKER
+from harness.files import replace_durably
+from harness.scheduler.experiment_storage import settle_folder
+from harness.store.home import Home
+from harness.store.store import Store
+
+
+def _identity(home: Home) -> dict[str, Any]:
+    """A move within one disk keeps the inode, and a backup that is restored in place keeps the path and the host."""
+    return {"path": str(home.root), "host": socket.gethostname(), "inode": home.root.stat().st_ino}
+
+
+def _noted_identity(home: Home) -> dict[str, Any] | None:
+    return dict(json.loads(home.identity_file.read_text())) if home.identity_file.exists() else None
+
+
+def is_where_it_was(home: Home) -> bool:
+    noted, now = _noted_identity(home), _identity(home)
+    return noted is not None and (noted["path"], noted["inode"]) == (now["path"], now["inode"])
+
+
+def settle(store: Store, say: Callable[[str], object]) -> None:
+    """Make the records hold where the home is now, and note that place."""
+    home, now = store.home, _identity(store.home)
+    before = _noted_identity(home) or _identity_by_the_attempts(home) or now
+    is_a_copy = before["inode"] != now["inode"] and (before["path"], before["host"]) != (now["path"], now["host"])
+    with store.transaction():
+        _follow_the_home(store, Path(before["path"]))
+        if is_a_copy and (folders := _stop_using_the_storage(store)):
+            say(
+                f"This home is a copy of {before['path']}, which may still use its checkpoints in {folders[0]}"
+                f"{' and elsewhere' * (len(folders) > 1)}. They are read and left alone, and new ones go beside them."
+            )
+        for experiment in store.experiments():
+            store.write_experiment_file(experiment)
+        store.forget_shell_variables()
+    replace_durably(home.identity_file, json.dumps(now))
+
+
+def _identity_by_the_attempts(home: Home) -> dict[str, Any] | None:
+    """Release 0.1.0 noted no identity, but each attempt's spec has the path that the home had."""
+    specs = home.experiments.glob("*/trial-*/attempt-*/spec.json")
+    if (newest := max(specs, key=lambda spec: int(spec.parents[1].name.removeprefix("trial-")), default=None)) is None:
+        return None
+    root = Path(json.loads(newest.read_text())["code_archive"]).parents[2]
+    original = root if (root / MARKER).exists() else home.root
+    return _identity(home) | {"path": str(root), "inode": original.stat().st_ino}
+
+
+def _follow_the_home(store: Store, old_root: Path) -> None:
+    def moved(path: str) -> str:
+        return str(store.home.root / Path(path).relative_to(old_root)) if Path(path).is_relative_to(old_root) else path
+
+    for experiment in store.experiments() if old_root != store.home.root else []:
+        start = experiment.start and experiment.start.model_copy(update={"path": moved(experiment.start.path)})
+        store.update(experiment, start=start, storage=experiment.storage and moved(experiment.storage))
+
+
+def _stop_using_the_storage(store: Store) -> list[str]:
+    """Give each experiment a new folder in its storage, and return the old ones, which are borrowed from now on."""
+    used = {row[0].rpartition("/")[0] for row in store.execute("SELECT DISTINCT storage FROM attempts")}
+    outside = [each for each in store.experiments() if each.storage and not store.home.holds(each.storage)]
+    folders = sorted({*(each.storage or "" for each in outside), *(f for f in used if not store.home.holds(f))})
+    store.home.note_borrowed(folders)
+    for experiment in outside:
+        store.update(experiment, storage=None)
+        root = (experiment.storage or "").rpartition("/")[0]
+        settle_folder(store, store.experiment(experiment.id), experiment.config, root)
+    return folders

@@ -1,0 +1,213 @@
+"""Adds to the database whatever the home's folders hold and it lacks, by reading the attempts' events again."""
+
+import dataclasses
+import itertools
+import json
+import sqlite3
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from harness.checkpoint.stores.remote import is_url
+from harness.config.experiment import ExperimentConfig
+from harness.config.sections.brackets import stops_once
+from harness.locks import is_held
+from harness.policy.search.sampling import trial_seed
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import Ended
+from harness.protocol.spec import AttemptSpec
+from harness.records import (
+    BUSY,
+    ENDED,
+    AttemptRecord,
+    CheckpointState,
+    ExperimentRecord,
+    State,
+    TrialRecord,
+)
+from harness.scheduler.attempt_end import record_outcome
+from harness.scheduler.ingest import ingest
+from harness.scheduler.searches import create_trial
+from harness.service.submit.environment import Launch
+from harness.store.store import Store
+
+_MOST_TRIAL_NUMBERS = 1_000_000
+
+
+def rebuild(store: Store) -> tuple[list[int], dict[Path, str]]:
+    """Return the experiments that were behind, and the folders that could not be read, each with the cause."""
+    restored, unreadable = [], {}
+    with store.transaction():
+        for number, folder in _numbered(store.home.experiments, ""):
+            store.execute("SAVEPOINT experiment")
+            try:
+                if _rebuild_experiment(store, number, folder):
+                    restored.append(number)
+            except (OSError, ValueError, LookupError, TypeError, sqlite3.IntegrityError) as error:
+                store.execute("ROLLBACK TO experiment")
+                unreadable[folder] = str(error).partition("\n")[0]
+            store.execute("RELEASE experiment")
+        for experiment_id in restored:  # last, so that a new trial's id is none that a folder has
+            if not store.trials(experiment_id):
+                create_trial(store, store.experiment(experiment_id), number=0)
+        store.catch_up_with_the_revision()
+    return restored, unreadable
+
+
+def _numbered(folder: Path, prefix: str) -> list[tuple[int, Path]]:
+    names = ((entry.name.removeprefix(prefix), entry) for entry in folder.glob(f"{prefix}*"))
+    return sorted((int(number), entry) for number, entry in names if number.isdecimal())
+
+
+def _attempts_in(trial_folder: Path) -> list[AttemptFolder]:
+    attempts = (AttemptFolder(path) for _, path in _numbered(trial_folder, "attempt-"))
+    return [attempt for attempt in attempts if attempt.spec.exists()]
+
+
+def _rebuild_experiment(store: Store, experiment_id: int, folder: Path) -> bool:
+    """Return whether the database was behind."""
+    trials = {number: attempts for number, path in _numbered(folder, "trial-") if (attempts := _attempts_in(path))}
+    known = next(iter(store.select(ExperimentRecord, "SELECT * FROM experiments WHERE id = ?", experiment_id)), None)
+    noted = store.read_experiment_file(experiment_id)
+    # One that has come to rest since the database's copy was made has no running attempt for a scheduler to follow.
+    has_rested = noted is not None and noted.state not in BUSY
+    running = {attempt.trial_id for attempt in store.running_attempts() if has_rested}
+    lacking = {n: attempts for n, attempts in trials.items() if n in running or _lacks_some(store, n, attempts)}
+    if known is not None and not lacking and (noted is None or _stands_alike(known, noted)):
+        return False
+    if noted is None:
+        noted = _experiment_by_its_attempts(experiment_id, folder, trials, known)
+    values = {field.name: getattr(noted, field.name) for field in dataclasses.fields(noted)} | {"in_foreground": False}
+    if known is None:
+        store.insert(ExperimentRecord, **values)
+    else:  # only the database has the variables that it runs with
+        store.update(known, **values | {"launch": known.launch if noted.state not in ENDED else noted.launch})
+    _note_remote(store, experiment_id, noted.storage, noted.config)
+    for trial_id, attempts in lacking.items():
+        _rebuild_trial(store, experiment_id, trial_id, attempts)
+    _bring_to_rest(store, noted, was_under_way=known is not None and known.state is State.ACTIVE)
+    return True
+
+
+def _lacks_some(store: Store, trial_id: int, attempts: list[AttemptFolder]) -> bool:
+    recorded, made = store.attempts(trial_id), int(attempts[-1].path.name.removeprefix("attempt-"))
+    return len(recorded) < made and not _goes_on_in_a_job(recorded, attempts)
+
+
+def _goes_on_in_a_job(recorded: list[AttemptRecord], attempts: list[AttemptFolder]) -> bool:
+    """A Slurm job makes attempts without a scheduler, and the next one follows them in the usual way."""
+    jobs = {attempt.job for attempt in attempts[len(recorded) - 1 :]}
+    return bool(recorded) and recorded[-1].is_running and len(jobs) == 1 and None not in jobs
+
+
+def _stands_alike(known: ExperimentRecord, noted: ExperimentRecord) -> bool:
+    one, other = ((json.dumps(each.config.as_dict()), each.storage, each.state) for each in (known, noted))
+    return one == other
+
+
+def _experiment_by_its_attempts(
+    experiment_id: int, folder: Path, trials: dict[int, list[AttemptFolder]], known: ExperimentRecord | None
+) -> ExperimentRecord:
+    """Release 0.1.0 kept no file of an experiment, so its newest spec has to tell, as far as it can."""
+    if not trials:
+        raise LookupError("it holds no attempt to tell what it was.")
+    newest = max(itertools.chain(*trials.values()), key=lambda attempt: attempt.spec.stat().st_mtime)
+    spec = AttemptSpec.read(newest.spec)
+    if known is not None:
+        return dataclasses.replace(known, config=spec.config, state=State.STOPPING_PAUSED)
+    storage = _storage_of(spec)
+    return ExperimentRecord(
+        id=experiment_id,
+        state=State.STOPPING_PAUSED,
+        in_foreground=False,
+        config=spec.config,
+        submitted_config=spec.config,
+        config_path=str(folder / "code" / "config"),
+        code_path=str(folder / "code"),
+        source_digest="",
+        storage=storage.rpartition("/")[0] if is_url(storage) or Path(storage).is_absolute() else None,
+        start=spec.start,
+        launch=Launch.unknown(),
+        created_at=datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds"),
+        ended_at=None,
+        served_at=0,
+    )
+
+
+def _storage_of(spec: AttemptSpec) -> str:
+    """Return it as an attempt's record has it, which is relative within the home, wherever that was then."""
+    if spec.upload_to is not None:
+        return spec.upload_to.url
+    root = spec.code_archive.parents[2]
+    return str(spec.storage.relative_to(root) if spec.storage.is_relative_to(root) else spec.storage)
+
+
+def _note_remote(store: Store, experiment_id: int, folder: str | None, config: ExperimentConfig) -> None:
+    if folder and is_url(folder):
+        sql = "INSERT OR IGNORE INTO remotes (experiment_id, url, access) VALUES (?, ?, ?)"
+        store.execute(sql, experiment_id, folder, config.checkpoint_storage.access())
+
+
+def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: list[AttemptFolder]) -> None:
+    rungs, may_run = None, store.experiment(experiment_id).state in BUSY
+    for folder in attempts:
+        spec = AttemptSpec.read(folder.spec)
+        recorded = next((each for each in store.attempts(trial_id) if each.number == spec.attempt), None)
+        if rungs not in (None, spec.rungs) and recorded is None:  # it was continued to a greater length
+            store.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial_id)
+        rungs = spec.rungs
+        if recorded is None or recorded.is_running:
+            _record_trial(store, experiment_id, spec)
+            _replay(store, folder, spec, recorded, may_run=may_run and folder == attempts[-1])
+    for checkpoint in (*store.checkpoints(trial_id), *store.checkpoints(trial_id, CheckpointState.DAMAGED)):
+        path = store.path_of(checkpoint)
+        if not is_url(checkpoint.storage) and path.parent.is_dir() and not path.exists():  # retention deleted it
+            store.update(checkpoint, state=CheckpointState.DELETED)
+
+
+def _record_trial(store: Store, experiment_id: int, spec: AttemptSpec) -> None:
+    values: dict[str, Any] = {"state": State.ACTIVE, "hparams": spec.hparams, "threads": spec.threads, "message": None}
+    values["restarts"] = spec.config.max_restarts - spec.restarts_left
+    sql = "SELECT * FROM trials WHERE id = ? AND experiment_id = ?"
+    if known := store.select(TrialRecord, sql, spec.trial_id, experiment_id):
+        store.update(known[0], **values)
+        return
+    numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
+    number = next((number for number in numbers if trial_seed(spec.config, number) == spec.seed), 0)
+    store.insert(TrialRecord, id=spec.trial_id, experiment_id=experiment_id, number=number, seed=spec.seed, **values)
+
+
+def _replay(
+    store: Store, folder: AttemptFolder, spec: AttemptSpec, recorded: AttemptRecord | None, may_run: bool
+) -> None:
+    """Retention is left out, so that a rebuild never deletes anything."""
+    if recorded is None:
+        storage = _storage_of(spec)
+        _note_remote(store, spec.experiment_id, storage.rpartition("/")[0], spec.config)
+        store.insert(AttemptRecord, trial_id=spec.trial_id, number=spec.attempt, is_running=True, storage=storage)
+
+    def attempt() -> AttemptRecord:
+        return next(each for each in store.attempts(spec.trial_id) if each.number == spec.attempt)
+
+    ingest(store, attempt(), folder, with_retention=False)
+    entered, cleared = folder.read_verdict()
+    sql = "UPDATE rung_entries SET goes_on = ? WHERE trial_id = ? AND rung >= ? AND rung < ?"
+    store.execute(sql, True, spec.trial_id, 0, cleared := max(cleared, spec.rungs_cleared))
+    if stops_once(spec.config.searcher):
+        store.execute(sql, False, spec.trial_id, cleared, min(entered, cleared + 1))
+    job_may_run = (job := folder.job) is not None and not (job.has("closed") or job.has("dismissed"))
+    if not (may_run and (is_held(folder.lock) or job_may_run)):  # which the next scheduler adopts
+        record_outcome(store, attempt(), Ended("paused"))
+
+
+def _bring_to_rest(store: Store, noted: ExperimentRecord, was_under_way: bool) -> None:
+    """Pause an experiment that was under way, unless the database still has its variables."""
+    experiment, trials = store.experiment(noted.id), store.trials(noted.id)
+    goes_on = was_under_way and not noted.in_foreground
+    if noted.state is State.ACTIVE and not goes_on:
+        store.update(experiment, state=State.STOPPING_PAUSED)
+    elif noted.state in ENDED:
+        waiting = {entry.trial_id for entry in store.rung_entries(noted.id) if not entry.goes_on}
+        for trial in (trial for trial in trials if trial.state is State.ACTIVE):
+            was_left_behind = noted.state is State.COMPLETED and trial.id in waiting
+            store.update(trial, state=State.COMPLETED if was_left_behind else State.CANCELED)

@@ -1,0 +1,223 @@
+"""Turns a config and a code folder into an experiment, or finds the one that they already are."""
+
+import dataclasses
+import json
+import secrets
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.config.experiment import ExperimentConfig, Reproducibility
+from harness.config.loading import check_has_its_secrets
+from harness.config.sections.entrypoint import title_of
+from harness.errors import InputError
+from harness.executors.slurm.allocation import Allocation
+from harness.files import sync, sync_tree
+from harness.locks import holding
+from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.records import BUSY, ExperimentRecord, State
+from harness.scheduler.experiment_storage import checked_root, settle_folder
+from harness.scheduler.searches import create_trial
+from harness.service.submit.edits import Edits
+from harness.service.submit.environment import Launch
+from harness.snapshots.code_archive import prepare_for_sharing
+from harness.snapshots.code_folder import CodeFolder, OverBudget
+from harness.snapshots.snapshot import SnapshotFolder
+from harness.store.database import now
+from harness.store.home import Home
+from harness.store.store import Store
+from harness.text import abbreviated
+
+_DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
+_SEEDS = 2**31
+
+
+@dataclass(frozen=True)
+class Submission:
+    config: ExperimentConfig
+    config_path: Path
+    code: CodeFolder
+    launch: Launch
+    start: InitialCheckpoint | None
+    storage_root: str | None
+
+
+def submission_of(
+    config: ExperimentConfig,
+    config_path: Path,
+    code_path: Path | None,
+    start: InitialCheckpoint,
+    includes: Sequence[Path] = (),
+    allocation: Allocation | None = None,
+) -> Submission:
+    """Raises InputError for whatever is wrong with them, before anything is stored."""
+    config_path = config_path.parent.resolve() / config_path.name
+    code_path = (code_path or config_path.parent).resolve()
+    if not code_path.is_dir():
+        raise InputError(f"The code folder {code_path} is not a folder. Give the one that holds the trial's module.")
+    has_start = start.given is not None or config.searcher.has_source
+    if not has_start and start != InitialCheckpoint():
+        raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
+    if start.keeps_position and config.searcher.is_a_search:
+        raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
+    check_has_its_secrets(config)
+    home = Home.open()
+    launch = Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation)
+    storage = checked_root(config, config_path, launch)
+    excluded = {home.root, home.experiments, *([Path(storage)] if storage else [])}
+    try:
+        code = CodeFolder(code_path, excluded, includes, config.runtime.linked_paths)
+    except OverBudget:
+        if start.given is None:
+            raise
+        # The checkpoint to start from often lies beside the code, and it is read where it is.
+        code = CodeFolder(code_path, excluded | {Path(start.given).resolve()}, includes, config.runtime.linked_paths)
+    return Submission(config, config_path, code, launch, start if has_start else None, storage)
+
+
+def create(store: Store, submission: Submission, is_paused: bool = False) -> ExperimentRecord:
+    with holding(store.home.submission_lock):
+        return _create(store, submission, State.PAUSED if is_paused else State.ACTIVE)
+
+
+def find_or_create(
+    store: Store, submission: Submission, fresh: bool, settle: Callable[[Store, Submission], InitialCheckpoint | None]
+) -> tuple[ExperimentRecord, bool, list[str]]:
+    """The experiment that `harness run` means, whether it is new (and paused), and what to tell the user.
+
+    `settle` is asked only for a new one, so an experiment goes on even if the checkpoint that it began with is gone.
+    """
+    with holding(store.home.submission_lock):
+        earlier = [e for e in store.experiments_from(submission.code.root) if _is_whole(store, e)]
+        # A job that was requeued goes on with what it began, whatever has been edited since, and despite --fresh.
+        launch = submission.launch
+        for begun in (each for each in earlier if launch.request and each.launch.request == launch.request):
+            if launch.allocation != begun.launch.allocation:
+                return begun, False, []
+        same = next((experiment for experiment in earlier if _is_the_same(store, experiment, submission)), None)
+        if same is not None and not fresh and _can_go_on(store, same, submission):
+            return same, False, []
+        predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
+        notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
+        notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
+        settled = dataclasses.replace(submission, start=settle(store, submission))
+        return _create(store, settled, State.PAUSED), True, notices
+
+
+def _create(store: Store, submission: Submission, state: State) -> ExperimentRecord:
+    config = submission.config
+    seed = config.reproducibility.experiment_seed
+    filled_in = {
+        "name": config.name or title_of(config.entrypoint),
+        "reproducibility": Reproducibility(experiment_seed=secrets.randbelow(_SEEDS) if seed is None else seed),
+    }
+    config = config.model_copy(update=filled_in)
+    incoming = SnapshotFolder(store.home.experiments / "incoming")
+    shutil.rmtree(incoming.path, ignore_errors=True)
+    incoming.write(submission.code, config)
+    prepare_for_sharing(incoming, config, submission.code.original)
+    sync_tree(incoming.path)
+    with store.transaction():
+        experiment_id = store.insert(
+            ExperimentRecord,
+            state=state,
+            in_foreground=False,
+            config=config,
+            submitted_config=submission.config,
+            config_path=str(submission.config_path),
+            code_path=str(submission.code.root),
+            source_digest=incoming.source_digest(),
+            start=submission.start,
+            launch=submission.launch,
+            created_at=now(),
+            served_at=time.time(),
+        )
+        settle_folder(store, store.experiment(experiment_id), config, submission.storage_root)
+        create_trial(store, store.experiment(experiment_id), number=0)
+        _claim(store.home.experiment(experiment_id), incoming.path)
+    return store.experiment(experiment_id)
+
+
+def _claim(folder: Path, incoming: Path) -> None:
+    if folder.exists():
+        # Left by a submission that died, or too damaged for the database to be rebuilt from it.
+        folder.rename(folder.with_name(f"{folder.name}-unrecorded-{uuid.uuid4().hex[:8]}"))
+    incoming.rename(folder)
+    sync(folder.parent)
+
+
+def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
+    """Compare with its config as it is now, and as it was submitted unless `continue` has changed what it trains."""
+    submitted = experiment.submitted_config
+    current = experiment.config.model_copy(
+        update={"name": submitted.name, "reproducibility": submitted.reproducibility}
+    )
+    first, last, new = map(_settings, (submitted, current, submission.config))
+    trains_the_same = all(_are_alike(first[key], last[key]) for key in _DECIDE_THE_RESULT)
+    return _are_alike(new, last) or (trains_the_same and _are_alike(new, first))
+
+
+def _are_alike(one: object, other: object) -> bool:
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)  # in JSON, NaN equals itself
+
+
+def _settings(config: ExperimentConfig) -> dict[str, object]:
+    """An earlier release left the name empty where there was a description."""
+    runtime = config.runtime.model_dump(exclude={"linked_paths"})  # the files are compared, however they get there
+    return config.as_dict() | {"name": config.name or config.description, "ignored": None, "runtime": runtime}
+
+
+def _is_whole(store: Store, experiment: ExperimentRecord) -> bool:
+    return (
+        experiment.state is not State.DELETING and SnapshotFolder(store.home.experiment(experiment.id)).index.exists()
+    )
+
+
+def _changed_settings(experiment: ExperimentRecord, submission: Submission) -> list[str]:
+    changed = [] if _same_config(experiment, submission) else ["config"]
+    old, new = (start and start.request() for start in (experiment.start, submission.start))
+    return changed if old == new else [*changed, "starting checkpoint"]
+
+
+def _is_the_same(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
+    return not (_changed_settings(experiment, submission) or Edits(store, experiment, submission.code).that_count())
+
+
+def _is_predecessor(experiment: ExperimentRecord, submission: Submission) -> bool:
+    return experiment.config_path == str(submission.config_path) or _same_config(experiment, submission)
+
+
+def _has_checkpoints(store: Store, experiment: ExperimentRecord) -> bool:
+    return any(store.checkpoints(trial.id) for trial in store.trials(experiment.id))
+
+
+def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
+    if experiment.state in (State.CANCELED, State.STOPPING_CANCELED, State.STOPPING_KILLED):
+        return False
+    if experiment.state in (*BUSY, State.COMPLETED) or _has_checkpoints(store, experiment):
+        return True
+    # With nothing to lose, a checkpoint or data file that was added or mended should reach the trial.
+    return submission.start is None and not Edits(store, experiment, submission.code).everything()
+
+
+def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
+    changed = _changed_settings(previous, submission)
+    if files := Edits(store, previous, submission.code).that_count():
+        changed.append(f"source ({abbreviated(files)})")
+    notice = f"The {' and '.join(changed)} changed since experiment {previous.id}, so this is a new one."
+    return [notice] if changed else []
+
+
+def _how_to_resume(store: Store, old: ExperimentRecord) -> str | None:
+    if old.state is State.ACTIVE and not old.in_foreground:
+        return f"Experiment {old.id} is still running. To stop it: harness experiment pause {old.id}"
+    saved = [checkpoint.batches for trial in store.trials(old.id) for checkpoint in store.checkpoints(trial.id)]
+    is_paused = old.state in (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
+    if old.state is State.COMPLETED or not (saved or is_paused):
+        return None
+    command = f"harness experiment {'activate' if is_paused else 'continue'} {old.id}"
+    where = "" if old.config.searcher.is_a_search else f" at batch {max(saved, default=0)}"
+    return f"To resume experiment {old.id}{where}: {command}"

@@ -1,0 +1,71 @@
+"""The copy of a code folder that an experiment keeps. No trial runs in it: each gets a copy of its own."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from harness.checkpoint.format.script_folder import checksum_of
+from harness.config.experiment import ExperimentConfig
+from harness.files import clone_file, replace_durably
+from harness.snapshots.code_folder import CodeFolder, is_source
+from harness.snapshots.linked_paths import LinkedState
+
+LINK = "link"  # begins the index's entry for a link, where a copied file has its checksum
+
+
+@dataclass(frozen=True)
+class SnapshotFolder:
+    path: Path
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def index(self) -> Path:
+        return self.path / "code.json"
+
+    @property
+    def archive(self) -> Path:
+        """What each checkpoint carries as its `code.zip`."""
+        return self.path / "checkpoint-code.zip"
+
+    @property
+    def first_archive(self) -> Path:
+        """What checkpoints carried in release 0.1.0, which did not keep all secrets out of it."""
+        return self.path / "code.zip"
+
+    @property
+    def private_list(self) -> Path:
+        """The names of the files that never leave the home."""
+        return self.path / "private.json"
+
+    def digests(self) -> dict[str, str]:
+        return dict(json.loads(self.index.read_text()))
+
+    def copied(self) -> list[str]:
+        return [name for name, digest in self.digests().items() if not digest.startswith(LINK)]
+
+    def linked_states(self) -> dict[str, LinkedState]:
+        """Return how the paths in `runtime.linked_paths` were when the experiment was submitted."""
+        file = self.path / "linked.json"
+        states = json.loads(file.read_text()) if file.exists() else {}
+        return {name: LinkedState(*state) for name, state in states.items()}
+
+    def source_digest(self) -> str:
+        sources = sorted(item for item in self.digests().items() if is_source(item[0]))
+        return xxhash.xxh3_128_hexdigest(json.dumps(sources).encode())
+
+    def write(self, code: CodeFolder, config: ExperimentConfig) -> None:
+        for name in ("", *code.folders):
+            (self.code / name).mkdir(parents=True)
+        for name in code.files:
+            clone_file(code.original(name), self.code / name)
+        for name, target in code.links.items():
+            (self.code / name).symlink_to(target)
+        digests = {name: checksum_of(self.code / name) for name in code.files} | dict.fromkeys(code.links, LINK)
+        self.index.write_text(json.dumps(digests))
+        states = {name: LinkedState.of(code.original(name)) for name in config.runtime.linked_paths}
+        replace_durably(self.path / "linked.json", json.dumps(states))

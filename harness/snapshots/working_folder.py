@@ -1,0 +1,167 @@
+"""A trial's own copy of its experiment's code, where its relative paths lead.
+
+Between attempts it holds only what the trial has written. The unchanged copies are dropped when an attempt ends and
+made again for the next, so a search's waiting trials take no room. A copy's access time tells whether it was read.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from harness.files import clone_file, replace_durably
+from harness.snapshots.linked_paths import LinkedState
+
+_SECONDS_BACK = 3600  # an access time before the last change is one that the next read has to move
+
+
+@dataclass
+class _Inventory:
+    # Each file of the snapshot that is as it was copied, with the stamp of its copy, or None while it is dropped.
+    copies: dict[str, list[int] | None]
+    unread_at: int = 0  # the access time that the copies were given
+    read: list[str] | None = field(default_factory=list)  # None on a disk that does not keep access times
+
+
+@dataclass(frozen=True)
+class WorkingFolder:
+    trial_folder: Path
+
+    @property
+    def path(self) -> Path:
+        return self.trial_folder / "work"
+
+    def fill(self, snapshot: Path) -> None:
+        """Copy in the snapshot's files, except for those that the trial has changed or deleted."""
+        folders, files, links = _entries_of(snapshot)
+        is_new = (inventory := self._load()) is None
+        inventory = inventory or _Inventory(dict.fromkeys(files))
+        self._note_changes(inventory)
+        dropped = [name for name, stamp in inventory.copies.items() if stamp is None]
+        for name in ("", *folders) if is_new else {"", *(str(Path(name).parent) for name in dropped)}:
+            (self.path / name).mkdir(parents=True, exist_ok=True)
+        for name in links if is_new else ():
+            (self.path / name).unlink(missing_ok=True)
+            (self.path / name).symlink_to((snapshot / name).readlink())
+        inventory.unread_at = inventory.unread_at if len(dropped) < len(inventory.copies) else _an_hour_ago()
+        for name in dropped:
+            clone_file(snapshot / name, self.path / name, accessed_at=inventory.unread_at)
+            inventory.copies[name] = _stamp(_status(self.path / name))
+        if not self._keeps_access_times():
+            inventory.read = None
+        self._save(inventory)
+
+    def drop_unchanged(self) -> None:
+        """Delete the copies that are as they were made. No process of the trial may be running."""
+        if (inventory := self._load()) is None:
+            return
+        self._note_changes(inventory)
+        inventory.copies = dict.fromkeys(inventory.copies)
+        self._save(inventory)  # first, so that no missing file is taken for one that the trial has deleted
+        for name in inventory.copies:
+            (self.path / name).unlink(missing_ok=True)
+        for folder in {Path(name).parent for name in inventory.copies if name.endswith(".py")}:
+            shutil.rmtree(self.path / folder / "__pycache__", ignore_errors=True)
+        for folder in sorted({each for name in inventory.copies for each in Path(name).parents[:-1]}, reverse=True):
+            with contextlib.suppress(OSError):  # it holds something of the trial's
+                (self.path / folder).rmdir()
+
+    def files_read(self) -> set[str] | None:
+        """Return the snapshot's files that the trial has read so far, or None if that cannot be told."""
+        if (inventory := self._load()) is None:
+            return None
+        self._note_changes(inventory)
+        return None if inventory.read is None else set(inventory.read)
+
+    def changed_links(self, names: Sequence[str], snapshot: Path, idle_since: float) -> list[str]:
+        """Return what has changed under those linked paths since the trial began. The first call notes their state."""
+        if not self._links_file.exists():
+            replace_durably(self._links_file, json.dumps({name: LinkedState.of(snapshot / name) for name in names}))
+            return []
+        states = json.loads(self._links_file.read_text()).items()
+        return [
+            each for name, state in states for each in LinkedState(*state).changes(snapshot / name, name, idle_since)
+        ]
+
+    def accept_changed_links(self) -> None:
+        self._links_file.unlink(missing_ok=True)
+
+    @property
+    def _links_file(self) -> Path:
+        return self.trial_folder / "linked.json"
+
+    def _note_changes(self, inventory: _Inventory) -> None:
+        read = set(inventory.read or ())
+        for name, stamp in list(inventory.copies.items()):
+            if stamp is None:
+                continue
+            status = _status(self.path / name)
+            if status is None or int(status.st_atime) != inventory.unread_at:
+                read.add(name)
+            if _stamp(status) != stamp:
+                del inventory.copies[name]  # from now on it is the trial's own
+        inventory.read = None if inventory.read is None else sorted(read)
+
+    def _keeps_access_times(self) -> bool:
+        probe, before = self.trial_folder / "access-probe", _an_hour_ago()
+        try:
+            probe.write_bytes(b"\n")
+            os.utime(probe, (before, before))
+            probe.read_bytes()
+            return int(probe.stat().st_atime) != before
+        finally:
+            probe.unlink(missing_ok=True)
+
+    def _load(self) -> _Inventory | None:
+        file = self.trial_folder / "work.json"
+        return _Inventory(**json.loads(file.read_text())) if file.exists() and self.path.is_dir() else None
+
+    def _save(self, inventory: _Inventory) -> None:
+        replace_durably(self.trial_folder / "work.json", json.dumps(dataclasses.asdict(inventory)))
+
+
+def holds_output(folder: Path) -> bool:
+    """Return whether a trial that is not running has left files in its working folder."""
+    return any(not Path(parent, name).is_symlink() for parent, _, names in os.walk(folder) for name in names)
+
+
+def _an_hour_ago() -> int:
+    return int(time.time()) - _SECONDS_BACK
+
+
+def _entries_of(snapshot: Path) -> tuple[list[str], list[str], list[str]]:
+    """Return its folders, its files and its links."""
+    folders, files, links = list[str](), list[str](), list[str]()
+    for parent, inner, names in os.walk(snapshot):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        for path in (Path(parent, name) for name in (*inner, *names)):
+            name = str(path.relative_to(snapshot))
+            if path.is_symlink():
+                links.append(name)
+            elif path.is_dir():
+                folders.append(name)
+            elif path.is_file():
+                files.append(name)
+    return folders, files, links
+
+
+def _status(path: Path) -> os.stat_result | None:
+    """Open the file to ask, since NFS otherwise answers from a cache that may predate another machine's write."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError:
+        return None
+    try:
+        return os.fstat(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _stamp(status: os.stat_result | None) -> list[int]:
+    """Any write or replacement changes it, and reading does not."""
+    return [status.st_ino, status.st_mtime_ns, status.st_ctime_ns] if status else []

@@ -1,0 +1,134 @@
+"""The folder that holds all state, and where each thing lies in it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import platformdirs
+
+from harness.checkpoint.stores.local import MARKER
+from harness.errors import InputError, cause_of
+from harness.files import replace_durably
+from harness.protocol.attempt_folder import AttemptFolder
+
+
+@dataclass(frozen=True)
+class Home:
+    root: Path
+
+    @classmethod
+    def located(cls, root: Path | None = None) -> Self:
+        """Return the user's home without creating it."""
+        chosen = root or os.environ.get("HARNESS_HOME") or platformdirs.user_data_dir("trial-harness")
+        return cls(Path(chosen).expanduser().resolve())
+
+    @classmethod
+    def open(cls, root: Path | None = None) -> Self:
+        home = cls.located(root)
+        try:
+            # Private: it holds code, logs, and the environment that trials run in.
+            home.root.mkdir(0o700, parents=True, exist_ok=True)
+            home.experiments.mkdir(0o700, exist_ok=True)
+            for file in (home.root / MARKER, home.database, home.scheduler_log):
+                if not file.exists():
+                    file.touch(0o600)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {home.root} as the home: {cause_of(error)}. Set HARNESS_HOME to a writable folder."
+            ) from None
+        return home
+
+    @classmethod
+    def around(cls, folder: AttemptFolder) -> Self:
+        return cls(folder.path.parents[3])
+
+    @property
+    def database(self) -> Path:
+        return self.root / "harness.db"
+
+    @property
+    def revision_file(self) -> Path:
+        """The database's revision after its last change, by which an older copy of the database is noticed."""
+        return self.root / "revision"
+
+    @property
+    def identity_file(self) -> Path:
+        """Where the home was when it was last used, by which a move or a copy is noticed."""
+        return self.root / "identity.json"
+
+    @property
+    def scheduler_lock(self) -> Path:
+        return self.root / "scheduler.lock"
+
+    @property
+    def scheduler_log(self) -> Path:
+        return self.root / "scheduler.log"
+
+    @property
+    def caught_up_mark(self) -> Path:
+        """There once the newest scheduler has learnt what happened before it began."""
+        return self.root / "scheduler.caught-up"
+
+    @property
+    def submission_lock(self) -> Path:
+        return self.root / "submission.lock"
+
+    @property
+    def experiments(self) -> Path:
+        return self.root / "experiments"
+
+    @property
+    def downloads(self) -> Path:
+        """Checkpoints from object stores that experiments start from."""
+        return self.root / "downloads"
+
+    @property
+    def standalone(self) -> Path:
+        """What scripts leave that are run outside an experiment."""
+        return self.root / "standalone"
+
+    def experiment(self, experiment_id: int) -> Path:
+        return self.experiments / str(experiment_id)
+
+    def experiment_file(self, experiment_id: int) -> Path:
+        """The experiment's record, from which a database can be rebuilt."""
+        return self.experiment(experiment_id) / "experiment.json"
+
+    def followers_lock(self, experiment_id: int) -> Path:
+        return self.experiment(experiment_id) / "followers.lock"
+
+    def archived_mark(self, experiment_id: int) -> Path:
+        return self.experiment(experiment_id) / "archived"
+
+    def trial(self, experiment_id: int, trial_id: int) -> Path:
+        return self.experiment(experiment_id) / f"trial-{trial_id}"
+
+    def tensorboard(self, experiment_id: int, trial_id: int) -> Path:
+        return self.trial(experiment_id, trial_id) / "tensorboard"
+
+    def staging(self, experiment_id: int, trial_id: int) -> Path:
+        return self.trial(experiment_id, trial_id) / "staging"
+
+    def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
+        return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")
+
+    def holds(self, stored: str) -> bool:
+        """Return whether a stored path or URL lies in the home."""
+        return "://" not in stored and (self.root / stored).is_relative_to(self.root)
+
+    def note_borrowed(self, folders: list[str]) -> None:
+        """Note folders of checkpoints that belong to the home that this one was copied from."""
+        replace_durably(self.root / "borrowed.json", json.dumps(sorted({*self.borrowed(), *folders})))
+
+    def borrowed(self) -> list[str]:
+        file = self.root / "borrowed.json"
+        return list(json.loads(file.read_text())) if file.exists() else []
+
+    def has_borrowed(self, location: str) -> bool:
+        return any(f"{location}/".startswith(f"{folder}/") for folder in self.borrowed())
+
+    def to_stored(self, path: Path) -> str:
+        """Relative where it can be, so that a home may be moved. `root / stored` gives it back."""
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)

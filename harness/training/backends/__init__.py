@@ -1,0 +1,38 @@
+"""One file for each way of running a trial, and in `support/` the mechanisms that they are built from."""
+
+import importlib
+from typing import Any
+
+import torch
+
+from harness.checkpoint.format.manifest import Manifest
+from harness.config.experiment import ExperimentConfig
+from harness.training.backends.single import SingleProcess
+from harness.training.distributed.process_groups import ProcessGroups, start_group_of_one
+
+_CLASSES = {"ddp": "Ddp", "zero": "Zero", "fsdp": "Fsdp", "horovod": "Horovod", "xla": "Xla", "xla_spmd": "XlaSpmd"}
+_NEED_NO_LIBRARY = (None, "ddp", "zero", "fsdp")
+
+
+def start_library(config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+    name = config.runtime.backend
+    chosen: type[SingleProcess] = SingleProcess if name is None else _class_of(name)
+    return chosen.start_library(config, team, device)
+
+
+def open_backend(
+    config: ExperimentConfig, team: ProcessGroups, device: torch.device, saved: Manifest | None
+) -> SingleProcess:
+    name = config.runtime.backend
+    if team.runtime.size == 1:
+        if name is None and (saved is None or saved.runtime.backend == SingleProcess.name):
+            return SingleProcess(device, team)
+        start_group_of_one(device)  # a trial that has had a process group may rely on one
+        name = "ddp" if name in _NEED_NO_LIBRARY else name  # there is nothing to share out
+    backend: SingleProcess = _class_of(name or "ddp")(device, team, config)
+    return backend
+
+
+def _class_of(name: str) -> Any:
+    """Imported late, since torch's sharding takes a second to load, and the other libraries may not be there."""
+    return getattr(importlib.import_module(f"{__name__}.{name}"), _CLASSES[name])

@@ -1,0 +1,210 @@
+"""Weights, gradients and optimizer state are sharded with torch's `fully_shard`, and gathered block by block."""
+
+import contextlib
+import copy
+import ctypes
+import fnmatch
+import logging
+import weakref
+from collections import Counter
+from collections.abc import Container, Iterator
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn import Module, ModuleDict, ModuleList, Parameter, Sequential
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.state.names import bare_name
+from harness.config.experiment import ExperimentConfig
+from harness.errors import nearest
+from harness.training.backends.ddp import Ddp
+from harness.training.backends.support.sharded_modules import ShardedModules
+from harness.training.distributed.process_groups import ProcessGroups
+from trial_api import TrialError
+from trial_api._run import Run
+
+_log = logging.getLogger("harness")
+_SMALLEST_BLOCK = 100_000  # parameters. Gathering fewer by themselves costs more time than it saves memory
+
+
+class Fsdp(Ddp):
+    name = "fsdp"
+
+    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, team, config)
+        self._mesh = init_device_mesh(device.type, (team.runtime.size,))
+        if device.type == "cpu":
+            _give_back_freed_memory()
+        self._patterns = config.runtime.fsdp_blocks
+        self._matched: set[str] = set()
+        self._replacements: Any = WeakIdKeyDictionary()  # from each whole parameter to its sharded successor
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._copies: list[weakref.ref[Module]] = []
+
+    def _placed(self, model: Module) -> Module:
+        if any(map(is_lazy, model.parameters())):
+            raise TrialError("runtime.backend fsdp cannot shard lazy layers. Call the model once before wrap_model.")
+        before = dict(model.named_parameters(remove_duplicate=False))
+        kind = type(model).__name__
+        if tied := [name for name, parameter in before.items() if parameter in self._replacements]:
+            raise TrialError(
+                f"{kind}'s {tied[0]} is tied to a model that FSDP has already sharded. "
+                "Put both in one nn.ModuleDict, and wrap that."
+            )
+        holders = Counter(parameter for root in _roots(model) for parameter in root.parameters())
+        if (blocks := self._shard(model, {p for p, count in holders.items() if count > 1})) is not None:
+            _log.info("FSDP gathers the weights of %s in %d parts.", kind, blocks + 1)
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            if parameter is not before[name]:
+                self._replacements[before[name]] = parameter
+        for optimizer in self._optimizers:
+            self._follow_replacements(optimizer)
+        return model
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        self._optimizers.append(optimizer)
+        self._follow_replacements(optimizer)
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
+
+    def adopt(self, run: Run) -> None:
+        if unmatched := [pattern for pattern in self._patterns or () if pattern not in self._matched]:
+            kinds = sorted(
+                {type(layer).__name__.removeprefix("FSDP") for model in run.models for layer in model.modules()}
+            )
+            meant = nearest(unmatched[0], [kind.lower() for kind in kinds])
+            raise TrialError(
+                f"runtime.fsdp_blocks has {unmatched[0]!r}, which is neither the class nor the path of a layer with "
+                f"weights of its own. Choose from: {', '.join(sorted(kinds, key=lambda kind: kind.lower() != meant))}."
+            )
+        super().adopt(run)
+
+    def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
+        if not self._copies:
+            return super().evaluating_unevenly()
+        copies = {index: twin for index, reference in enumerate(self._copies) if (twin := reference()) is not None}
+        everywhere = set.intersection(*self.team.runtime.allgather(set(copies)))  # garbage goes at different times
+        modules = [*self._saved_modules, *(copies[index] for index in sorted(everywhere))]
+        return ShardedModules(modules, self.team.runtime).gathering_on_demand()
+
+    def _shard(self, model: Module, kept_whole: Container[torch.Tensor]) -> int | None:
+        """Returns the number of blocks, or None if the trial has done it all."""
+        roots = [root for root in _roots(model) if not isinstance(root, FSDPModule)]
+        blocks = 0
+        for root in roots:
+            skeleton = _skeleton(root)
+            for parameter in (p for p in root.parameters() if p.ndim and not p.is_contiguous()):
+                parameter.data = parameter.data.contiguous()
+            for block in self._blocks(root):
+                self._shard_one(block, kept_whole)
+                blocks += 1
+            self._shard_one(root, kept_whole)
+            if skeleton is not None:  # `fully_shard` refuses to be copied, and an average of the weights begins so
+                vars(root)["__deepcopy__"] = lambda _, root=root, skeleton=skeleton: self._copy(root, skeleton)
+        return blocks if roots else None
+
+    def _shard_one(self, module: Module, kept_whole: Container[torch.Tensor]) -> None:
+        """Scalars have no row to shard, and a weight of two roots no one place. Both are averaged as under DDP."""
+        whole = {parameter for parameter in module.parameters() if not parameter.ndim or parameter in kept_whole}
+        for parameter in (parameter for parameter in whole if not parameter.is_meta):
+            parameter.data = parameter.data.to(self.device)
+        module.register_forward_hook(_without_views)
+        compresses = self._config.optimizations.gradient_compression
+        policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if compresses else None)
+        fully_shard(module, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=whole)
+
+    def _blocks(self, root: Module) -> list[Module]:
+        """Inner ones first. A layer whose weights are tied to another's stays with the layer that holds both."""
+        uses: dict[int, list[str]] = {}
+        for name, parameter in root.named_parameters(remove_duplicate=False):
+            uses.setdefault(id(parameter), []).append(name)
+        chosen: dict[str, Module] = {}
+        for path, layer in list(root.named_modules())[1:]:
+            whole = [p for p in layer.parameters() if not shards.is_sharded(p)]
+            is_closed = all(name.startswith(f"{path}.") for p in whole for name in uses[id(p)])
+            if whole and is_closed and _is_callable(layer) and self._is_block(root, path, layer, chosen):
+                chosen[path] = layer
+        return list(reversed(chosen.values()))
+
+    def _is_block(self, root: Module, path: str, layer: Module, chosen: dict[str, Module]) -> bool:
+        if self._patterns is not None:
+            names = type(layer).__name__, bare_name(root, path)
+            matching = {each for each in self._patterns if any(_matches(name, each) for name in names)}
+            self._matched |= matching
+            return bool(matching)
+        if any(path.startswith(f"{outer}.") for outer in chosen):
+            return False
+        is_listed = isinstance(root.get_submodule(path.rpartition(".")[0]), ModuleList | Sequential)
+        return is_listed and sum(parameter.numel() for parameter in layer.parameters()) >= _SMALLEST_BLOCK
+
+    def _follow_replacements(self, optimizer: torch.optim.Optimizer) -> None:
+        """For an optimizer that was built before its model was wrapped."""
+        for parameters in (group["params"] for group in optimizer.param_groups):
+            for index, old in enumerate(parameters):
+                if old in self._replacements:
+                    parameters[index] = new = self._replacements[old]
+                    if slots := optimizer.state.pop(old, None):
+                        optimizer.state[new] = {
+                            name: shards.sharded_like(new, value) if getattr(value, "ndim", 0) else value
+                            for name, value in slots.items()
+                        }
+
+    def _copy(self, model: Module, skeleton: Module) -> Module:
+        twin = copy.deepcopy(skeleton)
+        pairs = zip(twin.parameters(), model.parameters(), strict=True)
+        self._shard(twin, {ours for ours, theirs in pairs if not shards.is_sharded(theirs)})
+        self._copies.append(weakref.ref(twin))
+        twin.to_empty(device=self.device)
+        for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+            ours.detach().copy_(theirs.detach())
+            ours.requires_grad = theirs.requires_grad
+        for layer, original in zip(twin.modules(), model.modules(), strict=True):
+            layer.training = original.training
+            layer._buffers.update(copy.deepcopy(original._buffers))
+        return twin
+
+
+def _give_back_freed_memory() -> None:
+    """glibc would keep the gathered weights that FSDP frees, scattered so that a rank needs thrice the memory."""
+    mmap_threshold = -3
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 22)
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)  # `*` is one step
+
+
+def _is_callable(layer: Module) -> bool:
+    return type(layer).forward is not Module.forward
+
+
+def _roots(model: Module) -> Iterator[Module]:
+    """The modules that the trial calls."""
+    if "_orig_mod" in model._modules:  # compiled
+        yield from _roots(model.get_submodule("_orig_mod"))
+    elif isinstance(model, ModuleList | ModuleDict) and not _is_callable(model):
+        yield from (root for child in model.children() for root in _roots(child))
+    else:
+        yield model
+
+
+def _skeleton(model: Module) -> Module | None:
+    """A copy whose weights and buffers take no memory, if the model can be copied at all."""
+    stand_ins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    stand_ins |= {
+        id(p): Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
+        for p in model.parameters()
+    }
+    try:
+        return copy.deepcopy(model, stand_ins)
+    except Exception:
+        return None
+
+
+def _without_views(layer: Module, inputs: Any, output: Any) -> Any:
+    """An in-place op on a view drops the hook by which FSDP gathers the weights for the backward pass."""
+    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and output._is_view() else None

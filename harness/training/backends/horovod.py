@@ -1,0 +1,199 @@
+"""Every rank has the whole model, and Horovod averages the gradients while the backward pass runs.
+
+Its `DistributedOptimizer` is not used. That is a new object, which a scheduler built on the old one never reaches, it
+gives unused parameters optimizer state, and it fuses whichever gradients happen to be ready, so that sums over three
+ranks differ from run to run.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+
+from harness.checkpoint.state.models import NamedTensors
+from harness.checkpoint.state.objects import ObjectState
+from harness.checkpoint.state.part import Part
+from harness.config.experiment import ExperimentConfig, Optimizations
+from harness.ranks import RankInfo, Ranks
+from harness.training.backends.ddp import Ddp
+from harness.training.backends.support import horovod_rendezvous
+from harness.training.backends.support.averaging import GradientAverager
+from harness.training.distributed.process_groups import ProcessGroups
+from trial_api._run import Run
+
+_log = logging.getLogger("harness")
+_MEBIBYTE = 1 << 20
+# Horovod has none of these types.
+_WIDENED = {torch.bfloat16: torch.float32, torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
+class Horovod(Ddp):
+    name = "horovod"
+    _averager: "_HorovodAverager"
+
+    @classmethod
+    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+        ranks = team.runtime
+        if not hvd.is_initialized():  # as a script may have done
+            place, nodes = RankInfo.of(ranks), ranks.allgather(ranks.cross_rank)
+            server = ranks.broadcast(horovod_rendezvous.serve(place) if ranks.rank == 0 else "")
+            counts = [nodes.count(node) for node in range(ranks.cross_size)]
+            os.environ.update(_tuning(config.optimizations) | horovod_rendezvous.variables(place, counts, server))
+        hvd.init()
+        if config.optimizations.auto_tune_tensor_fusion and ranks.size > 2 and ranks.rank == 0:
+            _log.warning("auto_tune_tensor_fusion orders sums by timing, so on %d ranks no run repeats.", ranks.size)
+        return device
+
+    def _new_averager(self) -> GradientAverager:
+        return _HorovodAverager(self.team.runtime, self._config.optimizations)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
+        if passes > 1:
+            self._averager.countdowns.append(_Countdown(optimizer, passes))
+
+    def adopt(self, run: Run) -> None:
+        super().adopt(run)
+        if run.precision.scaler is not None and not run.precision.scales_automatically:
+            self._averager.countdowns.clear()  # the trial looks for overflows itself, and all ranks must find the same
+
+    def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
+        countdowns = enumerate(self._averager.countdowns)
+        passes = {f"backward_passes/{index}": ObjectState(each, is_bookkeeping=True) for index, each in countdowns}
+        return super().own_parts(parameters) | passes
+
+
+def _tuning(settings: Optimizations) -> dict[str, str]:
+    if settings.auto_tune_tensor_fusion:
+        return {"HOROVOD_AUTOTUNE": "1"}  # it tunes only what is not set
+    return {
+        "HOROVOD_FUSION_THRESHOLD": str(settings.tensor_fusion_threshold * _MEBIBYTE),
+        "HOROVOD_CYCLE_TIME": str(settings.tensor_fusion_cycle_time),
+        "HOROVOD_DISABLE_GROUP_FUSION": "1",
+    }
+
+
+@dataclass
+class _Countdown:
+    """An optimizer's `backward_passes_per_step`. Its gradients are not sent before the last of them."""
+
+    optimizer: torch.optim.Optimizer
+    passes: int
+    made: int = 0  # since its last step
+
+    def parameters(self) -> set[torch.Tensor]:
+        return {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"made": self.made} if self.made else {}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.made = state.get("made", 0)
+
+
+@dataclass(eq=False)
+class _Group:
+    """Gradients that are fused into one message. Each is in the same group and place in every run."""
+
+    name: str
+    dtype: torch.dtype  # in which they travel
+    parameters: list[torch.Tensor] = field(default_factory=list)
+    size: int = 0
+    arrived: set[torch.Tensor] = field(default_factory=set)
+    handle: int | None = None
+    is_stale: bool = False  # a gradient has changed since it was sent
+
+    def send(self) -> None:
+        tensors = [_as_message(p, self.dtype) for p in self.parameters]
+        self.handle = hvd.grouped_allreduce_async_(tensors, name=self.name, op=hvd.Sum, prescale_factor=1 / hvd.size())
+
+
+class _HorovodAverager(GradientAverager):
+    def __init__(self, ranks: Ranks, settings: Optimizations) -> None:
+        super().__init__(ranks, settings.gradient_compression)
+        self.countdowns: list[_Countdown] = []
+        self._threshold = settings.tensor_fusion_threshold * _MEBIBYTE
+        self._group_of: dict[torch.Tensor, _Group] = {}  # during an exchange
+
+    def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
+        super().ensure_averaged(parameters)
+        for countdown in (each for each in self.countdowns if not each.parameters().isdisjoint(parameters)):
+            countdown.made = 0
+
+    def _due_in_this_pass(self) -> list[torch.Tensor]:
+        waiting: set[torch.Tensor] = set()
+        for countdown in self.countdowns if self._communicates else ():
+            countdown.made += 1
+            waiting |= countdown.parameters() if countdown.made < countdown.passes else set()
+        return [parameter for parameter in super()._due_in_this_pass() if parameter not in waiting]
+
+    def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
+        self._group_of = self._grouped(due) if self._may_overlap else {}
+        super()._backward(due, loss, *options)
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if (group := self._group_of.get(parameter)) is not None:
+            group.arrived.add(parameter)
+            if group.handle is not None:  # reentrant activation checkpointing comes by twice
+                group.is_stale = True
+            elif len(group.arrived) == len(group.parameters):
+                group.send()
+        super()._on_gradient(parameter)
+
+    def _exchange(self, parameters: list[torch.Tensor]) -> None:
+        group_of, self._group_of = self._group_of or self._grouped(parameters), {}
+        groups = list(dict.fromkeys(group_of.values()))
+        for group in (group for group in groups if group.handle is None):
+            group.send()
+        flags = [group.is_stale for group in groups] + [parameter.grad is not None for parameter in parameters]
+        counts = hvd.allreduce(torch.tensor(flags, dtype=torch.int32, device="cpu"), name="flags", op=hvd.Sum).tolist()
+        used = {parameter for parameter, count in zip(parameters, counts[len(groups) :], strict=True) if count}
+        for group, is_stale in zip(groups, counts, strict=False):
+            means = hvd.synchronize(group.handle)
+            if is_stale:
+                group.send()
+                means = hvd.synchronize(group.handle)
+            for parameter, mean in zip(group.parameters, means, strict=True):
+                if parameter in used:
+                    _set_gradient(parameter, mean)
+        for parameter in (p for p in parameters if p in used and p not in group_of):
+            own = torch.zeros_like(parameter).to_sparse(1) if parameter.grad is None else parameter.grad
+            parameter.grad = _sparse_mean(own.coalesce())
+
+    def _grouped(self, parameters: list[torch.Tensor]) -> dict[torch.Tensor, _Group]:
+        """Last layers first, as a backward pass reaches them. Sparse gradients are in no group."""
+        sparse = set(self._sparse_weights())
+        filling: dict[tuple[torch.dtype, torch.device], _Group] = {}
+        group_of: dict[torch.Tensor, _Group] = {}
+        for parameter in (parameter for parameter in reversed(parameters) if parameter not in sparse):
+            dtype = torch.float16 if self._compresses(parameter) else _WIDENED.get(parameter.dtype, parameter.dtype)
+            size, kind = parameter.numel() * dtype.itemsize * (1 + parameter.is_complex()), (dtype, parameter.device)
+            if kind not in filling or filling[kind].size + size > self._threshold:
+                filling[kind] = _Group(f"gradients.{len(group_of)}", dtype)
+            group_of[parameter] = group = filling[kind]
+            group.parameters.append(parameter)
+            group.size += size
+        return group_of
+
+
+def _as_message(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.detach().to_dense()
+    real = torch.view_as_real(gradient) if gradient.is_complex() else gradient
+    return real.to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+
+def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor) -> None:
+    if parameter.grad is None or parameter.grad.is_sparse:
+        parameter.grad = torch.empty_like(parameter)
+    gradient = parameter.grad.detach()
+    (torch.view_as_real(gradient) if gradient.is_complex() else gradient).copy_(mean)
+
+
+def _sparse_mean(own: torch.Tensor) -> torch.Tensor:
+    rows = hvd.allgather(own.indices()[0], name="rows")
+    values = hvd.allgather(own.values().to(_WIDENED.get(own.dtype, own.dtype)), name="values") / hvd.size()
+    return torch.sparse_coo_tensor(rows[None], values.to(own.dtype), own.shape, check_invariants=False).coalesce()

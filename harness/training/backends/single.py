@@ -1,0 +1,101 @@
+"""One process on one device. The other backends override what differs."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from harness.checkpoint.state.models import NamedTensors
+from harness.checkpoint.state.objects import ObjectState
+from harness.checkpoint.state.optimizers import OptimizerState
+from harness.checkpoint.state.part import Part
+from harness.checkpoint.write.write_plan import EncodedState
+from harness.config.experiment import ExperimentConfig
+from harness.training.distributed.process_groups import ProcessGroups
+from trial_api._backend import PartitionSpec
+from trial_api._run import Run
+
+NOTHING_TO_DO = contextlib.nullcontext()
+
+
+class SingleProcess:
+    name = "single"
+
+    def __init__(self, device: torch.device, team: ProcessGroups) -> None:
+        self.device = device
+        self.team = team
+        self.distributed = team.trial
+
+    @classmethod
+    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+        """A collective, before the trial's module is imported. Returns the device to train on."""
+        return device
+
+    # For the context: `trial_api._backend.Backend`
+
+    def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        return model.to(self.device)
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        pass
+
+    def backward(
+        self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
+    ) -> None:
+        loss.backward(gradient, retain_graph, create_graph)
+
+    def stepping(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
+        return NOTHING_TO_DO
+
+    def clipping(self) -> contextlib.AbstractContextManager[Any]:
+        return NOTHING_TO_DO
+
+    def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+    def mark_sharding(self, tensor: torch.Tensor, partition_spec: PartitionSpec) -> None:
+        pass
+
+    # For the controller
+
+    def adopt(self, run: Run) -> None:
+        """Once the trial has wrapped everything."""
+
+    def begin_batch(self, batch_idx: int) -> None:
+        pass
+
+    def end_batch(self) -> None:
+        pass
+
+    def spread(self, batch: Any) -> None:
+        """For a batch that has been moved to the device."""
+
+    def mark_step(self) -> None:
+        """After each unit of work. A device that only records operations runs them now."""
+
+    def validating(self) -> contextlib.AbstractContextManager[Any]:
+        """Around a validation, on every rank. Inside, each evaluates the model that a checkpoint would hold."""
+        return NOTHING_TO_DO
+
+    def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
+        """On every rank. Inside, each may call the models as often as it likes."""
+        return NOTHING_TO_DO
+
+    # For checkpoints
+
+    def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
+        return OptimizerState(optimizer, parameters)
+
+    def object_part(self, thing: object, is_bookkeeping: bool = False) -> ObjectState:
+        return ObjectState(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+
+    def for_saving(self, state: EncodedState) -> EncodedState:
+        return state
+
+    def for_restoring(self, parts: dict[str, Any]) -> dict[str, Any]:
+        return parts
+
+    def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
+        """State that only this backend has."""
+        return {}

@@ -1,0 +1,146 @@
+"""When the gradients of replicated parameters are averaged over the ranks. Each backend brings its own how.
+
+Every backward pass of a step's last batch averages all of them, whichever call of the trial gave them. Averaging twice
+changes nothing, which all this relies on.
+"""
+
+import abc
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from harness.ranks import Ranks
+from harness.training.backends.support import replicas
+from trial_api._apex.masters import master_of
+
+
+class GradientAverager(abc.ABC):
+    def __init__(self, ranks: Ranks, compresses: bool) -> None:
+        self._ranks = ranks
+        self._compresses_by_default = compresses
+        self._compression: dict[torch.Tensor, bool] = {}
+        self._models: Sequence[nn.Module] = ()
+        self._optimizers: Sequence[torch.optim.Optimizer] = ()
+        self._in_models: list[torch.Tensor] = []
+        self._watched: set[torch.Tensor] = set()
+        self._is_active = self._communicates = self._is_busy = self._is_queued = self._may_overlap = False
+        self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor] | None] = {}  # their gradients, in this batch
+
+    @abc.abstractmethod
+    def _exchange(self, parameters: list[torch.Tensor]) -> None:
+        """A collective. Each gradient becomes the mean, and stays None only if no rank has one."""
+
+    def set_compression(self, parameters: Iterable[torch.Tensor], compresses: bool) -> None:
+        self._compression |= dict.fromkeys(parameters, compresses)
+
+    def adopt(
+        self, models: Sequence[nn.Module], optimizers: Sequence[torch.optim.Optimizer], may_overlap: bool
+    ) -> None:
+        self._models, self._optimizers = models, optimizers
+        weights = [weight for model in models for weight in model.parameters()]
+        self._in_models = [master_of(weight) for weight in weights]
+        self._is_active = self._ranks.size > 1
+        # A master's gradient does not come from autograd, so nothing tells when it is there.
+        self._may_overlap = may_overlap and all(master_of(weight) is weight for weight in weights)
+        for parameter in self._parameters():
+            self._watch(parameter)
+
+    def begin_batch(self, communicates: bool) -> None:
+        self._communicates = communicates and self._is_active
+        self._averaged.clear()
+
+    def end_batch(self) -> None:
+        """A backward pass in a validation or a hook is one rank's own business."""
+        self._communicates = False
+
+    def backward(
+        self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
+    ) -> None:
+        due = self._due_in_this_pass()
+        with self._busy():
+            self._backward(due, loss, gradient, retain_graph, create_graph)
+
+    def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
+        loss.backward(*options)
+        self._average(due)
+
+    def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Before a step, for gradients that no backward pass of this batch has averaged: those set by hand."""
+        if not self._is_active:
+            return
+        live = [p for p in parameters if (p.requires_grad or p.grad is not None) and replicas.is_replica(p)]
+        if not all(self._is_averaged(parameter) for parameter in live):
+            with self._busy(), _thawed(live):
+                self._average(live)
+
+    def _is_averaged(self, parameter: torch.Tensor) -> bool:
+        if parameter not in self._averaged:
+            return False
+        averaged = self._averaged[parameter]
+        return parameter.grad is None or (averaged is not None and averaged() is parameter.grad)
+
+    def _parameters(self) -> list[torch.Tensor]:
+        trained = (p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"])
+        candidates = dict.fromkeys((*self._in_models, *trained))
+        return [p for p in candidates if replicas.is_replica(p) and (p.is_floating_point() or p.is_complex())]
+
+    def _due_in_this_pass(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self._parameters() if parameter.requires_grad] if self._communicates else []
+
+    def _compresses(self, parameter: torch.Tensor) -> bool:
+        return self._compression.get(parameter, self._compresses_by_default)
+
+    def _sparse_weights(self) -> list[torch.Tensor]:
+        layers = (layer for model in self._models for layer in model.modules())
+        tables = (layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
+        return list(dict.fromkeys(master_of(table.weight) for table in tables if table.sparse))
+
+    def _average(self, parameters: list[torch.Tensor]) -> None:
+        if late := [parameter for parameter in parameters if parameter not in self._watched]:
+            replicas.make_equal(late, self._ranks)  # lazy layers, which each rank has filled from its own generator
+            for parameter in late:
+                self._watch(parameter)
+        if parameters:
+            self._exchange(parameters)
+            self._note_averaged(parameters)
+
+    def _note_averaged(self, parameters: list[torch.Tensor]) -> None:
+        self._averaged |= {p: None if p.grad is None else weakref.ref(p.grad) for p in parameters}
+
+    def _watch(self, parameter: torch.Tensor) -> None:
+        self._watched.add(parameter)
+        if self._is_active:
+            with _thawed([parameter]):
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        if not (self._is_busy or self._is_queued):  # the trial has called `loss.backward()` itself
+            self._is_queued = True
+            torch.autograd.Variable._execution_engine.queue_callback(self._after_direct_backward)
+
+    def _after_direct_backward(self) -> None:
+        self._is_queued = False
+        with self._busy():
+            self._average(self._due_in_this_pass())
+
+    @contextlib.contextmanager
+    def _busy(self) -> Iterator[None]:
+        self._is_busy = True
+        try:
+            yield
+        finally:
+            self._is_busy = False
+
+
+@contextlib.contextmanager
+def _thawed(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad = True
+    yield
+    for parameter in frozen:
+        parameter.requires_grad = False

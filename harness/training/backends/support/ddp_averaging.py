@@ -1,0 +1,147 @@
+"""Averages gradients with torch's `DistributedDataParallel`.
+
+DDP is not put around the trial's model, where it would miss every gradient that does not come through one call of
+`forward`: a layer called directly, a thawed layer, a parameter outside the model. It goes around a module that only
+lists the parameters, and is armed for each backward pass.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
+
+from harness.ranks import Ranks
+from harness.training.backends.support.averaging import GradientAverager
+
+_ENGINES_KEPT = 4  # a GAN thaws one network and then the other in every batch
+
+
+class DdpAverager(GradientAverager):
+    def __init__(self, ranks: Ranks, compresses: bool) -> None:
+        super().__init__(ranks, compresses)
+        self._engines: dict[tuple[int, ...], _Engine] = {}
+        self._received: set[torch.Tensor] = set()  # the parameters that this pass has given a gradient
+
+    def end_batch(self) -> None:
+        super().end_batch()
+        for engine in self._engines.values():
+            engine.has_seen_a_batch |= engine.was_watched
+
+    def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
+        engine = self._engine(due) if due and self._may_overlap else None
+        self._received.clear()
+        if engine is not None and engine.has_seen_a_batch and not engine.expects_a_gradient_that_is_gone():
+            gradient, retain_graph, create_graph = options
+            torch.autograd.backward([loss, engine.arm()], [gradient, None], retain_graph, create_graph)
+            engine.seen.clear()
+            self._note_averaged(due)
+            return
+        visible = set() if engine is None else _leaves_of(loss)
+        loss.backward(*options)
+        if engine is not None:
+            # Reentrant activation checkpointing hides layers, and DDP would give them up for unused.
+            self._may_overlap, engine.was_watched = self._received <= visible, True
+        self._average(due)
+
+    def _exchange(self, parameters: list[torch.Tensor]) -> None:
+        engine = self._engine(parameters)
+        if engine.expects_a_gradient_that_is_gone():
+            del self._engines[engine.key]
+            engine = self._engine(parameters)
+        with torch.enable_grad():
+            engine.arm().backward()
+        engine.seen.clear()
+
+    def _engine(self, parameters: list[torch.Tensor]) -> "_Engine":
+        key = tuple(map(id, parameters))
+        if key not in self._engines:
+            if len(self._engines) == _ENGINES_KEPT:
+                del self._engines[next(iter(self._engines))]
+            self._engines[key] = _Engine(parameters, self._sparse_weights(), set(filter(self._compresses, parameters)))
+        return self._engines[key]
+
+    def _on_gradient(self, parameter: torch.Tensor) -> None:
+        self._received.add(parameter)
+        for engine in self._engines.values():
+            if parameter in engine.members:
+                engine.seen.add(parameter)
+        super()._on_gradient(parameter)
+
+
+class _Engine:
+    """DDP for one set of parameters."""
+
+    def __init__(
+        self, parameters: list[torch.Tensor], sparse: list[torch.Tensor], compressed: set[torch.Tensor]
+    ) -> None:
+        self.parameters = parameters
+        self.members = set(parameters)
+        self.key = tuple(map(id, parameters))
+        self.was_watched = self.has_seen_a_batch = False  # it overlaps with a pass once it has watched a batch's
+        self.seen: set[torch.Tensor] = set()  # DDP notes the gradients of passes that it is not armed for, too
+        listing = _Listing(parameters, [weight for weight in sparse if weight in self.members])
+        # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That would
+        # change the order of the sums, and a resume on three ranks would no longer be exact.
+        self._ddp = DistributedDataParallel(listing, init_sync=False, find_unused_parameters=True)
+        if compressed:
+            self._ddp.register_comm_hook(compressed | {listing.spare}, _compressing_hook)
+
+    def expects_a_gradient_that_is_gone(self) -> bool:
+        return any(parameter.grad is None for parameter in self.seen)
+
+    def arm(self) -> torch.Tensor:
+        """A root for the backward pass that is to average."""
+        with torch.enable_grad():
+            root: torch.Tensor = self._ddp()
+        return root
+
+
+class _Listing(nn.Module):
+    def __init__(self, parameters: list[torch.Tensor], sparse_weights: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._listed = parameters
+        self.sparse_layers = nn.ModuleList()  # DDP tells from the layer that a gradient is sparse
+        for weight in sparse_weights:
+            self.sparse_layers.append(nn.Embedding(1, 1, sparse=True, device="meta"))
+            self.sparse_layers[-1].weight = weight
+        sparse = set(self.parameters())
+        self.dense = nn.Module()
+        self.dense._parameters.update({str(i): p for i, p in enumerate(parameters) if p not in sparse})  # type: ignore[misc]
+        self.spare = nn.Parameter(parameters[0].new_zeros(1))  # never used, or DDP warns that it has found none such
+
+    def forward(self) -> torch.Tensor:
+        root: torch.Tensor = _Touch.apply(*self._listed)  # type: ignore[no-untyped-call]
+        return root
+
+
+class _Touch(torch.autograd.Function):
+    """Reaches every parameter and adds nothing, so that DDP takes each gradient as it finds it, or finds none."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return parameters[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+def _compressing_hook(compressed: set[torch.Tensor], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    buffer = bucket.buffer()
+    compresses = buffer.dtype in (torch.float32, torch.float64) and not buffer.is_sparse
+    compresses = compresses and all(parameter in compressed for parameter in bucket.parameters())
+    hook = default_hooks.fp16_compress_hook if compresses else default_hooks.allreduce_hook
+    return hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
+
+
+def _leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
+    seen, pending = {None, loss.grad_fn}, [loss.grad_fn] if loss.grad_fn else []
+    while pending:
+        fresh = {node for node, _ in pending.pop().next_functions if node is not None and node not in seen}
+        seen |= fresh
+        pending += fresh
+    return {node.variable for node in seen if node is not None and hasattr(node, "variable")}

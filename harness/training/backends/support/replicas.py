@@ -1,0 +1,69 @@
+"""Keeps tensors that every rank holds whole the same on all of them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch.nn.parameter import is_lazy
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.format.tensor_file import spot_digest
+from harness.ranks import Ranks
+from trial_api import TrialError
+
+_BUNDLE_BYTES = 1 << 22  # smaller tensors travel together
+
+
+def is_replica(tensor: torch.Tensor) -> bool:
+    return not (shards.is_sharded(tensor) or is_lazy(tensor) or tensor.is_meta) and tensor.layout is torch.strided
+
+
+def persistent_buffers(models: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
+    found = {
+        id(buffer): buffer
+        for model in models
+        for layer in model.modules()
+        for name, buffer in layer._buffers.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set and is_replica(buffer)
+    }
+    return [buffer for buffer in found.values() if 0 not in buffer.stride()]  # an expanded view is a constant
+
+
+def make_equal(tensors: Iterable[torch.Tensor], ranks: Ranks) -> None:
+    """A collective. Ranks are seeded alike, so there is rarely anything to send."""
+    if ranks.size == 1:
+        return
+    replicas = list(filter(is_replica, tensors))
+    everywhere = ranks.allgather([(tensor.shape, spot_digest(tensor)) for tensor in replicas])
+    for rank, theirs in enumerate(everywhere):
+        if [shape for shape, _ in theirs] != [shape for shape, _ in everywhere[0]]:
+            raise TrialError(f"Ranks 0 and {rank} have built weights of different shapes. Build the same on all ranks.")
+    for tensor, versions in zip(replicas, zip(*everywhere, strict=True), strict=True):
+        if len(set(versions)) > 1:
+            broadcast([tensor], ranks, tensor.device)
+
+
+def broadcast(tensors: Sequence[torch.Tensor], ranks: Ranks, device: torch.device, source: int = 0) -> None:
+    """A collective that overwrites `tensors` with rank `source`'s."""
+    device = device if device.type == "cuda" else torch.device("cpu")  # gloo passes over any other without a word
+    for bundle in _bundles(tensors) if ranks.size > 1 else ():
+        # As bytes, since the transports do not know every dtype.
+        parts = [tensor.data.to(device).contiguous().view(-1).view(torch.uint8) for tensor in bundle]
+        flat = parts[0] if len(parts) == 1 else torch.cat(parts)
+        dist.broadcast(flat, source)
+        if ranks.rank != source and flat.data_ptr() != bundle[0].data_ptr():
+            for tensor, raw in zip(bundle, flat.split([part.numel() for part in parts]), strict=True):
+                tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
+
+
+def _bundles(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bundle: list[torch.Tensor] = []
+    size = 0
+    for tensor in sorted((t for t in tensors if t.numel()), key=lambda t: -t.element_size()):  # keeps each aligned
+        if bundle and size + tensor.nbytes > _BUNDLE_BYTES:
+            yield bundle
+            bundle, size = [], 0
+        bundle.append(tensor)
+        size += tensor.nbytes
+    if bundle:
+        yield bundle

@@ -1,0 +1,68 @@
+"""Makes code that was written for whole gradients right on sharded ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial
+from torch.overrides import TorchFunctionMode
+
+from harness.checkpoint.format import shards
+
+_TAKE_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
+
+
+class WholeReductions(TorchFunctionMode):
+    """Without this, `p.grad.norm().item()` is the norm of one shard, and nothing says so."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._foreach_norm and not kwargs:
+            return _norms(*args)
+        result = func(*args, **(kwargs or {}))
+        is_new = isinstance(result, DTensor) and not any(result is argument for argument in args)
+        return result.full_tensor() if is_new and not any(p.is_shard() for p in result.placements) else result
+
+
+def _norms(tensors: Sequence[torch.Tensor], order: float = 2) -> list[torch.Tensor]:
+    """With one collective for all, and for shards that are empty too."""
+    is_max = order == math.inf
+    held = [shards.local_part(tensor)[0] for tensor in tensors]
+    filled = iter(torch._foreach_norm([t for t in held if t.numel()], order) if any(t.numel() for t in held) else ())
+    norms = [next(filled) if tensor.numel() else tensor.new_zeros(()) for tensor in held]
+    alike: dict[tuple[Any, ...], list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if isinstance(tensor, DTensor):
+            terms = tuple(p if p.is_replicate() else Partial("max" if is_max else "sum") for p in tensor.placements)
+            alike.setdefault((tensor.device_mesh, terms), []).append(index)
+    power = 1 if is_max or order == 0 else order
+    for (mesh, terms), indices in alike.items():
+        local = torch.stack([norms[index] for index in indices]).double() ** power
+        whole = DTensor.from_local(local, mesh, terms).full_tensor() ** (1 / power)
+        for index, norm in zip(indices, whole, strict=True):
+            norms[index] = norm.to(norms[index])
+    return norms
+
+
+class SplitMixedLists(TorchFunctionMode):
+    """torch's optimizers and scaler work on lists of tensors, and refuse one that is sharded only in part."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        first = args[0] if args and getattr(func, "__name__", "").startswith(_TAKE_LISTS) else ()
+        kinds = list(map(shards.is_sharded, first)) if isinstance(first, list | tuple) else []
+        if len(set(kinds)) < 2:
+            return func(*args, **(kwargs or {}))
+
+        def call_on(kind: bool) -> Any:
+            def narrowed(value: Any) -> Any:
+                if not isinstance(value, list | tuple) or len(value) != len(kinds):
+                    return value
+                return [item for item, its_kind in zip(value, kinds, strict=True) if its_kind == kind]
+
+            return func(*map(narrowed, args), **{key: narrowed(value) for key, value in (kwargs or {}).items()})
+
+        results = {kind: call_on(kind) for kind in (True, False)}
+        if results[True] is None:
+            return None
+        iterators = {kind: iter(result) for kind, result in results.items()}
+        return [next(iterators[kind]) for kind in kinds]

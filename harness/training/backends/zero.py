@@ -1,0 +1,117 @@
+"""DDP, with each parameter's optimizer state on one rank, which updates it and sends it to the others."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from harness.checkpoint.format import shards
+from harness.checkpoint.state.models import NamedTensors
+from harness.checkpoint.state.optimizers import OptimizerState, inner_optimizers
+from harness.checkpoint.write.write_plan import deal
+from harness.config.experiment import ExperimentConfig
+from harness.ranks import Ranks
+from harness.training.backends.ddp import Ddp, is_torchs_zero
+from harness.training.backends.support import replicas
+from harness.training.distributed.process_groups import ProcessGroups
+from trial_api import TrialError
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Zero(Ddp):
+    name = "zero"
+
+    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, team, config)
+        self._partitions: dict[int, _Partition] = {}
+
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
+        super().prepare_optimizer(optimizer, fp16_compression, passes)
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        if is_torchs_zero(optimizer) or any(map(shards.is_sharded, parameters)):
+            return
+        is_plain = hasattr(optimizer, "_optimizer_step_pre_hooks") and not inner_optimizers(optimizer)
+        if not is_plain or isinstance(optimizer, torch.optim.LBFGS):
+            raise TrialError(
+                f"runtime.backend zero cannot divide a {type(optimizer).__name__} among the ranks: it needs a torch "
+                "optimizer that updates each parameter by itself. Use runtime.backend ddp."
+            )
+        self._partitions[id(optimizer)] = _Partition(optimizer, self.team.runtime, self.device)
+
+    def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
+        if partition := self._partitions.get(id(optimizer)):
+            return OptimizerState(optimizer, parameters, partition.is_ours)
+        return super().optimizer_part(optimizer, parameters)
+
+
+class _Partition:
+    """Divides the trial's own optimizer in place.
+
+    torch's `ZeroRedundancyOptimizer` would be a new object, which a scheduler built on the old one never reaches.
+    """
+
+    def __init__(self, optimizer: torch.optim.Optimizer, ranks: Ranks, device: torch.device) -> None:
+        self._optimizer = optimizer
+        self._ranks = ranks
+        self._device = device
+        self._owners: dict[torch.Tensor, int] = {}
+        self._loads = {trains: [0] * ranks.size for trains in (True, False)}
+        self._whole_groups: list[list[torch.Tensor]] = []
+        self._depth = 0  # a subclass's `step` may call its parent's, and both run the hooks
+        for parameter in [parameter for parameter in optimizer.state if not self.is_ours(parameter)]:
+            del optimizer.state[parameter]  # Adagrad makes its state at once
+        optimizer.register_step_pre_hook(self._narrow)
+        optimizer.register_step_post_hook(self._widen)
+
+    def is_ours(self, parameter: torch.Tensor) -> bool:
+        return self._owner(parameter) == self._ranks.rank
+
+    def _owner(self, parameter: torch.Tensor) -> int:
+        if parameter not in self._owners:
+            new = [p for group in self._optimizer.param_groups for p in group["params"] if p not in self._owners]
+            for trains, loads in self._loads.items():  # frozen ones have no state, until they thaw
+                sizes = {p: 0 if torch.nn.parameter.is_lazy(p) else p.numel() for p in new if p.requires_grad == trains}
+                for each, rank in deal(sizes, loads).items():
+                    self._owners[each] = rank
+                    loads[rank] += sizes[each]
+        return self._owners[parameter]
+
+    def _narrow(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+        self._depth += 1
+        if self._depth > 1:
+            return args, kwargs
+        ours = [list(filter(self.is_ours, group["params"])) for group in self._optimizer.param_groups]
+        self._whole_groups = self._show(ours)
+
+        def widened(argument: Any) -> Any:
+            return functools.partial(self._call_closure, argument) if callable(argument) else argument
+
+        return (args[0], *map(widened, args[1:])), {key: widened(value) for key, value in kwargs.items()}
+
+    def _call_closure(self, closure: Callable[[], Any]) -> Any:
+        """Its `zero_grad` has to reach every parameter."""
+        ours = self._show(self._whole_groups)
+        loss = closure()
+        self._show(ours)
+        return loss
+
+    def _show(self, parameters: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """Puts them in the optimizer's groups, and returns those that were there."""
+        groups = self._optimizer.param_groups
+        before = [group["params"] for group in groups]
+        for group, shown in zip(groups, parameters, strict=True):
+            group["params"] = shown
+        return before
+
+    def _widen(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth:
+            return
+        updated: list[list[torch.Tensor]] = [[] for _ in range(self._ranks.size)]
+        self._show(self._whole_groups)
+        for parameter in (p for group in self._whole_groups for p in group if p.grad is not None):
+            updated[self._owners[parameter]].append(parameter)
+        for owner, parameters in enumerate(updated):
+            replicas.broadcast(parameters, self._ranks, self._device, source=owner)

@@ -1,0 +1,264 @@
+"""Runs one trial: restores it, and then does what the sequencer says."""
+
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.checkpoint.errors import DamagedCheckpoint
+from harness.checkpoint.foreign.source import Source
+from harness.checkpoint.restore.normalize import upgrade
+from harness.checkpoint.restore.opening import detect
+from harness.checkpoint.restore.preloading import preload
+from harness.checkpoint.state.objects import ObjectState
+from harness.checkpoint.stores.file_access import DIRECT
+from harness.protocol.events import Started
+from harness.protocol.heartbeat import GRACE_SECONDS
+from harness.seeds import derive_seed
+from harness.training.data.loaders import Loaders
+from harness.training.distributed.pause_vote import PauseVote
+from harness.training.live_trial import LiveTrial
+from harness.training.metrics import TrainingMetrics, on_host
+from harness.training.reporting.attempt import Attempt
+from harness.training.reporting.reporter import Reporter
+from harness.training.reporting.rung_gate import RungGate
+from harness.training.reporting.tracing import Tracer
+from harness.training.schedule import Schedule
+from harness.training.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
+from harness.training.settings.trial_settings import SETTINGS, TrialSettings
+from harness.training.state.restorer import Restorer
+from harness.training.state.resume_point import ResumePoint
+from harness.training.state.saver import Saver
+from harness.training.state.trial_state import training_state
+from harness.training.state.unsaved_state import UnwrappedStateWarner
+from harness.training.validation import searcher_metric, validate
+from trial_api import InvalidHP, LRScheduler
+from trial_api._reducers import merge_metrics
+
+_log = logging.getLogger("harness")
+_PROGRESS_LINE_SECONDS = 5
+
+
+class PyTorchTrialController:
+    def __init__(self, live: LiveTrial, attempt: Attempt, schedule: Schedule) -> None:
+        self._live = live
+        self._schedule = schedule
+        self._run = live.run
+        self._attempt = attempt
+        self._loaders = Loaders(live.trial, live.run, live.ranks)
+        self._run.epoch_length = self._loaders.epoch_length
+        if not self._run.wrapping_is_over:  # as it is when a script fits a trial again
+            self._run.wrapping_is_over = True
+            live.backend.adopt(live.run)
+            self._run.built_settings = TrialSettings(live)
+        self._settings: TrialSettings = self._run.built_settings
+        self._agreement = PauseVote(live.ranks, attempt.requests, live.run)
+        spec = attempt.spec
+        self._sequencer = WorkloadSequencer(spec, schedule, live.run, self._agreement.requests)
+        self._gate = RungGate(attempt, self._sequencer.rung_batches)
+        self._metrics = TrainingMetrics()
+        self._reporter = Reporter(live.run, attempt, self._sequencer.total_batches)
+        runtime_parts = {
+            "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
+            SETTINGS: ObjectState(self._settings, is_bookkeeping=True),
+            "reporter": ObjectState(self._reporter, is_bookkeeping=True),
+            "metrics": ObjectState(self._metrics, per_rank=True, is_bookkeeping=True),
+            "data": ObjectState(self._loaders.stream, per_rank=True, is_bookkeeping=True),
+        }
+        if self._loaders.dataset_is_saved:
+            runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
+        self._state = training_state(live, runtime_parts)
+        self._saver = Saver(live, self._state, attempt)
+        self._unwrapped = UnwrappedStateWarner(live, self._loaders)
+        self._tracer = Tracer(live, attempt.folder.trace) if spec.dry_run and attempt.rank == 0 else None
+        self._next_poll = 0.0
+        self._saves_on_the_way = False
+
+    def run(self, origin: ResumePoint | None, verified: Callable[[], ResumePoint | None]) -> bool:
+        """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._saver.finish)
+            stack.callback(self._loaders.stream.close)
+            stack.push(self._attempt.announce_failure)
+            self._start(origin, verified)
+            if self._run.profiler is not None:
+                stack.enter_context(self._run.profiler)
+            try:
+                self._run_workloads()
+            except InvalidHP:
+                # A save takes every rank, and the others may be waiting in a collective for this one.
+                team, place = self._live.backend.team, f"invalid/{self._sequencer.batches}"
+                if self._sequencer.has_unsaved_work and team.all_arrive(place, GRACE_SECONDS):
+                    self._live.backend.end_batch()
+                    self._save(Checkpoint("end", is_last=True))
+                raise
+        return self._sequencer.is_finished
+
+    def _run_workloads(self) -> None:
+        self._agreement.settle()
+        for workload in self._sequencer:
+            match workload:
+                case Train(until):
+                    self._train(until)
+                case Report():
+                    self._report_training()
+                case Validate():
+                    self._validate()
+                case Close():
+                    self._saver.remember_before_closing()
+                case Checkpoint():
+                    self._save(workload)
+            self._poll()
+            self._agreement.settle()
+        if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
+            self._save(Checkpoint("end" if self._sequencer.is_finished else "pause", is_last=True))
+
+    def _start(self, origin: ResumePoint | None, verified: Callable[[], ResumePoint | None]) -> None:
+        run, sequencer = self._run, self._sequencer
+        for model in run.models:
+            model.train()
+        self._live.context.reset_reducers()
+        if self._attempt.rank:  # all have built the same trial and loaders. From here on each draws its own numbers
+            self._live.rng.seed(derive_seed(run.seed, "rank", self._attempt.rank, run.initial_batch))
+        if origin is None:
+            self._live.callbacks.call("on_training_start")
+            self._live.backend.mark_step()
+        else:
+            origin = self._restore(origin, verified)
+            run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
+            with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
+                self._live.callbacks.call("on_training_start")
+        uuid = origin.name if origin and origin.start is None else None
+        self._attempt.started(
+            Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
+        )
+        self._saver.begin(origin.saved if origin and origin.start is None else None)
+        self._saves_on_the_way = sequencer.saves_on_the_way
+        self._saver.get_ready(False, self._saves_on_the_way)
+        self._unwrapped.check()
+        by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
+        if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):
+            _log.warning("The training loader has no length, so STEP_EVERY_EPOCH never steps. Step by batches.")
+        asked, ranks = run.hparams.get("global_batch_size"), self._live.ranks.size
+        if isinstance(asked, int) and asked % ranks:
+            _log.warning(
+                "%d ranks do not divide global_batch_size %d, so it is %d.", ranks, asked, asked // ranks * ranks
+            )
+        if not sequencer.is_finished:
+            self._catch_up_with_data()
+
+    def _restore(self, origin: ResumePoint, verified: Callable[[], ResumePoint | None]) -> ResumePoint:
+        """Returns the one that was restored."""
+        try:
+            with self._live.backend.team.files.reading():
+                self._load(origin.path, origin)
+        except DamagedCheckpoint:
+            if origin.is_verified or (earlier := verified()) is None:
+                raise
+            return self._restore(earlier, verified)
+        self._run.confirm_initial_batch = lambda: None
+        return origin
+
+    def _load(self, path: Path, origin: ResumePoint) -> None:
+        """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
+        restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, self._settings, origin)
+        source = Source(path, origin.trusts_pickle, self._live.backend.team.files if origin.start is None else DIRECT)
+        layout = detect(source)
+        saved = layout.read(source)
+        upgrade(saved)
+        plan = restorer.match(saved, self._attempt.spec)
+        if origin.room is not None:
+            preload(plan.destinations(), saved.stored_tensors(), self._run.backend.device, origin.room)
+        plan.apply()
+        restorer.report(saved, plan.report, self._attempt.spec)
+
+    def _catch_up_with_data(self) -> None:
+        next_line = 0.0
+        for progress in self._loaders.stream.catch_up():
+            if time.monotonic() >= next_line:
+                _log.info("%s", progress)
+                next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+            self._poll()
+            if self._attempt.requests.pause:
+                return
+
+    def _train(self, until: int) -> None:
+        while True:
+            self._train_batch(self._sequencer.batches)
+            self._poll()
+            if self._run.ends_accumulation(self._sequencer.batches - 1):
+                self._agreement.after_step()
+            if self._sequencer.batches >= until or self._sequencer.is_interrupted():
+                return
+
+    def _train_batch(self, batch_idx: int) -> None:
+        live, run = self._live, self._run
+        run.batch_idx = batch_idx
+        epoch_idx = run.epoch_of(batch_idx)
+        if run.starts_epoch(batch_idx) and live.callbacks.by_name:
+            with self._unwrapped.watching_dataset():
+                live.callbacks.epoch_start(epoch_idx)
+        batch = self._loaders.stream.next_batch()
+        if self._tracer is not None:
+            self._tracer.before_batch(batch_idx, batch)
+        batch = live.placed(batch)
+        live.backend.begin_batch(batch_idx)
+        with run.precision.autocast():
+            result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+        live.backend.end_batch()
+        self._metrics.add(result)
+        run.precision.finish_batch()
+        if run.ends_accumulation(batch_idx):
+            for scheduler in run.lr_schedulers:
+                for _ in range(scheduler._steps_due(batch_idx, run.aggregation_frequency, run.epoch_length)):
+                    scheduler.step()
+        live.backend.mark_step()
+        if run.profiler is not None:
+            run.profiler.step()
+        self._sequencer.record_batch()
+        if run.ends_epoch(batch_idx):
+            live.callbacks.call("on_training_epoch_end", epoch_idx)
+            live.backend.mark_step()
+
+    def _poll(self) -> None:
+        now = time.monotonic()
+        if now >= self._next_poll:
+            self._next_poll = now + self._attempt.poll_seconds
+            self._attempt.poll(self._sequencer.batches)
+            has_stepped = self._sequencer.batches >= self._run.initial_batch + self._run.aggregation_frequency
+            self._saver.get_ready(has_stepped, self._saves_on_the_way)
+            self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
+
+    def _report_training(self) -> None:
+        live = self._live
+        averages, batches = self._metrics.take(live.ranks, self._run.average_training_metrics)
+        may_draw = self._run.reducers or live.callbacks.any_overrides("on_training_workload_end")
+        with live.rng.preserved() if may_draw else contextlib.nullcontext():  # or reporting would change the weights
+            metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
+            self._reporter.report("training", self._sequencer.batches, metrics)
+            self._reporter.keep_each_batch(self._sequencer.batches, batches)
+            self._sequencer.record_report()
+            live.callbacks.call("on_training_workload_end", avg_metrics=metrics, batch_metrics=batches)
+            live.context.reset_reducers()
+
+    def _validate(self) -> None:
+        most = 1 if self._schedule.is_a_test else None
+        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat, most)
+        self._reporter.report("validation", self._sequencer.batches, metrics)
+        searcher = self._attempt.spec.config.searcher
+        # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
+        reads_it = self._attempt.rank == 0 and self._schedule.needs_its_metric
+        value = searcher_metric(metrics, searcher, self._run.experiment_id) if reads_it else math.nan
+        sequencer = self._sequencer
+        passes = self._attempt.rank or self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
+        value, passes = self._live.ranks.broadcast((value, passes))
+        sequencer.record_validation(value)
+        sequencer.is_held = not passes
+
+    def _save(self, workload: Checkpoint) -> None:
+        self._unwrapped.check()  # again, for attributes that were made during training
+        self._saver.save(workload, self._sequencer.batches)
+        self._sequencer.record_checkpoint()
+        self._attempt.requests.safety_checkpoint = False

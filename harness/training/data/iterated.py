@@ -1,0 +1,218 @@
+"""Batches from anything that can only be iterated. A resume uses its `state_dict`, or else reads up to the spot."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from harness.ranks import Ranks
+from harness.training.data.fingerprint import fingerprint
+from harness.training.data.iterable_reader import Header, IterableReader, Position, Signal
+from harness.training.data.loader_workers import WorkerInit, worker_seeds
+from harness.training.data.stream import TrainingStream, is_plain_loader, length_of, warn_data_differs
+from trial_api import TrialError
+from trial_api._data_loader import rebuilt
+
+_log = logging.getLogger("harness")
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class _ReaderInit(WorkerInit):
+    def __call__(self, worker_id: int) -> None:
+        # Datasets and init functions shard through `get_worker_info().dataset`, so that must be the trial's.
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        super().__call__(worker_id)
+
+
+class IteratedStream(TrainingStream):
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        seed: int,
+        positions_itself: bool,
+        ranks: Ranks,
+        shards_itself: bool,
+        device: torch.device,
+    ) -> None:
+        super().__init__(seed, positions_itself, ranks, shards_itself)
+        self._is_dealt = False if shards_itself or ranks.size == 1 else None  # None until the first batch tells
+        self._checks_sharding = shards_itself
+        self._has_length = length_of(loader) is not None
+        self._is_inherited = False
+        self._source: Iterable[Any]
+        if is_plain_loader(loader):
+            dataset: Any = loader.dataset
+            self._workers = loader.num_workers
+            outlives = loader.persistent_workers or not loader.num_workers
+            self._reader = IterableReader(
+                dataset, loader.batch_size, loader.drop_last, loader.collate_fn, seed, device, outlives
+            )
+            self._source = rebuilt(
+                loader,
+                dataset=self._reader,
+                batch_size=None,
+                collate_fn=_unchanged,
+                worker_init_fn=_ReaderInit(loader.worker_init_fn),
+            )
+        else:
+            self._workers = 0
+            self._source = self._reader = IterableReader(loader, None, False, _unchanged, seed, device, True)
+        self._messages: Iterator[Any] | None = None
+        self._inboxes: list[deque[Any]] = [deque() for _ in range(self._workers or 1)]
+        self._turns: deque[int] = deque()  # the workers with batches left, next one first
+        self._positions: dict[int, Position] = {}
+        self._saved: dict[str, Any] | None = None
+
+    def next_batch(self) -> Any:
+        batch = self._read()
+        if self._checks_sharding:
+            self._check_sharding(batch)
+        if self._is_dealt is None:
+            self._is_dealt = self._is_the_same_on_all_ranks(batch)
+        for rank in range(1, self._ranks.size if self._is_dealt else 1):
+            theirs = self._read()
+            batch = theirs if rank == self._ranks.rank else batch
+        return batch
+
+    def _check_sharding(self, batch: Any) -> None:
+        self._checks_sharding = False
+        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+            _log.warning(
+                "The trial says that its iterable dataset shards itself, but every rank got the same batch. An "
+                "iterable draws the same random numbers on all ranks, so have it use context.distributed.rank."
+            )
+
+    def _is_the_same_on_all_ranks(self, batch: Any) -> bool:
+        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+            _log.info("Each rank reads the whole iterable dataset and keeps its share. Sharding it by rank is faster.")
+            return True
+        if self._has_length:
+            raise TrialError(
+                "The training loader gives each rank other batches, and its length was taken for that of all ranks "
+                "together. If it shards the data, call context.experimental.disable_auto_sharding(). If not, seed it."
+            )
+        if self._is_inherited:
+            _log.warning(
+                "The iterable dataset shards itself, so its position on other ranks may skip or repeat records."
+            )
+        return False
+
+    def _read(self) -> Any:
+        while True:
+            if self._messages is None:
+                deque(self._begin_pass(), maxlen=0)
+            while self._turns:
+                header, batch = self._receive(self._turns[0])
+                self._positions[header.worker] = header.position
+                if header.signal is Signal.BATCH:
+                    self._turns.rotate(-1)
+                    return batch
+                self._turns.popleft()
+            assert self._messages is not None
+            deque(self._messages, maxlen=0)  # lets torch end the pass
+            if not any(position.batches for position in self._positions.values()):
+                raise self._ran_dry()
+            self._pass, self._messages = self._pass + 1, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._saved or {
+            "kind": "iterated",
+            "pass": self._pass,
+            "workers": self._workers,
+            "batch_size": self._reader.batch_size,
+            "is_dealt": self._is_dealt,
+            "turns": list(self._turns),
+            "positions": [position.as_dict() for _, position in sorted(self._positions.items())],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pass = state["pass"]
+        if state["kind"] != "iterated":
+            self._restart_pass("The checkpoint was saved with an indexed dataset")
+        elif len(state["positions"]) not in (0, len(self._inboxes)):
+            self._restart_pass(f"The iterable dataset was read by {state['workers']} workers, not {self._workers}")
+        elif state["positions"] and not self._positions_itself:
+            self._saved = self._at_todays_batch_size(state)
+            self._is_dealt = state.get("is_dealt") if self._is_dealt is None else self._is_dealt
+
+    def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
+        state, ranks = states[0], self._ranks.size
+        if state["kind"] != "iterated":
+            return state
+        if (len(states) > 1 and not state["is_dealt"]) or (ranks > 1 and self._shards_itself):
+            notes.append("The iterable dataset shards itself, so the data starts again from the beginning of its pass.")
+            return state | {"positions": []}
+        self._is_inherited = True
+        at_one_global_size = self._reader.batch_size and self._reader.batch_size * ranks // len(states)
+        return {"batch_size": at_one_global_size} | state | {"is_dealt": None}
+
+    def _at_todays_batch_size(self, state: dict[str, Any]) -> dict[str, Any]:
+        """A replay has to form the batches as they were, to draw as it did and to end at the same record."""
+        before, now = state.get("batch_size"), self._reader.batch_size
+        if not (before and now) or before == now:
+            return state
+        positions = [
+            p | {"earlier_sizes": [*p.get("earlier_sizes", ()), [p["batches"], before]]} for p in state["positions"]
+        ]
+        return state | {"batch_size": now, "positions": positions}
+
+    def catch_up(self) -> Iterator[str]:
+        for done in range(1, self._batches_to_pass_over + 1):
+            self.next_batch()
+            yield f"Replaying the iterable dataset: {done:,} of {self._batches_to_pass_over:,} batches."
+        if self._saved is not None:
+            total = sum(position["batches"] for position in self._saved["positions"])
+            for replayed in self._begin_pass():
+                goal = f" of {total:,}" if replayed <= total else ""
+                yield f"Replaying the iterable dataset, which has no state_dict: {replayed:,}{goal} batches."
+
+    def owned(self) -> list[object]:
+        return [self._reader.dataset]
+
+    def close(self) -> None:
+        self._messages = None
+        if is_plain_loader(self._source):
+            self._source._iterator = None
+
+    def _begin_pass(self) -> Iterator[int]:
+        """Start the workers and wait until each is in place, yielding the count of batches replayed."""
+        self._reader.pass_index = self._pass
+        self._reader.resume_at = self._saved["positions"] if self._saved else None
+        if is_plain_loader(self._source):
+            self._source.generator = worker_seeds(self._seed, self._pass, self._source.persistent_workers)
+        self._messages = iter(self._source)
+        waiting, replayed = deque(range(len(self._inboxes))), 0
+        while waiting:
+            header, _ = self._receive(waiting.popleft())
+            if header.signal is Signal.READY:
+                self._positions[header.worker] = header.position
+                continue
+            waiting.append(header.worker)
+            if header.signal is Signal.DIFFERS:
+                warn_data_differs("iterable dataset")
+            else:
+                replayed += 1
+                yield replayed
+        self._turns = deque(range(len(self._inboxes)))
+        if self._saved:
+            ended = [worker for worker in self._turns if worker not in self._saved["turns"]]
+            for worker in ended:
+                while self._receive(worker)[0].signal is not Signal.END:
+                    pass
+            self._turns, self._saved = deque(self._saved["turns"]), None
+
+    def _receive(self, worker: int) -> tuple[Header, Any]:
+        # torch always starts with worker 0, while a resume may have to start with another.
+        assert self._messages is not None
+        while not self._inboxes[worker]:
+            header, batch = next(self._messages)
+            self._inboxes[header.worker].append((header, batch))
+        message: tuple[Header, Any] = self._inboxes[worker].popleft()
+        return message

@@ -1,0 +1,107 @@
+"""Asks the trial for its loaders, and decides how each is read."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from harness.ranks import Ranks
+from harness.seeds import derive_seed
+from harness.training.data.indexed import IndexedStream, sampler_chain
+from harness.training.data.iterated import IteratedStream
+from harness.training.data.loader_workers import WorkerInit
+from harness.training.data.sharding import is_left_untouched, shards_itself, share_of
+from harness.training.data.stream import TrainingStream, is_plain_loader, length_of
+from harness.training.state.rng import PrivateRng
+from trial_api import PyTorchTrial, TrialError
+from trial_api._run import Run
+from trial_api._stateful import has_state_dict
+from trial_api.samplers import SkipSampler
+
+_log = logging.getLogger("harness")
+
+
+class CountedBatch(NamedTuple):
+    batch: Any
+    records: int
+
+
+def _collate_and_count(collate: Callable[[Any], Any], records: Any) -> CountedBatch | Any:
+    """A dataset that fetches a batch at once may give it in any form, and then only a list is a list of records."""
+    count = len(records) if isinstance(records, list) else None  # before `collate` can empty it
+    return collate(records) if count is None else CountedBatch(collate(records), count)
+
+
+class Loaders:
+    def __init__(self, trial: PyTorchTrial, run: Run, ranks: Ranks) -> None:
+        training = _checked(trial.build_training_data_loader(), "build_training_data_loader")
+        is_sharded, length = shards_itself(training, run, ranks), ranks.broadcast(length_of(training))
+        self.epoch_length = length if is_sharded or not length else -(-length // ranks.size)
+        self.stream = _stream(training, run, ranks, is_sharded)
+        # An iterable's whole state is the stream's business. These are fetched by index.
+        indexed = training if isinstance(self.stream, IndexedStream) else None
+        self.indexed_dataset = getattr(indexed, "dataset", None)
+        self.collate_fn = getattr(indexed, "collate_fn", None)
+        self.fetches_in_workers = bool(getattr(indexed, "num_workers", 0))
+        self.dataset_is_saved = has_state_dict(self.indexed_dataset) and not self.fetches_in_workers
+        self._validation = _checked(trial.build_validation_data_loader(), "build_validation_data_loader")
+        self._ranks = ranks
+        self._deals_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
+
+    def validation_share(self, loader: Iterable[Any], seed: int) -> Iterable[Any]:
+        """A collective: this rank's batches of what `validation` gave, each a `CountedBatch` if the loader collates."""
+        if is_plain_loader(loader) and loader.batch_sampler is not None:
+            loader = copy.copy(loader)
+            loader.collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
+        if self._ranks.size == 1:
+            return loader
+        rng = PrivateRng(derive_seed(seed, "order"))  # the ranks have to shuffle alike, whatever else each draws
+        with rng.in_use():
+            return _drawing_from(rng, iter(share_of(loader, self._ranks) if self._deals_validation else loader))
+
+    @contextlib.contextmanager
+    def validation(self) -> Iterator[Iterable[Any]]:
+        """The validation loader, carrying nothing over from earlier validations, which a resume would lose."""
+        loader = self._validation
+        if not is_plain_loader(loader):
+            yield loader
+            return
+        loader = copy.copy(loader)
+        vars(loader).update(persistent_workers=False, worker_init_fn=WorkerInit(loader.worker_init_fn))
+        generators = [getattr(owner, "generator", None) for owner in (loader, *sampler_chain(loader))]
+        states = [(each, each.get_state()) for each in generators if isinstance(each, torch.Generator)]
+        yield loader
+        for generator, state in states:
+            generator.set_state(state)
+
+
+def _drawing_from(rng: PrivateRng, batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with rng.in_use():
+            drawn = list(itertools.islice(batches, 1))
+        if not drawn:
+            return
+        yield drawn[0]
+
+
+def _checked(loader: Any, method: str) -> Iterable[Any]:
+    if not isinstance(loader, Iterable):
+        raise TrialError(f"{method} returned a {type(loader).__name__}. Return a DataLoader.")
+    return loader
+
+
+def _stream(loader: Iterable[Any], run: Run, ranks: Ranks, is_sharded: bool) -> TrainingStream:
+    skips = is_plain_loader(loader) and any(isinstance(sampler, SkipSampler) for sampler in sampler_chain(loader))
+    # Determined's trials do their own skipping this way. Skipping for them as well would lose data.
+    positions_itself = run.initial_batch_was_read and (skips or is_left_untouched(loader, run))
+    if positions_itself and run.initial_batch:
+        _log.info("The trial asked for get_initial_batch(), so its training loader is left to skip by itself.")
+    if is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset):
+        return IndexedStream(loader, run.seed, positions_itself, ranks, is_sharded)
+    return IteratedStream(loader, run.seed, positions_itself, ranks, is_sharded, run.backend.device)

@@ -1,0 +1,54 @@
+"""Whether a loader is one rank's already, and each rank's share of one that is not."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DistributedSampler, IterableDataset
+
+from harness.ranks import Ranks
+from harness.training.data.fingerprint import fingerprint
+from harness.training.data.indexed import sampler_chain
+from harness.training.data.stream import is_plain_loader, length_of
+from trial_api import DataLoader, samplers
+from trial_api._data_loader import rebuilt
+from trial_api._run import Run
+
+
+def shards_itself(loader: Iterable[Any], run: Run, ranks: Ranks) -> bool:
+    """A collective. An iterable that does not say so may still turn out to, by its first batch."""
+    if ranks.size == 1:
+        return False
+    parts = [loader.dataset, *sampler_chain(loader)] if is_plain_loader(loader) else []
+    says_so = (
+        not run.shards_loaders
+        or is_left_untouched(loader, run)
+        or any(isinstance(part, DistributedSampler) and part.num_replicas > 1 for part in parts)
+        or any(isinstance(part, samplers.DistributedSampler) and part.num_workers > 1 for part in parts)
+    )
+    subsets = fingerprint([vars(part).get("indices") for part in parts if hasattr(part, "__dict__")])
+    everywhere = ranks.allgather((says_so, length_of(loader), subsets))
+    return says_so or len(set(everywhere)) > 1
+
+
+def is_left_untouched(loader: Iterable[Any], run: Run) -> bool:
+    """Determined's trials say this way that they skip and shard for themselves."""
+    return not run.reproducibility_checks and not isinstance(loader, DataLoader)
+
+
+def share_of(loader: Iterable[Any], ranks: Ranks) -> Iterable[Any]:
+    """A collective. Batch i of one pass goes to rank i modulo the ranks, and nothing is padded."""
+    if not is_plain_loader(loader) or isinstance(loader.dataset, IterableDataset):
+        return _share_of_iterable(iter(loader), ranks)
+    if loader.batch_sampler is None:
+        return rebuilt(
+            loader, batch_size=None, sampler=samplers.DistributedSampler(loader.sampler, ranks.size, ranks.rank)
+        )
+    return rebuilt(loader, batch_sampler=samplers.DistributedBatchSampler(loader.batch_sampler, ranks.size, ranks.rank))
+
+
+def _share_of_iterable(batches: Iterator[Any], ranks: Ranks) -> Iterator[Any]:
+    first = list(itertools.islice(batches, 1))
+    is_the_same = len(set(ranks.allgather(fingerprint(first)))) == 1
+    batches = itertools.chain(first, batches)
+    return itertools.islice(batches, ranks.rank, None, ranks.size) if is_the_same else batches

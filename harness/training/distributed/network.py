@@ -1,0 +1,66 @@
+"""Where ranks listen, and how they learn each other's addresses."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from harness.files import is_there, write_once
+from harness.protocol.spec import AttemptSpec
+from harness.ranks import RankInfo
+
+LOOPBACK = "127.0.0.1"
+_ADDRESS_VARIABLE = "HARNESS_NODE_ADDRESS"
+_NODE_VARIABLE = "HARNESS_NODE"
+_POLL_SECONDS = 0.1
+
+
+def settle_on_node(addresses: Sequence[str], node: int) -> None:
+    """Chooses the address by which this node reaches another. Its own name often resolves to loopback."""
+    address = LOOPBACK
+    if len(addresses) > 1:
+        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((addresses[0 if node else 1], 9))  # which only looks up the route
+            address = probe.getsockname()[0]
+    os.environ.update({_ADDRESS_VARIABLE: address, _NODE_VARIABLE: str(node)})
+
+
+def own_address(place: RankInfo) -> str:
+    return LOOPBACK if place.cross_size == 1 else os.environ.get(_ADDRESS_VARIABLE) or socket.gethostname()
+
+
+def own_node(spec: AttemptSpec) -> int:
+    return int(os.environ.get(_NODE_VARIABLE, 0)) if spec.nodes else 0
+
+
+def ranks_by_node(spec: AttemptSpec) -> list[int]:
+    return [node.ranks for node in spec.nodes] or [spec.config.resources.ranks]
+
+
+def places_on(node: int, counts: Sequence[int]) -> list[RankInfo]:
+    first = sum(counts[:node])
+    return [
+        RankInfo(first + index, sum(counts), index, counts[node], node, len(counts)) for index in range(counts[node])
+    ]
+
+
+def interface_variables(place: RankInfo) -> dict[str, str]:
+    """The ranks of one machine stay off the network. Across several, the user's own choice of interface stands."""
+    address, interfaces = own_address(place), psutil.net_if_addrs().items()
+    name = next((name for name, listed in interfaces if any(each.address == address for each in listed)), None)
+    if place.cross_size == 1:
+        return {"GLOO_SOCKET_IFNAME": name or "lo", "NCCL_SOCKET_IFNAME": f"={name or 'lo'}"}
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", name)
+    return {"GLOO_SOCKET_IFNAME": chosen} if chosen else {}
+
+
+def announced(file: Path, text: str | None) -> str:
+    """One process gives the text, and the others wait for it."""
+    if text is not None:
+        return write_once(file, text)
+    while not is_there(file):
+        time.sleep(_POLL_SECONDS)
+    return file.read_text()

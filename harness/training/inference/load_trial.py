@@ -1,0 +1,147 @@
+"""Builds a checkpoint's trial for inference, and restores its models."""
+
+import atexit
+import contextlib
+import shutil
+import sys
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import determined_path
+from harness.checkpoint.errors import CheckpointError, UntrustedPickle
+from harness.checkpoint.format.lazy_tensor import Loader
+from harness.checkpoint.format.manifest import CODE_FILE
+from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.state.state_map import StateMap
+from harness.config.experiment import ExperimentConfig
+from harness.training.backends.single import SingleProcess
+from harness.training.distributed.process_groups import ProcessGroups, start_group_of_one
+from harness.training.inference.checkpoint_code import importing_from
+from harness.training.live_trial import import_trial_class, new_run
+from harness.training.reporting.failures import lacks_a_process_group
+from harness.training.state.rng import GlobalRng
+from harness.training.state.trial_state import inference_parts, references_of
+from trial_api import PyTorchTrial, PyTorchTrialContext
+
+
+def restore_trial(
+    saved: SavedState,
+    trial_class: type[PyTorchTrial] | None,
+    device: torch.device,
+    own_folders: Sequence[Path],
+    trust_pickle: bool,
+    trial_kwargs: Mapping[str, Any],
+) -> PyTorchTrial:
+    """Without `trial_class`, this runs the checkpoint's code. `own_folders` have the files that its archive lacks."""
+    manifest = saved.manifest
+    assert manifest is not None
+    config = ExperimentConfig.model_validate(manifest.trial.config)
+    backend, scratch = SingleProcess(device, ProcessGroups()), scratch_folder()
+
+    def new_context() -> PyTorchTrialContext:
+        run = new_run(
+            config,
+            manifest.hyperparameters,
+            backend,
+            seed=manifest.trial.seed,
+            trial_id=manifest.trial.trial_id,
+            experiment_id=manifest.trial.experiment_id,
+            tensorboard=scratch / "tensorboard",
+            initial_batch=manifest.progress.batches,
+        )
+        GlobalRng(device).seed(run.seed)  # so that what __init__ draws and does not save comes out as in training
+        return PyTorchTrialContext(run)
+
+    with contextlib.ExitStack() as stack:
+        if trial_class is None:
+            code = _unpack_code(saved.path, own_folders, scratch / "code")
+            trial_class = class_in(code, manifest.trial.trial_class or config.entry.trial_class or "", stack)
+        stack.enter_context(GlobalRng(device).preserved())
+        trial, context = built(trial_class, new_context, trial_kwargs)
+        run = context._run
+        state = StateMap(inference_parts(run, backend), references_of(trial, context, run))
+        _restore(saved, state, Loader(device, state.references, trust_pickle))
+    for model in (*run.models, *run.objects.values()):
+        if isinstance(model, torch.nn.Module):
+            model.eval()
+    return trial
+
+
+def scratch_folder() -> Path:
+    scratch = Path(tempfile.mkdtemp(prefix="harness-trial-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return scratch
+
+
+def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorchTrial]:
+    """The folder is the current one, and the first to import from, until `stack` is closed."""
+    folder, _, entrypoint = name.rpartition("/")
+    is_outside = Path(folder).is_absolute() or ".." in Path(folder).parts
+    if entrypoint.startswith(":") or "<locals>" in entrypoint or is_outside:
+        raise CheckpointError(f"The trial's class {entrypoint} is in no file that can be imported. Pass trial_class.")
+    stack.enter_context(importing_from(code / folder))
+    stack.enter_context(contextlib.chdir(code))
+    if determined_path.FOLDER not in sys.path:
+        sys.path.insert(0, determined_path.FOLDER)
+        stack.callback(sys.path.remove, determined_path.FOLDER)
+    return import_trial_class(entrypoint)
+
+
+def built(
+    trial_class: Callable[..., PyTorchTrial], new_context: Callable[[], PyTorchTrialContext], kwargs: Mapping[str, Any]
+) -> tuple[PyTorchTrial, PyTorchTrialContext]:
+    try:
+        return trial_class(context := new_context(), **kwargs), context
+    except (ValueError, RuntimeError) as error:
+        if not lacks_a_process_group(error):
+            raise
+    start_group_of_one((context := new_context()).device)  # it stays in the caller's process, so only when needed
+    return trial_class(context, **kwargs), context
+
+
+def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
+    parts = {}
+    for name in (name for name in saved.parts if name in state.parts):
+        try:
+            parts[name] = state.parts[name].load(saved.parts[name], loader)
+        except UntrustedPickle as error:
+            if state.parts[name].required:
+                raise
+            warnings.warn(f"{name} was not restored. {error}", stacklevel=3)
+    plan = state.match(parts, loader, saved.path, is_same_trial=True)
+    plan.apply()
+    plan.report.missing = [name for name in plan.report.missing if name not in saved.parts]
+    for caveat in plan.report.caveats():
+        warnings.warn(caveat, stacklevel=3)
+
+
+def _unpack_code(checkpoint: Path, own_folders: Sequence[Path], folder: Path) -> Path:
+    with zipfile.ZipFile(checkpoint / CODE_FILE) as archive:
+        archive.extractall(folder)
+    folder.mkdir(exist_ok=True)
+    for original in own_folders:
+        _link_the_rest(original, folder, with_sources=True)
+    _link_the_rest(Path.cwd(), folder, with_sources=False)
+    return folder
+
+
+def _link_the_rest(original: Path, folder: Path, with_sources: bool) -> None:
+    """Files that the archive leaves out are looked for where the trial ran, and then where the caller is."""
+    with contextlib.suppress(OSError):
+        for entry in original.iterdir():
+            here = folder / entry.name
+            if here.is_dir():
+                _link_the_rest(entry, here, with_sources)
+            elif (
+                entry.exists()
+                and not here.exists()
+                and entry.name != "__pycache__"
+                and (with_sources or entry.suffix != ".py")
+            ):
+                here.symlink_to(entry)

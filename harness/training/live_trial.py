@@ -1,0 +1,132 @@
+"""Imports a trial class and builds it on a context."""
+
+import copy
+import importlib
+import inspect
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config.experiment import ExperimentConfig
+from harness.errors import nearest
+from harness.ranks import Ranks
+from harness.training.backends.single import SingleProcess
+from harness.training.callbacks import Callbacks, overrides
+from harness.training.data.gpu_feed import GpuFeed
+from harness.training.state.rng import GlobalRng
+from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
+from trial_api._precision import Precision
+from trial_api._run import Run
+
+
+@dataclass(frozen=True)
+class LiveTrial:
+    trial: PyTorchTrial
+    context: PyTorchTrialContext
+    run: Run
+    callbacks: Callbacks
+    rng: GlobalRng
+    backend: SingleProcess
+    gpu_feed: GpuFeed | None
+
+    @property
+    def ranks(self) -> Ranks:
+        """For the runtime's own collectives."""
+        return self.backend.team.runtime
+
+    def placed(self, batch: Any) -> Any:
+        """A loader's batch, as the trial gets it."""
+        if self.run.moves_batches:
+            batch = self.context.to_device(self.gpu_feed.moved(batch) if self.gpu_feed else batch)
+            self.backend.spread(batch)
+        return batch
+
+
+def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
+    """The class `module:Class`, from whichever folder the caller has put on `sys.path`."""
+    module_name, _, class_name = entrypoint.partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        meant = nearest(module_name, [path.stem for path in Path().glob("*.py")])
+        fix = f"Did you mean {meant}?" if meant else "Fix the entrypoint, or give the code's folder after the config."
+        raise TrialError(f"entrypoint {entrypoint}: there is no {module_name.replace('.', '/')}.py. {fix}") from None
+    found = getattr(module, class_name, None)
+    if not _is_trial(found):
+        trials = [name for name, value in vars(module).items() if _is_trial(value) and value is not PyTorchTrial]
+        fault = f"{module_name} has no {class_name}" if found is None else f"{class_name} is no trial_api.PyTorchTrial"
+        fix = f"Its trials are: {', '.join(trials)}." if trials else "Define a subclass of PyTorchTrial there."
+        raise TrialError(f"entrypoint {entrypoint}: {fault}. {fix}")
+    trial_class: type[PyTorchTrial] = getattr(module, class_name)
+    if hasattr(trial_class, "build_model") and callable(getattr(trial_class, "optimizer", None)):
+        raise TrialError(
+            f"{class_name} has the build_model() and optimizer() of Determined 0.12. Build both in __init__, "
+            "pass them to context.wrap_model and wrap_optimizer, and step in train_batch."
+        )
+    if inspect.isabstract(trial_class):
+        raise TrialError(f"{class_name} lacks {', '.join(sorted(trial_class.__abstractmethods__))}. Define that.")
+    return trial_class
+
+
+def _is_trial(thing: object) -> bool:
+    return isinstance(thing, type) and issubclass(thing, PyTorchTrial)
+
+
+def new_run(
+    config: ExperimentConfig,
+    hparams: dict[str, Any],
+    backend: SingleProcess,
+    *,
+    seed: int,
+    trial_id: int,
+    experiment_id: int,
+    tensorboard: Path,
+    initial_batch: int,
+) -> Run:
+    return Run(
+        backend=backend,
+        precision=Precision(config.runtime.precision, backend.device),
+        config=config.as_trials_see_it(),
+        hparams=copy.deepcopy(hparams),
+        seed=seed,
+        trial_id=trial_id,
+        experiment_id=experiment_id,
+        tensorboard_path=tensorboard,
+        aggregation_frequency=config.optimizations.aggregation_frequency,
+        average_aggregated_gradients=config.optimizations.average_aggregated_gradients,
+        average_training_metrics=config.optimizations.average_training_metrics,
+        initial_batch=initial_batch,
+    )
+
+
+def name_of_class(trial_class: type, code: Path) -> str:
+    """As `module:Class`, after the folder within `code` that the module is imported from, as in `src/train:Net`."""
+    module = sys.modules.get(trial_class.__module__)
+    name, file = trial_class.__module__, Path(getattr(module, "__file__", None) or "").resolve()
+    if name == "__main__":
+        name = getattr(getattr(module, "__spec__", None), "name", file.stem)
+    root = (
+        file.parents[min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)] if file.parents else file
+    )
+    folder = root.relative_to(code.resolve()) if root.is_relative_to(code.resolve()) else Path()
+    return f"{folder / name}:{trial_class.__qualname__}"
+
+
+def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: SingleProcess) -> LiveTrial:
+    name, run = type(trial).__name__, context._run
+    if not run.models or not run.optimizers:
+        kind = "optimizer" if run.models else "model"
+        raise TrialError(f"{name} wraps no {kind}. Call context.wrap_{kind}(...) in its __init__.")
+    if overrides(trial, PyTorchTrial, "evaluate_batch") == overrides(trial, PyTorchTrial, "evaluate_full_dataset"):
+        raise TrialError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
+    if run.precision.scales_automatically:
+        for optimizer in run.optimizers:
+            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
+                optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
+    gpu_feed = GpuFeed(backend.device) if backend.device.type == "cuda" else None
+    return LiveTrial(
+        trial, context, run, Callbacks(trial.build_callbacks()), GlobalRng(backend.device), backend, gpu_feed
+    )

@@ -1,0 +1,63 @@
+"""One rank's end of an attempt's folder, and the signals that ask it to pause."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import TracebackType
+
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointSaved, Event, EventWriter, Started
+from harness.protocol.heartbeat import Heartbeat, seconds_between_looks
+from harness.protocol.rank_folder import RankEnding
+from harness.protocol.signals import pausing_on_signals
+from harness.protocol.spec import AttemptSpec
+from harness.training.reporting.failures import ending_for
+from harness.training.sequencer import Requests
+
+
+class Attempt:
+    def __init__(self, folder: AttemptFolder, spec: AttemptSpec, rank: int, is_watched: bool) -> None:
+        self.folder = folder
+        self.spec = spec
+        self.rank = rank
+        self.requests = Requests()
+        self.has_started = False
+        self.latest_saved: Path | None = None
+        self.first_signal: int | None = None
+        self._events = EventWriter(folder.events) if rank == 0 else None
+        self.rank_folder = own = folder.rank(rank) if is_watched else None
+        self.poll_seconds = seconds = seconds_between_looks(spec)
+        self.pulse = Heartbeat(own.pulse if own else None, 2 * seconds)
+        self.saving_pulse = Heartbeat(own.saving if own else None, 2 * seconds)
+
+    def pausing_on_signals(self) -> AbstractContextManager[None]:
+        return pausing_on_signals(self._on_signal)
+
+    def _on_signal(self, number: int) -> None:
+        self.requests.pause, self.first_signal = True, self.first_signal or number
+
+    def emit(self, event: Event) -> None:
+        """Rank 0 speaks for all."""
+        if isinstance(event, CheckpointSaved):
+            self.latest_saved = self.spec.storage / event.uuid
+        if self._events is not None:
+            self._events.emit(event)
+
+    def started(self, event: Started) -> None:
+        self.emit(event)
+        self.has_started = True
+        self.poll(event.batches)
+
+    def poll(self, batches: int) -> None:
+        self.pulse.beat()
+        if self.rank == 0:
+            self.folder.write_progress(batches)
+        if self.folder.stop_is_requested():
+            self.requests.pause = True
+
+    def ending_for(self, error: BaseException) -> RankEnding:
+        return ending_for(error, self.has_started)
+
+    def announce_failure(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        """An exit handler to run before any clean-up, which may wait for ranks that will never come."""
+        if error is not None and self.rank_folder is not None:
+            self.rank_folder.write_ending(self.ending_for(error))

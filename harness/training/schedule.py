@@ -1,0 +1,82 @@
+"""How long a trial trains, and when it reports, validates and saves: from its config, or from `Trainer.fit`."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+from typing import Self
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.sections.base import LARGEST_COUNT
+from harness.config.sections.length import Length
+from trial_api import TrialError
+from trial_api._run import Run
+
+
+@dataclass(frozen=True)
+class Points:
+    counts: Container[int]
+    are_epochs: bool
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str  # for errors
+    value: Length | Points
+
+    def in_batches(self, run: Run) -> int:
+        """For points, the size of their unit."""
+        value = self.value
+        length = value if isinstance(value, Length) else Length(epochs=1) if value.are_epochs else Length(batches=1)
+        batches = length.in_batches(run.hparams.get("global_batch_size"), run.epoch_length)
+        if batches is None and length.records:
+            raise TrialError(f"{self.name} counts records, which needs hyperparameters.global_batch_size. Add it.")
+        if batches is None or batches > LARGEST_COUNT:
+            fault = {0: "is empty", None: "has no length"}.get(run.epoch_length, "is all but endless")
+            raise TrialError(f"{self.name} is {length.epochs} epochs, but the training loader {fault}. Count batches.")
+        return batches
+
+
+@dataclass(frozen=True)
+class Schedule:
+    length: Setting | None  # which a script may leave to `fit`
+    reporting: Setting
+    validation: Setting
+    checkpointing: Setting
+    checkpoint_policy: str
+    validates_first: bool
+    saves_each_validation: bool = True  # if false, one at batch 0 or after a periodic save calls for no checkpoint
+    needs_its_metric: bool = True  # only a searcher does
+    is_a_test: bool = False  # of one validation batch
+
+    @classmethod
+    def of(cls, config: ExperimentConfig) -> Self:
+        searcher = config.searcher
+        key = "searcher.max_time" if searcher.max_length is None else "searcher.max_length"
+        return cls(
+            Setting(key, searcher.length) if searcher.length else None,
+            Setting("scheduling_unit", Length(batches=config.scheduling_unit)),
+            Setting("min_validation_period", config.min_validation_period),
+            Setting("min_checkpoint_period", config.min_checkpoint_period),
+            config.checkpoint_policy,
+            config.perform_initial_validation,
+        )
+
+
+class Cadence:
+    """The counts of batches at which something is due. It is false if there are none."""
+
+    def __init__(self, setting: Setting, run: Run) -> None:
+        self._step = setting.in_batches(run)
+        self._points = setting.value.counts if isinstance(setting.value, Points) else None
+
+    def __bool__(self) -> bool:
+        return self._step > 0
+
+    def is_due(self, batches: int) -> bool:
+        return self.first_after(batches - 1, batches + 1) == batches
+
+    def first_after(self, batches: int, limit: int) -> int:
+        """Or `limit`, if that comes sooner."""
+        for due in range((batches // self._step + 1) * self._step, limit, self._step) if self else ():
+            if self._points is None or due // self._step in self._points:
+                return due
+        return limit

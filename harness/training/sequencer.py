@@ -1,0 +1,218 @@
+"""Decides what a trial does next, from its counters alone, so that a resume decides the same."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.protocol.spec import AttemptSpec
+from harness.training.schedule import Cadence, Schedule, Setting
+from trial_api._run import Run
+
+_FURTHEST_LOOK = 100_000  # a container of points can only be asked about each batch in turn
+
+
+@dataclass
+class Requests:
+    """Set from outside, and acted on at the next optimizer step."""
+
+    pause: bool = False
+    safety_checkpoint: bool = False
+
+
+@dataclass(frozen=True)
+class Train:
+    until: int  # may return early, at an optimizer step, if there is a request
+
+
+class Report:
+    """Report the training metrics gathered so far."""
+
+
+class Validate:
+    pass
+
+
+class Close:
+    """What follows happens only because the trial ends here, and a longer trial must be able to undo it."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    reason: str
+    is_last: bool = False
+
+
+Workload = Train | Report | Validate | Close | Checkpoint
+
+
+class WorkloadSequencer:
+    def __init__(self, spec: AttemptSpec, schedule: Schedule, run: Run, requests: Requests) -> None:
+        assert schedule.length is not None
+        self._searcher, dry_run = spec.config.searcher, spec.dry_run
+        self._schedule = schedule
+        self._run = run
+        self._requests = requests
+        rungs = filter(None, map(self._searcher.in_its_unit, spec.rungs))
+        length = schedule.length.in_batches(run)
+        self.rung_batches = [Setting("A rung", rung).in_batches(run) for rung in rungs]
+        self.total_batches = min([length, *self.rung_batches[-1:]])  # the last rung ends a trial
+        self._validation = Cadence(schedule.validation, run)
+        self._checkpointing = Cadence(schedule.checkpointing, run)
+        self._cadences = [Cadence(schedule.reporting, run), self._validation, self._checkpointing]
+        # With `time_metric`, the first periodic validation past a rung enters it.
+        self._forced_validations = [] if self._searcher.time_metric and self._validation else self.rung_batches[:-1]
+        self.is_held = False  # at a rung, by the searcher
+        self._rehearsal = dry_run
+        self._rehearsal_stops: list[int] = []
+        if dry_run is not None:
+            self.total_batches, step = min(self.total_batches, dry_run.batches), run.aggregation_frequency
+            halfway = max(self.total_batches // 2 // step, 1) * step
+            self._rehearsal_stops = [halfway, halfway + step]
+        self.batches = 0
+        self.reported_at = 0
+        self._validated_at: int | None = None
+        self._checkpointed_at = 0
+        self._best: float | None = None
+        self._validation_wants_checkpoint = False
+        self._reports_first = False
+        self.has_unsaved_work = False
+
+    def __iter__(self) -> Iterator[Workload]:
+        if self._reports_first and self.reported_at < self.batches:
+            yield Report()
+        if self._schedule.validates_first and self.batches == 0 and self._validated_at is None:
+            yield Validate()
+        while not self.is_finished and not self._pauses_here():
+            if reason := self._checkpoint_reason():
+                yield Checkpoint(reason)
+                continue
+            yield Train(until=self._next_stop())
+            is_at_a_rung = self.batches in self._forced_validations
+            if is_at_a_rung or any(cadence.is_due(self.batches) for cadence in self._cadences):
+                yield Report()
+            if is_at_a_rung or self._validation.is_due(self.batches):
+                yield Validate()
+        if self.batches >= self.total_batches and self._validated_at != self.batches:
+            yield from self._closing()
+        if self.has_unsaved_work:
+            yield Checkpoint("end" if self.is_finished else "pause", is_last=True)
+
+    def _closing(self) -> Iterator[Workload]:
+        if self._schedule.saves_each_validation or not self._checkpointing.is_due(self.batches):
+            yield Close()
+        elif self.has_unsaved_work:
+            yield Checkpoint("end", is_last=True)
+        if self.reported_at != self.batches:
+            yield Report()
+        yield Validate()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.batches >= self.total_batches or self._stops_itself()
+
+    @property
+    def saves_on_the_way(self) -> bool:
+        total = self.total_batches
+        cadences = [self._checkpointing, *([self._validation] if self._schedule.checkpoint_policy != "none" else [])]
+        return any(
+            cadence.first_after(self.batches, min(total, _FURTHEST_LOOK + self.batches)) < total
+            for cadence in cadences
+            if cadence
+        )
+
+    def _stops_itself(self) -> bool:
+        return self._run.stop_requested and self.reported_at == self.batches
+
+    def is_interrupted(self) -> bool:
+        return (self._requests.pause or self._requests.safety_checkpoint) and self._at_optimizer_step()
+
+    def record_batch(self) -> None:
+        self.batches += 1
+        self.has_unsaved_work = True
+
+    def record_report(self) -> None:
+        self.reported_at = self.batches
+        self.has_unsaved_work = True
+
+    def record_validation(self, metric: float) -> None:
+        score = self._searcher.score(metric)
+        is_best = not math.isnan(score) and (self._best is None or score < self._best)
+        if is_best:
+            self._best = score
+        is_saved = self._checkpointed_at == self.batches and not self._schedule.saves_each_validation
+        policy = "none" if is_saved else self._schedule.checkpoint_policy
+        self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
+        self._validated_at = self.batches
+        self.has_unsaved_work = self.has_unsaved_work or not is_saved
+
+    def record_checkpoint(self) -> None:
+        self._checkpointed_at = self.batches
+        self.has_unsaved_work = self._validation_wants_checkpoint = self._requests.safety_checkpoint = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "batches": self.batches,
+            "total_batches": self.total_batches,
+            "epoch_length": self._run.epoch_length,
+            "reported_at": self.reported_at,
+            "validated_at": self._validated_at,
+            "ranking": self._ranking(),
+            "best": self._best,
+            "stop_requested": self._run.stop_requested,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.batches = self._checkpointed_at = state["batches"]
+        self.reported_at, self._validated_at = state["reported_at"], state["validated_at"]
+        self._best = state["best"] if state["ranking"] == self._ranking() else None
+        self._run.stop_requested = state["stop_requested"]
+        if self._stops_itself() and self.total_batches > state["total_batches"]:
+            self._run.stop_requested = False  # it was given more batches on purpose
+
+    def start_at(self, batches: int) -> None:
+        """For a checkpoint that has no counters of ours."""
+        self.batches = self.reported_at = self._checkpointed_at = batches
+
+    def adopt(self) -> None:
+        """For another experiment's counters. Its best checkpoint is none of ours."""
+        self._best = None
+        self.has_unsaved_work = self.is_finished  # even with nothing to train, the experiment gets a checkpoint
+
+    def report_before_training(self) -> None:
+        """Report the restored batches by themselves, so that no average mixes two sets of hyperparameters."""
+        self._reports_first = True
+
+    def _ranking(self) -> list[object]:
+        return [self._searcher.metric, self._searcher.smaller_is_better]
+
+    def _at_optimizer_step(self) -> bool:
+        return self.batches % self._run.aggregation_frequency == 0
+
+    def _pauses_here(self) -> bool:
+        if self.is_held:  # even between two optimizer steps, whose gradients are saved
+            return True
+        if self._rehearsal and self._rehearsal.pauses and self.batches == self._rehearsal_stops[0]:
+            return self.has_unsaved_work
+        return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
+
+    def _period_has_passed(self) -> bool:
+        return self._checkpointing.first_after(self._checkpointed_at, self.batches + 1) <= self.batches
+
+    def _checkpoint_reason(self) -> str | None:
+        if self._validation_wants_checkpoint:  # must hold the validated weights, so it cannot wait for a step
+            return "validation"
+        if not (self.has_unsaved_work and self._at_optimizer_step()):
+            return None
+        if self._period_has_passed() or self.batches in self._rehearsal_stops:
+            return "period"
+        return "safety" if self._requests.safety_checkpoint else None
+
+    def _next_stop(self) -> int:
+        step = self._run.aggregation_frequency
+        planned = [self.total_batches, *self._rehearsal_stops, *self._forced_validations]
+        planned += [(self.batches // step + 1) * step] if self._period_has_passed() else []
+        stop = min(self.batches + _FURTHEST_LOOK, *(stop for stop in planned if stop > self.batches))
+        for cadence in self._cadences:
+            stop = cadence.first_after(self.batches, stop)
+        return stop

@@ -1,0 +1,60 @@
+"""A trial's transfers to and from an object store, and how long each waits out an outage."""
+
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.checkpoint.stores.remote import Action, NotInStore, Remote, Runner, StoreUnreachable
+from harness.protocol.spec import AttemptSpec
+from harness.ranks import Ranks
+
+_log = logging.getLogger("harness")
+_SECONDS_FOR_A_PASSING_SAVE = 60  # the next save waits for this one, and will make up for it
+
+
+def check(spec: AttemptSpec) -> None:
+    """A cluster's nodes often lack the login node's way out."""
+    assert spec.upload_to is not None
+    _transfer("check", spec.upload_to, None, spec.config.checkpoint_storage.retry_seconds, lambda: None)
+
+
+def upload(spec: AttemptSpec, folder: Path, is_last: bool, on_progress: Callable[[], None]) -> bool:
+    """Returns whether the store has it. The trial's last save has to arrive. Either way the folder is gone."""
+    assert spec.upload_to is not None
+    patience = spec.config.checkpoint_storage.retry_seconds
+    patience = patience if is_last else min(patience, _SECONDS_FOR_A_PASSING_SAVE)
+    try:
+        _transfer("upload", spec.upload_to / folder.name, folder, patience, on_progress)
+    except StoreUnreachable as error:
+        if is_last:
+            raise
+        _log.warning("%s This checkpoint is dropped, and training goes on.", error)
+        return False
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    return True
+
+
+def download(spec: AttemptSpec, folder: Path, ranks: Ranks, on_progress: Callable[[], None]) -> str | None:
+    """A collective. Returns a fault if the store has lost it. An outage is no damage, so that is raised."""
+    fault, patience = None, spec.config.checkpoint_storage.retry_seconds
+    if ranks.rank == 0 and folder.name in spec.downloads:
+        try:
+            _transfer("download", spec.downloads[folder.name], folder, patience, on_progress)
+        except NotInStore as error:
+            fault = str(error)
+    return ranks.broadcast(fault)
+
+
+def _transfer(
+    action: Action, remote: Remote, folder: Path | None, patience: float, on_progress: Callable[[], None]
+) -> None:
+    def say(cause: str) -> None:
+        _log.warning("Cannot %s %s: %s. Trying again for up to %g seconds.", action, remote, cause, patience)
+
+    arguments = [str(folder)] if folder else []
+    try:
+        Runner().run(action, remote, *arguments, retry_seconds=patience, on_progress=on_progress, on_first_failure=say)
+    except StoreUnreachable as error:
+        raise StoreUnreachable(f"{error}. To wait longer, raise checkpoint_storage.retry_seconds.") from None

@@ -1,0 +1,66 @@
+"""How a command ended, from its exit code, the notes that it left, and its last words."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from harness.protocol.events import Ended
+from harness.protocol.exits import tells_of_a_lost_peer
+from harness.protocol.log_lines import untagged
+from harness.protocol.rank_folder import RankEnding, RankFolder
+
+_BYTES_READ = 1 << 18
+_LINES_AFTER_AN_EXCEPTION = 20  # for the rest of its message. One that more follows was caught
+_TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
+_EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
+_NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
+_ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
+
+
+def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
+    """None for a failure that left no note."""
+    noted, pause = folder.read_ending(), folder.noted_pause()
+    if noted is not None and noted.outcome == "invalid":
+        return noted
+    if pause is not None:  # whatever the code, since scripts that were told to stop may do so by raising
+        return RankEnding(pause)
+    return noted if code else RankEnding("completed")
+
+
+def explained(ending: RankEnding, log: Path) -> Ended:
+    """Of a command that only exited, the log may tell more."""
+    has_exited = ending.is_silent and re.search(r"exited with code [12]\b", ending.message or "")
+    return (_last_exception(log) if has_exited else None) or Ended(ending.outcome, ending.message)
+
+
+def _last_exception(log: Path) -> Ended | None:
+    """Of several ranks', the first that is not the effect of another's."""
+    for rank, line in _last_words(log):
+        match = _EXCEPTION.fullmatch(line)
+        if match and match[1] == "InvalidHP":
+            return Ended("invalid", match[2])
+        if not tells_of_a_lost_peer(line) and "ChildFailedError" not in line:  # torchrun's, for any rank's
+            repeats = match is None or _ALWAYS_REPEAT.fullmatch(match[1])
+            return Ended("broken" if repeats else "failed", line if rank is None else f"Rank {rank}: {line}")
+    return None
+
+
+def _last_words(log: Path) -> Iterator[tuple[int | None, str]]:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _BYTES_READ, 0))
+        lines = file.read().decode(errors="replace").splitlines()
+    by_rank: dict[int | None, list[tuple[int, str]]] = {}
+    for index, (rank, text) in enumerate(map(untagged, lines)):
+        by_rank.setdefault(rank, []).append((index, _TORCHS_TAG.sub("", text)))
+    found = []
+    for rank, own in by_rank.items():
+        pairs = list(itertools.pairwise([(0, ""), *own]))[-_LINES_AFTER_AN_EXCEPTION:]
+        raised = [line for (_, before), line in pairs if _is_an_exception(line[1], before)]
+        found += [(index, rank, text) for index, text in raised[-1:]]
+    return ((rank, text) for _, rank, text in sorted(found, key=lambda each: each[0]))
+
+
+def _is_an_exception(text: str, line_before: str) -> bool:
+    ends_a_traceback = line_before.startswith("  ") and _EXCEPTION.fullmatch(text)
+    return bool(ends_a_traceback or _NO_SUCH_SCRIPT.fullmatch(text))

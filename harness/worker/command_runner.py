@@ -1,0 +1,128 @@
+"""An attempt at a trial whose entrypoint is a command."""
+
+import logging
+import os
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from harness import determined_path
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format import script_folder
+from harness.errors import HarnessError, cause_of
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
+from harness.protocol.exits import describe_exit
+from harness.protocol.log_lines import log_to_stderr
+from harness.protocol.rank_folder import RankEnding
+from harness.protocol.signals import PAUSE_SIGNALS, pausing_on_signals
+from harness.protocol.spec import AttemptSpec
+from harness.ranks import Ranks
+from harness.training.distributed.network import own_node, places_on, ranks_by_node
+from harness.training.state import object_store
+from harness.worker.command_endings import ending_of_command, explained
+
+_CANNOT_RUN = (126, 127)  # the shell's exit codes
+_MOST_SIGNALS_IN_A_ROW = 10
+_NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"' INT TERM"""
+
+
+def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
+    log_to_stderr(logging.INFO)
+    return pass_over_damage(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+
+
+def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
+    signals: list[int] = []
+
+    def pause(number: int) -> None:
+        signals.append(number)
+        folder.request_stop()
+
+    with pausing_on_signals(pause):
+        try:
+            ending = _ending(folder, spec, _run(folder, spec))
+        except OSError as error:
+            return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
+    caught = folder.caught_signals.read_bytes() if folder.caught_signals.exists() else b""
+    # A launcher signals the other ranks when one fails, so a failure is excused only by a signal that came here.
+    was_told_to_stop = signals or (ending.outcome == "completed" and any(each in caught for each in PAUSE_SIGNALS))
+    if ending.outcome in ("failed", "completed") and was_told_to_stop:
+        return _ending_after_a_signal(folder, spec)
+    return ending
+
+
+def _ending_after_a_signal(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
+    """A command that always signals itself at its end would otherwise be started again for ever."""
+    stopped = Ended("paused", "The command ended after a signal told it to stop, which spends no restart.")
+    numbers = range(spec.attempt - _MOST_SIGNALS_IN_A_ROW + 1, spec.attempt)
+    earlier = (AttemptFolder(folder.path.with_name(f"attempt-{number}")).read_events(0)[0] for number in numbers)
+    is_in_vain = all(stopped in each and not any(isinstance(e, CheckpointSaved) for e in each) for each in earlier)
+    if is_in_vain and not spec.nodes:  # Slurm may preempt a job any number of times
+        return RankEnding(
+            "broken",
+            f"The command has ended on a signal {_MOST_SIGNALS_IN_A_ROW} times in a row, with no checkpoint. "
+            "If it sends that itself, as `kill 0` does, have it signal only the processes that it started.",
+        )
+    return RankEnding(stopped.outcome, stopped.message)
+
+
+def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
+    entrypoint = spec.config.entrypoint
+    # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
+    words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
+    programs = [
+        _write_pythons(folder.path / f"bin-{own_node(spec)}"),
+        Path(sys.executable).parent,
+        os.environ.get("PATH", os.defpath),
+    ]
+    variables = {
+        "PATH": os.pathsep.join(map(str, programs)),
+        "HARNESS_SIGNALS_FILE": str(folder.caught_signals),  # for `harness/compat/sitecustomize.py`
+    }
+    return subprocess.call(words, cwd=spec.code, env=os.environ | variables)
+
+
+def _write_pythons(folder: Path) -> Path:
+    """They are this Python, and have the `determined` names even if the command sets a PYTHONPATH of its own."""
+    folder.mkdir(exist_ok=True)
+    search_path = f"{shlex.quote(determined_path.FOLDER)}${{PYTHONPATH:+:$PYTHONPATH}}"
+    for program in (folder / "python", folder / "python3"):
+        program.write_text(f'#!/bin/sh\nPYTHONPATH={search_path} exec {shlex.quote(sys.executable)} "$@"\n')
+        program.chmod(0o700)
+    return folder
+
+
+def pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
+    """Leaves the spec with an intact checkpoint at the head of the script's, or says why it cannot."""
+    faults = {}
+    for path in spec.script_checkpoints:
+        try:
+            fault = object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)
+        except HarnessError as error:
+            return Ended("failed", str(error))
+        if not fault:
+            break
+        faults[path] = fault
+    if faults and len(faults) == len(spec.script_checkpoints):
+        return Ended("broken", str(CheckpointError.for_all_damaged(faults.values())))
+    for path, fault in faults.items():
+        folder.note(f"Falling back to an earlier checkpoint, because {fault}.")
+        EventWriter(folder.events).emit(CheckpointDropped(path.name, is_damaged=True))
+    spec.model_copy(update={"script_checkpoints": spec.script_checkpoints[len(faults) :]}).write(folder.spec)
+    return None
+
+
+def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> RankEnding:
+    """Any of a command's processes may have left notes, whoever started it."""
+    ranks = (folder.rank(place.rank) for place in places_on(own_node(spec), ranks_by_node(spec)))
+    noted = [ending for rank in (folder.launcher, *ranks) if (ending := ending_of_command(rank, code))]
+    for outcome in ("invalid", "held", "paused", "broken", "failed", "completed"):
+        if alike := [ending for ending in noted if ending.outcome == outcome]:
+            return min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
+    if code in _CANNOT_RUN:
+        return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
+    code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command
+    return RankEnding("failed", describe_exit("The command", code), is_silent=True)

@@ -1,0 +1,53 @@
+"""The scheduler's memory of a search gives the same answers as the store."""
+
+import contextlib
+import random
+
+import pytest
+
+from harness.records import State
+from harness.scheduler.search_history import History, progress_of
+from harness.scheduler.searches import create_trial, decide, wanting_to_run
+from harness.service import control
+from harness.store.store import Store
+
+
+def answers(progress):
+    wanting = [trial.id for trial in wanting_to_run(progress, set())]
+    plans = progress.left_to_create(), progress.next_numbers(9), progress.has_unfinished_trials
+    return progress.decisions(), wanting, plans
+
+
+def befall(store, trial, progress, chance):
+    fate, rungs, entered = chance.random(), progress.rungs_of(trial), progress.standing(trial)[0]
+    if held := progress.held_at(trial):
+        store.update(trial, batches=held.batches)
+    elif fate < 0.1:
+        store.update(trial, state=State.ERROR, message=str(fate))
+    elif fate < 0.2:
+        store.update(trial, state=State.COMPLETED, is_invalid=True)
+    else:
+        for rung in range(entered, min(entered + chance.choice([1, 1, 2]), len(rungs))):
+            sql = "INSERT INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
+            store.execute(sql, trial.id, rung, rungs[rung], chance.choice([None, *range(9)]))
+        store.update(trial, batches=rungs[entered] - (fate > 0.8), state=State.COMPLETED if fate < 0.3 else trial.state)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_befalls_the_trials(lab, seed):
+    chance, store = random.Random(seed), lab.store
+    searcher = {"name": "adaptive_asha", "max_trials": 40, "divisor": 2, "max_rungs": 4, "stop_once": seed % 2 == 1}
+    experiment, history = store.experiment(lab.submit(batches=64, searcher=searcher)), History(store)
+    store.execute("PRAGMA synchronous = OFF")
+    while (progress := decide(store, experiment, history)).has_unfinished_trials or any(progress.left_to_create()):
+        for number in progress.next_numbers(2):
+            create_trial(store, experiment, number)
+        ready = wanting_to_run(progress, set())
+        for trial in chance.sample(ready, min(len(ready), 3)):
+            befall(store, trial, progress, chance)
+        unfinished = [trial for trial in store.trials(experiment.id) if trial.state is State.ACTIVE]
+        if unfinished and chance.random() < 0.1:
+            with contextlib.closing(Store(store.home)) as command:
+                control.kill_trial(command, chance.choice(unfinished).id)
+        assert answers(history.progress(experiment)) == answers(progress_of(store, experiment))
+    assert len(progress.trials) < 40 <= len(store.trials(experiment.id))

@@ -1,0 +1,59 @@
+import os
+import venv
+
+from harness.snapshots.code_folder import CodeFolder
+from tests.snapshots.test_working_folder import write
+
+
+def test_what_is_copied_what_is_linked_and_what_is_left_out(tmp_path):
+    root = tmp_path / "project"
+    write(root, {"a.py": "1", "pkg/b.py": "2", "vocab.txt": "3", "data/large.bin": "x" * 2_000_000, ".git/HEAD": ""})
+    write(root, {"env/pyvenv.cfg": "", "env/lib/a.py": "", "env/runs/best.pt": "", "__pycache__/a.pyc": ""})
+    write(root, {"conda/conda-meta/history": "", "conda/best.pt": ""})
+    write(tmp_path, {"outside/c.py": "4"})
+    (root / "shared").symlink_to(tmp_path / "outside")
+    (root / "pkg/loop").symlink_to(root)
+    (root / "dangling").symlink_to("nowhere")
+    (root / "outputs").mkdir()
+    os.mkfifo(root / "pipe")
+    code = CodeFolder(root, excluded=())
+    installed = {name: str(root / name) for name in ("env/lib", "conda/conda-meta")}
+    assert {name: str(target) for name, target in code.links.items()} == installed | {"pkg/loop": ".."}
+    in_environments = {"env/pyvenv.cfg", "env/runs/best.pt", "conda/best.pt"}
+    assert set(code.files) == {"a.py", "pkg/b.py", "vocab.txt", "data/large.bin", "shared/c.py", *in_environments}
+    assert set(code.folders) == {"pkg", "data", "shared", "outputs", "env", "env/runs", "conda"}
+
+
+def test_a_virtual_environment_in_the_code_runs_and_the_files_in_its_folder_stay_as_they_are(lab):
+    venv.create(lab.code / "env", symlinks=True)
+    (next(lab.code.glob("env/lib/*/site-packages")) / "installed.py").write_text(
+        "open('env/best.pt', 'w').write('new')"
+    )
+    lab.write("env/best.pt", "old")
+    result = lab.run("env/bin/python -m installed")
+    assert [(folder / "env/best.pt").read_text() for folder in (lab.code, result.working_folder)] == ["old", "new"]
+
+
+def test_pythonpath_leads_into_the_trials_own_copy(lab, monkeypatch):
+    write(lab.code, {"src/project/models/net.py": ""})
+    monkeypatch.chdir(lab.code)
+    monkeypatch.setenv("PYTHONPATH", "src")
+    lab.write("probe.py", "from project.models import net\nfrom noisy import Noisy, note\nnote('path', net.__file__)")
+    result = lab.run("probe:Noisy")
+    assert result.journal("path") == [str(result.working_folder / "src/project/models/net.py")]
+
+
+def test_later_edits_do_not_reach_a_trial(lab):
+    experiment_id = lab.submit(data={"pause_at": [3]})
+    lab.write("noisy.py", "raise SystemExit")
+    assert lab.finish(experiment_id).trial["batches"] == 12
+
+
+def test_checkpoint_storage_inside_the_code_is_left_out(lab):
+    before = {entry.name for entry in lab.code.iterdir()}
+    for folder in ("code/saved", "code/saved", "code"):
+        result = lab.run(checkpoint_storage={"type": "shared_fs", "host_path": folder})
+        assert result.final.is_relative_to(lab.folder / folder)
+    snapshot = lab.run().code
+    assert not list(snapshot.rglob("manifest.json"))
+    assert {entry.name for entry in snapshot.iterdir() if entry.suffix == ".py"} == before
