@@ -45,6 +45,6 @@ def printable_in_colour(text: str) -> str:
     return "".join(piece if index % 2 else printable(piece) for index, piece in enumerate(_COLOUR.split(text)))
 
 
-def abbreviated(names: list[str], most: int = 3) -> str:
+def abbreviate(names: list[str], most: int = 3) -> str:
     """Return the first few names, and how many more there are."""
     return ", ".join(map(one_line, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -23,7 +23,7 @@ from harness.cli.render.output import (
     say_what_is_borrowed,
 )
 from harness.errors import InputError
-from harness.protocol.log_lines import shown
+from harness.protocol.log_lines import format_value
 from harness.service import control
 from harness.service.queries import experiments
 from harness.service.queries.health import CheckpointHealth
@@ -169,7 +169,14 @@ def diff(a: Path, b: Path, parts: tuple[str, ...], trust_pickle: bool, as_json: 
         print_json({"identical": not found, "differences": found})
     elif found:
         rows = [
-            (d["name"], d["kind"], shown(d["a"])[:40], shown(d["b"])[:40], d["max_difference"], d["elements"])
+            (
+                d["name"],
+                d["kind"],
+                format_value(d["a"])[:40],
+                format_value(d["b"])[:40],
+                d["max_difference"],
+                d["elements"],
+            )
             for d in found
         ]
         print_table([("Entry", "Difference", "A", "B", "Largest", "Elements"), *rows])

@@ -8,11 +8,11 @@ from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.output import echo, notice, print_json
 from harness.errors import InputError
-from harness.protocol.log_lines import shown
+from harness.protocol.log_lines import format_value
 from harness.service.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
 from harness.service.queries import experiments
 from harness.store.store import Store
-from harness.text import abbreviated
+from harness.text import abbreviate
 
 _sort_by = click.option("--sort-by", metavar="METRIC", help="Rank by this validation metric, not the searcher's.")
 _direction = click.option("--smaller-is-better", type=bool, metavar="BOOL", help="Left out, as for the searcher.")
@@ -63,7 +63,7 @@ def download(
     for view in top:
         view["path"] = str(copy_out(store, view["uuid"], output_dir / view["uuid"], for_determined))
         if not as_json:
-            result = f"{shown(metric)}={shown(view['searcher_metric'])} at batch {view['batches']}"
+            result = f"{format_value(metric)}={format_value(view['searcher_metric'])} at batch {view['batches']}"
             echo(view["path"] if quiet else f"Trial {view['trial_id']}, {result}: {view['path']}")
     if as_json:
         print_json(top)
@@ -117,5 +117,5 @@ def download_model_def(experiment_id: int, output_dir: Path) -> None:
     """Pack an experiment's code into a .tgz file."""
     path, left_out = pack_code(connect().store, experiment_id, output_dir)
     if left_out:
-        notice(f"Left out, since they may hold secrets: {abbreviated(left_out, most=10)}.")
+        notice(f"Left out, since they may hold secrets: {abbreviate(left_out, most=10)}.")
     echo(path)

@@ -5,7 +5,7 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
-from harness.protocol.log_lines import shown
+from harness.protocol.log_lines import format_value
 from harness.service.queries.queue import queue as read_queue
 
 
@@ -22,7 +22,9 @@ def queue(as_json: bool) -> None:
         return
     rows: list[tuple[object, ...]] = [("Slot", "Experiment", "Name", "Priority", "Trial", "Batches")]
     for each in view["running"]:
-        batches = f"{each['batches']} of {shown(each['total_batches'])}{', stopping' if each['is_stopping'] else ''}"
+        batches = (
+            f"{each['batches']} of {format_value(each['total_batches'])}{', stopping' if each['is_stopping'] else ''}"
+        )
         holder = each["experiment_id"], each["name"], each["priority"], each["trial_id"], batches
         rows += [(slot, *holder) for slot in each["slots"] or [each["slurm_job"] and f"job {each['slurm_job']}"]]
     print_table([*rows, *((slot, "free", "", "", "", "") for slot in view["free_slots"])])

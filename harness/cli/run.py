@@ -30,7 +30,7 @@ from harness.service.submit.edits import Edits
 from harness.service.submit.submission import find_or_create
 from harness.snapshots.code_folder import CodeFolder
 from harness.store.store import Store
-from harness.text import abbreviated
+from harness.text import abbreviate
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
 
@@ -145,7 +145,7 @@ def _refuse_an_old_result(
     """A trial that was continued may only now have read a file that was edited while it was paused."""
     if edited_before and (files := sorted(edited_before.intersection(Edits(store, experiment, code).that_count()))):
         raise HarnessError(
-            f"Experiment {experiment.id} completed, but it read {abbreviated(files)} as that was before your edit. "
+            f"Experiment {experiment.id} completed, but it read {abbreviate(files)} as that was before your edit. "
             "The same command now starts a new one."
         )
 

@@ -29,7 +29,7 @@ def latest_checkpoint(spec: AttemptSpec) -> str | None:
 
 
 @contextlib.contextmanager
-def found(name: str, spec: AttemptSpec | None, storage: Path) -> Iterator[Path]:
+def resolve_checkpoint(name: str, spec: AttemptSpec | None, storage: Path) -> Iterator[Path]:
     """A uuid or a path. What had to be downloaded is gone after the block."""
     nearby = [storage / name, Path(name).expanduser()]
     if spec is not None:

@@ -10,7 +10,7 @@ from typing import Any
 from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.config.sections.length import Length
-from harness.integrations.checkpoint_lookup import found, is_trusted
+from harness.integrations.checkpoint_lookup import is_trusted, resolve_checkpoint
 from harness.integrations.checkpoint_lookup import latest_checkpoint as latest_of
 from harness.integrations.standalone import StandaloneAttempt, archive_code
 from harness.integrations.trainer_context import SESSIONS
@@ -79,7 +79,7 @@ class Trainer:
         name = None if latest_checkpoint is None else os.fspath(latest_checkpoint)
         with contextlib.ExitStack() as stack:
             (self._fit_standalone if is_standalone else self._fit_in_an_experiment)(schedule, name, stack)
-        session.attempt.pulse.stop()
+        session.attempt.heartbeat.stop()
         return attempt.latest_saved or session.origin_path
 
     def _fit_in_an_experiment(self, schedule: Schedule, name: str | None, stack: contextlib.ExitStack) -> None:
@@ -89,7 +89,9 @@ class Trainer:
                 "fit() was called a second time, and a trial has one position. Use an experiment for each."
             )
         if name is not None and session.origin_path is None and name != latest_of(attempt.spec):
-            self._start_from(stack.enter_context(found(name, attempt.spec, attempt.spec.storage)), resumes=False)
+            self._start_from(
+                stack.enter_context(resolve_checkpoint(name, attempt.spec, attempt.spec.storage)), resumes=False
+            )
         if not session.train(self._trial, schedule):
             attempt.folder.rank(attempt.rank).note_pause("paused")
             raise SystemExit(PAUSED_EXIT)
@@ -99,7 +101,9 @@ class Trainer:
         if attempt.rank == 0:
             archive_code(attempt.spec)
         session.context.set_stop_requested(False)
-        self._start_from(None if name is None else stack.enter_context(found(name, None, attempt.spec.storage)), True)
+        self._start_from(
+            None if name is None else stack.enter_context(resolve_checkpoint(name, None, attempt.spec.storage)), True
+        )
         stack.enter_context(attempt.pausing_on_signals())
         if not session.train(self._trial, schedule):
             if saved := attempt.latest_saved or session.origin_path:

@@ -93,9 +93,9 @@ def _in_an_experiment(
                     "Begin the entrypoint with: python3 -m determined.launch.torch_distributed"
                 )
             device = device_for(spec.on_gpu, place.local_rank)
-            session = Session(attempt, _team(place, device, spec.config, folder), device)
+            session = Session(attempt, _process_groups(place, device, spec.config, folder), device)
             session.open()
-            attempt.pulse.stop()
+            attempt.heartbeat.stop()
             yield session
         except Exception as error:
             own.write_ending(attempt.ending_for(error))
@@ -111,8 +111,10 @@ def _standalone(
     config = _aggregating(standalone.standalone_config(exp_conf), frequency)
     seed, seeds = standalone.seed_for(config)
     device = device_for(torch.cuda.is_available(), place.local_rank)
-    team = _team(place, device, config, None)
-    session = Session(standalone.standalone_attempt(config, hparams, seed, team.runtime), team, device)
+    process_groups = _process_groups(place, device, config, None)
+    session = Session(
+        standalone.standalone_attempt(config, hparams, seed, process_groups.runtime), process_groups, device
+    )
     session.open(seeds)._run.config = dict(exp_conf)
     yield session
 
@@ -122,7 +124,7 @@ def _aggregating(config: ExperimentConfig, frequency: int) -> ExperimentConfig:
     return config.model_copy(update={"optimizations": optimizations})
 
 
-def _team(
+def _process_groups(
     place: RankInfo, device: torch.device, config: ExperimentConfig, folder: AttemptFolder | None
 ) -> ProcessGroups:
     if place.size == 1:

@@ -43,7 +43,7 @@ def untagged(line: str) -> tuple[int | None, str]:
     return (int(match[1]), line[match.end() :]) if match else (None, line)
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     if value is None:
         return "-"
     if isinstance(value, float):
@@ -53,12 +53,12 @@ def shown(value: Any) -> str:
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
     pairs = {name: value for name, value in metrics.items() if name not in ("batches", "epochs")}
-    return "  ".join(f"{shown(name)}={shown(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
+    return "  ".join(f"{format_value(name)}={format_value(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
 
 
 def metrics_line(group: str, batches: int, total: int | None, metrics: Mapping[str, Any]) -> str:
     position = f"step {batches}" if total is None else f"batch {batches:>{len(str(total))}}/{total}"
-    return f"{position}  {shown(group):<10}  {metrics_text(metrics)}"
+    return f"{position}  {format_value(group):<10}  {metrics_text(metrics)}"
 
 
 def training_metrics_in(line: str) -> str | None:

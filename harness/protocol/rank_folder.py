@@ -30,7 +30,7 @@ class RankFolder:
     path: Path
 
     @property
-    def pulse(self) -> Path:
+    def heartbeat(self) -> Path:
         """Touched whenever the rank gets something done."""
         return self.path / "pulse"
 

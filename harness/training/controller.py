@@ -89,8 +89,8 @@ class PyTorchTrialController:
                 self._run_workloads()
             except InvalidHP:
                 # A save takes every rank, and the others may be waiting in a collective for this one.
-                team, place = self._live.backend.team, f"invalid/{self._sequencer.batches}"
-                if self._sequencer.has_unsaved_work and team.all_arrive(place, GRACE_SECONDS):
+                process_groups, place = self._live.backend.process_groups, f"invalid/{self._sequencer.batches}"
+                if self._sequencer.has_unsaved_work and process_groups.all_arrive(place, GRACE_SECONDS):
                     self._live.backend.end_batch()
                     self._save(Checkpoint("end", is_last=True))
                 raise
@@ -152,7 +152,7 @@ class PyTorchTrialController:
     def _restore(self, origin: ResumePoint, verified: Callable[[], ResumePoint | None]) -> ResumePoint:
         """Returns the one that was restored."""
         try:
-            with self._live.backend.team.files.reading():
+            with self._live.backend.process_groups.files.reading():
                 self._load(origin.path, origin)
         except DamagedCheckpoint:
             if origin.is_verified or (earlier := verified()) is None:
@@ -164,7 +164,9 @@ class PyTorchTrialController:
     def _load(self, path: Path, origin: ResumePoint) -> None:
         """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
         restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, self._settings, origin)
-        source = Source(path, origin.trusts_pickle, self._live.backend.team.files if origin.start is None else DIRECT)
+        source = Source(
+            path, origin.trusts_pickle, self._live.backend.process_groups.files if origin.start is None else DIRECT
+        )
         layout = detect(source)
         saved = layout.read(source)
         upgrade(saved)
@@ -245,7 +247,7 @@ class PyTorchTrialController:
 
     def _validate(self) -> None:
         most = 1 if self._schedule.is_a_test else None
-        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.pulse.beat, most)
+        metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.heartbeat.beat, most)
         self._reporter.report("validation", self._sequencer.batches, metrics)
         searcher = self._attempt.spec.config.searcher
         # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.

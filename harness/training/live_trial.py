@@ -33,7 +33,7 @@ class LiveTrial:
     @property
     def ranks(self) -> Ranks:
         """For the runtime's own collectives."""
-        return self.backend.team.runtime
+        return self.backend.process_groups.runtime
 
     def placed(self, batch: Any) -> Any:
         """A loader's batch, as the trial gets it."""

@@ -19,7 +19,7 @@ _REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
 }
 
 
-def kept(metrics: Any, source: str) -> dict[str, Any]:
+def detach_metrics(metrics: Any, source: str) -> dict[str, Any]:
     """A batch's metrics, cut off from the graph and from later changes. They stay on the device, so nothing waits."""
     if not isinstance(metrics, (dict, Mapping)):  # the first is quicker to tell
         raise TrialError(f"{source} returned a {type(metrics).__name__}. Return a dict of metrics.")
@@ -103,7 +103,7 @@ class TrainingMetrics:
 
     def add(self, result: Any) -> None:
         self._batches.append(
-            {"loss": _kept(result)} if isinstance(result, torch.Tensor) else kept(result, "train_batch")
+            {"loss": _kept(result)} if isinstance(result, torch.Tensor) else detach_metrics(result, "train_batch")
         )
 
     def take(self, ranks: Ranks, averages_ranks: bool) -> tuple[dict[str, Any], list[dict[str, Any]]]:

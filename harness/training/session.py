@@ -35,22 +35,24 @@ def device_for(on_gpu: bool, local_rank: int) -> torch.device:
 
 
 class Session:
-    def __init__(self, attempt: Attempt, team: ProcessGroups, device: torch.device) -> None:
+    def __init__(self, attempt: Attempt, process_groups: ProcessGroups, device: torch.device) -> None:
         """A collective, before the trial's module is imported, since that may use the backend's library."""
         self.attempt = attempt
-        self.team = team
-        self._config = _with_the_launchers_backend(attempt.spec.config, team.runtime.size)
-        self._device = start_library(self._config, team, device)
+        self.process_groups = process_groups
+        self._config = _with_the_launchers_backend(attempt.spec.config, process_groups.runtime.size)
+        self._device = start_library(self._config, process_groups, device)
 
     def open(self, seeds: bool = True) -> PyTorchTrialContext:
         """A collective. The checkpoint is chosen before the trial is built, since the trial may ask where it starts."""
-        attempt, spec, team = self.attempt, self.attempt.spec, self.team
-        if team.files.is_direct:
+        attempt, spec, process_groups = self.attempt, self.attempt.spec, self.process_groups
+        if process_groups.files.is_direct:
             Storage(spec.storage).check_writable()
-        self.choose_origin(verifies=team.runtime.size > 1 or self._config.runtime.backend is not None)
+        self.choose_origin(verifies=process_groups.runtime.size > 1 or self._config.runtime.backend is not None)
         origin = self._origin
         self._first_batch = origin.likely_batch(spec.config.optimizations.aggregation_frequency) if origin else 0
-        self._backend = open_backend(self._config, team, self._device, origin.saved.manifest if origin else None)
+        self._backend = open_backend(
+            self._config, process_groups, self._device, origin.saved.manifest if origin else None
+        )
         run = new_run(
             spec.config,
             spec.hparams,
@@ -69,8 +71,8 @@ class Session:
         return self.context
 
     def choose_origin(self, verifies: bool = True) -> None:
-        with self.team.files.reading():
-            self._origin = choose_origin(self.attempt.spec, self.team, self.attempt.pulse.beat, verifies)
+        with self.process_groups.files.reading():
+            self._origin = choose_origin(self.attempt.spec, self.process_groups, self.attempt.heartbeat.beat, verifies)
 
     def _verified_origin(self) -> ResumePoint | None:
         """Before the trial is told anything of a checkpoint that may yet turn out damaged, and once one has."""
@@ -94,7 +96,7 @@ class Session:
         live = checked_trial(trial, self.context, self._backend)
         is_told = live.callbacks.any_overrides("on_trial_startup", "on_checkpoint_load_start")
         origin = self._verified_origin() if is_told else self._origin
-        attempt.pulse.beat()
+        attempt.heartbeat.beat()
         run.initial_batch = origin.position(run).count if origin else 0
         if run.initial_batch_was_read and run.initial_batch != self._first_batch:
             fix = f"Give it: --at-batch {run.initial_batch}" if attempt.spec.trial_id else "Ask for it in its loader"
@@ -105,7 +107,9 @@ class Session:
             live.callbacks.call("on_trial_startup", run.initial_batch, origin.name if origin else None)
             controller = PyTorchTrialController(live, attempt, schedule)
             is_finished = controller.run(self._origin, self._verified_origin)
-        self.team.runtime.allgather(None)  # a rank that left would break the connections of those still in their hooks
+        self.process_groups.runtime.allgather(
+            None
+        )  # a rank that left would break the connections of those still in their hooks
         return is_finished
 
     def close(self) -> None:

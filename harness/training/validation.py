@@ -16,7 +16,7 @@ from harness.text import one_line
 from harness.training.callbacks import overrides
 from harness.training.data.loaders import CountedBatch, Loaders
 from harness.training.live_trial import LiveTrial
-from harness.training.metrics import BatchSize, all_on_host, kept, on_host, reduce_validation, reportable
+from harness.training.metrics import BatchSize, all_on_host, detach_metrics, on_host, reduce_validation, reportable
 from trial_api import PyTorchTrial, TrialError
 from trial_api._reducers import merge_metrics
 
@@ -71,7 +71,7 @@ def _evaluate_batches(
             if takes_index:
                 arguments["batch_idx"] = batch_idx
             with live.run.precision.autocast():
-                outputs.append(kept(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
+                outputs.append(detach_metrics(live.trial.evaluate_batch(**arguments), "evaluate_batch"))
             live.backend.mark_step()
             on_batch()
     outputs = all_on_host(outputs)
@@ -92,7 +92,7 @@ def _size_of(batch: Any, fetched: int | None, trial: PyTorchTrial) -> BatchSize:
 def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
     with live.backend.evaluating_unevenly(), live.run.precision.autocast():
         result = live.trial.evaluate_full_dataset(data_loader=loader) if live.ranks.rank == 0 else {}
-    return live.ranks.broadcast(on_host(kept(result, "evaluate_full_dataset")))
+    return live.ranks.broadcast(on_host(detach_metrics(result, "evaluate_full_dataset")))
 
 
 @contextlib.contextmanager

@@ -59,10 +59,12 @@ def _run_trial(attempt: Attempt, place: RankInfo) -> bool:
     sys.path.insert(0, str(spec.code))
     device, saving_rank = device_for(spec.on_gpu, place.local_rank), spec.config.checkpoint_storage.save_on_rank
     # Joined before the trial's module is imported, since that may ask for its rank.
-    team, notice = ProcessGroups(), attempt.folder.rendezvous
+    process_groups, notice = ProcessGroups(), attempt.folder.rendezvous
     if place.size > 1:
-        team = join(network_store(notice, place) if spec.nodes else file_store(notice), place, device, saving_rank)
-    session = Session(attempt, team, device)
+        process_groups = join(
+            network_store(notice, place) if spec.nodes else file_store(notice), place, device, saving_rank
+        )
+    session = Session(attempt, process_groups, device)
     trial_class = import_trial_class(spec.config.entry.trial_class or "")
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")  # unless the trial did
     context = session.open()

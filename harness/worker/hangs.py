@@ -36,7 +36,7 @@ class HangDetector:
         elapsed = min(now - self._checked_at, self._longest_tick)  # time spent suspended does not count
         self._checked_at = now
         saving = [_touched(rank.saving) for rank in self._ranks]
-        signs = {"A save": saving, "The trial": [*saving, *(_touched(rank.pulse) for rank in self._ranks)]}
+        signs = {"A save": saving, "The trial": [*saving, *(_touched(rank.heartbeat) for rank in self._ranks)]}
         for subject, times in signs.items():
             is_idle = self._seen.get(subject) == times and (subject != "A save" or any(times))
             self._seen[subject], self._idle[subject] = times, self._idle[subject] + elapsed if is_idle else 0

@@ -9,7 +9,7 @@ from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
 from harness.snapshots.linked_paths import last_activity
 from harness.snapshots.working_folder import WorkingFolder
-from harness.text import abbreviated
+from harness.text import abbreviate
 
 
 def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
@@ -27,7 +27,7 @@ def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | 
         return None
     return Ended(
         "broken",
-        f"Linked files have changed since this trial began, so it would not go on as it was: {abbreviated(changed)}. "
+        f"Linked files have changed since this trial began, so it would not go on as it was: {abbreviate(changed)}. "
         f"To go on with them as they are: harness experiment continue {spec.experiment_id} --accept-changed-files",
     )
 

@@ -53,9 +53,9 @@ class Supervisor(abc.ABC):
     def _is_cut_short(self) -> Ended | None:
         return None
 
-    def _has_pulses(self) -> bool:
+    def _has_heartbeats(self) -> bool:
         """A command has one only while a Trainer fits."""
-        return self._spec.config.entry.trial_class is not None or any(r.folder.pulse.exists() for r in self._ranks)
+        return self._spec.config.entry.trial_class is not None or any(r.folder.heartbeat.exists() for r in self._ranks)
 
     def watch(self) -> Ended:
         """Returns once every rank is gone."""
@@ -82,7 +82,7 @@ class Supervisor(abc.ABC):
                 deadline = time.monotonic() + _EXIT_SECONDS
             elif ended := self._is_cut_short():
                 return ended
-            elif self._has_pulses() and (subject := detector.what_hangs()):
+            elif self._has_heartbeats() and (subject := detector.what_hangs()):
                 return self._ending_of_a_hang(subject, timeout)
         return None
 

@@ -114,12 +114,12 @@ def test_a_checkpoint_holds_only_files_that_its_code_may_lead_to(lab):
 
 
 def test_without_a_repository_or_under_a_strict_umask(lab):
-    write(lab.code, {".gitignore": "ignored.txt", "ignored.txt": SECRET, "open.txt": ""})
+    write(lab.code, {".gitignore": "ignored.txt", "ignored.txt": SECRET, "open.txt": "", "unused.py": ""})
     assert "ignored.txt" in pack_code(lab.store, lab.submit(), lab.folder)[1]
     for file in lab.code.iterdir():
         file.chmod(0o600)
     path, left_out = pack_code(lab.store, lab.submit(), lab.folder)
-    assert {"open.txt", "det_parity.py"} <= set(left_out)
+    assert {"open.txt", "unused.py"} <= set(left_out)
     assert "noisy.py" in unpacked(path)
 
 

@@ -50,10 +50,9 @@ def test_later_edits_do_not_reach_a_trial(lab):
 
 
 def test_checkpoint_storage_inside_the_code_is_left_out(lab):
-    before = {entry.name for entry in lab.code.iterdir()}
     for folder in ("code/saved", "code/saved", "code"):
         result = lab.run(checkpoint_storage={"type": "shared_fs", "host_path": folder})
         assert result.final.is_relative_to(lab.folder / folder)
     snapshot = lab.run().code
     assert not list(snapshot.rglob("manifest.json"))
-    assert {entry.name for entry in snapshot.iterdir() if entry.suffix == ".py"} == before
+    assert {entry.name for entry in snapshot.iterdir() if entry.suffix == ".py"} == {"noisy.py"}

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.lab import copy_trials_named_in
+
 
 @pytest.mark.parametrize(
     ("mistake", "keys", "message"),
@@ -43,6 +45,7 @@ def test_a_mistake_that_can_only_repeat_fails_at_once(lab, mistake, keys, messag
     ],
 )
 def test_a_wrong_entrypoint_needs_no_traceback(lab, entrypoint, message):
+    copy_trials_named_in("contract", lab.code)
     failed = lab.run(entrypoint, max_restarts=3, expect="ERROR")
     assert message in failed.trial["message"]
     assert (failed.trial["attempts"], "Traceback" in failed.log) == (1, False)

@@ -6,6 +6,7 @@ from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign import LAYOUTS, Layout
 from harness.checkpoint.foreign.file_readers.safe_pickle import parsing
 from harness.checkpoint.foreign.source import Source
+from harness.checkpoint.format import reader
 from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.restore.normalize import upgrade
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess

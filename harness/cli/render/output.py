@@ -11,7 +11,7 @@ from typing import Any, TextIO
 import click
 
 from harness.errors import InputError
-from harness.protocol.log_lines import shown
+from harness.protocol.log_lines import format_value
 from harness.text import one_line, printable, without_url_passwords
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # also in their full-width forms
@@ -96,6 +96,6 @@ def print_table(rows: Iterable[Sequence[Any]]) -> None:
 
 def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
     """Never wrapped or cut, so that a path can be copied and a line can be searched."""
-    cells = [[shown(value) for value in row] for row in rows]
+    cells = [[format_value(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

@@ -12,7 +12,7 @@ import click
 from harness.cli.render.leaderboard import curve
 from harness.cli.render.output import echo, print_json, print_table
 from harness.errors import InputError
-from harness.protocol.log_lines import metrics_text, shown
+from harness.protocol.log_lines import format_value, metrics_text
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.service.connection import Connection
 from harness.service.queries import experiments
@@ -24,7 +24,7 @@ from harness.store.store import Store
 
 def best_text(trial: View) -> str | None:
     best = trial["best_validation"]
-    return f"{shown(best['metric'])}={shown(best['value'])} at batch {best['batches']}" if best else None
+    return f"{format_value(best['metric'])}={format_value(best['value'])} at batch {best['batches']}" if best else None
 
 
 def _output_lines(trial: View) -> list[str]:
@@ -51,7 +51,7 @@ def search_result_lines(details: View, top: list[View]) -> list[str]:
     best = next(trial for trial in details["trials"] if trial["id"] == details["ranking"][0])
     if best["best_validation"] and not math.isnan(best["best_validation"]["value"]):
         lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
-        lines.append(f"Hyperparameters: {shown(best['hyperparameters'])}")
+        lines.append(f"Hyperparameters: {format_value(best['hyperparameters'])}")
         lines += _output_lines(best)
     return lines + [f"Checkpoint of trial {c['trial_id']} at batch {c['batches']}: {c['path']}" for c in top]
 
@@ -74,7 +74,7 @@ def print_trial(trial: View, metric: str, with_metrics: bool) -> None:
         [
             ("Trial", f"{trial['id']} of experiment {trial['experiment_id']}"),
             ("State", trial["state"]),
-            ("Batches", f"{trial['batches']} of {shown(trial['total_batches'])}"),
+            ("Batches", f"{trial['batches']} of {format_value(trial['total_batches'])}"),
             ("Restarts", trial["restarts"]),
             *([("Slurm job", trial["slurm_job"])] if trial["slurm_job"] else []),
             ("Seed", trial["seed"]),

@@ -77,7 +77,7 @@ class Step(Supervisor):
     def _is_cut_short(self) -> Ended | None:
         return self._on_tick()
 
-    def _has_pulses(self) -> bool:
+    def _has_heartbeats(self) -> bool:
         """A launcher watches its own ranks, and one rank alone waits for no other."""
         return not self._is_a_command and len(self._ranks) > 1
 

@@ -16,7 +16,7 @@ from harness.checkpoint.format import script_folder
 from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.stores.local import Storage, is_uuid
 from harness.files import make_folder_durably, sync, sync_tree
-from harness.integrations.checkpoint_lookup import found, is_trusted
+from harness.integrations.checkpoint_lookup import is_trusted, resolve_checkpoint
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.train import as_steps, in_jsons_types
 from harness.protocol.events import BY_SCRIPT, CheckpointDropped, CheckpointSaved, UploadBegun
@@ -160,7 +160,7 @@ class CheckpointContext:
         self._storage.delete(storage_id)
 
     def _found(self, storage_id: str) -> contextlib.AbstractContextManager[Path]:
-        return found(os.fspath(storage_id), self._link.spec if self._link else None, self._storage.folder)
+        return resolve_checkpoint(os.fspath(storage_id), self._link.spec if self._link else None, self._storage.folder)
 
 
 def _takes(selector: _Selector, name: str) -> bool:

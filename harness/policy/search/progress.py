@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.brackets import HALVING, Bracket, brackets_of, divisor_of, stops_once
-from harness.policy.search import rungs
 from harness.policy.search.grid import grid_size
 from harness.policy.search.optuna_sampler import RANDOM_TRIALS
+from harness.policy.search.rungs import Rung, by_promotion, by_stopping
 from harness.records import RungEntry, State, TrialRecord
 
 _INVALID_PER_TRIAL = 10  # beyond that, a search gives up replacing them
@@ -28,7 +28,7 @@ class Past:
     trials: collections.Counter[int] = field(default_factory=collections.Counter)
     invalid: collections.Counter[int] = field(default_factory=collections.Counter)
     waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # and unfinished
-    rungs: dict[tuple[int, int], rungs.Rung] = field(default_factory=lambda: collections.defaultdict(rungs.Rung))
+    rungs: dict[tuple[int, int], Rung] = field(default_factory=lambda: collections.defaultdict(Rung))
 
 
 class SearchProgress:
@@ -141,11 +141,11 @@ class SearchProgress:
                 if number == count - 1:
                     decided |= dict.fromkeys(rung.undecided, False)
                 elif stops_once(self._searcher):
-                    decided |= rungs.by_stopping(rung, failures, divisor)
+                    decided |= by_stopping(rung, failures, divisor)
                 else:
                     more_may_come = left or any(self._may_yet_enter(trial, number) for trial in valid)
                     more_may_come = more_may_come or any(self._past.waiting[index, below] for below in range(number))
-                    decided |= rungs.by_promotion(rung, failures, divisor, is_full=not more_may_come)
+                    decided |= by_promotion(rung, failures, divisor, is_full=not more_may_come)
         return decided
 
     def _may_yet_enter(self, trial: TrialRecord, rung: int) -> bool:

@@ -8,7 +8,7 @@ from harness.errors import HarnessError
 from harness.locks import holder_of, holding, is_held, try_lock
 from harness.service.recovery import moved_home
 from harness.store.store import Store
-from harness.text import abbreviated
+from harness.text import abbreviate
 
 _SECONDS_FOR_THE_SCHEDULER = 10
 
@@ -43,7 +43,7 @@ def _rebuild_without_a_scheduler(store: Store, say: Callable[[str], object]) -> 
     finally:
         os.close(lock)
     if restored:
-        numbers = abbreviated(list(map(str, restored)), most=10)
+        numbers = abbreviate(list(map(str, restored)), most=10)
         say(
             f"The database {home.database} was lost or out of date. It has been rebuilt from the home's folders, "
             f"with all their checkpoints, for experiment{'s' * (len(restored) > 1)} {numbers}. "

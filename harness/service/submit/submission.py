@@ -29,7 +29,7 @@ from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.database import now
 from harness.store.home import Home
 from harness.store.store import Store
-from harness.text import abbreviated
+from harness.text import abbreviate
 
 _DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
 _SEEDS = 2**31
@@ -206,7 +206,7 @@ def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submissio
 def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -> list[str]:
     changed = _changed_settings(previous, submission)
     if files := Edits(store, previous, submission.code).that_count():
-        changed.append(f"source ({abbreviated(files)})")
+        changed.append(f"source ({abbreviate(files)})")
     notice = f"The {' and '.join(changed)} changed since experiment {previous.id}, so this is a new one."
     return [notice] if changed else []
 

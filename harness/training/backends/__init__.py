@@ -14,22 +14,22 @@ _CLASSES = {"ddp": "Ddp", "zero": "Zero", "fsdp": "Fsdp", "horovod": "Horovod", 
 _NEED_NO_LIBRARY = (None, "ddp", "zero", "fsdp")
 
 
-def start_library(config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+def start_library(config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device) -> torch.device:
     name = config.runtime.backend
     chosen: type[SingleProcess] = SingleProcess if name is None else _class_of(name)
-    return chosen.start_library(config, team, device)
+    return chosen.start_library(config, process_groups, device)
 
 
 def open_backend(
-    config: ExperimentConfig, team: ProcessGroups, device: torch.device, saved: Manifest | None
+    config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device, saved: Manifest | None
 ) -> SingleProcess:
     name = config.runtime.backend
-    if team.runtime.size == 1:
+    if process_groups.runtime.size == 1:
         if name is None and (saved is None or saved.runtime.backend == SingleProcess.name):
-            return SingleProcess(device, team)
+            return SingleProcess(device, process_groups)
         start_group_of_one(device)  # a trial that has had a process group may rely on one
         name = "ddp" if name in _NEED_NO_LIBRARY else name  # there is nothing to share out
-    backend: SingleProcess = _class_of(name or "ddp")(device, team, config)
+    backend: SingleProcess = _class_of(name or "ddp")(device, process_groups, config)
     return backend
 
 

@@ -31,22 +31,22 @@ from trial_api._run import Run
 class Ddp(SingleProcess):
     name = "ddp"
 
-    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
-        super().__init__(device, team)
+    def __init__(self, device: torch.device, process_groups: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, process_groups)
         self._config = config
         self._averager = self._new_averager()
-        self._sharded = ShardedModules([], team.runtime)
+        self._sharded = ShardedModules([], process_groups.runtime)
         self._models: list[Module] = []
         self._saved_modules: list[Module] = []
         self._ends_accumulation = False
 
     def _new_averager(self) -> GradientAverager:
-        return DdpAverager(self.team.runtime, self._config.optimizations.gradient_compression)
+        return DdpAverager(self.process_groups.runtime, self._config.optimizations.gradient_compression)
 
     def prepare_model(self, model: Module) -> Module:
         if any(isinstance(layer, DistributedDataParallel) for layer in model.modules()):
             raise TrialError("wrap_model averages gradients over the ranks. Pass it the module, not a DDP around it.")
-        replicas.make_equal([*model.parameters(), *model.buffers()], self.team.runtime)
+        replicas.make_equal([*model.parameters(), *model.buffers()], self.process_groups.runtime)
         placed = self._placed(model)
         is_replicated = self.distributed.size > 1 and not any(map(shards.is_sharded, placed.parameters()))
         self._models.append(with_module_attribute(placed) if is_replicated and self.name == "ddp" else placed)
@@ -89,10 +89,10 @@ class Ddp(SingleProcess):
 
     def adopt(self, run: Run) -> None:
         self._saved_modules = [thing for thing in (*run.models, *run.objects.values()) if isinstance(thing, Module)]
-        self._sharded = ShardedModules(self._saved_modules, self.team.runtime)
+        self._sharded = ShardedModules(self._saved_modules, self.process_groups.runtime)
         self._sharded.reshard()
         self._averager.adopt(run.models, run.optimizers, may_overlap=not self._sharded)
-        replicas.make_equal(named_parameters([], run.optimizers).values(), self.team.runtime)
+        replicas.make_equal(named_parameters([], run.optimizers).values(), self.process_groups.runtime)
 
     def begin_batch(self, batch_idx: int) -> None:
         batches = self._config.optimizations.aggregation_frequency
@@ -105,7 +105,7 @@ class Ddp(SingleProcess):
             self._ends_accumulation = communicates
 
     def _share_buffers(self) -> None:
-        replicas.broadcast(replicas.persistent_buffers(self._models), self.team.runtime, self.device)
+        replicas.broadcast(replicas.persistent_buffers(self._models), self.process_groups.runtime, self.device)
 
     def end_batch(self) -> None:
         self._averager.end_batch()
@@ -116,7 +116,7 @@ class Ddp(SingleProcess):
     def validating(self) -> Iterator[None]:
         buffers = replicas.persistent_buffers(self._models)
         own = [(buffer, buffer.clone()) for buffer in buffers] if self.distributed.rank else []
-        replicas.broadcast(buffers, self.team.runtime, self.device)
+        replicas.broadcast(buffers, self.process_groups.runtime, self.device)
         yield
         for buffer, values in own:
             buffer.data.copy_(values)

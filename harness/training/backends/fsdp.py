@@ -34,9 +34,9 @@ _SMALLEST_BLOCK = 100_000  # parameters. Gathering fewer by themselves costs mor
 class Fsdp(Ddp):
     name = "fsdp"
 
-    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
-        super().__init__(device, team, config)
-        self._mesh = init_device_mesh(device.type, (team.runtime.size,))
+    def __init__(self, device: torch.device, process_groups: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, process_groups, config)
+        self._mesh = init_device_mesh(device.type, (process_groups.runtime.size,))
         if device.type == "cpu":
             _give_back_freed_memory()
         self._patterns = config.runtime.fsdp_blocks
@@ -86,9 +86,11 @@ class Fsdp(Ddp):
         if not self._copies:
             return super().evaluating_unevenly()
         copies = {index: twin for index, reference in enumerate(self._copies) if (twin := reference()) is not None}
-        everywhere = set.intersection(*self.team.runtime.allgather(set(copies)))  # garbage goes at different times
+        everywhere = set.intersection(
+            *self.process_groups.runtime.allgather(set(copies))
+        )  # garbage goes at different times
         modules = [*self._saved_modules, *(copies[index] for index in sorted(everywhere))]
-        return ShardedModules(modules, self.team.runtime).gathering_on_demand()
+        return ShardedModules(modules, self.process_groups.runtime).gathering_on_demand()
 
     def _shard(self, model: Module, kept_whole: Container[torch.Tensor]) -> int | None:
         """Returns the number of blocks, or None if the trial has done it all."""

@@ -36,8 +36,10 @@ class Horovod(Ddp):
     _averager: "_HorovodAverager"
 
     @classmethod
-    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
-        ranks = team.runtime
+    def start_library(
+        cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
+    ) -> torch.device:
+        ranks = process_groups.runtime
         if not hvd.is_initialized():  # as a script may have done
             place, nodes = RankInfo.of(ranks), ranks.allgather(ranks.cross_rank)
             server = ranks.broadcast(horovod_rendezvous.serve(place) if ranks.rank == 0 else "")
@@ -49,7 +51,7 @@ class Horovod(Ddp):
         return device
 
     def _new_averager(self) -> GradientAverager:
-        return _HorovodAverager(self.team.runtime, self._config.optimizations)
+        return _HorovodAverager(self.process_groups.runtime, self._config.optimizations)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         super().prepare_optimizer(optimizer, fp16_compression, passes)

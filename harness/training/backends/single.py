@@ -22,13 +22,15 @@ NOTHING_TO_DO = contextlib.nullcontext()
 class SingleProcess:
     name = "single"
 
-    def __init__(self, device: torch.device, team: ProcessGroups) -> None:
+    def __init__(self, device: torch.device, process_groups: ProcessGroups) -> None:
         self.device = device
-        self.team = team
-        self.distributed = team.trial
+        self.process_groups = process_groups
+        self.distributed = process_groups.trial
 
     @classmethod
-    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+    def start_library(
+        cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
+    ) -> torch.device:
         """A collective, before the trial's module is imported. Returns the device to train on."""
         return device
 

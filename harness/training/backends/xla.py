@@ -28,11 +28,13 @@ class Xla(Ddp):
     name = "xla"
 
     @classmethod
-    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
-        if team.runtime.size > 1 and not _is_on_the_cpu():
+    def start_library(
+        cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
+    ) -> torch.device:
+        if process_groups.runtime.size > 1 and not _is_on_the_cpu():
             from torch_xla._internal import pjrt  # what `torch_xla.launch` calls in each of its processes
 
-            pjrt.initialize_multiprocess(team.runtime.local_rank, team.runtime.local_size)
+            pjrt.initialize_multiprocess(process_groups.runtime.local_rank, process_groups.runtime.local_size)
             if xr.addressable_device_count() > 1:
                 raise TrialError(
                     f"Each rank would have {xr.addressable_device_count()} XLA devices, and runtime.backend xla "
@@ -43,7 +45,7 @@ class Xla(Ddp):
         return chosen
 
     def _new_averager(self) -> GradientAverager:
-        return _XlaAverager(self.team.runtime, self._config.optimizations.gradient_compression)
+        return _XlaAverager(self.process_groups.runtime, self._config.optimizations.gradient_compression)
 
     def _placed(self, model: Module) -> Module:
         """`to` would make new parameters, which unties weights and leaves an earlier optimizer with the old ones."""

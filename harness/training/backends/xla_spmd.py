@@ -26,7 +26,9 @@ class XlaSpmd(Xla):
     name = "xla_spmd"
 
     @classmethod
-    def start_library(cls, config: ExperimentConfig, team: ProcessGroups, device: torch.device) -> torch.device:
+    def start_library(
+        cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
+    ) -> torch.device:
         mesh = config.runtime.mesh
         if mesh:
             os.environ.setdefault("CPU_NUM_DEVICES", str(math.prod(mesh.values())))
@@ -42,10 +44,10 @@ class XlaSpmd(Xla):
                 f"Choose sizes whose product is {count}."
             )
         xs.set_global_mesh(xs.Mesh(np.arange(count), tuple(sizes.values()), tuple(sizes)))
-        return super().start_library(config, team, device)
+        return super().start_library(config, process_groups, device)
 
-    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
-        super().__init__(device, team, config)
+    def __init__(self, device: torch.device, process_groups: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, process_groups, config)
         self._mesh = xs.get_global_mesh()
         self._label = ",".join(f"{axis}={size}" for axis, size in self._mesh.shape().items())
 

@@ -23,8 +23,8 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class Zero(Ddp):
     name = "zero"
 
-    def __init__(self, device: torch.device, team: ProcessGroups, config: ExperimentConfig) -> None:
-        super().__init__(device, team, config)
+    def __init__(self, device: torch.device, process_groups: ProcessGroups, config: ExperimentConfig) -> None:
+        super().__init__(device, process_groups, config)
         self._partitions: dict[int, _Partition] = {}
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
@@ -38,7 +38,7 @@ class Zero(Ddp):
                 f"runtime.backend zero cannot divide a {type(optimizer).__name__} among the ranks: it needs a torch "
                 "optimizer that updates each parameter by itself. Use runtime.backend ddp."
             )
-        self._partitions[id(optimizer)] = _Partition(optimizer, self.team.runtime, self.device)
+        self._partitions[id(optimizer)] = _Partition(optimizer, self.process_groups.runtime, self.device)
 
     def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
         if partition := self._partitions.get(id(optimizer)):

@@ -63,7 +63,7 @@ def restore_trial(
             code = _unpack_code(saved.path, own_folders, scratch / "code")
             trial_class = class_in(code, manifest.trial.trial_class or config.entry.trial_class or "", stack)
         stack.enter_context(GlobalRng(device).preserved())
-        trial, context = built(trial_class, new_context, trial_kwargs)
+        trial, context = build_trial(trial_class, new_context, trial_kwargs)
         run = context._run
         state = StateMap(inference_parts(run, backend), references_of(trial, context, run))
         _restore(saved, state, Loader(device, state.references, trust_pickle))
@@ -93,7 +93,7 @@ def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorch
     return import_trial_class(entrypoint)
 
 
-def built(
+def build_trial(
     trial_class: Callable[..., PyTorchTrial], new_context: Callable[[], PyTorchTrialContext], kwargs: Mapping[str, Any]
 ) -> tuple[PyTorchTrial, PyTorchTrialContext]:
     try:

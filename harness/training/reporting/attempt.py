@@ -26,7 +26,7 @@ class Attempt:
         self._events = EventWriter(folder.events) if rank == 0 else None
         self.rank_folder = own = folder.rank(rank) if is_watched else None
         self.poll_seconds = seconds = seconds_between_looks(spec)
-        self.pulse = Heartbeat(own.pulse if own else None, 2 * seconds)
+        self.heartbeat = Heartbeat(own.heartbeat if own else None, 2 * seconds)
         self.saving_pulse = Heartbeat(own.saving if own else None, 2 * seconds)
 
     def pausing_on_signals(self) -> AbstractContextManager[None]:
@@ -48,7 +48,7 @@ class Attempt:
         self.poll(event.batches)
 
     def poll(self, batches: int) -> None:
-        self.pulse.beat()
+        self.heartbeat.beat()
         if self.rank == 0:
             self.folder.write_progress(batches)
         if self.folder.stop_is_requested():

@@ -14,7 +14,7 @@ class RungGate:
     def __init__(self, attempt: Attempt, rung_batches: list[int]) -> None:
         self._spec = attempt.spec
         self._rung_batches = rung_batches
-        self._verdicts = Verdicts(attempt.folder, attempt.emit, attempt.spec.rungs_cleared, attempt.pulse.beat)
+        self._verdicts = Verdicts(attempt.folder, attempt.emit, attempt.spec.rungs_cleared, attempt.heartbeat.beat)
 
     def lets_pass(self, batches: int, metrics: dict[str, Any], value: float, is_finished: bool) -> bool:
         reached = RungsReached(self._rungs_reached(batches, metrics), batches, value)

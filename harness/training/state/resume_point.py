@@ -111,7 +111,7 @@ def _stride(scheduler: LRScheduler, run: Run) -> int | None:
 
 
 def choose_origin(
-    spec: AttemptSpec, team: ProcessGroups, on_progress: Callable[[], None], verifies: bool = True
+    spec: AttemptSpec, process_groups: ProcessGroups, on_progress: Callable[[], None], verifies: bool = True
 ) -> ResumePoint | None:
     """A collective. A trial that has saved resumes from its newest intact checkpoint, and never quietly starts over."""
     if not verifies and spec.checkpoints and not spec.downloads:
@@ -119,8 +119,10 @@ def choose_origin(
             return ResumePoint(newest := open_checkpoint(spec.checkpoints[0]), None, PrefaultedBuffer(newest))
     faults = []
     for path in spec.checkpoints:
-        opening = functools.partial(open_checkpoint, path, files=team.files)
-        saved = object_store.download(spec, path, team.runtime, on_progress) or _verified(opening, team, on_progress)
+        opening = functools.partial(open_checkpoint, path, files=process_groups.files)
+        saved = object_store.download(spec, path, process_groups.runtime, on_progress) or _verified(
+            opening, process_groups, on_progress
+        )
         if isinstance(saved, str):
             faults.append(saved)
             continue
@@ -133,13 +135,13 @@ def choose_origin(
         return None
     saved = open_checkpoint(Path(spec.start.path), spec.start.trust_pickle)
     # Its checksums are of whole chunks, of which a rank may go on to read only a part.
-    if saved.manifest is not None and isinstance(found := _verified(lambda: saved, team, on_progress), str):
+    if saved.manifest is not None and isinstance(found := _verified(lambda: saved, process_groups, on_progress), str):
         raise CheckpointError(f"Cannot start from that checkpoint: {found}.")
     return ResumePoint(saved, spec.start)
 
 
 def _verified(
-    opening: Callable[[], SavedState], team: ProcessGroups, on_progress: Callable[[], None]
+    opening: Callable[[], SavedState], process_groups: ProcessGroups, on_progress: Callable[[], None]
 ) -> SavedState | str:
     """Each rank checks its share of the bytes, and all get the first fault that any finds."""
 
@@ -150,12 +152,12 @@ def _verified(
     fault = None
     try:
         saved = opening()
-        pieces = list(saved.share_of_pieces(team.runtime.rank, team.runtime.size))
-        size = sum(tensor.nbytes for tensor in saved.stored_tensors()) if team.runtime.size == 1 else 0
+        pieces = list(saved.share_of_pieces(process_groups.runtime.rank, process_groups.runtime.size))
+        size = sum(tensor.nbytes for tensor in saved.stored_tensors()) if process_groups.runtime.size == 1 else 0
         for_each(verify, pieces, size)
     except DamagedCheckpoint as error:
         fault = str(error)
-    return next(filter(None, team.runtime.allgather(fault)), None) or saved
+    return next(filter(None, process_groups.runtime.allgather(fault)), None) or saved
 
 
 def changed_circumstances(saved: SavedState, spec: AttemptSpec, run: Run) -> Iterator[str]:

@@ -45,10 +45,12 @@ class Saver:
         self._state = state
         self._attempt = attempt
         self._spec = spec = attempt.spec
-        saving_rank, team = spec.config.checkpoint_storage.save_on_rank, live.backend.team
+        saving_rank, process_groups = spec.config.checkpoint_storage.save_on_rank, live.backend.process_groups
         self._writing_ranks = range(live.ranks.size) if saving_rank is None else [saving_rank]
         self._commits = live.ranks.rank == self._writing_ranks[0]
-        crew = SaveGroup(team.writers, self._writing_ranks[0], team.files, attempt.saving_pulse.beat)
+        crew = SaveGroup(
+            process_groups.writers, self._writing_ranks[0], process_groups.files, attempt.saving_pulse.beat
+        )
         self._writer = CheckpointWriter(
             Storage(spec.storage), spec.code_archive, crew, live.backend.device, spec.upload_to is None
         )
@@ -175,16 +177,16 @@ class Saver:
             self._was_dropped, self._saved_at = True, -math.inf
             self._attempt.saving_pulse.stop()
             return False
-        size, is_stored, pulse = 0, True, self._attempt.saving_pulse
+        size, is_stored, heartbeat = 0, True, self._attempt.saving_pulse
         if self._commits:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             if self._spec.upload_to is not None:
-                is_stored = object_store.upload(self._spec, folder, workload.is_last, pulse.beat)
-        size, is_stored = self._live.backend.team.writers.allgather((size, is_stored))[self._writing_ranks[0]]
+                is_stored = object_store.upload(self._spec, folder, workload.is_last, heartbeat.beat)
+        size, is_stored = self._live.backend.process_groups.writers.allgather((size, is_stored))[self._writing_ranks[0]]
         if is_stored:
             self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, size, workload.reason))
         self._was_dropped = not is_stored
-        pulse.stop()
+        heartbeat.stop()
         return is_stored
 
     def _describe(self, batches: int) -> Description:

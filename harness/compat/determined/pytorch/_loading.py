@@ -20,7 +20,7 @@ from harness.integrations.load_trial import load_trial
 from harness.integrations.standalone import standalone_config
 from harness.training.backends.single import SingleProcess
 from harness.training.distributed.process_groups import ProcessGroups
-from harness.training.inference.load_trial import built, class_in, scratch_folder
+from harness.training.inference.load_trial import build_trial, class_in, scratch_folder
 from harness.training.live_trial import new_run
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
@@ -72,7 +72,7 @@ def load_trial_from_checkpoint_path(
             if not (isinstance(name, str) and ":" in name and (folder / "code").is_dir()):
                 raise CheckpointError(f"{folder} does not hold its trial's code and class name. Pass trial_class.")
             trial_class = class_in(folder / "code", _importable(name, folder / "code"), stack)
-        trial, context = built(
+        trial, context = build_trial(
             trial_class, lambda: CheckpointLoadContext(facts.get("hparams"), config, device), trial_kwargs or {}
         )
     state = StateMap({f"models/{index}": ModelWeights(model) for index, model in enumerate(context.models)}, {})
