@@ -3,7 +3,6 @@
 Every object reads the home when it is asked, so none goes stale. Faults are raised as `harness.HarnessError`.
 """
 
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.records import BUSY, TrialRecord
-from harness.service import control
-from harness.service.connection import connected
+from harness.records import BUSY
+from harness.service import control, deleting
+from harness.service.connection import command, connected, query
 from harness.service.downloads import copy_out
-from harness.service.queries import experiments
+from harness.service.queries import checkpoints, experiments, metrics, trials
 from harness.service.queries.logs import LogReader
-from harness.service.submit import creating
-from harness.store.store import Store
+from harness.service.queries.views import CheckpointView
+from harness.service.submit.from_python import create_from
 
 __all__ = [
     "Checkpoint",
@@ -32,11 +31,6 @@ __all__ = [
 ]
 
 _PathLike = str | os.PathLike[str]
-
-
-def _reports(store: Store, trials: list[TrialRecord], group: str | None) -> Iterator["Metrics"]:
-    experiments.check_group(store, trials, group)
-    return iter([Metrics(**row) for row in experiments.metric_rows(store, trials, group)])
 
 
 @dataclass(frozen=True)
@@ -59,12 +53,15 @@ class Checkpoint:
 
     def download(self, path: _PathLike | None = None) -> Path:
         """Copy it to the folder `path`, by default `checkpoints/UUID`, which `harness.load_trial` takes."""
-        with connected() as connection:
-            return copy_out(connection.store, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
+        return command(copy_out, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
 
 
-def _checkpoint(view: experiments.View) -> Checkpoint:
-    return Checkpoint(**{field.name: view[field.name] for field in dataclasses.fields(Checkpoint)})
+def _checkpoint(view: CheckpointView) -> Checkpoint:
+    return Checkpoint(view["uuid"], view["trial_id"], view["batches"], view["validation_metrics"], view["path"])
+
+
+def _reports(trial_ids: list[int], group: str | None) -> Iterator[Metrics]:
+    return iter([Metrics(**report) for report in query(metrics.reports, trial_ids, group)])
 
 
 @dataclass(frozen=True)
@@ -72,9 +69,8 @@ class Trial:
     id: int
 
     def describe(self) -> dict[str, Any]:
-        """What `harness trial describe --json` prints, without the metrics."""
-        with connected() as connection:
-            return experiments.trial_details(connection.store, connection.store.trial(self.id), with_metrics=False)
+        """Return what `harness trial describe --json` prints, without the metrics."""
+        return dict(query(trials.describe, self.id))
 
     @property
     def state(self) -> str:
@@ -82,24 +78,20 @@ class Trial:
 
     @property
     def hparams(self) -> dict[str, Any]:
-        with connected() as connection:
-            return dict(connection.store.trial(self.id).hparams)
+        return query(trials.hyperparameters, self.id)
 
     def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
-        """The reports so far."""
-        with connected() as connection:
-            return _reports(connection.store, [connection.store.trial(self.id)], group)
+        """Return the reports so far."""
+        return _reports([self.id], group)
 
     def iter_logs(self) -> Iterator[str]:
         with connected() as connection:
-            reader = LogReader(connection.store, [connection.store.trial(self.id)])
+            reader = connection.query(LogReader, connection.query(trials.status, self.id).experiment_id, self.id)
             return iter([line.text for line in reader.new_lines()])
 
     def list_checkpoints(self) -> list[Checkpoint]:
-        """Oldest first."""
-        with connected() as connection:
-            listed = experiments.checkpoint_list(connection.store, connection.store.trial(self.id), with_deleted=False)
-        return [_checkpoint(view) for view in listed if view["state"] == "COMPLETED"]
+        """Return the checkpoints that are kept and whole, oldest first."""
+        return [_checkpoint(view) for view in query(checkpoints.of_trials, [self.id]) if view["state"] == "COMPLETED"]
 
 
 @dataclass(frozen=True)
@@ -107,74 +99,59 @@ class Experiment:
     id: int
 
     def describe(self) -> dict[str, Any]:
-        """What `harness experiment describe --json` prints."""
-        with connected() as connection:
-            return experiments.experiment_details(
-                connection.store, connection.store.experiment(self.id), with_metrics=False
-            )
+        """Return what `harness experiment describe --json` prints."""
+        return dict(query(experiments.describe, self.id))
 
     @property
     def state(self) -> str:
-        with connected() as connection:
-            return str(experiments.experiment_summary(connection.store, connection.store.experiment(self.id))["state"])
+        return str(query(experiments.summary, self.id)["state"])
 
     def wait(self, timeout: float | None = None) -> str:
-        """Until it has ended or is paused, and return that state. Raises TimeoutError after `timeout` seconds."""
+        """Wait until it has ended or is paused, and return that state. Raise TimeoutError after `timeout` seconds."""
         with connected() as connection:
-            state = connection.wait(self.id, float("inf") if timeout is None else timeout).state
+            state = connection.wait(self.id, float("inf") if timeout is None else timeout)
         if state in BUSY:
             raise TimeoutError(f"Experiment {self.id} is still under way after {timeout} seconds.")
         return str(state)
 
     def pause(self) -> None:
-        """Returns at once, as `cancel` and `kill` do. `wait` sees it through."""
-        with connected() as connection:
-            control.pause(connection.store, self.id)
+        """Ask it to pause. This returns at once, as `cancel` and `kill` do, and `wait` sees it through."""
+        command(control.pause, self.id)
 
     def activate(self) -> None:
-        with connected() as connection:
-            control.activate(connection.store, self.id)
+        command(control.activate, self.id)
 
     def cancel(self) -> None:
-        with connected() as connection:
-            control.stop(connection.store, self.id, kill=False)
+        command(control.cancel, self.id)
 
     def kill(self) -> None:
-        with connected() as connection:
-            control.stop(connection.store, self.id, kill=True)
+        command(control.kill, self.id)
 
     def delete(self) -> None:
-        """With its checkpoints, logs and metrics."""
-        with connected() as connection:
-            control.delete(connection.store, self.id)
+        """Delete it with its checkpoints, logs and metrics."""
+        command(deleting.delete_experiment, self.id)
 
     def set_priority(self, priority: int) -> None:
-        with connected() as connection:
-            control.set_resource(connection.store, self.id, "priority", priority)
+        command(control.set_resource, self.id, "priority", priority)
 
     def set_max_slots(self, max_slots: int | None) -> None:
-        with connected() as connection:
-            control.set_resource(connection.store, self.id, "max_slots", max_slots)
+        command(control.set_resource, self.id, "max_slots", max_slots)
 
     def list_trials(self) -> list[Trial]:
-        """Best first."""
+        """Return its trials, best first."""
         return [Trial(number) for number in self.describe()["ranking"]]
 
     def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
-        """The reports so far, trial by trial."""
-        with connected() as connection:
-            trials = connection.store.trials(connection.store.experiment(self.id).id)
-            return _reports(connection.store, trials, group)
+        """Return the reports so far, trial by trial."""
+        return _reports(query(trials.ids, self.id), group)
 
     def top_n_checkpoints(self, limit: int) -> list[Checkpoint]:
-        """The best checkpoint of each of the best trials."""
-        with connected() as connection:
-            top = experiments.top_checkpoints(connection.store, connection.store.experiment(self.id), max(limit, 0))
-        return list(map(_checkpoint, top))
+        """Return the best checkpoint of each of the best trials."""
+        return [_checkpoint(view) for view in query(checkpoints.best, self.id, max(limit, 0))]
 
     def top_checkpoint(self) -> Checkpoint:
-        for checkpoint in self.top_n_checkpoints(1):
-            return checkpoint
+        if top := self.top_n_checkpoints(1):
+            return top[0]
         raise InputError(f"Experiment {self.id} has no validated checkpoint. Wait for it, or see its logs.")
 
 
@@ -187,19 +164,16 @@ def create_experiment(
     `overrides` is a `KEY=VALUE`, as for `--config`.
     """
     overrides = [overrides] if isinstance(overrides, str) else overrides
-    return Experiment(creating.create_from(config, model_dir, overrides))
+    return Experiment(create_from(config, model_dir, overrides))
 
 
 def get_experiment(experiment_id: int) -> Experiment:
-    with connected() as connection:
-        return Experiment(connection.store.experiment(experiment_id).id)
+    return Experiment(query(experiments.summary, experiment_id)["id"])
 
 
 def list_experiments() -> list[Experiment]:
-    with connected() as connection:
-        return [Experiment(record.id) for record in connection.store.experiments()]
+    return [Experiment(number) for number in query(experiments.ids)]
 
 
 def get_trial(trial_id: int) -> Trial:
-    with connected() as connection:
-        return Trial(connection.store.trial(trial_id).id)
+    return Trial(query(trials.describe, trial_id)["id"])

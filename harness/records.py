@@ -1,17 +1,20 @@
-"""The rows of each table."""
+"""Experiments, trials, attempts and their results, as the store keeps them and the policies read them."""
 
+import dataclasses
 import enum
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from harness.config.experiment import ExperimentConfig
 from harness.protocol.events import Outcome
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.service.submit.environment import Launch
+
+# An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
+KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")
 
 
 class State(enum.StrEnum):
-    """Of an experiment. A trial is only ever ACTIVE or in one of the states that end it."""
+    """The state of an experiment or a trial. `harness.policy.lifecycle` says how it may change."""
 
     ACTIVE = "ACTIVE"
     STOPPING_PAUSED = "STOPPING_PAUSED"
@@ -33,6 +36,42 @@ class CheckpointState(enum.StrEnum):
     DAMAGED = "DAMAGED"
     DELETING = "DELETING"
     DELETED = "DELETED"
+
+
+class Page(NamedTuple):
+    """A slice of a listing. Without a limit it runs to the end."""
+
+    offset: int = 0
+    limit: int | None = None
+
+
+ALL = Page()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What an experiment's trials take over from the command that submitted it: its Python, variables and slots."""
+
+    python: str
+    environment: dict[str, str]
+    slots: list[str]  # empty where the executor's own queue does the sharing
+    cores: int
+    executor: str = "local"
+    allocation: str | None = None  # the run of the user's own batch job that the slots belong to
+    request: str | None = None  # the batch job and the command line that `harness run` was given there
+    host: str | None = None  # the machine that has the slots, if other machines use the home too
+
+    @property
+    def has_shell_variables(self) -> bool:
+        return not self.environment.keys() <= set(KEPT_VARIABLES)
+
+    def without_shell_variables(self) -> "Launch":
+        kept = {name: value for name, value in self.environment.items() if name in KEPT_VARIABLES}
+        return dataclasses.replace(self, environment=kept)
+
+    def over(self, earlier: "Launch") -> "Launch":
+        """Add the earlier launch's variables that this one lacks, since a trial may have been submitted with them."""
+        return dataclasses.replace(self, environment=earlier.environment | self.environment)
 
 
 @dataclass(frozen=True)
@@ -57,6 +96,7 @@ class ExperimentRecord(Record):
     created_at: str
     ended_at: str | None
     served_at: float  # when it was created or last got slots, which orders those that wait
+    is_archived: bool
 
 
 @dataclass(frozen=True)
@@ -72,8 +112,11 @@ class TrialRecord(Record):
     total_batches: int | None
     epoch_length: int | None
     message: str | None
-    number: int  # within its search. It decides the seed and the bracket
+    number: int  # its place in its search, which decides its seed and its bracket
     is_invalid: bool  # it raised InvalidHP
+    parent_id: int | None = None  # the trial whose checkpoint it started from
+    created_at: str | None = None  # release 0.1.0 recorded no times of trials, attempts or reports
+    ended_at: str | None = None
 
 
 @dataclass(frozen=True)
@@ -82,16 +125,15 @@ class AttemptRecord(Record):
     trial_id: int
     number: int
     is_running: bool
-    slot: str | None  # all of them, with commas between
+    executor: str
+    slots: list[str]
     storage: str
     events_read: int
     outcome: Outcome | None
     message: str | None
     asked_to_stop_at: float | None
-
-    @property
-    def slots(self) -> list[str]:
-        return self.slot.split(",") if self.slot else []
+    started_at: str | None
+    ended_at: str | None
 
 
 @dataclass(frozen=True)
@@ -102,6 +144,7 @@ class MetricsRecord(Record):
     kind: str
     batches: int
     metrics: dict[str, Any]
+    reported_at: float | None  # in seconds since the epoch, by the worker's clock
 
 
 @dataclass(frozen=True)

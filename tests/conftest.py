@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import re
@@ -6,8 +7,8 @@ import subprocess
 import pytest
 
 from tests.support.command import Command
+from tests.support.executor import SharedExecutor
 from tests.support.lab import Lab
-from tests.support.warm import preload
 
 # The graphs stay the same, and only their machine code is slower.
 XLA_COMPILES_QUICKLY = (
@@ -16,15 +17,11 @@ XLA_COMPILES_QUICKLY = (
 )
 
 
-def pytest_configure(config):
+def pytest_configure():
     os.environ["PJRT_DEVICE"] = "CPU"
     if hasattr(os, "SCHED_BATCH"):
         # With more ranks than cores, gloo's thread would otherwise preempt the holder of a lock, and spin on it.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if config.option.markexpr == "xla":
-        preload("harness.training.backends.xla_spmd")  # not for the other tests, since it patches torch
-    else:
-        preload()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -56,14 +53,22 @@ def pytest_make_collect_report():
     return fail_a_skip_in_ci((yield))
 
 
+@pytest.fixture(scope="session")
+def executor(tmp_path_factory, pytestconfig):
+    is_for_xla = pytestconfig.option.markexpr == "xla"  # torch_xla patches torch, so no other test may have it
+    preloads = ["harness.training.backends.xla_spmd"] if is_for_xla else []
+    with contextlib.closing(SharedExecutor(tmp_path_factory.mktemp("unused-home"), preloads)) as executor:
+        yield executor
+
+
 @pytest.fixture
-def lab(tmp_path, monkeypatch):
+def lab(tmp_path, monkeypatch, executor):
     monkeypatch.setenv("HARNESS_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("HARNESS_SLOTS", "4")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("XLA_FLAGS", XLA_COMPILES_QUICKLY)
-    lab = Lab(tmp_path)
+    lab = Lab(tmp_path, executor)
     yield lab
     lab.close()
 

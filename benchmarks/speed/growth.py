@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +20,9 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, Event, EventWriter, MetricsReported, RungsReached, Started
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.spec import AttemptSpec
+from harness.records import AttemptRecord, Launch
 from harness.scheduler.loop import Scheduler
-from harness.service.queries import experiments
+from harness.service.queries import experiments, metrics
 from harness.service.submit import submission
 from harness.store.home import Home
 from harness.store.store import Store
@@ -33,8 +34,10 @@ class InstantWorkers(LocalExecutor):
         self.seconds_reporting = 0.0
         self._reports = reports
 
-    def start(self, folder: AttemptFolder, python: str, environment: dict[str, str], needs_torch: bool) -> None:
-        began, spec = time.perf_counter(), AttemptSpec.read(folder.spec)
+    def start(
+        self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
+    ) -> None:
+        began = time.perf_counter()
         rung, loss = spec.rungs_cleared, spec.seed / 2**31
         batches, earlier = (
             spec.rungs[rung] if spec.rungs else 16,
@@ -57,7 +60,7 @@ class InstantWorkers(LocalExecutor):
     def is_alive(self, folder: AttemptFolder) -> bool:
         return False
 
-    def clean_up(self, folder: AttemptFolder) -> Exit:
+    def clean_up(self, folder: AttemptFolder, attempt: AttemptRecord) -> Exit:
         return Exit(Ended("failed"))
 
     def wait(self, seconds: float) -> None:
@@ -89,7 +92,7 @@ class _Search:
         return (time.perf_counter() - self._workers.seconds_reporting - began) / (self._count() - first)
 
     def seconds_describing(self) -> float:
-        return timed(experiments.experiment_details, self._store, self._store.experiment(1), False)
+        return timed(experiments.describe, self._store, 1)
 
 
 def _search(name: str, **searcher: Any) -> Iterator[Row]:
@@ -107,7 +110,7 @@ def _search(name: str, **searcher: Any) -> Iterator[Row]:
 def _metrics(reports: int) -> float:
     with _created() as store:
         seconds = timed(Scheduler(store, workers := InstantWorkers(reports)).run_until_idle) - workers.seconds_reporting
-        return seconds + timed(lambda: list(experiments.metric_rows(store, store.trials(1))))
+        return seconds + timed(metrics.reports, store, [1])
 
 
 def _tensors(count: int) -> float:

@@ -1,1 +1,1 @@
-"""The `harness` command."""
+"""The `harness` command. Each group of commands has a file or a folder, and `render/` makes their output."""

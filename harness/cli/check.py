@@ -1,3 +1,5 @@
+"""`harness check`."""
+
 import dataclasses
 import signal
 from pathlib import Path
@@ -6,12 +8,13 @@ import click
 
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.render.output import echo, print_json
-from harness.cli.submit_options import read_submission, settled_start
+from harness.cli.render.output import echo, notice, print_json
+from harness.cli.submit_options import read_submission
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.log_lines import LOG_PREFIX, untagged
-from harness.service.check.dry_run import rehearse
+from harness.service.check.dry_run import run_with_and_without_a_pause
+from harness.service.submit.submission import with_resolved_start
 
 _STEPS = 14  # so that the pause comes after an odd number
 
@@ -31,12 +34,10 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
     """Prove that a trial resumes exactly: train briefly, then again with a pause halfway. Exits 1 if they differ."""
     submitted = read_submission(config, code, overrides, InitialCheckpoint())
     if submitted.start is not None:
-        submitted = dataclasses.replace(submitted, start=settled_start(connect().store, submitted))
+        submitted = connect().command(with_resolved_start, submitted, notice)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files are cleared away
-    with rehearse(submitted, batches or _STEPS * submitted.config.optimizations.aggregation_frequency) as (
-        straight,
-        paused,
-    ):
+    batches = batches or _STEPS * submitted.config.optimizations.aggregation_frequency
+    with run_with_and_without_a_pause(submitted, batches) as (straight, paused):
         from harness.service.check.divergence import first_divergence  # imports torch
 
         if not straight.traces[0].exists():

@@ -24,9 +24,8 @@ from harness.cli.render.output import (
 )
 from harness.errors import InputError
 from harness.protocol.log_lines import format_value
-from harness.service import control
-from harness.service.queries import experiments
-from harness.service.queries.health import CheckpointHealth
+from harness.service import deleting
+from harness.service.queries import checkpoints, experiments, trials
 
 if TYPE_CHECKING:
     from harness.checkpoint.format.saved_state import SavedState
@@ -44,13 +43,12 @@ def checkpoint() -> None:
 @options.as_json
 def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: bool) -> None:
     """List the checkpoints of one experiment, or of all, oldest first."""
-    store = connect().store
-    records = [store.experiment(experiment_id)] if experiment_id else store.experiments()
-    trials = [trial for experiment in records for trial in store.trials(experiment.id)]
-    health = CheckpointHealth(store)
-    found = [view for trial in trials for view in experiments.checkpoint_list(store, trial, with_deleted, health)]
+    connection = connect()
+    experiment_ids = [experiment_id] if experiment_id else connection.query(experiments.ids)
+    trial_ids = [trial_id for each in experiment_ids for trial_id in connection.query(trials.ids, each)]
+    found = connection.query(checkpoints.of_trials, trial_ids, with_deleted)
     keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
-    rows = [(*(view[key] for key in keys), byte_size(view["size"]), view["path"]) for view in found]
+    rows = [(*map(view.get, keys), byte_size(view["size"]), view["path"]) for view in found]
     header = "Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"
     print_listing([header, *rows], found, as_csv, as_json)
 
@@ -60,11 +58,7 @@ def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: 
 @options.as_json
 def describe(uuid: str, as_json: bool) -> None:
     """Show what the home has recorded of the checkpoint with this uuid."""
-    store = connect().store
-    if (record := store.checkpoint_in_any_state(uuid)) is None:
-        raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
-    searcher = store.experiment(store.trial(record.trial_id).experiment_id).config.searcher
-    view = experiments.checkpoint_view(store, record, searcher, CheckpointHealth(store))
+    view = connect().query(checkpoints.describe, uuid)
     print_listing(view.items(), view, False, as_json)
 
 
@@ -76,7 +70,7 @@ def delete(uuids: str, yes: bool) -> int:
     listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
     if not confirmed(f"Delete {', '.join(listed)}", yes):
         return 1
-    left = control.delete_checkpoints(connect().store, listed)
+    left = connect().command(deleting.delete_checkpoints, listed)
     echo(f"Deleted {', '.join(listed)}")
     say_what_is_borrowed(left)
     return 0

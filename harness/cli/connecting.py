@@ -1,11 +1,11 @@
+"""Gives a command its connection to the home."""
+
 import click
 
 from harness.cli.render.output import notice
-from harness.service.connection import Connection
+from harness.service.connection import Connection, connected
 
 
 def connect() -> Connection:
-    """Closed when the command ends. Otherwise its writes would stay in SQLite's log, and `harness.db` be incomplete."""
-    connection = Connection(notice)
-    click.get_current_context().call_on_close(connection.store.close)
-    return connection
+    """Return a connection that is closed when the command ends, so that `harness.db` is then complete."""
+    return click.get_current_context().with_resource(connected(notice))

@@ -9,9 +9,10 @@ from harness.cli.connecting import connect
 from harness.cli.render.output import echo, notice, print_json
 from harness.errors import InputError
 from harness.protocol.log_lines import format_value
+from harness.service.connection import Connection
 from harness.service.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
-from harness.service.queries import experiments
-from harness.store.store import Store
+from harness.service.queries import checkpoints, experiments, trials
+from harness.service.queries.checkpoints import Ranking
 from harness.text import abbreviate
 
 _sort_by = click.option("--sort-by", metavar="METRIC", help="Rank by this validation metric, not the searcher's.")
@@ -20,21 +21,8 @@ _quiet = click.option("-q", "--quiet", is_flag=True, help="Print only the path."
 _folder = click.option("-o", "--output-dir", type=options.PATH, help="Default: checkpoints/UUID.")
 
 
-def _best(
-    store: Store, experiment_id: int, count: int, metric: str | None, smaller: bool | None, trial_id: int | None = None
-) -> list[experiments.View]:
-    experiment = store.experiment(experiment_id)
-    searcher = experiments.ranking_by(experiment, metric, smaller)
-    if top := experiments.top_checkpoints(store, experiment, count, searcher, None if trial_id is None else [trial_id]):
-        return top
-    raise InputError(
-        f"{f'Trial {trial_id}' if trial_id else f'Experiment {experiment_id}'} has no checkpoint with a validation of "
-        f"{searcher.metric}. `harness checkpoint list {experiment_id}` shows those that it has."
-    )
-
-
-def _copy_one(store: Store, uuid: str, folder: Path | None, quiet: bool) -> None:
-    path = copy_out(store, uuid, folder or Path("checkpoints", uuid), for_determined=True)
+def _copy_one(connection: Connection, uuid: str, folder: Path | None, quiet: bool) -> None:
+    path = connection.command(copy_out, uuid, folder or Path("checkpoints", uuid), for_determined=True)
     echo(path if quiet else f"Checkpoint {uuid}: {path}")
 
 
@@ -56,12 +44,12 @@ def download(
     as_json: bool,
 ) -> None:
     """Copy the best checkpoint of each of the best trials into a folder named by its uuid."""
-    store = connect().store
-    top = _best(store, experiment_id, top_n, sort_by, smaller_is_better)
-    metric = sort_by or store.experiment(experiment_id).config.searcher.metric
-    for_determined = is_written_for_determined(store, experiment_id)
+    connection = connect()
+    top = connection.query(checkpoints.best_or_refuse, experiment_id, top_n, Ranking(sort_by, smaller_is_better))
+    metric = sort_by or connection.query(experiments.config, experiment_id).searcher.metric
+    for_determined = connection.query(is_written_for_determined, experiment_id)
     for view in top:
-        view["path"] = str(copy_out(store, view["uuid"], output_dir / view["uuid"], for_determined))
+        view["path"] = str(connection.command(copy_out, view["uuid"], output_dir / view["uuid"], for_determined))
         if not as_json:
             result = f"{format_value(metric)}={format_value(view['searcher_metric'])} at batch {view['batches']}"
             echo(view["path"] if quiet else f"Trial {view['trial_id']}, {result}: {view['path']}")
@@ -91,13 +79,18 @@ def of_trial(
     """Copy one of a trial's checkpoints, with Determined's state_dict.pth beside our files."""
     if best + latest + bool(uuid) != 1:
         raise InputError("Say which checkpoint, with one of --best, --latest and --uuid.")
-    store = connect().store
-    trial = store.trial(trial_id)
-    kept = [checkpoint.uuid for checkpoint in store.checkpoints(trial.id) if uuid in (None, checkpoint.uuid)]
+    connection = connect()
+    experiment_id = connection.query(trials.status, trial_id).experiment_id
+    kept = [
+        each for each in connection.query(checkpoints.kept, experiment_id, trial_id) if uuid in (None, each["uuid"])
+    ]
     if not kept:
-        raise InputError(f"Trial {trial_id} has no such checkpoint. See `harness e lc {trial.experiment_id}`.")
-    chosen = _best(store, trial.experiment_id, 1, sort_by, smaller_is_better, trial.id)[0]["uuid"] if best else kept[0]
-    _copy_one(store, chosen, output_dir, quiet)
+        raise InputError(f"Trial {trial_id} has no such checkpoint. See `harness e lc {experiment_id}`.")
+    chosen = max(kept, key=lambda each: each["batches"])
+    if best:
+        ranking = Ranking(sort_by, smaller_is_better)
+        (chosen,) = connection.query(checkpoints.best_or_refuse, experiment_id, 1, ranking, trial_id)
+    _copy_one(connection, chosen["uuid"], output_dir, quiet)
 
 
 @click.command("download")
@@ -106,8 +99,8 @@ def of_trial(
 @_quiet
 def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
     """Copy the checkpoint with this uuid, with Determined's state_dict.pth beside our files."""
-    store = connect().store
-    _copy_one(store, kept_checkpoint(store, uuid).uuid, output_dir, quiet)
+    connection = connect()
+    _copy_one(connection, connection.query(kept_checkpoint, uuid).uuid, output_dir, quiet)
 
 
 @click.command("download-model-def")
@@ -115,7 +108,7 @@ def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
 @click.option("-o", "--output-dir", type=options.PATH, default=".", help="Default: the current folder.")
 def download_model_def(experiment_id: int, output_dir: Path) -> None:
     """Pack an experiment's code into a .tgz file."""
-    path, left_out = pack_code(connect().store, experiment_id, output_dir)
+    path, left_out = connect().command(pack_code, experiment_id, output_dir)
     if left_out:
         notice(f"Left out, since they may hold secrets: {abbreviate(left_out, most=10)}.")
     echo(path)

@@ -51,7 +51,8 @@ class Group(click.Group):
             module, _, attribute = self._later[name].rpartition(".")
             found: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
             return found
-        for why in (why for names, why in _GONE.items() if name not in self.commands and cmd_name in names):
+        why = next((why for names, why in _GONE.items() if cmd_name in names), None)
+        if why and name not in self.commands:
             ctx.fail(f"No such command {cmd_name!r}. {why}")
         return self.commands.get(name)
 

@@ -1,3 +1,5 @@
+"""The entry point, which turns errors into messages and exit codes."""
+
 import signal
 import sqlite3
 import sys
@@ -23,11 +25,12 @@ _SUMMARIES = {
     "python": "Run this Python with the `determined` names.",
     "install": "Build Horovod for this Python environment.",
 }
+_IN_OTHER_FILES = {"validate": "config.validate", "preview-search": "config.preview_search"}
 
 
 @click.group(
     cls=Group,
-    later={name: "{0}.{0}".format(name.replace("-", "_")) for name in _SUMMARIES},
+    later={name: f"{name}.{name}" for name in _SUMMARIES} | _IN_OTHER_FILES,
     summaries=_SUMMARIES,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

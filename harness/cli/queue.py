@@ -6,14 +6,14 @@ from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
 from harness.protocol.log_lines import format_value
-from harness.service.queries.queue import queue as read_queue
+from harness.service.queries.queue import describe_queue
 
 
 @click.command()
 @options.as_json
 def queue(as_json: bool) -> None:
     """Show who holds each slot, and who waits, in the order in which they will be served."""
-    view = read_queue(connect().store)
+    view = connect().query(describe_queue)
     if as_json:
         print_json(view)
         return
@@ -26,7 +26,8 @@ def queue(as_json: bool) -> None:
             f"{each['batches']} of {format_value(each['total_batches'])}{', stopping' if each['is_stopping'] else ''}"
         )
         holder = each["experiment_id"], each["name"], each["priority"], each["trial_id"], batches
-        rows += [(slot, *holder) for slot in each["slots"] or [each["slurm_job"] and f"job {each['slurm_job']}"]]
+        job = f"job {each['slurm_job']}" if each["slurm_job"] else None
+        rows += [(slot, *holder) for slot in each["slots"]] or [(job, *holder)]
     print_table([*rows, *((slot, "free", "", "", "", "") for slot in view["free_slots"])])
     if view["waiting"]:
         keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"

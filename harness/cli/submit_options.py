@@ -13,11 +13,8 @@ from harness.cli.render.output import notice
 from harness.config.loading import load_config
 from harness.config.sections.base import LARGEST_COUNT
 from harness.errors import InputError
-from harness.executors.slurm.allocation import Allocation
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.service.submit import resolve_checkpoint
 from harness.service.submit.submission import Submission, submission_of
-from harness.store.store import Store
 
 _OPTIONS = (
     click.option("--resume-from", metavar="PATH", help="Continue a checkpoint of any layout at its saved position."),
@@ -31,7 +28,7 @@ _OPTIONS = (
 
 
 def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds the options, and passes them on as `start`."""
+    """Add the options, and pass them on as `start`."""
 
     @functools.wraps(command)
     def with_start(
@@ -61,19 +58,15 @@ def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return functools.reduce(lambda decorated, option: option(decorated), reversed(_OPTIONS), with_start)
 
 
-def settled_start(store: Store, submission: Submission) -> InitialCheckpoint | None:
-    return resolve_checkpoint.settled_start(store, submission, say=notice)
-
-
 def read_submission(
     config: Path,
     code: Path | None,
     overrides: Sequence[str],
     start: InitialCheckpoint,
     includes: Sequence[Path] = (),
-    allocation: Allocation | None = None,
+    in_foreground: bool = False,
 ) -> Submission:
-    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, allocation)
+    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, in_foreground)
     if "startup-hook.sh" in submitted.code.files and "startup-hook.sh" not in str(submitted.config.entrypoint):
         notice(
             "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."

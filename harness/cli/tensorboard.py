@@ -11,7 +11,8 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.errors import HarnessError
-from harness.store.store import Store
+from harness.service.connection import Reader
+from harness.service.queries import trials
 
 _SECONDS_BETWEEN_LOOKS = 2
 
@@ -22,20 +23,19 @@ _SECONDS_BETWEEN_LOOKS = 2
 @click.option("--host", default="127.0.0.1", show_default=True, help="Whoever reaches it sees the metrics.")
 def tensorboard(experiment_ids: tuple[int, ...], port: int | None, host: str) -> None:
     """Serve TensorBoard for all trials of these experiments, until Ctrl-C."""
-    store = connect().store
-    for experiment_id in experiment_ids:
-        store.experiment(experiment_id)
+    connection = connect()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # Links, since an experiment's own folder also holds its code and data.
     with tempfile.TemporaryDirectory(prefix="harness-tensorboard-") as folder:
-        _link_trials(store, experiment_ids, Path(folder))
+        _link_trials(connection, experiment_ids, Path(folder))
         # Only the loader in Python honours the marks by which a resume drops what a dead attempt wrote.
         flags = [f"--logdir={folder}", f"--host={host}", "--load_fast=false"]
-        flags += [] if port is None else [f"--port={port}"]
+        if port is not None:
+            flags.append(f"--port={port}")
         server = subprocess.Popen([sys.executable, "-P", "-m", "tensorboard.main", *flags])
         try:
             while not _has_ended(server):
-                _link_trials(store, experiment_ids, Path(folder))
+                _link_trials(connection, experiment_ids, Path(folder))
         finally:
             server.terminate()
             server.wait()
@@ -51,10 +51,10 @@ def _has_ended(server: "subprocess.Popen[bytes]") -> bool:
     return True
 
 
-def _link_trials(store: Store, experiment_ids: tuple[int, ...], folder: Path) -> None:
-    for trial in (trial for number in experiment_ids for trial in store.trials(number)):
-        link = folder / f"experiment-{trial.experiment_id}" / f"trial-{trial.id}"
-        target = store.home.tensorboard(trial.experiment_id, trial.id)
-        if target.exists() and not link.is_symlink():
-            link.parent.mkdir(exist_ok=True)
-            link.symlink_to(target)
+def _link_trials(reader: Reader, experiment_ids: tuple[int, ...], folder: Path) -> None:
+    for experiment_id in experiment_ids:
+        for trial_id, target in reader.query(trials.tensorboard_folders, experiment_id).items():
+            link = folder / f"experiment-{experiment_id}" / f"trial-{trial_id}"
+            if target.exists() and not link.is_symlink():
+                link.parent.mkdir(exist_ok=True)
+                link.symlink_to(target)

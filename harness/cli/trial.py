@@ -1,11 +1,14 @@
+"""`harness trial`."""
+
 import click
 
 from harness.cli import download, options
 from harness.cli.connecting import connect
+from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import echo, print_json
-from harness.cli.render.trials import LogFilter, print_logs, print_trial
+from harness.cli.render.trials import print_trial
 from harness.service import control
-from harness.service.queries import experiments
+from harness.service.queries import experiments, trials
 
 
 @click.group(commands=[download.of_trial])
@@ -19,12 +22,13 @@ def trial() -> None:
 @options.as_json
 def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
     """Show a trial's state, hyperparameters and checkpoints. JSON always has the metrics."""
-    store = connect().store
-    details = experiments.trial_details(store, store.trial(trial_id), with_metrics=True)
+    connection = connect()
+    details = connection.query(trials.describe, trial_id, with_metrics=True)
     if as_json:
         print_json(details)
     else:
-        print_trial(details, store.experiment(details["experiment_id"]).config.searcher.metric, with_metrics)
+        config = connection.query(experiments.config, details["experiment_id"])
+        print_trial(details, config.searcher.metric, with_metrics)
 
 
 @trial.command()
@@ -37,15 +41,13 @@ def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
 def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: int | None, as_json: bool) -> None:
     """Print what a trial wrote, over all its attempts."""
     connection = connect()
-    record = connection.store.trial(trial_id)
-    print_logs(connection, record.experiment_id, record, LogFilter(rank, head, tail), follow, as_json)
+    experiment_id = connection.query(trials.status, trial_id).experiment_id
+    print_logs(connection, experiment_id, trial_id, LogFilter(rank, head, tail), follow, as_json)
 
 
 @trial.command()
 @options.trial_id
 def kill(trial_id: int) -> None:
     """End a trial at once, without a checkpoint. The rest of its search goes on."""
-    connection = connect()
-    control.kill_trial(connection.store, trial_id)
-    connection.scheduler.ensure_running()
+    connect().command(control.kill_trial, trial_id)
     echo(f"Killed trial {trial_id}")

@@ -1,1 +1,1 @@
-"""For scripts that are their own entrypoint: the Trainer, and in `core/` the services for a loop of one's own."""
+"""What runs inside users' scripts: `harness.init`, the Trainer, `load_trial`, and Determined's Core API."""

@@ -5,24 +5,22 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.checkpoint.errors import CheckpointNotFound
+from harness.checkpoint.errors import CheckpointError, CheckpointNotFound
+from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.stores.local import is_uuid
-from harness.checkpoint.stores.remote import is_url
-from harness.integrations.trust import is_own_checkpoint
+from harness.integrations.trust import attempt_that_saved, is_own_checkpoint
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
-from harness.service.downloads import copy_out
-from harness.store.home import Home
-from harness.store.store import Store
+from harness.store.home import Home, stored_location
 from harness.training.state import object_store
 
 _fetched: set[Path] = set()  # where this process has downloaded the home's own checkpoints
 
 
 def latest_checkpoint(spec: AttemptSpec) -> str | None:
-    """The name of the one that an attempt begins with."""
-    for path in (*spec.script_checkpoints, *spec.checkpoints):
-        return path.name
+    """Return the name of the checkpoint that an attempt begins with."""
+    if own := (*spec.script_checkpoints, *spec.checkpoints):
+        return own[0].name
     if spec.start is None:
         return None
     return name if is_uuid(name := Path(spec.start.path).name) else spec.start.path
@@ -30,22 +28,22 @@ def latest_checkpoint(spec: AttemptSpec) -> str | None:
 
 @contextlib.contextmanager
 def resolve_checkpoint(name: str, spec: AttemptSpec | None, storage: Path) -> Iterator[Path]:
-    """A uuid or a path. What had to be downloaded is gone after the block."""
+    """Yield the files of the checkpoint with that uuid or path. What had to be downloaded is gone after the block."""
     nearby = [storage / name, Path(name).expanduser()]
     if spec is not None:
         listed = (*spec.script_checkpoints, *spec.checkpoints, *([Path(spec.start.path)] if spec.start else []))
         nearby = [*(path for path in listed if path.name == name), *nearby]
-    for path in (path for path in nearby if name and path.exists()):
+    if path := next((path for path in nearby if name and path.exists()), None):
         yield path.absolute()
         return
     with tempfile.TemporaryDirectory(dir=_downloads()) as scratch:
         target = Path(scratch, Path(name).name)
         _fetched.add(target)
-        yield _from_afar(name, spec, target)
+        yield _from_elsewhere(name, spec, target)
 
 
 def is_trusted(path: Path, spec: AttemptSpec | None) -> bool:
-    """Return whether a checkpoint that `found` gave may have its pickles loaded without being asked."""
+    """Return whether a checkpoint from `resolve_checkpoint` may have its pickles loaded unasked."""
     start = spec and spec.start
     if start and Path(start.path) == path:
         return start.trust_pickle
@@ -53,19 +51,23 @@ def is_trusted(path: Path, spec: AttemptSpec | None) -> bool:
 
 
 def _downloads() -> Path:
-    """In the home, since the temporary folder may be too small."""
+    """Return a folder in the home, since the temporary folder may be too small."""
     (folder := Home.open().downloads).mkdir(exist_ok=True)
     return folder
 
 
-def _from_afar(name: str, spec: AttemptSpec | None, target: Path) -> Path:
-    with contextlib.closing(Store(Home.open())) as store:
-        if recorded := store.checkpoint(name):
-            return copy_out(store, name, target) if is_url(recorded.storage) else store.path_of(recorded)
-    if spec is not None and spec.upload_to is not None and is_uuid(name):  # so new that it is not yet recorded
-        with_it = spec.model_copy(update={"downloads": {name: spec.upload_to / name}})
-        if object_store.download(with_it, target, Ranks(), lambda: None) is None:
-            return target
+def _from_elsewhere(name: str, spec: AttemptSpec | None, target: Path) -> Path:
+    home = Home.located()
+    if is_uuid(name) and (attempt := attempt_that_saved(home, name)):
+        savers_spec = AttemptSpec.read(attempt.spec)
+        if savers_spec.upload_to is not None:
+            with_it = savers_spec.model_copy(update={"downloads": {name: savers_spec.upload_to / name}})
+            if object_store.download(with_it, target, Ranks(), lambda: None) is None:
+                if fault := fault_in(target):
+                    raise CheckpointError(f"Checkpoint {name} is damaged: {fault}.")
+                return target
+        elif (folder := home.root / stored_location(savers_spec) / name).is_dir():
+            return folder
     root = spec and spec.config.checkpoint_storage.folder(relative_to=spec.code)
     if root and is_uuid(name) and (root / name).is_dir():  # where Determined keeps them
         return root / name

@@ -51,12 +51,12 @@ def load_trial(
 
 def _with_its_secrets(manifest: Manifest, own: OwnCode) -> Manifest:
     """Put back the passwords that a checkpoint hides and `__init__` may need, where the home has the same values."""
-    if own.config is None:
+    if (spec := own.spec) is None:
         return manifest
 
     def real(shown: Any, stored: Any) -> Any:
-        return stored if own.config and own.config.secrets.hidden_in(stored) == shown else shown
+        return stored if spec.config.secrets.hidden_in(stored) == shown else shown
 
-    config = manifest.trial.config | {"data": real(manifest.trial.config.get("data", {}), own.config.data)}
+    config = manifest.trial.config | {"data": real(manifest.trial.config.get("data", {}), spec.config.data)}
     trial = manifest.trial.model_copy(update={"config": config})
-    return manifest.model_copy(update={"trial": trial, "hyperparameters": real(manifest.hyperparameters, own.hparams)})
+    return manifest.model_copy(update={"trial": trial, "hyperparameters": real(manifest.hyperparameters, spec.hparams)})

@@ -7,11 +7,12 @@ from pathlib import Path
 
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.stores.local import is_uuid
-from harness.config.experiment import ExperimentConfig
-from harness.service.connection import checked_store
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import CheckpointSaved
+from harness.protocol.spec import AttemptSpec
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
-from harness.store.home import Home
+from harness.store.home import Home, stored_location
 
 
 @dataclass(frozen=True)
@@ -19,41 +20,50 @@ class OwnCode:
     """What the home has of a checkpoint's trial, beyond what may travel in a checkpoint."""
 
     folders: list[Path]
-    config: ExperimentConfig | None = None
-    hparams: dict[str, object] | None = None
+    spec: AttemptSpec | None = None
+
+
+def attempt_that_saved(home: Home, uuid: str) -> AttemptFolder | None:
+    """Search the attempts' events for a checkpoint. This may run on a cluster's node, so it opens no database."""
+    for events in home.experiments.glob("*/trial-*/attempt-*/events.jsonl"):
+        folder = AttemptFolder(events.parent)
+        with contextlib.suppress(FileNotFoundError):  # its experiment is being deleted
+            mentions_it = uuid.encode() in events.read_bytes()
+            if mentions_it and any(isinstance(e, CheckpointSaved) and e.uuid == uuid for e in folder.read_events(0)[0]):
+                return folder
+    return None
 
 
 def is_own_checkpoint(path: Path) -> bool:
     """Return whether the path is in the very folder that one of this home's trials saved. A copy may be altered."""
     home, path = Home.located(), path.resolve()
     folder = next((each for each in (path, *path.parents) if is_uuid(each.name)), None)
-    if folder is None or not home.database.exists():
+    if folder is None:
         return False
     if folder.parent in (home.standalone / "checkpoints", *home.standalone.glob("*/checkpoints")):
         return True
-    with contextlib.closing(checked_store()) as store:
-        record = store.checkpoint_in_any_state(folder.name)
-        return record is not None and store.path_of(record).resolve() == folder
+    attempt = attempt_that_saved(home, folder.name)
+    if attempt is None:
+        return False
+    spec = AttemptSpec.read(attempt.spec)
+    storage = spec.storage if spec.upload_to else home.root / stored_location(spec)
+    return (storage / folder.name).resolve() == folder
 
 
 def own_code_of(checkpoint: Path, uuid: str) -> OwnCode | None:
     """Return None unless this home's trial saved that uuid, and the checkpoint's code is still what it saved."""
     home = Home.located()
-    if not (is_uuid(uuid) and home.database.exists()):
+    if not is_uuid(uuid):
         return None
-    for original in home.standalone.glob(f"*/checkpoints/{uuid}"):
+    if original := next(home.standalone.glob(f"*/checkpoints/{uuid}"), None):
         return OwnCode([]) if _has_the_code(checkpoint, original / CODE_FILE) else None
-    with contextlib.closing(checked_store()) as store:
-        if (record := store.checkpoint_in_any_state(uuid)) is None:
-            return None
-        trial = store.trial(record.trial_id)
-        config = store.experiment(trial.experiment_id).config
-    snapshot = SnapshotFolder(home.experiment(trial.experiment_id))
+    attempt = attempt_that_saved(home, uuid)
+    if attempt is None:
+        return None
+    snapshot = SnapshotFolder(attempt.path.parents[1])
     if not any(_has_the_code(checkpoint, archive) for archive in (snapshot.archive, snapshot.first_archive)):
         return None
-    return OwnCode(
-        [WorkingFolder(home.trial(trial.experiment_id, trial.id)).path, snapshot.code], config, trial.hparams
-    )
+    return OwnCode([WorkingFolder(attempt.path.parent).path, snapshot.code], AttemptSpec.read(attempt.spec))
 
 
 def _has_the_code(checkpoint: Path, archive: Path) -> bool:

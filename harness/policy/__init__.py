@@ -1,0 +1,1 @@
+"""The platform's rules, as pure functions of records. Nothing here touches a process, a file or the database."""

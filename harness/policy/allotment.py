@@ -3,7 +3,7 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
-from harness.service.submit.environment import Launch
+from harness.policy.slots import free_slots
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,10 @@ class Holder:
 
 @dataclass(eq=False)
 class Claim:
-    """One active experiment's."""
+    """What one active experiment holds and wants."""
 
     experiment_id: int
-    launch: Launch
+    slots: Sequence[str]  # all that it may use
     priority: int
     served_at: float
     slots_per_trial: int
@@ -37,7 +37,7 @@ class Claim:
         return self.trials * self.slots_per_trial
 
     def slots_outside(self, closed: Set[str]) -> list[str] | None:
-        return self.launch.free_slots(self.slots_per_trial, closed)
+        return free_slots(self.slots, self.slots_per_trial, closed)
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Allotment:
 
 
 def allot(claims: Sequence[Claim], taken: Set[str]) -> Allotment:
-    """`taken` has every slot with a process on it. Changes the claims."""
+    """Decide which trials start and which pause, and update the claims. `taken` has every slot with a process."""
     result = Allotment()
     for claim in claims:
         while len(claim.holders) > claim.most_trials:
@@ -61,12 +61,14 @@ def allot(claims: Sequence[Claim], taken: Set[str]) -> Allotment:
             held = {slot for each in claims for holder in each.holders for slot in holder.slots}
             closed = held | promised | saved
             slots = claim.slots_outside(closed | taken)
-            slots = claim.slots_outside(closed) if slots is None else slots  # those of a trial that is stopping
-            slots = _take_from_others(claim, claims, held | promised, saved, result) if slots is None else slots
+            if slots is None:
+                slots = claim.slots_outside(closed)  # those of a trial that is stopping
+            if slots is None:
+                slots = _take_from_others(claim, claims, held | promised, saved, result)
             if slots is None:
                 level.remove(claim)
                 kept = (each for each in claims if each.priority <= priority)
-                saved |= set(claim.launch.slots).difference(*(holder.slots for each in kept for holder in each.holders))
+                saved |= set(claim.slots).difference(*(holder.slots for each in kept for holder in each.holders))
                 continue
             claim.granted += 1
             promised.update(slots)
@@ -78,7 +80,7 @@ def allot(claims: Sequence[Claim], taken: Set[str]) -> Allotment:
 def _take_from_others(
     claim: Claim, claims: Sequence[Claim], closed: set[str], saved: set[str], result: Allotment
 ) -> list[str] | None:
-    """Pauses none unless that frees enough. An equal gives only what keeps it level, so nothing is taken back."""
+    """Pause other trials, if that frees enough slots. An equal gives only its lead, so nothing is taken back."""
     shares = {each: each.share for each in claims}
     left = {each: list(each.holders) for each in claims if each is not claim and each.priority >= claim.priority}
     chosen: list[tuple[Claim, Holder]] = []

@@ -7,7 +7,6 @@ from harness.config.sections.base import LARGEST_COUNT
 from harness.policy.allotment import Claim, Holder
 from harness.policy.search.progress import SearchProgress
 from harness.records import AttemptRecord, ExperimentRecord, TrialRecord
-from harness.scheduler.searches import wanting_to_run
 
 _MOST_NEW_AT_ONCE = 256  # a grid may be vast, and the next plan makes more
 
@@ -18,23 +17,26 @@ class Demand:
     next_up: list[TrialRecord | int]  # trials, and then the numbers of those yet to be created
 
 
-def demand_of(experiment: ExperimentRecord, progress: SearchProgress, running: Sequence[AttemptRecord]) -> Demand:
+def demand_of(
+    experiment: ExperimentRecord, progress: SearchProgress, running: Sequence[AttemptRecord], may_create: bool = True
+) -> Demand:
     resources, launch = experiment.config.resources, experiment.launch
     ids = {trial.id for trial in progress.trials}
     own = sorted((attempt for attempt in running if attempt.trial_id in ids), key=lambda attempt: attempt.id)
     # Trials that take no slot are limited as if each took one, or a search of them would swamp the cores.
-    slots = len(launch.slots) if launch.has_slots else LARGEST_COUNT  # without any, Slurm does the sharing
+    slots = len(launch.slots) or LARGEST_COUNT
     most = min(resources.max_slots or slots, slots) // resources.ranks
     most = min(most, sum(bracket.concurrency for bracket in progress.brackets))
-    next_up: list[TrialRecord | int] = [*wanting_to_run(progress, {attempt.trial_id for attempt in own})]
-    next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
+    next_up: list[TrialRecord | int] = [*progress.ready_trials({attempt.trial_id for attempt in own})]
+    if may_create:
+        next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
     holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
     claim = Claim(
         experiment.id,
-        launch,
+        launch.slots,
         resources.priority,
         experiment.served_at,
-        resources.slots_per_trial if launch.has_slots else 0,
+        resources.slots_per_trial if launch.slots else 0,
         most_trials=most,
         holders=holders,
         # A trial that is stopping still counts against the limit, so that it is never exceeded.

@@ -1,20 +1,21 @@
-"""Which checkpoints are kept, which follows from the stored records alone."""
+"""Which checkpoints are best, and which may be deleted."""
 
 import collections
+import itertools
 import math
 from collections.abc import Container, Iterable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.searcher import Searcher
 from harness.protocol.events import BY_SCRIPT
-from harness.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
-from harness.store.store import Store
 
-KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
+_KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
 
 
-class _Validated(Protocol):
+class Validated(Protocol):
+    """A report or a checkpoint, with the validation metrics of its batch."""
+
     @property
     def trial_id(self) -> int: ...
     @property
@@ -23,10 +24,18 @@ class _Validated(Protocol):
     def metrics(self) -> dict[str, object] | None: ...
 
 
-_Record = TypeVar("_Record", bound=_Validated)
+class Saved(Validated, Protocol):
+    @property
+    def uuid(self) -> str: ...
+    @property
+    def reason(self) -> str: ...
 
 
-def best_first(records: Iterable[_Record], searcher: Searcher) -> list[_Record]:
+_Validated = TypeVar("_Validated", bound=Validated)
+_Saved = TypeVar("_Saved", bound=Saved)
+
+
+def best_first(records: Iterable[_Validated], searcher: Searcher) -> list[_Validated]:
     """Return those with the searcher's metric. NaN ranks last, and the earlier trial and then batch wins a tie."""
     ranked = []
     for record in records:
@@ -37,40 +46,24 @@ def best_first(records: Iterable[_Record], searcher: Searcher) -> list[_Record]:
     return [record for _, record in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def best_validation(store: Store, trial: TrialRecord, searcher: Searcher) -> Any:
-    """A record with `metrics` and `batches`, or None. A checkpoint may keep one that the history has dropped."""
-    records: list[Any] = [*store.metrics(trial.id, "validation"), *store.checkpoints(trial.id)]
-    return next(iter(best_first(records, searcher)), None)
-
-
 def expendable(
-    newest_first: Sequence[CheckpointRecord], config: ExperimentConfig, completed_trials: Container[int]
-) -> list[CheckpointRecord]:
-    """Of all an experiment's checkpoints."""
-    policy, by_trial = config.checkpoint_storage, collections.defaultdict(list)
+    newest_first: Sequence[_Saved], config: ExperimentConfig, completed_trials: Container[int]
+) -> list[_Saved]:
+    """Return those of an experiment's checkpoints that its config does not keep."""
+    settings, by_trial = config.checkpoint_storage, collections.defaultdict(list)
     for checkpoint in sorted(newest_first, key=lambda each: -each.batches):  # a script may save an earlier step later
         by_trial[checkpoint.trial_id].append(checkpoint)
-    kept = best_first(reversed(newest_first), config.searcher)[: policy.save_experiment_best]
+    kept = best_first(reversed(newest_first), config.searcher)[: settings.save_experiment_best]
     for trial_id, own in by_trial.items():
-        latest = max(policy.save_trial_latest, 0 if trial_id in completed_trials else KEPT_WHILE_UNFINISHED)
-        kept += [*own[:latest], *best_first(own, config.searcher)[: policy.save_trial_best]]
-        # A script may still hold their names.
-        kept += [each for each in own if each.reason == BY_SCRIPT and trial_id not in completed_trials]
+        kept += own[: settings.save_trial_latest]
+        kept += best_first(own, config.searcher)[: settings.save_trial_best]
+        if trial_id not in completed_trials:
+            kept += own[:_KEPT_WHILE_UNFINISHED]
+            kept += [each for each in own if each.reason == BY_SCRIPT]  # the script may still hold their names
     uuids = {checkpoint.uuid for checkpoint in kept}
     return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]
 
 
-def apply_retention(store: Store, experiment: ExperimentRecord, changed: Sequence[TrialRecord] | None = None) -> None:
-    """Only marks. The files go once this has committed. Other trials matter only to `save_experiment_best`."""
-    if changed is None or experiment.config.checkpoint_storage.save_experiment_best:
-        trials, checkpoints = store.trials(experiment.id), store.experiments_checkpoints(experiment.id)
-    else:
-        trials = [store.trial(trial.id) for trial in changed]
-        checkpoints = [checkpoint for trial in trials for checkpoint in store.checkpoints(trial.id)]
-    completed = {trial.id for trial in trials if trial.state is State.COMPLETED}
-    doomed = expendable(checkpoints, experiment.config, completed)
-    doomed += [each for each in store.checkpoints_in(CheckpointState.DAMAGED) if each.trial_id in completed]
-    needed = {*map(str, store.needed_as_starts()), *store.named_as_warm_starts()} if doomed else set()
-    for checkpoint in doomed:
-        if store.location_of(checkpoint) not in needed:
-            store.update(checkpoint, state=CheckpointState.DELETING)
+def passed_over(furthest_first: Iterable[str], resumed_from: str | None) -> list[str]:
+    """Return the uuids that a worker tried before the one it resumed from, and so found damaged."""
+    return list(itertools.takewhile(lambda uuid: uuid != resumed_from, furthest_first))

@@ -1,1 +1,1 @@
-"""All that passes between the scheduler and a worker: the files in one attempt's folder. Imports no torch."""
+"""The files that pass between the scheduler and a worker: the spec one way, and the events the other."""

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from harness.executors.slurm.job_folder import JOB, JobFolder
-from harness.files import is_there, write_once
+from harness.files import is_there, replace_durably, write_once
 from harness.protocol.events import Event, read_events
 from harness.protocol.log_lines import notice_lines
 from harness.protocol.rank_folder import RankFolder
@@ -44,22 +43,22 @@ class AttemptFolder:
 
     @property
     def lock(self) -> Path:
-        """Held by the worker for as long as it lives."""
+        """The lock that the worker holds for as long as it lives."""
         return self.path / "worker.lock"
 
     @property
     def begun_saves(self) -> Path:
-        """A line with the uuid of each checkpoint that its worker has begun to write."""
+        """The file with a line for the uuid of each checkpoint that the worker has begun to write."""
         return self.path / "begun-saves"
 
     @property
     def caught_signals(self) -> Path:
-        """A byte for each signal that a script's own handler has taken."""
+        """The file with a byte for each signal that a script's own handler has taken."""
         return self.path / "caught-signals"
 
     @property
     def rendezvous(self) -> Path:
-        """Where the ranks find each other."""
+        """The file through which the ranks find each other."""
         return self.path / "rendezvous"
 
     def rank(self, rank: int) -> RankFolder:
@@ -67,25 +66,28 @@ class AttemptFolder:
 
     @property
     def launcher(self) -> RankFolder:
-        """For the verdict on the ranks that a command has launched."""
+        """The folder for the outcome of the ranks that a command has launched."""
         return RankFolder(self.path / "launcher")
 
     def task(self, number: int) -> RankFolder:
-        """For the outcome of a command on one of several nodes."""
+        """Return the folder for the outcome of a command on one of several nodes."""
         return RankFolder(self.path / "tasks" / str(number))
 
     @property
     def batch_metrics(self) -> Path:
-        """A line for each report of training metrics, with the values that it averages."""
+        """The file with a line for each report of training metrics, which has the values that it averages."""
         return self.path / "batch_metrics.jsonl"
 
     def is_first_to(self, deed: str) -> bool:
-        """True for one of the attempt's processes, once."""
+        """Return True to only one of the attempt's processes, and only once."""
         try:
             self._mark_of(deed).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True
+
+    def was_done(self, deed: str) -> bool:
+        return is_there(self._mark_of(deed))
 
     def _mark_of(self, deed: str) -> Path:
         return self.path / f"did-{urllib.parse.quote_plus(deed, errors='replace')[:200]}"
@@ -96,69 +98,31 @@ class AttemptFolder:
     def stop_is_requested(self) -> bool:
         return is_there(self.path / "stop")
 
-    # On Slurm, an attempt waits to be claimed, and its processes may outlive it.
-
-    @property
-    def job(self) -> JobFolder | None:
-        return JobFolder((self.path / JOB).resolve()) if (self.path / JOB).exists() else None
-
-    @property
-    def successor(self) -> "AttemptFolder":
-        """Where the trial's next attempt is, or will be."""
-        return AttemptFolder(self.path.with_name(f"attempt-{int(self.path.name.rpartition('-')[2]) + 1}"))
-
     @property
     def abort(self) -> Path:
-        """Has its processes end at once."""
+        """The file that tells the attempt's processes to end at once."""
         return self.path / "abort"
 
-    @property
-    def stacks_wanted(self) -> Path:
-        return self.path / "stacks-wanted"
-
-    def claim(self) -> bool:
-        return self.is_first_to("claim")
-
-    def is_claimed(self) -> bool:
-        return is_there(self._mark_of("claim"))
-
-    def note_signal(self) -> None:
-        """One that did not come from us."""
-        with contextlib.suppress(OSError):
-            (self.path / "signalled").touch()
-            self.request_stop()
-
-    def was_signalled(self) -> bool:
-        return is_there(self.path / "signalled")
-
-    def seal(self) -> None:
-        """From now on nothing that it reports counts, and its tasks end themselves."""
-        (self.path / "sealing").touch()  # first, so that whoever has not seen this has read no further than the seal
+    def fence(self) -> None:
+        """Record the length of the events, so that nothing counts that a process considered dead reports later."""
+        (self.path / "sealing").touch()  # first, so that whoever has not seen this has read no further than the fence
         write_once(self.path / "sealed", str(self.events.stat().st_size if is_there(self.events) else 0))
 
-    def is_sealed(self) -> bool:
+    def is_fenced(self) -> bool:
         return is_there(self.path / "sealing")
 
     def read_events(self, offset: int) -> tuple[list[Event], int]:
-        """Those that count, from `offset` on, and the offset after them."""
+        """Return the events that count from `offset` on, and the offset after them."""
         found = read_events(self.events, offset)
-        if found[1] == offset or not self.is_sealed():
+        if found[1] == offset or not self.is_fenced():
             return found
-        self.seal()  # in case whoever began it has died
+        self.fence()  # in case whoever began it has died
         return read_events(self.events, offset, end=int((self.path / "sealed").read_text()))
 
-    def write_ingested(self, offset: int) -> None:
-        """The checkpoints before this offset in the events are the scheduler's to delete, and the others the job's."""
-        self._overwrite("ingested", offset)
-
-    def read_ingested(self) -> int:
-        return self._number_in("ingested") or 0
-
     def write_verdict(self, entered: int, cleared: int) -> None:
-        """How many of the trial's rungs the searcher has judged, and past how many it may go."""
+        """Tell the worker how many of its rungs the searcher has seen, and how many of them it may go past."""
         if self.read_verdict() != (entered, cleared):
-            (draft := self.path / "verdict.partial").write_text(f"{entered} {cleared}")
-            draft.rename(self.path / "verdict")
+            replace_durably(self.path / "verdict", f"{entered} {cleared}")
 
     def read_verdict(self) -> tuple[int, int]:
         try:
@@ -173,20 +137,20 @@ class AttemptFolder:
             log.write(f"{notice_lines(message)}\n")
 
     def write_progress(self, batches: int) -> None:
-        """For display only, so it is overwritten in place and kept out of the events."""
-        self._overwrite("progress", batches)
+        """Note the position for display. It is overwritten in place, and kept out of the events."""
+        self.write_number("progress", batches)
 
     def read_progress(self) -> int | None:
-        return self._number_in("progress")
+        return self.read_number("progress")
 
     def write_share_done(self, share: float) -> None:
-        """For a script, whose length only it knows."""
-        self._overwrite("share", round(share * _MILLION))
+        """Note the progress of a script, which alone knows its length."""
+        self.write_number("share", round(share * _MILLION))
 
     def read_share_done(self) -> float:
-        return (self._number_in("share") or 0) / _MILLION
+        return (self.read_number("share") or 0) / _MILLION
 
-    def _overwrite(self, name: str, number: int) -> None:
+    def write_number(self, name: str, number: int) -> None:
         with contextlib.suppress(OSError):
             descriptor = os.open(self.path / name, os.O_WRONLY | os.O_CREAT, 0o600)
             try:
@@ -194,7 +158,7 @@ class AttemptFolder:
             finally:
                 os.close(descriptor)
 
-    def _number_in(self, name: str) -> int | None:
+    def read_number(self, name: str) -> int | None:
         try:
             return int((self.path / name).read_bytes())
         except (OSError, ValueError):

@@ -14,7 +14,7 @@ def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]
 
 
 def read(oldest_first: Iterable[AttemptFolder]) -> dict[int, list[dict[str, Any]]]:
-    """A dict for each batch, by the position of their report."""
+    """Return a dict of metrics for each batch, grouped by the position of their report."""
     found = {}
     for folder in (folder for folder in oldest_first if folder.batch_metrics.exists()):
         for line in folder.batch_metrics.read_bytes().splitlines():

@@ -1,18 +1,28 @@
 """What a worker tells the scheduler: JSON lines, appended to a file that outlives both."""
 
-import dataclasses
+import functools
 import json
 import os
 import threading
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import TypeAdapter
+
 from harness.files import sync, write_all
+from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
 
 
 @dataclass(frozen=True)
-class Started:
+class Event:
+    # The writer sets it, in seconds since the epoch. It is no part of a trial's exact history.
+    time: float | None = field(default=None, kw_only=True, compare=False)
+
+
+@dataclass(frozen=True)
+class Started(Event):
     """The trial is built and restored. Whatever earlier attempts reported past this point is superseded."""
 
     checkpoint_uuid: str | None
@@ -23,7 +33,7 @@ class Started:
 
 
 @dataclass(frozen=True)
-class MetricsReported:
+class MetricsReported(Event):
     number: int
     group: Literal["training", "validation"]
     batches: int
@@ -31,8 +41,8 @@ class MetricsReported:
 
 
 @dataclass(frozen=True)
-class ScriptReported:
-    """Through the Core API, by a script that keeps its own position."""
+class ScriptReported(Event):
+    """A script that keeps its own position has reported metrics through the Core API."""
 
     group: str
     batches: int
@@ -44,7 +54,7 @@ BY_SCRIPT = "script"  # the reason for a checkpoint whose files are a script's o
 
 
 @dataclass(frozen=True)
-class CheckpointSaved:
+class CheckpointSaved(Event):
     uuid: str
     batches: int
     size: int
@@ -52,20 +62,20 @@ class CheckpointSaved:
 
 
 @dataclass(frozen=True)
-class CheckpointDropped:
+class CheckpointDropped(Event):
     uuid: str
     is_damaged: bool  # or else the script has deleted it
 
 
 @dataclass(frozen=True)
-class UploadBegun:
-    """Until it is also saved, what an object store has under this name is a leftover."""
+class UploadBegun(Event):
+    """Whatever an object store has under this uuid is a leftover, until the checkpoint is announced as saved."""
 
     uuid: str
 
 
 @dataclass(frozen=True)
-class RungsReached:
+class RungsReached(Event):
     count: int  # all that the trial has reached, at this validation or before
     batches: int
     metric: float
@@ -76,21 +86,10 @@ Outcome = Literal["completed", "paused", "held", "invalid", "failed", "broken"]
 
 
 @dataclass(frozen=True)
-class Ended:
+class Ended(Event):
     outcome: Outcome
     message: str | None = None
 
-
-Event = (
-    Started
-    | MetricsReported
-    | ScriptReported
-    | CheckpointSaved
-    | CheckpointDropped
-    | UploadBegun
-    | RungsReached
-    | Ended
-)
 
 _KINDS: dict[str, type[Event]] = {
     "started": Started,
@@ -113,7 +112,7 @@ class EventWriter:
             sync(folder)
 
     def emit(self, event: Event) -> None:
-        line = json.dumps({"event": _NAMES[type(event)], **dataclasses.asdict(event)}) + "\n"
+        line = json.dumps({"event": _NAMES[type(event)], "version": VERSION, **vars(event), "time": time.time()}) + "\n"
         with self._lock:
             write_all(self._descriptor, line.encode())
         # Metrics need to be on disk only once a checkpoint after them is.
@@ -125,7 +124,7 @@ class EventWriter:
 
 
 def read_events(path: Path, offset: int, end: int | None = None) -> tuple[list[Event], int]:
-    """The whole lines from `offset` on, and the offset after them."""
+    """Return the events of the whole lines from `offset` on, and the offset after them."""
     try:
         with path.open("rb") as file:
             file.seek(offset)
@@ -139,5 +138,11 @@ def read_events(path: Path, offset: int, end: int | None = None) -> tuple[list[E
             fields = json.loads(line)
         except ValueError:
             continue  # torn by a power cut or a full disk
-        events.append(_KINDS[fields.pop("event")](**fields))
+        check_is_readable(fields.get("version", UNVERSIONED), path)
+        events.append(_parser(fields["event"]).validate_python(fields))
     return events, offset + len(whole)
+
+
+@functools.cache
+def _parser(name: str) -> TypeAdapter[Event]:
+    return TypeAdapter(_KINDS[name])

@@ -14,7 +14,7 @@ def tells_of_a_lost_peer(message: str) -> bool:
 
 
 def describe_exit(subject: str, code: int) -> str:
-    """`code` is negative for a signal."""
+    """Return a sentence on how the process ended. `code` is negative for a signal."""
     if code >= 0:
         return f"{subject} exited with code {code} before the trial had ended."
     hint = " It may have run out of memory." if -code == signal.SIGKILL else ""

@@ -18,5 +18,5 @@ class InitialCheckpoint(BaseModel):
     threads: int | None = None
 
     def request(self) -> tuple[object, ...]:
-        """What makes two commands mean the same experiment."""
+        """Return the options that must agree for two commands to mean the same experiment."""
         return self.given, self.keeps_position, self.weights_only, self.at_batch

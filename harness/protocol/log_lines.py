@@ -38,7 +38,7 @@ def tagged(rank: int, line: str) -> str:
 
 
 def untagged(line: str) -> tuple[int | None, str]:
-    """The rank that wrote a line, if the trial has several, and what it wrote."""
+    """Return the rank that wrote a line, if the trial has several, and what it wrote."""
     match = _RANK_TAG.match(line)
     return (int(match[1]), line[match.end() :]) if match else (None, line)
 

@@ -16,7 +16,7 @@ class Metadata:
     trial_folder: Path
 
     def read(self, subject: str) -> dict[str, Any] | None:
-        """`subject` is a checkpoint's uuid, or OF_THE_TRIAL."""
+        """Return what is noted about `subject`, which is a checkpoint's uuid or OF_THE_TRIAL."""
         return dict(json.loads(self._file(subject).read_bytes())) if self._file(subject).exists() else None
 
     def write(self, subject: str, values: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness.files import is_there
+from harness.files import is_there, replace_durably
 from harness.protocol.events import Outcome
 
 
@@ -31,12 +31,12 @@ class RankFolder:
 
     @property
     def heartbeat(self) -> Path:
-        """Touched whenever the rank gets something done."""
+        """The file that the rank touches whenever it gets something done."""
         return self.path / "pulse"
 
     @property
     def saving(self) -> Path:
-        """There while the rank has a save in flight, and touched as that goes on."""
+        """The file that exists while the rank has a save in flight, and is touched as that goes on."""
         return self.path / "saving"
 
     @property
@@ -44,13 +44,11 @@ class RankFolder:
         return self.path / "stacks.txt"
 
     def write_ending(self, ending: RankEnding) -> None:
-        """The first one stands, since what fails after it is its effect."""
-        draft = self.path / "ending.partial"
+        """Record the rank's ending, unless it has one: whatever fails after the first is its effect."""
         with contextlib.suppress(OSError):
             self.path.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(dataclasses.asdict(ending)))
             if not (self.path / "ending.json").exists():
-                draft.rename(self.path / "ending.json")
+                replace_durably(self.path / "ending.json", json.dumps(dataclasses.asdict(ending)))
 
     def note_pause(self, pause: Pause) -> None:
         self.path.mkdir(parents=True, exist_ok=True)

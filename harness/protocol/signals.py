@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator
 
 PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-SLURMS_SIGNALS = (*PAUSE_SIGNALS, signal.SIGUSR1)  # the last is the usual warning of a time limit
 
 
 @contextlib.contextmanager

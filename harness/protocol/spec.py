@@ -8,7 +8,9 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.checkpoint.stores.remote import Remote
 from harness.config.experiment import ExperimentConfig
+from harness.files import replace_durably
 from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
 
 
 class DryRun(BaseModel):
@@ -28,6 +30,7 @@ class Node(BaseModel):
 class AttemptSpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    version: int = VERSION
     experiment_id: int
     trial_id: int
     attempt: int
@@ -43,12 +46,12 @@ class AttemptSpec(BaseModel):
     tensorboard: Path
     checkpoints: list[Path]  # to resume from, newest first
     script_checkpoints: list[Path] = []  # those that a script stored through the Core API
-    start: InitialCheckpoint | None  # for as long as there are none
+    start: InitialCheckpoint | None  # to start from, for as long as the trial has no checkpoint
     dry_run: DryRun | None = None
     rungs: list[int] = []  # where the searcher judges it, in its unit
     rungs_cleared: int = 0
     restarts_left: int = 0
-    nodes: list[Node] = []  # on Slurm, once the job has started
+    nodes: list[Node] = []  # on a cluster, once the job has started
     # With an object store, `storage` only stages the files.
     upload_to: Remote | None = None
     downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
@@ -58,11 +61,10 @@ class AttemptSpec(BaseModel):
         return f"{self.experiment_id}.{self.trial_id}"
 
     def write(self, path: Path) -> None:
-        draft = path.with_suffix(".partial")
-        draft.touch(0o600)  # it may hold credentials
-        draft.write_text(json.dumps(self.model_dump(), default=str))
-        draft.rename(path)
+        replace_durably(path, json.dumps(self.model_dump(), default=str))
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        return cls.model_validate(json.loads(path.read_text()))
+        fields = {"version": UNVERSIONED} | json.loads(path.read_text())
+        check_is_readable(fields["version"], path)
+        return cls.model_validate(fields)

@@ -1,1 +1,1 @@
-"""Which trial runs where, and the record of what happened. Imports no torch."""
+"""The home's one daemon. It moves the machine towards what the store asks for, and keeps nothing that a crash loses."""

@@ -1,63 +1,69 @@
-"""What the end of an attempt means for its trial."""
+"""Records the end of an attempt, and what `harness.policy.restarts` says follows for its trial."""
 
 from harness.executors.base import Exit
-from harness.policy.retention import apply_retention, best_validation
+from harness.policy.lifecycle import Action
+from harness.policy.restarts import Evidence, NextStep, ending_of, log_line, next_step
 from harness.protocol.events import Ended
+from harness.protocol.spec import AttemptSpec
+from harness.protocol.version import VERSION
 from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
+from harness.scheduler.checkpoint_gc import apply_retention
+from harness.store.database import timestamp
 from harness.store.store import Store
 
 
 def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None:
-    """Record it, and return a line for the trial's log if there is something to say."""
+    """Record the end, and return a line for the trial's log if there is something to say."""
+    spec = store.folder_of(attempt).spec
+    predates_upgrade = spec.exists() and AttemptSpec.read(spec).version < VERSION
     with store.transaction():
-        note = record_outcome(store, attempt, exit_.ending)
-        trial = store.trial(attempt.trial_id)
+        note = record_outcome(store, attempt, exit_.ending, predates_upgrade)
+        trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
         if exit_.has_successor:
-            carried = {name: getattr(attempt, name) for name in ("trial_id", "slot", "storage", "asked_to_stop_at")}
-            store.insert(AttemptRecord, number=attempt.number + 1, is_running=True, **carried)
-        experiment = store.experiment(trial.experiment_id)
+            carried = {name: getattr(attempt, name) for name in ("executor", "slots", "storage", "asked_to_stop_at")}
+            store.add_attempt(trial.id, attempt.number + 1, **carried)
         if trial.state is State.COMPLETED:
             apply_retention(store, experiment, [trial])
         if exit_.why_paused and trial.state is State.ACTIVE and experiment.state is State.ACTIVE:
-            store.update(experiment, state=State.STOPPING_PAUSED)
+            store.transition(experiment, Action.PAUSE)
             return exit_.why_paused
         return note
 
 
-def record_outcome(store: Store, attempt: AttemptRecord, silent: Ended) -> str | None:
-    trial = store.trial(attempt.trial_id)
-    experiment = store.experiment(trial.experiment_id)
-    if experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED:
-        silent = Ended("paused", "The worker was killed on request.")
-    outcome, message = (
-        (silent.outcome, silent.message) if attempt.outcome is None else (attempt.outcome, attempt.message)
+def record_outcome(store: Store, attempt: AttemptRecord, observed: Ended, predates_upgrade: bool = False) -> str | None:
+    trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
+    ending = ending_of(
+        Evidence(
+            reported=Ended(attempt.outcome, attempt.message) if attempt.outcome else None,
+            observed=observed,
+            was_killed=experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED,
+            predates_upgrade=predates_upgrade,
+            missing_metric=_missing_metric(store, experiment, trial),
+        )
     )
-    if outcome == "completed" and (fault := _lack_of_the_metric(store, experiment, trial)):
-        outcome, message = "broken", fault
-    store.update(attempt, is_running=False, outcome=outcome, message=message)
-    if outcome == "held" or trial.state is not State.ACTIVE:
-        return message
-    if outcome in ("completed", "invalid"):
-        store.update(trial, state=State.COMPLETED, message=message, is_invalid=outcome == "invalid")
-        return f"The trial raised InvalidHP: {message}" if outcome == "invalid" else None
-    # Whatever comes next starts from the newest checkpoint.
-    store.update(trial, batches=next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0))
-    if outcome == "paused":
-        return message
-    limit = experiment.config.max_restarts
-    if outcome == "failed" and trial.restarts < limit:
-        store.update(trial, restarts=trial.restarts + 1)
-        return f"Attempt {attempt.number} failed, using restart {trial.restarts + 1} of {limit}. {message}"
-    store.update(trial, state=State.ERROR, message=message)
-    why = "a restart would not help" if outcome == "broken" else f"max_restarts ({limit}) is used up"
-    first_line = (message or "").partition("\n")[0]
-    return f"Attempt {attempt.number} failed, and {why}. {first_line}"
+    ended_at = attempt.ended_at or timestamp()
+    store.update(attempt, is_running=False, outcome=ending.outcome, message=ending.message, ended_at=ended_at)
+    if trial.state is not State.ACTIVE:
+        return ending.message
+    max_restarts = experiment.config.max_restarts
+    newest_saved = next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0)
+    match next_step(ending.outcome, max_restarts - trial.restarts):
+        case NextStep.COMPLETE:
+            is_invalid = ending.outcome == "invalid"
+            store.transition(trial, Action.COMPLETE, message=ending.message, is_invalid=is_invalid, ended_at=ended_at)
+        case NextStep.RESUME:
+            store.update(trial, batches=newest_saved)
+        case NextStep.RESTART:
+            store.update(trial, batches=newest_saved, restarts=trial.restarts + 1)
+        case NextStep.FAIL:
+            store.transition(trial, Action.FAIL, batches=newest_saved, message=ending.message, ended_at=ended_at)
+    return log_line(ending, attempt.number, trial.restarts, max_restarts)
 
 
-def _lack_of_the_metric(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
-    """A search cannot rank a script that ends without its metric. A trial class fails at its first validation."""
+def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
+    """Return why a search cannot rank a script without its metric. A trial class fails at its first validation."""
     searcher, is_a_script = experiment.config.searcher, experiment.config.entry.trial_class is None
-    if not (searcher.is_a_search and is_a_script) or best_validation(store, trial, searcher):
+    if not (searcher.is_a_search and is_a_script) or store.best_validation(trial.id, searcher):
         return None
     names = {
         group: {name for row in store.metrics(trial.id, group) for name in row.metrics}

@@ -3,30 +3,32 @@
 import os
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import is_url
 from harness.errors import cause_of
-from harness.executors.registry import Executors
+from harness.executors.base import Executor
 from harness.files import make_folder_durably
+from harness.policy.slots import gpus_of, threads_per_slot
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import BY_SCRIPT
 from harness.protocol.spec import AttemptSpec, DryRun
-from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
+from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.search_history import progress_of_one
-from harness.service.submit.environment import gpu_of
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
+from harness.store.home import stored_location
 from harness.store.store import Store
 
 
 def start_attempt(
-    store: Store, executors: Executors, trial: TrialRecord, slots: list[str], dry_run: DryRun | None
+    store: Store, executors: Mapping[str, Executor], trial: TrialRecord, slots: list[str], dry_run: DryRun | None
 ) -> None:
-    """Recorded before it is started, so that a scheduler which dies here leaves no unknown worker."""
-    home, gpus = store.home, [gpu for slot in slots if (gpu := gpu_of(slot))]
+    """Record the attempt and then start it, so that a scheduler which dies here leaves no unknown worker."""
+    home, gpus = store.home, gpus_of(slots)
     with store.transaction():
         experiment = store.experiment(trial.experiment_id)
         trial = store.trial(trial.id)
@@ -34,18 +36,21 @@ def start_attempt(
             return
         store.update(experiment, served_at=time.time())
         variables = experiment.config.environment.variables(on_gpu=bool(gpus))
-        threads = trial.threads or experiment.launch.threads(variables)  # sums depend on it, so it never changes
+        # Sums depend on the number of threads, so a trial's never changes.
+        threads = trial.threads or threads_per_slot(experiment.launch, variables)
         spec = _spec(store, experiment, trial, bool(gpus), threads).model_copy(update={"dry_run": dry_run})
         store.update(trial, threads=threads)
-        storage, slot = spec.upload_to.url if spec.upload_to else home.to_stored(spec.storage), ",".join(slots) or None
-        store.insert(AttemptRecord, trial_id=trial.id, number=spec.attempt, is_running=True, slot=slot, storage=storage)
+        values = {"executor": experiment.launch.executor, "slots": slots, "storage": stored_location(spec)}
+        store.add_attempt(trial.id, spec.attempt, **values)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
         prepare_for_sharing(
             SnapshotFolder(home.experiment(experiment.id)), experiment.config, Path(experiment.code_path).joinpath
         )
         _prepare(folder, spec, experiment)
-        executors.start(folder, spec, experiment.launch, _inherited(experiment, spec), slots)
+        executors[experiment.launch.executor].start(
+            folder, spec, experiment.launch, _inherited(experiment, spec), slots
+        )
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
         store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
@@ -79,7 +84,7 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         checkpoints=[store.path_of(each) for each in checkpoints if each.reason != BY_SCRIPT],
         script_checkpoints=[store.path_of(each) for each in checkpoints if each.reason == BY_SCRIPT],
         rungs=progress.rungs_of(trial),
-        rungs_cleared=progress.standing(trial)[1],
+        rungs_cleared=progress.standing(trial).cleared,
         restarts_left=max(experiment.config.max_restarts - trial.restarts, 0),
         upload_to=upload_to,
         downloads={each.uuid: store.remote(store.location_of(each)) for each in checkpoints if is_url(each.storage)},

@@ -1,18 +1,36 @@
-"""Deletes the checkpoints that retention has marked, and uploads that were never finished."""
+"""Marks the checkpoints that retention does not keep, and deletes them and the uploads that were never finished."""
 
 import math
 import subprocess
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from harness.checkpoint.stores.remote import is_url
 from harness.errors import InputError
-from harness.records import CheckpointState
-from harness.scheduler.experiment_storage import runner_for
+from harness.policy.retention import expendable
+from harness.records import CheckpointState, ExperimentRecord, State, TrialRecord
+from harness.scheduler.experiment_storage import forget_shell_variables, renewed, runner_for
 from harness.store.store import Store
 
 _SECONDS_AFTER_A_FAILURE = 30
 _MOST_AT_ONCE = 200
+
+
+def apply_retention(store: Store, experiment: ExperimentRecord, changed: Sequence[TrialRecord] | None = None) -> None:
+    """Mark checkpoints for deletion, of all trials or of the changed ones. The files go once this has committed."""
+    if changed is None or experiment.config.checkpoint_storage.save_experiment_best:
+        trials, checkpoints = store.trials(experiment.id), store.experiment_checkpoints(experiment.id)
+    else:
+        trials = [store.trial(trial.id) for trial in changed]
+        checkpoints = [checkpoint for trial in trials for checkpoint in store.checkpoints(trial.id)]
+    completed = {trial.id for trial in trials if trial.state is State.COMPLETED}
+    doomed = expendable(checkpoints, experiment.config, completed)
+    doomed += [each for each in store.checkpoints_in(CheckpointState.DAMAGED) if each.trial_id in completed]
+    needed = {*map(str, store.needed_as_starts()), *store.warm_start_locations()} if doomed else set()
+    for checkpoint in doomed:
+        if store.location_of(checkpoint) not in needed:
+            store.update(checkpoint, state=CheckpointState.DELETING)
 
 
 @dataclass(frozen=True)
@@ -30,10 +48,10 @@ class CheckpointCollector:
 
     @property
     def is_busy(self) -> bool:
-        """A store that is out of reach keeps no scheduler alive. The next one tries again."""
+        """Whether a deletion is worth waiting for. A store that is out of reach keeps no scheduler alive."""
         return self._job is not None and _experiments_folder(self._job.folder) not in self._failed_at
 
-    def tidy(self) -> None:
+    def collect(self) -> None:
         store = self._store
         doomed: dict[tuple[int, str], list[str]] = {}
         if self._job is not None and self._job.process.poll() is not None:
@@ -50,10 +68,9 @@ class CheckpointCollector:
                 store.update(checkpoint, state=CheckpointState.DELETED)
             except OSError:
                 store.update(checkpoint, state=CheckpointState.COMPLETED)  # still there, so retention will try again
-        sql = "SELECT trial_id, storage, uuid FROM uploads JOIN attempts a ON a.id = attempt_id WHERE NOT is_running"
-        for trial_id, folder, uuid in store.execute(sql).fetchall():
+        for trial_id, folder, uuid in store.abandoned_uploads():
             if store.home.has_borrowed(folder):
-                store.execute("DELETE FROM uploads WHERE uuid = ?", uuid)
+                store.forget_upload(uuid)
             else:
                 doomed.setdefault((trial_id, folder), []).append(uuid)
         for (trial_id, folder), uuids in sorted(doomed.items(), key=lambda item: self._last_failure(item[0][1])):
@@ -71,9 +88,9 @@ class CheckpointCollector:
 
     def _start(self, trial_id: int, folder: str, uuids: list[str]) -> None:
         try:
-            experiment = self._store.experiment(self._store.trial(trial_id).experiment_id)
-            launch = experiment.launch if experiment.launch.has_a_shell else experiment.launch.renewed()
-            runner = runner_for(experiment.config, launch)
+            experiment = self._store.experiment_of(trial_id)
+            launch = experiment.launch
+            runner = runner_for(experiment.config, launch if launch.has_shell_variables else renewed(launch))
             self._job = _Job(runner.start("delete", self._store.remote(folder), *uuids), folder, uuids)
         except (OSError, InputError):  # its Python is gone, or it has just been deleted
             self._failed_at[_experiments_folder(folder)] = time.monotonic()
@@ -87,19 +104,20 @@ class CheckpointCollector:
         self._failed_at.pop(_experiments_folder(job.folder), None)
         with self._store.transaction():
             for uuid in job.uuids:
-                self._store.execute("UPDATE checkpoints SET state = ? WHERE uuid = ?", CheckpointState.DELETED, uuid)
-                self._store.execute("DELETE FROM uploads WHERE uuid = ?", uuid)
-            self._store.forget_shell_variables()
+                self._store.forget_upload(uuid)
+                if checkpoint := self._store.checkpoint_in_any_state(uuid):
+                    self._store.update(checkpoint, state=CheckpointState.DELETED)
+            forget_shell_variables(self._store)
 
 
-def tidy_now(store: Store) -> None:
-    """For a command that has marked some while there may be no scheduler."""
-    janitor = CheckpointCollector(store)
-    janitor.tidy()
-    while janitor.is_busy:
+def collect_now(store: Store) -> None:
+    """Delete what is marked, for a command that cannot count on a scheduler."""
+    collector = CheckpointCollector(store)
+    collector.collect()
+    while collector.is_busy:
         time.sleep(0.05)
-        janitor.tidy()
-    janitor.stop()
+        collector.collect()
+    collector.stop()
 
 
 def _experiments_folder(trials_folder: str) -> str:

@@ -9,7 +9,8 @@ import time
 import psutil
 
 from harness.errors import HarnessError
-from harness.locks import holder_of, try_lock
+from harness.executors.registry import EXECUTORS
+from harness.locks import holder_of, is_held, try_lock
 from harness.store.store import Store
 
 _EXIT_SECONDS = 3
@@ -28,6 +29,8 @@ class Daemon:
             last_line = home.scheduler_log.read_text(errors="replace").strip().rpartition("\n")[2]
             last_line = last_line or f"it could write no message, so the disk of {home.root} may be full."
             raise HarnessError(f"The scheduler failed: {last_line}\nSee {home.scheduler_log}. Any command restarts it.")
+        if self._store.was_migrated:
+            self._wait_for_an_earlier_releases_scheduler()
         if not self._store.has_work() or (lock := try_lock(home.scheduler_lock)) is None:
             return
         try:
@@ -45,15 +48,21 @@ class Daemon:
         finally:
             os.close(lock)
 
+    def _wait_for_an_earlier_releases_scheduler(self) -> None:
+        """Wait for it to exit, which it does when it next reads the migrated database. Its workers go on."""
+        self._store.was_migrated, deadline = False, time.monotonic() + _CATCHING_UP_SECONDS
+        while is_held(self._store.home.scheduler_lock) and time.monotonic() < deadline:
+            time.sleep(0.02)
+
     def wait_until_caught_up(self) -> None:
-        """Jobs go on without a scheduler, and a command should show where they are."""
+        """Wait for a new scheduler to learn what batch jobs did without one, so that a command shows where they are."""
         store, deadline = self._store, time.monotonic() + _CATCHING_UP_SECONDS
-        if self._child is not None and any(each.launch.is_on_slurm for each in store.busy_experiments()):
+        if self._child and any(EXECUTORS[each.launch.executor].runs_jobs for each in store.busy_experiments()):
             while self._child.poll() is None and not store.home.caught_up_mark.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
 
     def wait_until_gone_if_idle(self) -> None:
-        """So that a command which saw the last work end leaves no process behind."""
+        """Wait for an idle scheduler to exit, so that a command which saw the last work end leaves no process."""
         pid = holder_of(self._store.home.scheduler_lock)
         deadline = time.monotonic() + _EXIT_SECONDS
         while pid and _is_scheduler(pid) and not self._store.has_work() and time.monotonic() < deadline:

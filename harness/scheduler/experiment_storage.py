@@ -1,5 +1,7 @@
-"""An experiment's place in `checkpoint_storage`, on a disk or an object store."""
+"""An experiment's place in `checkpoint_storage`, and the variables with which it reaches an object store."""
 
+import dataclasses
+import sys
 import uuid
 from pathlib import Path
 
@@ -8,18 +10,35 @@ from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
-from harness.records import ExperimentRecord
-from harness.service.submit.environment import Launch, gpu_of
+from harness.executors.base import own_variables
+from harness.executors.registry import EXECUTORS
+from harness.policy.slots import gpus_of
+from harness.records import ExperimentRecord, Launch
 from harness.store.store import Store
 
 
 def runner_for(config: ExperimentConfig, launch: Launch) -> Runner:
-    on_gpu = any(map(gpu_of, launch.slots))
+    on_gpu = bool(gpus_of(launch.slots))
     return Runner(launch.python, launch.environment | config.environment.variables(on_gpu))
 
 
+def renewed(launch: Launch) -> Launch:
+    """Return the launch with this process's Python and variables, which may have a newer token."""
+    return dataclasses.replace(launch, python=sys.executable, environment=own_variables()).over(launch)
+
+
+def forget_shell_variables(store: Store) -> None:
+    """Drop the submitter's variables from each experiment that can no longer need them."""
+    with store.transaction():
+        for experiment in store.experiments_done_with_their_variables():
+            for trial in store.trials(experiment.id):
+                for attempt in store.attempts(trial.id):
+                    EXECUTORS[attempt.executor].forget_variables(store.folder_of(attempt))
+            store.update(experiment, launch=experiment.launch.without_shell_variables())
+
+
 def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) -> str | None:
-    """Its path or URL, once that is known to be writable. None stands for the home."""
+    """Return the storage's path or URL, once that is known to be writable. None stands for the home."""
     settings = config.checkpoint_storage
     try:
         if settings.url is not None:
@@ -36,11 +55,10 @@ def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) ->
 
 
 def settle_folder(store: Store, experiment: ExperimentRecord, config: ExperimentConfig, root: str | None) -> None:
-    """Gives it a folder under `root`, unless it has one. Several homes may share a storage, so the id would not do."""
+    """Give the experiment a folder under `root`, unless it has one. It is random, as homes may share a storage."""
     folder = experiment.storage
     if root != (folder and folder.rpartition("/")[0]):
         folder = root and f"{root}/experiment-{experiment.id}-{uuid.uuid4().hex[:8]}"
         store.update(experiment, storage=folder)
     if folder and is_url(folder):
-        sql = "INSERT OR REPLACE INTO remotes (experiment_id, url, access) VALUES (?, ?, ?)"
-        store.execute(sql, experiment.id, folder, config.checkpoint_storage.access())
+        store.set_remote(experiment.id, folder, config.checkpoint_storage.access())

@@ -1,6 +1,7 @@
 """Brings a worker's events into the store. Each batch commits with its file offset, so none counts twice."""
 
-from harness.policy.retention import apply_retention
+from harness.executors.registry import EXECUTORS
+from harness.policy.retention import passed_over
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import (
     BY_SCRIPT,
@@ -14,14 +15,9 @@ from harness.protocol.events import (
     Started,
     UploadBegun,
 )
-from harness.records import (
-    AttemptRecord,
-    CheckpointRecord,
-    CheckpointState,
-    MetricsRecord,
-    TrialRecord,
-)
-from harness.store.database import now
+from harness.records import AttemptRecord, CheckpointRecord, CheckpointState
+from harness.scheduler.checkpoint_gc import apply_retention
+from harness.store.database import timestamp
 from harness.store.store import Store
 
 
@@ -30,100 +26,80 @@ def ingest(store: Store, attempt: AttemptRecord, folder: AttemptFolder, with_ret
     if offset == attempt.events_read:
         return
     has_saved = any(isinstance(event, CheckpointSaved) for event in events)
-    if job := folder.job if has_saved else None:
-        folder.write_ingested(offset)
+    if has_saved:
+        deleted = EXECUTORS[attempt.executor].take_over_checkpoints(folder, offset)
+        events += [CheckpointDropped(uuid, is_damaged=False) for uuid in deleted]
     with store.transaction():
         for event in events:
             _record(store, attempt, event)
             _note_position(store, attempt.trial_id, event)
         store.update(attempt, events_read=offset)
-        for uuid in job.pruned() if job else ():
-            _record(store, attempt, CheckpointDropped(uuid, is_damaged=False))
         if has_saved and with_retention:
-            trial = store.trial(attempt.trial_id)
-            apply_retention(store, store.experiment(trial.experiment_id), [trial])
+            apply_retention(store, store.experiment_of(attempt.trial_id), [store.trial(attempt.trial_id)])
 
 
 def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
     trial_id = attempt.trial_id
     match event:
         case Started():
-            _supersede(store, store.trial(trial_id), event)
+            _supersede(store, trial_id, event)
         case MetricsReported():
-            values = {"number": event.number, "kind": event.group, "batches": event.batches, "metrics": event.metrics}
-            store.insert(MetricsRecord, trial_id=trial_id, **values)
-        case CheckpointSaved():
-            store.insert(
-                CheckpointRecord,
-                uuid=event.uuid,
-                trial_id=trial_id,
-                state=CheckpointState.COMPLETED,
-                batches=event.batches,
-                storage=attempt.storage,
-                size=event.size,
-                reason=event.reason,
-                # Its own copy: `continue` drops a closing validation from the history, but it stays true of this.
-                metrics=store.validation_at(trial_id, event.batches),
-                created_at=now(),
-            )
-            store.execute("DELETE FROM uploads WHERE uuid = ?", event.uuid)
+            store.add_report(trial_id, event.number, event)
         case ScriptReported():
-            _record_scripts_report(store, trial_id, event)
-        case CheckpointDropped():
-            state = CheckpointState.DAMAGED if event.is_damaged else CheckpointState.DELETING
-            store.execute(
-                "UPDATE checkpoints SET state = ? WHERE uuid = ? AND trial_id = ? AND state != 'DELETED'",
-                state,
-                event.uuid,
-                trial_id,
-            )
+            store.add_script_report(trial_id, event)
         case UploadBegun():
-            store.execute("INSERT INTO uploads (uuid, attempt_id) VALUES (?, ?)", event.uuid, attempt.id)
+            store.begin_upload(event.uuid, attempt)
+        case CheckpointSaved():
+            _add_checkpoint(store, attempt, event)
+        case CheckpointDropped():
+            _drop_checkpoint(store, trial_id, event)
         case RungsReached():
-            _enter_rungs(store, store.trial(trial_id), event)
+            _enter_rungs(store, trial_id, event)
         case Ended():
-            store.update(attempt, outcome=event.outcome, message=event.message)
+            store.update(attempt, outcome=event.outcome, message=event.message, ended_at=timestamp(event.time))
 
 
 def _note_position(store: Store, trial_id: int, event: Event) -> None:
-    if isinstance(event, MetricsReported | ScriptReported) and event.group == "validation":  # after its checkpoint
-        sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND (metrics ISNULL OR reason = ?)"
-        store.execute(sql, store.validation_at(trial_id, event.batches), trial_id, event.batches, BY_SCRIPT)
+    if isinstance(event, MetricsReported | ScriptReported) and event.group == "validation":
+        store.attach_validation(trial_id, event.batches, store.validation_at(trial_id, event.batches))
     if isinstance(event, MetricsReported | ScriptReported | CheckpointSaved):
-        store.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", event.batches, trial_id)
+        store.advance_trial(trial_id, event.batches)
 
 
-def _record_scripts_report(store: Store, trial_id: int, event: ScriptReported) -> None:
-    """Such reports count down from -1, apart from the numbers that a controller keeps in its checkpoints."""
-    place, own = (trial_id, event.group, event.batches), "FROM metrics WHERE trial_id = ? AND kind = ? AND number < 0"
-    if event.is_first:
-        store.execute(f"DELETE {own} AND batches >= ?", *place)
-    if earlier := store.select(MetricsRecord, f"SELECT * {own} AND batches = ?", *place):
-        store.update(earlier[0], metrics=earlier[0].metrics | event.metrics)
-    else:
-        lowest = store.execute("SELECT min(number) FROM metrics WHERE trial_id = ?", trial_id).fetchone()[0]
-        number = min(lowest or 0, 0) - 1
-        store.insert(
-            MetricsRecord,
-            trial_id=trial_id,
-            number=number,
-            kind=event.group,
-            batches=event.batches,
-            metrics=event.metrics,
-        )
+def _supersede(store: Store, trial_id: int, start: Started) -> None:
+    """Drop what earlier attempts reported past the point at which this one has started."""
+    store.forget_reports(trial_id, start.reports)
+    tried = {each.uuid: each for each in store.checkpoints(trial_id) if each.reason != BY_SCRIPT}
+    for uuid in passed_over(tried, start.checkpoint_uuid):
+        store.update(tried[uuid], state=CheckpointState.DAMAGED)
+    position = {"batches": start.batches, "total_batches": start.total_batches, "epoch_length": start.epoch_length}
+    store.update(store.trial(trial_id), **position)
 
 
-def _enter_rungs(store: Store, trial: TrialRecord, event: RungsReached) -> None:
-    score = store.experiment(trial.experiment_id).config.searcher.score(event.metric)
-    sql = "INSERT OR IGNORE INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
+def _add_checkpoint(store: Store, attempt: AttemptRecord, event: CheckpointSaved) -> None:
+    store.insert(
+        CheckpointRecord,
+        uuid=event.uuid,
+        trial_id=attempt.trial_id,
+        state=CheckpointState.COMPLETED,
+        batches=event.batches,
+        storage=attempt.storage,
+        size=event.size,
+        reason=event.reason,
+        # It gets its own copy: `continue` drops a closing validation from the history, but that stays true of it.
+        metrics=store.validation_at(attempt.trial_id, event.batches),
+        created_at=timestamp(event.time),
+    )
+    store.forget_upload(event.uuid)
+
+
+def _drop_checkpoint(store: Store, trial_id: int, event: CheckpointDropped) -> None:
+    checkpoint = store.checkpoint_in_any_state(event.uuid)
+    if checkpoint and checkpoint.trial_id == trial_id and checkpoint.state is not CheckpointState.DELETED:
+        store.update(checkpoint, state=CheckpointState.DAMAGED if event.is_damaged else CheckpointState.DELETING)
+
+
+def _enter_rungs(store: Store, trial_id: int, event: RungsReached) -> None:
+    score = store.experiment_of(trial_id).config.searcher.score(event.metric)
     for rung in range(event.count):
-        store.execute(sql, trial.id, rung, event.batches, float(score))  # SQLite stores NaN as NULL
-
-
-def _supersede(store: Store, trial: TrialRecord, start: Started) -> None:
-    store.execute("DELETE FROM metrics WHERE trial_id = ? AND number >= ?", trial.id, start.reports)
-    for checkpoint in (each for each in store.checkpoints(trial.id) if each.reason != BY_SCRIPT):
-        if checkpoint.uuid == start.checkpoint_uuid:
-            break
-        store.update(checkpoint, state=CheckpointState.DAMAGED)  # the worker tried it first, and passed it over
-    store.update(trial, batches=start.batches, total_batches=start.total_batches, epoch_length=start.epoch_length)
+        store.enter_rung(trial_id, rung, event.batches, float(score))

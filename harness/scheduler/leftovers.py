@@ -5,13 +5,13 @@ import shutil
 
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved
-from harness.records import AttemptRecord
+from harness.records import AttemptRecord, CheckpointState
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
 
 
 def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:
-    """No process of the trial may be running."""
+    """Remove unchanged copies and cut-off saves. No process of the trial may be running."""
     trial = store.trial(attempt.trial_id)
     shutil.rmtree(store.home.staging(trial.experiment_id, trial.id), ignore_errors=True)
     with contextlib.suppress(OSError):
@@ -20,7 +20,7 @@ def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder)
         return
     with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
         storage = store.storage_of(attempt)
-        recorded = {row[0] for row in store.execute("SELECT uuid FROM checkpoints WHERE trial_id = ?", trial.id)}
+        recorded = {each.uuid for each in store.checkpoints_of([trial.id], CheckpointState)}
         for path in storage.sweep(keep=recorded):
             if any(_was_cut_off(AttemptFolder(each), path.name) for each in folder.path.parent.glob("attempt-*")):
                 storage.delete(path.name)

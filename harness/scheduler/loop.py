@@ -1,241 +1,169 @@
-"""The scheduler: moves the machine towards what the store asks for. It keeps nothing that a crash would lose."""
+"""The scheduler's loop: watch the running attempts, plan each experiment, share the slots, and delete checkpoints."""
 
 import contextlib
-import errno
-import sqlite3
+import socket
 import time
-import traceback
-from collections.abc import Iterator
 
 from harness.errors import InputError
 from harness.executors.local.executor import LocalExecutor
-from harness.executors.registry import Executors
-from harness.executors.slurm.executor import SlurmExecutor
+from harness.executors.registry import open_executors
 from harness.locks import is_held
 from harness.policy.allotment import allot
 from harness.policy.demand import Demand, demand_of
-from harness.policy.retention import apply_retention
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.policy.lifecycle import Action, allows, closing_action
 from harness.protocol.spec import DryRun
-from harness.records import AttemptRecord, ExperimentRecord, State
-from harness.scheduler.attempt_end import end_attempt
+from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.attempt_start import start_attempt
-from harness.scheduler.checkpoint_gc import CheckpointCollector
-from harness.scheduler.ingest import ingest
-from harness.scheduler.leftovers import clear_leftovers
+from harness.scheduler.attempt_watch import AttemptWatch
+from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
+from harness.scheduler.experiment_storage import forget_shell_variables
+from harness.scheduler.sampler import Sampler
 from harness.scheduler.search_history import History
-from harness.scheduler.searches import create_trial, decide
-from harness.store.database import now
+from harness.scheduler.searches import decide
 from harness.store.store import Store
 
 _TICK_SECONDS = 0.05
-_LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
-_LINGER_ADVICE = "Stop the trial's threads in on_trial_shutdown, or make them daemons."
-_SECONDS_FOR_THE_DISK = 600
-_PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
 
 
 class Scheduler:
     def __init__(self, store: Store, local: LocalExecutor, dry_run: DryRun | None = None) -> None:
+        """The caller closes `local`, so that its warm processes can serve one scheduler after another."""
         self._store = store
-        self._executors = Executors(local, SlurmExecutor(store))
-        self._rehearsal = dry_run
-        self._reported_end_at: dict[int, float] = {}
-        self._unreadable_since: dict[int, float] = {}
-        self._asked_to_stop: set[int] = set()
+        self._local = local
+        self._executors = open_executors(local, lambda experiment_id: store.experiment(experiment_id).launch)
+        self._dry_run = dry_run
+        self._attempts = AttemptWatch(store, self._executors)
+        self._sampler = Sampler(store)
+        self._collector = CheckpointCollector(store)
         self._histories: dict[int, History] = {}
-        self._janitor = CheckpointCollector(store)
         self._planned_on: tuple[int, int] | None = None
 
     def run_until_idle(self) -> None:
         has_caught_up = False
-        while True:
-            self.tick()
-            if not (self._executors.slurm.flush() or self._store.has_work() or self._janitor.is_busy):
-                self._janitor.stop()
-                self._executors.slurm.close()
-                return
-            if (
-                not has_caught_up
-                and self._planned_on == self._store.stamp()
-                and self._executors.slurm.has_heard_of_all()
-            ):
-                has_caught_up = True
-                self._store.home.caught_up_mark.touch()
-            self._executors.wait(_TICK_SECONDS)
+        try:
+            while True:
+                self.tick()
+                if not (self._flush() or self._store.has_work() or self._collector.is_busy):
+                    return
+                if not has_caught_up and self._has_caught_up():
+                    has_caught_up = True
+                    self._store.home.caught_up_mark.touch()
+                self._local.wait(_TICK_SECONDS)
+        except BaseException:
+            if self._dry_run is not None:  # no later scheduler will adopt its workers
+                self._attempts.kill_all()
+                while self._flush():
+                    time.sleep(_TICK_SECONDS)
+            raise
+        finally:
+            self._close()
 
-    def kill_all(self) -> None:
-        for attempt in self._store.running_attempts():
-            self._executors.kill(folder := self._folder(attempt))
-            self._executors.is_alive(folder)  # which has a job cancelled
-        while self._executors.slurm.flush():
-            time.sleep(_TICK_SECONDS)
-        self._executors.slurm.close()
+    def _flush(self) -> bool:
+        under_way = [executor.flush() for executor in self._executors.values()]
+        return any(under_way)
+
+    def _has_caught_up(self) -> bool:
+        is_planned = self._planned_on == self._store.stamp()
+        return is_planned and all(executor.has_caught_up() for executor in self._executors.values())
+
+    def _close(self) -> None:
+        self._collector.stop()
+        self._sampler.keep_only(())
+        for executor in self._executors.values():
+            if executor is not self._local:
+                executor.close()
 
     def tick(self) -> None:
         store = self._store
         store.check_is_still_there()
         for attempt in store.running_attempts():
-            with self._failing_only(attempt.trial_id), self._riding_out_the_disk(attempt):
-                self._watch(attempt)
+            self._attempts.watch(attempt)
         for experiment in store.busy_experiments():
-            if experiment.state is State.ACTIVE and experiment.in_foreground:
+            if self._is_abandoned(experiment):
                 self._pause_if_abandoned(experiment.id)
-        if self._planned_on != (stamp := store.stamp()):  # plans follow from the store alone
-            self._planned_on = stamp
-            busy = store.busy_experiments()
-            self._histories = {each.id: self._histories.get(each.id) or History(store) for each in busy}
-            demands = {experiment.id: self._advance(experiment) for experiment in busy}
-            self._share_slots({number: demand for number, demand in demands.items() if demand is not None})
-        self._janitor.tidy()
+        if self._sampler.has_news() or self._planned_on != store.stamp():  # a plan follows from these two alone
+            self._planned_on = store.stamp()
+            self._plan()
+        self._collector.collect()
 
-    @contextlib.contextmanager
-    def _failing_only(self, trial_id: int) -> Iterator[None]:
-        """What cannot be handled for one trial would recur on every tick, and must not stop the others."""
-        try:
-            yield
-        except sqlite3.OperationalError:
-            raise  # the database itself is in trouble
-        except Exception as error:
-            traceback.print_exc()
-            message = f"The scheduler could not handle this trial: {error!r}. See {self._store.home.scheduler_log}."
-            for attempt in (attempt for attempt in self._store.attempts(trial_id) if attempt.is_running):
-                self._executors.kill(self._folder(attempt))
-                self._store.update(attempt, is_running=False, outcome="broken", message=message)
-            self._store.update(self._store.trial(trial_id), state=State.ERROR, message=message)
+    def _is_abandoned(self, experiment: ExperimentRecord) -> bool:
+        """Return whether it is a foreground experiment whose `harness run` was killed. It must not train on unseen."""
+        is_in_foreground = experiment.state is State.ACTIVE and experiment.in_foreground
+        return is_in_foreground and not is_held(self._store.home.followers_lock(experiment.id))
 
-    @contextlib.contextmanager
-    def _riding_out_the_disk(self, attempt: AttemptRecord) -> Iterator[None]:
-        """A network's disk has errors that pass, and the job trains on through them."""
-        try:
-            yield
-        except OSError as error:
-            since = self._unreadable_since.setdefault(attempt.id, time.monotonic())
-            if error.errno not in _PASSING_ERRORS or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
-                raise
-        else:
-            self._unreadable_since.pop(attempt.id, None)
+    def _pause_if_abandoned(self, experiment_id: int) -> None:
+        with self._store.transaction():
+            experiment = self._store.experiment(experiment_id)
+            if self._is_abandoned(experiment):  # asked again, since a command may have got in first
+                self._store.transition(experiment, Action.PAUSE)
 
-    def _folder(self, attempt: AttemptRecord) -> AttemptFolder:
-        trial = self._store.trial(attempt.trial_id)
-        return self._store.home.attempt(trial.experiment_id, trial.id, attempt.number)
-
-    def _watch(self, attempt: AttemptRecord) -> None:
-        store, folder = self._store, self._folder(attempt)
-        is_a_job = self._executors.slurm.has(folder)  # which may wait in the queue once it has an outcome
-        if is_a_job and not self._executors.slurm.is_due(folder):
-            return
-        alive = self._executors.is_alive(folder)  # asked first, so that a dead worker's last events are read
-        ingest(store, attempt, folder)
-        if not alive:
-            self._end(store.attempts(attempt.trial_id)[-1], folder)
-        elif attempt.outcome is not None and not is_a_job:
-            since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
-            if time.monotonic() - since > _LINGER_SECONDS:
-                self._reported_end_at[attempt.id] = time.monotonic()
-                with contextlib.suppress(OSError):
-                    folder.note(f"The worker is killed, {_LINGER_SECONDS} seconds after its end. {_LINGER_ADVICE}")
-                self._executors.kill(folder)
-        elif attempt.asked_to_stop_at is not None:
-            self._enforce_stop(attempt, folder)
-
-    def _end(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
-        store = self._store
-        self._reported_end_at.pop(attempt.id, None)
-        self._asked_to_stop.discard(attempt.id)
-        exit_ = self._executors.clean_up(folder, attempt)
-        if not exit_.has_successor:  # which may be saving
-            clear_leftovers(store, attempt, folder)
-        if note := end_attempt(store, attempt, exit_):
-            with contextlib.suppress(OSError):
-                folder.note(note)
+    def _plan(self) -> None:
+        busy = self._store.busy_experiments()
+        self._histories = {each.id: self._histories.get(each.id) or History(self._store) for each in busy}
+        self._sampler.keep_only([each.id for each in busy if each.state is State.ACTIVE])
+        demands = {}
+        for experiment in busy:
+            with self._attempts.failing_only(experiment):
+                if demand := self._advance(experiment):
+                    demands[experiment.id] = demand
+        self._share_slots(demands)
 
     def _advance(self, experiment: ExperimentRecord) -> Demand | None:
-        """Returns what it wants of the slots."""
+        """Carry out the searcher's decisions and the user's requests, and return what the experiment wants of slots."""
         store = self._store
         progress = decide(store, experiment, self._histories[experiment.id])
         trials = {trial.id: trial for trial in progress.trials}
         running = [attempt for attempt in store.running_attempts() if attempt.trial_id in trials]
         for attempt in running:
             if trials[attempt.trial_id].state is not State.ACTIVE:
-                self._executors.kill(self._folder(attempt))
+                self._attempts.kill(attempt)
             with contextlib.suppress(OSError):  # unanswered, the trial pauses
-                self._folder(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
+                store.folder_of(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
         has_work = any(progress.left_to_create()) or progress.has_unfinished_trials
         if experiment.state is State.ACTIVE and has_work:
-            return demand_of(experiment, progress, running) if experiment.launch.can_start_here else None
+            if experiment.launch.host not in (None, socket.gethostname()):
+                return None
+            return demand_of(experiment, progress, running, may_create=not self._sampler.is_slow(experiment.id))
         if not running:
-            self._settle(experiment, has_work)
+            self._bring_to_rest(experiment, has_work)
         for attempt in running:
             if experiment.state is State.STOPPING_KILLED:
-                self._executors.kill(self._folder(attempt))
+                self._attempts.kill(attempt)
             else:
-                self._ask_to_stop(attempt)
+                self._attempts.ask_to_stop(attempt)
         return None
 
-    def _share_slots(self, demands: dict[int, Demand]) -> None:
+    def _bring_to_rest(self, experiment: ExperimentRecord, has_work: bool) -> None:
         store = self._store
-        running = {attempt.id: attempt for attempt in store.running_attempts()}
+        with store.transaction():
+            trials = store.trials(experiment.id)
+            action = closing_action(trials, has_work)
+            if store.experiment(experiment.id).state is not experiment.state or not allows(experiment, action):
+                return  # a command got in first
+            store.transition(experiment, action)
+            if action is not Action.FINISH_STOPPING:
+                apply_retention(store, experiment)  # for those that another experiment has needed in the meantime
+            elif experiment.state is not State.STOPPING_PAUSED:
+                for trial in trials:
+                    if trial.state is State.ACTIVE:
+                        store.transition(trial, Action.KILL)
+            forget_shell_variables(store)
+
+    def _share_slots(self, demands: dict[int, Demand]) -> None:
+        running = {attempt.id: attempt for attempt in self._store.running_attempts()}
         taken = {slot for attempt in running.values() for slot in attempt.slots}
         allotment = allot([demand.claim for demand in demands.values()], taken)
         for attempt_id, winner in allotment.pauses.items():
             why = "to keep to the experiment's limits" if winner is None else f"to make room for experiment {winner}"
-            self._ask_to_stop(running[attempt_id], f"Pausing {why}. It resumes by itself, and spends no restart.")
+            note = f"Pausing {why}. It resumes by itself, and spends no restart."
+            self._attempts.ask_to_stop(running[attempt_id], note)
         for experiment_id, slots in allotment.starts:
-            trial = demands[experiment_id].next_up.pop(0)
             with contextlib.suppress(InputError):  # a command has removed the experiment
-                trial = create_trial(store, store.experiment(experiment_id), trial) if isinstance(trial, int) else trial
-                with self._failing_only(trial.id):
-                    start_attempt(store, self._executors, trial, slots, self._rehearsal)
+                self._start(self._store.experiment(experiment_id), demands[experiment_id].next_up.pop(0), slots)
 
-    def _ask_to_stop(self, attempt: AttemptRecord, note: str | None = None) -> None:
-        if attempt.asked_to_stop_at is None:
-            self._store.update(attempt, asked_to_stop_at=time.time())
-            with contextlib.suppress(OSError):
-                self._executors.ask_to_stop(self._folder(attempt))
-                if note:
-                    self._folder(attempt).note(note)
-
-    def _enforce_stop(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
-        assert attempt.asked_to_stop_at is not None
-        if attempt.id not in self._asked_to_stop:  # an earlier scheduler may have died in between
-            self._asked_to_stop.add(attempt.id)
-            self._executors.ask_to_stop(folder)
-        timeout = self._store.experiment(self._store.trial(attempt.trial_id).experiment_id).config.preemption_timeout
-        if time.time() - attempt.asked_to_stop_at > timeout:
-            message = f"The trial had not stopped after preemption_timeout ({timeout:g} seconds), so it was killed."
-            self._store.update(attempt, outcome="paused", message=message)
-            self._executors.kill(folder)
-
-    def _pause_if_abandoned(self, experiment_id: int) -> None:
-        """A foreground experiment whose `harness run` was killed must not train on unseen."""
-        followers = self._store.home.followers_lock(experiment_id)
-        if is_held(followers):
-            return
-        with self._store.transaction():  # asked again, since a command may have got in first
-            experiment = self._store.experiment(experiment_id)
-            if experiment.state is State.ACTIVE and experiment.in_foreground and not is_held(followers):
-                self._store.update(experiment, state=State.STOPPING_PAUSED)
-
-    def _settle(self, experiment: ExperimentRecord, has_work: bool) -> None:
-        """Give an experiment with no worker left its resting state."""
-        store = self._store
-        with store.transaction():
-            if store.experiment(experiment.id).state is not experiment.state:
-                return  # a command got in first
-            trials = store.trials(experiment.id)
-            unfinished = [trial for trial in trials if trial.state is State.ACTIVE]
-            if not (has_work or unfinished):
-                counted = [trial for trial in trials if not trial.is_invalid]
-                has_failed = bool(counted) and all(trial.state is State.ERROR for trial in counted)
-                was_killed = bool(counted) and all(trial.state is State.CANCELED for trial in counted)
-                state = State.ERROR if has_failed else State.CANCELED if was_killed else State.COMPLETED
-                store.update(experiment, state=state, ended_at=now())
-                apply_retention(store, experiment)  # for those that another experiment has needed in the meantime
-            elif experiment.state is State.STOPPING_PAUSED:
-                store.update(experiment, state=State.PAUSED)
-            else:
-                for trial in unfinished:
-                    store.update(trial, state=State.CANCELED)
-                store.update(experiment, state=State.CANCELED, ended_at=now())
-            store.forget_shell_variables()
+    def _start(self, experiment: ExperimentRecord, next_up: TrialRecord | int, slots: list[str]) -> None:
+        with self._attempts.failing_only(experiment):
+            trial = self._sampler.create_trial(experiment, next_up) if isinstance(next_up, int) else next_up
+            if trial is not None:
+                with self._attempts.failing_only(trial):
+                    start_attempt(self._store, self._executors, trial, slots, self._dry_run)

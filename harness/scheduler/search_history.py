@@ -1,8 +1,7 @@
 """Reads a search's progress from the store: whole for a command, and only what can have changed for the scheduler."""
 
-from collections.abc import Iterable
-
-from harness.policy.search.progress import Past, SearchProgress
+from harness.policy.search.methods import method_of
+from harness.policy.search.progress import SearchProgress, TrialsAtRest
 from harness.records import ExperimentRecord, RungEntry, State, TrialRecord
 from harness.store.store import Store
 
@@ -12,13 +11,8 @@ def progress_of(store: Store, experiment: ExperimentRecord) -> SearchProgress:
 
 
 def progress_of_one(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> SearchProgress:
-    """Enough to tell where that trial stands."""
-    return SearchProgress(experiment.config, [trial], _entries_of(store, [trial]))
-
-
-def _entries_of(store: Store, trials: Iterable[TrialRecord]) -> list[RungEntry]:
-    ids = ", ".join(str(trial.id) for trial in trials)
-    return store.select(RungEntry, f"SELECT * FROM rung_entries WHERE trial_id IN ({ids}) ORDER BY id")
+    """Return just enough of the search's progress to tell where that trial stands."""
+    return SearchProgress(experiment.config, [trial], store.rung_entries_of([trial]))
 
 
 class History:
@@ -33,27 +27,27 @@ class History:
 
     def _forget(self, others_writes: int | None) -> None:
         self._others_writes = others_writes
-        self._past = Past()
+        self._past = TrialsAtRest()
         self._at_rest: dict[int, tuple[TrialRecord, int, list[RungEntry]]] = {}  # with its bracket
         self._moving: set[int] = set()
         self._last_id = 0
 
     def progress(self, experiment: ExperimentRecord) -> SearchProgress:
-        """Inside a transaction. Its `trials` are those that are not at rest."""
+        """Return the progress, whose `trials` are those that are not at rest. Call it inside a transaction."""
         store = self._store
-        if experiment.config.searcher.name == "tpe":  # which learns from all of them
+        if method_of(experiment.config).sampler_module:  # which learns from all trials
             return progress_of(store, experiment)
         if self._others_writes != (others_writes := store.stamp()[0]):
             self._forget(others_writes)
-        sql = f"""SELECT * FROM trials WHERE id IN ({", ".join(map(str, self._moving))})
-            UNION ALL SELECT * FROM trials WHERE experiment_id = ? AND id > ? ORDER BY id"""
-        trials = store.select(TrialRecord, sql, experiment.id, self._last_id)
+        trials = store.trials_by_id(self._moving) + store.trials_after(experiment.id, self._last_id)
         self._last_id = max([self._last_id, *(trial.id for trial in trials)])
-        progress = SearchProgress(experiment.config, trials, entries := _entries_of(store, trials))
+        entries = store.rung_entries_of(trials)
+        progress = SearchProgress(experiment.config, trials, entries)
         running = {attempt.trial_id for attempt in store.running_attempts()}
-        for trial in (trial for trial in trials if trial.id not in running and _is_at_rest(trial, progress)):
-            self._at_rest[trial.id] = trial, trial.number % len(progress.brackets), progress.counted_entries(trial)
-            self._count(trial.id, +1)
+        for trial in trials:
+            if trial.id not in running and _is_at_rest(trial, progress):
+                self._at_rest[trial.id] = trial, trial.number % len(progress.brackets), progress.counted_entries(trial)
+                self._count(trial.id, +1)
         moving = [trial for trial in trials if trial.id not in self._at_rest]
         self._moving = {trial.id for trial in moving}
         return SearchProgress(experiment.config, moving, entries, self._past)

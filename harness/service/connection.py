@@ -1,22 +1,91 @@
-"""A command's or a client's link to the home."""
+"""A caller's connection to the home."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
+from typing import Concatenate, ParamSpec, TypeVar
 
-from harness.records import BUSY, ExperimentRecord
+from harness.records import BUSY, State
 from harness.scheduler.daemon import Daemon
 from harness.service.recovery.check_home import check_home
 from harness.store.home import Home
 from harness.store.store import Store
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _log = logging.getLogger("harness")
 _POLL_SECONDS = 0.1
 
 
+class Reader:
+    """Runs queries. SQLite refuses any write through it."""
+
+    def __init__(self, home: Home) -> None:
+        self._read_only = Store(home, read_only=True)
+
+    def query(
+        self,
+        query: Callable[Concatenate[Store, _Arguments], _Result],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        return query(self._read_only, *args, **kwargs)
+
+    def close(self) -> None:
+        self._read_only.close()
+
+
+class Connection(Reader):
+    """Also runs commands. Opening one migrates the database, and rebuilds it if it is behind the home's folders."""
+
+    def __init__(self, say: Callable[[str], object] = _log.warning) -> None:
+        self._store = checked_store(say)
+        self._daemon = Daemon(self._store)
+        super().__init__(self._store.home)
+
+    def command(
+        self,
+        command: Callable[Concatenate[Store, _Arguments], _Result],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """Run the command, and start a scheduler if that leaves it work."""
+        result = command(self._store, *args, **kwargs)
+        self._daemon.ensure_running()
+        return result
+
+    def wake_scheduler(self) -> None:
+        """Start a scheduler if there is work and none is running, as after a reboot."""
+        self._daemon.ensure_running()
+        self._daemon.wait_until_caught_up()
+
+    def while_busy(self, experiment_id: int) -> Iterator[State]:
+        """Keep a scheduler running, and yield the experiment's state again and again, ending with its first at rest."""
+        while (state := self._store.experiment(experiment_id).state) in BUSY:
+            self._store.check_is_still_there()
+            self._daemon.ensure_running()
+            yield state
+            time.sleep(_POLL_SECONDS)
+        self._daemon.wait_until_gone_if_idle()
+        yield state
+
+    def wait(self, experiment_id: int, seconds: float = float("inf")) -> State:
+        deadline = time.monotonic() + seconds
+        for state in self.while_busy(experiment_id):
+            if time.monotonic() > deadline:
+                return state
+        return state
+
+    def close(self) -> None:
+        """Close the writer last, which moves SQLite's log into `harness.db`."""
+        super().close()
+        self._store.close()
+
+
 def checked_store(say: Callable[[str], object] = _log.warning) -> Store:
-    """Open the home's store, and first rebuild it if it is behind the home's folders."""
     store = Store(Home.open())
     try:
         check_home(store, say)
@@ -26,35 +95,25 @@ def checked_store(say: Callable[[str], object] = _log.warning) -> Store:
     return store
 
 
-class Connection:
-    def __init__(self, say: Callable[[str], object] = _log.warning) -> None:
-        self.store = checked_store(say)
-        self.scheduler = Daemon(self.store)
-        self.scheduler.ensure_running()  # after a reboot, any command gets things moving again
-        self.scheduler.wait_until_caught_up()
-
-    def while_busy(self, experiment_id: int) -> Iterator[ExperimentRecord]:
-        """The experiment, again and again, ending with its first resting state."""
-        while (experiment := self.store.experiment(experiment_id)).state in BUSY:
-            self.store.check_is_still_there()
-            self.scheduler.ensure_running()
-            yield experiment
-            time.sleep(_POLL_SECONDS)
-        self.scheduler.wait_until_gone_if_idle()
-        yield experiment
-
-    def wait(self, experiment_id: int, seconds: float = float("inf")) -> ExperimentRecord:
-        deadline = time.monotonic() + seconds
-        for experiment in self.while_busy(experiment_id):
-            if time.monotonic() > deadline:
-                return experiment
-        return experiment
-
-
 @contextlib.contextmanager
-def connected() -> Iterator[Connection]:
-    """One for each call of a client, so that any thread may make it."""
-    connection = Connection()
-    with contextlib.closing(connection.store):
+def connected(say: Callable[[str], object] = _log.warning) -> Iterator[Connection]:
+    """Connect, and wake the scheduler, so that any use of a home gets its experiments moving again."""
+    with contextlib.closing(Connection(say)) as connection:
+        connection.wake_scheduler()
         yield connection
-        connection.scheduler.ensure_running()
+
+
+def query(
+    function: Callable[Concatenate[Store, _Arguments], _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+) -> _Result:
+    """Run one query on a connection of its own, so that any thread of a client may call this."""
+    with connected() as connection:
+        return connection.query(function, *args, **kwargs)
+
+
+def command(
+    function: Callable[Concatenate[Store, _Arguments], _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+) -> _Result:
+    """Run one command on a connection of its own."""
+    with connected() as connection:
+        return connection.command(function, *args, **kwargs)

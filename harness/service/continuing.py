@@ -5,31 +5,23 @@ import json
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.length import UNITS
 from harness.errors import InputError
+from harness.policy.lifecycle import Action
 from harness.policy.search.progress import SearchProgress
 from harness.policy.search.sampling import sample_hyperparameters
 from harness.records import ExperimentRecord, State, TrialRecord
+from harness.scheduler.search_history import progress_of
 from harness.store.store import Store
 
-_WITHOUT_RUNGS = ("random", "grid", "tpe")
 
-
-def reopen(store: Store, experiment: ExperimentRecord, config: ExperimentConfig) -> None:
-    """A search keeps its samples and its verdicts, and its completed trials unless they are to be longer."""
+def reopen_trials(store: Store, experiment: ExperimentRecord, config: ExperimentConfig) -> None:
+    """Make the trials active again. A search keeps its samples, and its completed trials unless they get longer."""
     is_a_search, is_longer = config.searcher.is_a_search, _extent(config) != _extent(experiment.config)
     for trial in store.trials(experiment.id):
         if not is_a_search or (not trial.is_invalid and (is_longer or trial.state is not State.COMPLETED)):
             hparams = trial.hparams if is_a_search else sample_hyperparameters(config, trial.seed)
-            store.update(trial, state=State.ACTIVE, restarts=0, message=None, hparams=hparams)
+            store.transition(trial, Action.CONTINUE, restarts=0, message=None, hparams=hparams)
             if is_longer:  # its one rung was its old end
-                store.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial.id)
-
-
-def retry_failed_trials(store: Store, experiment: ExperimentRecord) -> bool:
-    """Return whether it had any."""
-    failed = [trial for trial in store.trials(experiment.id) if trial.state is State.ERROR]
-    for trial in failed:
-        store.update(trial, state=State.ACTIVE, restarts=0, message=None)
-    return bool(failed)
+                store.forget_rung_entries(trial.id)
 
 
 def _extent(config: ExperimentConfig) -> tuple[object, ...]:
@@ -45,21 +37,28 @@ def check_can_continue(store: Store, experiment: ExperimentRecord, config: Exper
     if not (before.searcher.is_a_search or config.searcher.is_a_search):
         _check_trial(store, experiment, trials[0], config)
         return
-    free = {"max_concurrent_trials"}
-    free |= {"max_trials", "max_length", "max_time"} if before.searcher.name in _WITHOUT_RUNGS else set()
-    if SearchProgress(before, trials, store.rung_entries(experiment.id)).lacks_its_metric():
-        free |= {"metric", "smaller_is_better"}
-    old = dict(before.searcher)
-    fixed = [f"searcher.{key}" for key, value in config.searcher if key not in free and value != old[key]]
-    fixed += ["hyperparameters"] if json.dumps(config.hyperparameters) != json.dumps(before.hyperparameters) else []
-    if fixed:
-        raise InputError(f"{fixed[0]} cannot change in a continued search. Create a new one.")
+    progress = progress_of(store, experiment)
+    _check_search_stays_the_same(before, config, progress)
     if _extent(config) != _extent(before):
         for trial in (trial for trial in trials if not trial.is_invalid):
             _check_trial(store, experiment, trial, config)
     elif all(t.state is State.COMPLETED for t in trials) and not any(SearchProgress(config, trials).left_to_create()):
-        more = " Raise searcher.max_trials or its length." if before.searcher.name in _WITHOUT_RUNGS else ""
+        more = "" if progress.method.stops_early else " Raise searcher.max_trials or its length."
         raise InputError(f"Every trial of experiment {experiment.id} has completed.{more}")
+
+
+def _check_search_stays_the_same(before: ExperimentConfig, config: ExperimentConfig, progress: SearchProgress) -> None:
+    free = {"max_concurrent_trials"}
+    if not progress.method.stops_early:
+        free |= {"max_trials", "max_length", "max_time"}
+    if progress.lacks_its_metric():
+        free |= {"metric", "smaller_is_better"}
+    old = dict(before.searcher)
+    fixed = [f"searcher.{key}" for key, value in config.searcher if key not in free and value != old[key]]
+    if json.dumps(config.hyperparameters) != json.dumps(before.hyperparameters):
+        fixed.append("hyperparameters")
+    if fixed:
+        raise InputError(f"{fixed[0]} cannot change in a continued search. Create a new one.")
 
 
 def _check_trial(store: Store, experiment: ExperimentRecord, trial: TrialRecord, config: ExperimentConfig) -> None:

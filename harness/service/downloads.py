@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -13,10 +12,11 @@ from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, FileEntry, parse_manifest
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
 from harness.checkpoint.stores.remote import NotInStore, is_url
+from harness.checkpoint.tools.determined_files import add_determineds_files
 from harness.errors import HarnessError, InputError
 from harness.files import sync_tree, write_durably
 from harness.records import CheckpointRecord, ExperimentRecord
-from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.experiment_storage import renewed, runner_for
 from harness.snapshots.code_archive import prepare_for_sharing, write_tarball
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.store import Store
@@ -31,7 +31,7 @@ def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
 
 
 def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: bool = False) -> Path:
-    """A new `target` appears only once it is whole. One that has this very checkpoint is left as it is."""
+    """Copy a checkpoint. A new `target` appears only once it is whole, and one that already has it is left alone."""
     target = target.expanduser().absolute()
     if is_copied_now := not _holds(target, checkpoint_uuid):
         if os.path.lexists(target) and not (for_determined and target.is_dir()) and not is_sealed(target):
@@ -42,26 +42,6 @@ def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: b
     if for_determined and not is_sealed(target) and not (target / "state_dict.pth").exists():
         add_determineds_files(target, trust_pickle=is_copied_now)
     return target
-
-
-def add_determineds_files(folder: Path, trust_pickle: bool) -> None:
-    """`state_dict.pth` and the rest, beside ours."""
-    from harness.checkpoint.restore.opening import open_checkpoint  # imports torch
-    from harness.checkpoint.tools.export import export
-
-    saved = open_checkpoint(folder)
-    pickled = saved.manifest.pickled if saved.manifest else []
-    # Such state needs the trial's classes, and would keep `torch.load` from opening the weights.
-    saved.parts = {
-        name: part
-        for name, part in saved.parts.items()
-        if not (name.startswith(("callbacks/", "extras")) and any(name in place for place in pickled))
-    }
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        export(saved, exported := Path(scratch, "export"), "determined", trust_pickle)
-        for entry in sorted(exported.iterdir(), key=lambda each: each.name == "state_dict.pth"):
-            if not os.path.lexists(folder / entry.name):
-                entry.rename(folder / entry.name)
 
 
 def is_written_for_determined(store: Store, experiment_id: int) -> bool:
@@ -90,13 +70,13 @@ def _holds(target: Path, checkpoint_uuid: str) -> bool:
 
 
 def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
-    experiment = store.experiment(store.trial(checkpoint.trial_id).experiment_id)
+    experiment = store.experiment_of(checkpoint.trial_id)
     location = store.location_of(checkpoint)
     partial = (target if target.is_dir() else target.parent) / f"{uuid.uuid4().hex[:8]}.partial"
     partial.parent.mkdir(parents=True, exist_ok=True)
     try:
         if is_url(location):
-            runner = runner_for(experiment.config, experiment.launch.renewed())
+            runner = runner_for(experiment.config, renewed(experiment.launch))
             runner.run("download", store.remote(location), str(partial))
         else:
             shutil.copytree(location, partial)

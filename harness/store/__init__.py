@@ -1,1 +1,1 @@
-"""The home's SQLite database."""
+"""The home: its folders, its SQLite database, and all the SQL."""

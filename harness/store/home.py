@@ -12,6 +12,7 @@ from harness.checkpoint.stores.local import MARKER
 from harness.errors import InputError, cause_of
 from harness.files import replace_durably
 from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.spec import AttemptSpec
 
 
 @dataclass(frozen=True)
@@ -40,22 +41,18 @@ class Home:
             ) from None
         return home
 
-    @classmethod
-    def around(cls, folder: AttemptFolder) -> Self:
-        return cls(folder.path.parents[3])
-
     @property
     def database(self) -> Path:
         return self.root / "harness.db"
 
     @property
     def revision_file(self) -> Path:
-        """The database's revision after its last change, by which an older copy of the database is noticed."""
+        """The file with the database's last revision, by which an older copy of the database is noticed."""
         return self.root / "revision"
 
     @property
     def identity_file(self) -> Path:
-        """Where the home was when it was last used, by which a move or a copy is noticed."""
+        """The file that says where the home was last used, by which a move or a copy is noticed."""
         return self.root / "identity.json"
 
     @property
@@ -68,7 +65,7 @@ class Home:
 
     @property
     def caught_up_mark(self) -> Path:
-        """There once the newest scheduler has learnt what happened before it began."""
+        """The file by which a new scheduler signals that it has learnt what happened before it began."""
         return self.root / "scheduler.caught-up"
 
     @property
@@ -81,26 +78,23 @@ class Home:
 
     @property
     def downloads(self) -> Path:
-        """Checkpoints from object stores that experiments start from."""
+        """The folder for checkpoints from object stores that experiments start from."""
         return self.root / "downloads"
 
     @property
     def standalone(self) -> Path:
-        """What scripts leave that are run outside an experiment."""
+        """The folder for the output of scripts that run outside an experiment."""
         return self.root / "standalone"
 
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
 
     def experiment_file(self, experiment_id: int) -> Path:
-        """The experiment's record, from which a database can be rebuilt."""
+        """Return the file with the experiment's record, from which a database can be rebuilt."""
         return self.experiment(experiment_id) / "experiment.json"
 
     def followers_lock(self, experiment_id: int) -> Path:
         return self.experiment(experiment_id) / "followers.lock"
-
-    def archived_mark(self, experiment_id: int) -> Path:
-        return self.experiment(experiment_id) / "archived"
 
     def trial(self, experiment_id: int, trial_id: int) -> Path:
         return self.experiment(experiment_id) / f"trial-{trial_id}"
@@ -130,5 +124,12 @@ class Home:
         return any(f"{location}/".startswith(f"{folder}/") for folder in self.borrowed())
 
     def to_stored(self, path: Path) -> str:
-        """Relative where it can be, so that a home may be moved. `root / stored` gives it back."""
+        """Return the path relative to the home if it can be, so that a home may be moved. `root /` undoes that."""
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+
+def stored_location(spec: AttemptSpec) -> str:
+    """Return where an attempt saved checkpoints: a URL, or a path as `Home.to_stored` gave it at that time."""
+    if spec.upload_to is not None:
+        return spec.upload_to.url
+    return Home(spec.code_archive.parents[2]).to_stored(spec.storage)

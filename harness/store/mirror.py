@@ -12,7 +12,7 @@ from harness.records import AttemptRecord, ExperimentRecord, Record
 from harness.store.database import Database, from_row, to_row
 from harness.store.home import Home
 
-_MIRRORED_COLUMNS = {"state", "config", "storage", "start"}
+_MIRRORED_COLUMNS = {"state", "config", "storage", "start", "is_archived"}
 
 
 class MirroredDatabase(Database):
@@ -21,11 +21,10 @@ class MirroredDatabase(Database):
     Files are written after the commit, so a database whose revision is lower than the file's is an older copy.
     """
 
-    def __init__(self, home: Home) -> None:
-        self.home = home
+    def __init__(self, home: Home, read_only: bool = False) -> None:
         self._changed: set[int] = set()
         self._is_revised = False
-        super().__init__(home.database)
+        super().__init__(home, read_only)
 
     def insert(self, kind: type[Record], /, **values: Any) -> int:
         with self.transaction():
@@ -59,14 +58,14 @@ class MirroredDatabase(Database):
         """Take the lock again, so that the last to write a file has read the newest record."""
         with super().transaction(), contextlib.suppress(OSError):  # the database has the change in any case
             for number in self._changed:
-                for experiment in self.select(ExperimentRecord, "SELECT * FROM experiments WHERE id = ?", number):
+                for experiment in self.select(ExperimentRecord, "WHERE id = ?", number):
                     self.write_experiment_file(experiment)
             if not self.is_behind_its_folders():
                 replace_durably(self.home.revision_file, str(self._revision()))
 
     def write_experiment_file(self, experiment: ExperimentRecord) -> None:
         if (file := self.home.experiment_file(experiment.id)).parent.is_dir():
-            row = to_row(dataclasses.replace(experiment, launch=experiment.launch.without_the_shell()))
+            row = to_row(dataclasses.replace(experiment, launch=experiment.launch.without_shell_variables()))
             replace_durably(file, json.dumps(row))
 
     def read_experiment_file(self, experiment_id: int) -> ExperimentRecord | None:

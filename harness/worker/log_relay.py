@@ -1,7 +1,6 @@
 """Copies what the ranks print into the attempt's log, in whole lines that carry their rank."""
 
 import os
-import re
 import selectors
 from collections.abc import Iterable
 from typing import TextIO
@@ -9,11 +8,6 @@ from typing import TextIO
 from harness.protocol.log_lines import LOG_PREFIX, tagged
 
 _LONGEST_LINE = 1 << 15
-_SRUNS_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
-_LOST_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
-_NO_NEWS = re.compile(
-    r"srun: (got SIGCONT|forcing job term|.* lacks support for cpu binding)|.*\[c10d\] The hostname of"
-)
 
 
 class LogRelay:
@@ -23,15 +17,14 @@ class LogRelay:
         self._selector: selectors.BaseSelector | None = None  # made after any fork
         self._unfinished: dict[int | None, bytes] = {}
         self._first_to_say: dict[str, int | None] = {}
-        self.lost_tasks: dict[int, str] = {}  # with what srun said of each
 
     def follow(self, pipe: int, rank: int | None) -> None:
-        """With no rank, the pipe is srun's, which labels each line with its task."""
+        """Relay a rank's pipe. A pipe with no rank carries the lines of several, for a subclass to tell apart."""
         self._selector = self._selector or selectors.DefaultSelector()
         self._selector.register(pipe, selectors.EVENT_READ, rank)
 
     def pump(self, seconds: float) -> bool:
-        """Waits up to that long for output, and returns whether there was any."""
+        """Wait up to that long for output, and return whether there was any."""
         assert self._selector is not None
         ready = self._selector.select(seconds)
         for key, _ in ready:
@@ -60,16 +53,12 @@ class LogRelay:
         )
         self._log.flush()
 
-    def _relay(self, source: int | None, lines: list[bytes]) -> None:
-        for line in (raw.decode(errors="replace") for raw in lines):
-            label = _SRUNS_LABEL.fullmatch(line) if source is None else None
-            rank, text = (int(label[1]), label[2]) if label else (source, line)
-            text = text.rstrip("\r").rpartition("\r")[2]
-            if source is None and _NO_NEWS.match(text):
-                continue
-            if rank is None and (lost := _LOST_TASKS.match(text)):
-                for first, last in re.findall(r"(\d+)(?:-(\d+))?", lost[1]):
-                    self.lost_tasks |= dict.fromkeys(range(int(first), int(last or first) + 1), lost[2])
-            # Most of our own notices are true of every rank, and are worth reading once.
-            if not text.startswith(LOG_PREFIX) or self._first_to_say.setdefault(text, rank) == rank:
-                self.write(rank, [text])
+    def _relay(self, rank: int | None, lines: list[bytes]) -> None:
+        for raw in lines:
+            self.relay_line(rank, raw.decode(errors="replace"))
+
+    def relay_line(self, rank: int | None, line: str) -> None:
+        text = line.rstrip("\r").rpartition("\r")[2]
+        # Most of our own notices are true of every rank, and are worth reading once.
+        if not text.startswith(LOG_PREFIX) or self._first_to_say.setdefault(text, rank) == rank:
+            self.write(rank, [text])

@@ -7,8 +7,8 @@ import harness
 from harness.checkpoint.format.manifest import FORMAT_VERSION
 from harness.service import control
 from harness.service.connection import checked_store
+from harness.store import schema
 from harness.store.home import Home
-from harness.store.schema import MIGRATIONS
 from harness.store.store import Store
 from tests.checkpoint.test_format import EVERYTHING, exactly, read
 from tests.support.lab import Result, resume_from
@@ -22,7 +22,7 @@ def test_every_kind_of_value_in_each_format():
         assert exactly(read(SAMPLES / f"values-{version}")) == exactly(EVERYTHING)
 
 
-@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+@pytest.mark.parametrize("version", range(schema.FIRST_VERSION, schema.VERSION + 1))
 def test_a_stored_home_opens_where_it_is_moved_and_its_experiment_continues(lab, version, monkeypatch):
     home = shutil.copytree(SAMPLES / f"home-{version}", lab.folder / "moved")
     monkeypatch.setenv("HARNESS_HOME", str(home))
@@ -42,7 +42,7 @@ def test_a_stored_home_opens_where_it_is_moved_and_its_experiment_continues(lab,
 
 
 def test_a_stored_search_goes_on_from_its_rung(lab, monkeypatch):
-    monkeypatch.setenv("HARNESS_HOME", str(shutil.copytree(SAMPLES / "home-2", lab.folder / "moved")))
+    monkeypatch.setenv("HARNESS_HOME", str(shutil.copytree(SAMPLES / "home-3", lab.folder / "moved")))
     lab.store = Store(Home.open())
     assert [result.trial["batches"] for result in lab.results(2)] == [2]
     control.activate(lab.store, 2)
@@ -72,7 +72,7 @@ def test_a_stored_working_folder_is_kept_with_or_without_the_database(lab, monke
 
 @pytest.mark.oldest_torch
 def test_a_stored_checkpoint_of_two_ranks_continues(lab):
-    shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
+    shutil.copy(SAMPLES / "home-3/experiments/1/code/sample.py", lab.code)
     keys = on(2, "fsdp", {"global_batch_size": 4}, fsdp_blocks=None) | {"optimizations": {"aggregation_frequency": 2}}
     assert_close(
         lab.run("sample:Sample", start=resume_from(SAMPLES / "ranks-1"), **keys), lab.run("sample:Sample", **keys)
@@ -81,7 +81,7 @@ def test_a_stored_checkpoint_of_two_ranks_continues(lab):
 
 @pytest.mark.oldest_torch
 def test_a_stored_checkpoint_of_an_xla_mesh_continues_on_plain_torch(lab):
-    shutil.copy(SAMPLES / "home-1/experiments/1/code/sample.py", lab.code)
+    shutil.copy(SAMPLES / "home-3/experiments/1/code/sample.py", lab.code)
     keys = {"start": resume_from(SAMPLES / "mesh-1"), "optimizations": {"aggregation_frequency": 2}}
     assert_same_bits(lab.run("sample:Sample", 5, **keys).final, SAMPLES / "mesh-1")
     assert "rng/xla_rng_state" in lab.run("sample:Sample", 8, **keys).log

@@ -1,8 +1,5 @@
 import signal
 
-import pytest
-
-from harness.service.submit.environment import Launch
 from tests.support.lab import saved_state, wait_for
 from tests.support.layouts import on, slow
 
@@ -65,11 +62,3 @@ def test_a_trial_that_could_never_start_is_refused(harness):
     too_few = harness.config(**on(2, hparams={"global_batch_size": 1}))
     assert "1 records cannot be shared among 2 slots" in harness("validate", too_few, expect=2)
     assert harness.json("experiment", "list") == []
-
-
-@pytest.mark.parametrize(
-    ("taken", "given"),
-    [([], ["gpu/0/a", "gpu/0/b"]), (["gpu/0/b"], ["gpu/0/a", "gpu/1/b"]), (["gpu/0/b", "gpu/1/b"], None)],
-)
-def test_each_rank_gets_a_gpu_of_its_own(taken, given):
-    assert Launch("python", {}, ["gpu/0/a", "gpu/0/b", "gpu/1/a", "gpu/1/b"], 4).free_slots(2, taken) == given

@@ -8,8 +8,8 @@ import pytest
 
 from harness.config.loading import config_from
 from harness.config.problems import ConfigError
-from harness.policy.search.grid import grid_point, grid_size
-from harness.policy.search.progress import SearchProgress, planned_brackets
+from harness.policy.search.methods import method_of
+from harness.policy.search.progress import SearchProgress
 from harness.records import RungEntry, State, TrialRecord
 from tests.support.lab import make_config
 
@@ -40,7 +40,7 @@ def searching(hparams=None, **searcher):
     ],
 )
 def test_adaptive_brackets(searcher, expected):
-    brackets = planned_brackets(searching(name="adaptive_asha", **searcher))
+    brackets = method_of(searching(name="adaptive_asha", **searcher)).brackets
     assert [dataclasses.astuple(bracket) for bracket in brackets] == expected
 
 
@@ -58,7 +58,8 @@ def test_adaptive_brackets(searcher, expected):
 def test_a_grid_is_the_product_of_evenly_spaced_points(leaf, points):
     section = {"a": {"b": leaf}, "c": {"type": "categorical", "vals": [[1], None]}, "d": 7}
     expected = [{"a": {"b": point}, "c": choice, "d": 7} for point in points for choice in ([1], None)]
-    assert [grid_point(section, number) for number in range(grid_size(section))] == expected
+    grid = method_of(searching(name="grid").model_copy(update={"hyperparameters": section}))
+    assert [grid.hyperparameters(number, seed=0) for number in range(grid.trial_count())] == expected
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,16 @@ import random
 
 import pytest
 
+from harness.policy.lifecycle import Action
 from harness.records import State
 from harness.scheduler.search_history import History, progress_of
-from harness.scheduler.searches import create_trial, decide, wanting_to_run
+from harness.scheduler.searches import create_trial, decide
 from harness.service import control
 from harness.store.store import Store
 
 
 def answers(progress):
-    wanting = [trial.id for trial in wanting_to_run(progress, set())]
+    wanting = [trial.id for trial in progress.ready_trials(set())]
     plans = progress.left_to_create(), progress.next_numbers(9), progress.has_unfinished_trials
     return progress.decisions(), wanting, plans
 
@@ -23,14 +24,15 @@ def befall(store, trial, progress, chance):
     if held := progress.held_at(trial):
         store.update(trial, batches=held.batches)
     elif fate < 0.1:
-        store.update(trial, state=State.ERROR, message=str(fate))
+        store.transition(trial, Action.FAIL, message=str(fate))
     elif fate < 0.2:
-        store.update(trial, state=State.COMPLETED, is_invalid=True)
+        store.transition(trial, Action.COMPLETE, is_invalid=True)
     else:
         for rung in range(entered, min(entered + chance.choice([1, 1, 2]), len(rungs))):
-            sql = "INSERT INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
-            store.execute(sql, trial.id, rung, rungs[rung], chance.choice([None, *range(9)]))
-        store.update(trial, batches=rungs[entered] - (fate > 0.8), state=State.COMPLETED if fate < 0.3 else trial.state)
+            store.enter_rung(trial.id, rung, rungs[rung], chance.choice([None, *range(9)]))
+        store.update(trial, batches=rungs[entered] - (fate > 0.8))
+        if fate < 0.3:
+            store.transition(trial, Action.COMPLETE)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -42,7 +44,7 @@ def test_whatever_befalls_the_trials(lab, seed):
     while (progress := decide(store, experiment, history)).has_unfinished_trials or any(progress.left_to_create()):
         for number in progress.next_numbers(2):
             create_trial(store, experiment, number)
-        ready = wanting_to_run(progress, set())
+        ready = progress.ready_trials(set())
         for trial in chance.sample(ready, min(len(ready), 3)):
             befall(store, trial, progress, chance)
         unfinished = [trial for trial in store.trials(experiment.id) if trial.state is State.ACTIVE]

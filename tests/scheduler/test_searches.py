@@ -79,7 +79,7 @@ def test_a_grid_ranks_nan_and_failures_last_and_keeps_the_experiments_best(lab):
     grid = choices("nan", 3, "fail", 1, "invalid", 2)
     results = lab.search(SCORED, 2, grid, checkpoint_storage=storage, **searcher("grid"))
     assert [result.trial["state"] for result in results].count("ERROR") == 1
-    assert experiments.experiment_details(lab.store, lab.store.experiment(1), False)["ranking"] == [4, 6, 2, 1, 3, 5]
+    assert experiments.describe(lab.store, 1, False)["ranking"] == [4, 6, 2, 1, 3, 5]
     assert [bool(result.trial["latest_checkpoint"]) for result in results] == [False, False, False, True, False, True]
     assert len(list(lab.store.home.experiment(1).glob("trial-*/checkpoints/*"))) == 2
 

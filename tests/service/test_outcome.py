@@ -10,8 +10,9 @@ import pytest
 from harness.checkpoint.format.integrity import fault_in
 from harness.cli.render.trials import outcome_lines
 from harness.errors import HarnessError
+from harness.service.connection import Reader
 from harness.service.downloads import copy_out
-from harness.service.queries import experiments
+from harness.service.queries import checkpoints, experiments
 from harness.service.queries.outcome import shortfall_of
 from tests.support.lab import Result
 from tests.support.paths import SAMPLES
@@ -128,8 +129,8 @@ def test_a_search_without_its_metric_fails_at_the_first_trial(lab, trial, advice
 
 def test_a_search_whose_every_result_is_nan_has_no_best(lab):
     experiment = lab.store.experiment(lab.run(SCORED, 1, **grid("nan", "NaN", metric="score")).id)
-    assert "No trial has a validation of score that is a number" in shortfall_of(lab.store, experiment)
-    assert not any("Best" in line for line in outcome_lines(lab.store, experiment))
+    assert "No trial has a validation of score that is a number" in shortfall_of(lab.store, experiment.id)
+    assert not any("Best" in line for line in outcome_lines(Reader(lab.store.home), experiment.id))
 
 
 def test_a_search_with_a_failed_trial_exits_1_and_retries_it_when_run_again(harness):
@@ -160,13 +161,13 @@ def test_a_checkpoint_that_is_gone_or_damaged_is_never_shown_as_good(lab):
         now = Result(lab, result.id)
         assert [checkpoint["state"] for checkpoint in now.checkpoints] == ["DAMAGED"]
         assert (now.trial["best_checkpoint"], now.trial["latest_checkpoint"]) == (None, None)
-        assert experiments.top_checkpoints(lab.store, experiment, 1) == []
-        assert f"Its checkpoint is lost: {path}" in shortfall_of(lab.store, experiment)
+        assert checkpoints.best(lab.store, experiment.id, 1) == []
+        assert f"Its checkpoint is lost: {path}" in shortfall_of(lab.store, experiment.id)
         with pytest.raises(HarnessError, match=r"is gone|is damaged"):
             copy_out(lab.store, path.name, lab.folder / "download")
         shutil.copytree(whole, path, dirs_exist_ok=True)
         assert Result(lab, result.id).final == path
-    assert shortfall_of(lab.store, experiment, reads_everything=True) is None
+    assert shortfall_of(lab.store, experiment.id, reads_everything=True) is None
 
 
 def test_damage_that_leaves_a_files_time_alone_is_remembered_once_found(tmp_path):
@@ -190,5 +191,5 @@ def test_trials_and_checkpoints_break_a_tie_alike(lab):
         "    with core.checkpoint.store_path({'steps_completed': step}): pass",
     )
     experiment = lab.store.experiment(lab.run("python tied.py", **grid(9, 2)).id)
-    assert experiments.experiment_details(lab.store, experiment, with_metrics=False)["ranking"] == [1, 2]
-    assert [view["trial_id"] for view in experiments.top_checkpoints(lab.store, experiment, 2)] == [1, 2]
+    assert experiments.describe(lab.store, experiment.id)["ranking"] == [1, 2]
+    assert [view["trial_id"] for view in checkpoints.best(lab.store, experiment.id, 2)] == [1, 2]

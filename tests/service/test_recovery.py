@@ -6,9 +6,9 @@ import uuid
 
 import pytest
 
-from harness.service import control
+from harness.service import control, deleting
 from harness.service.connection import checked_store
-from harness.service.queries import experiments
+from harness.service.queries import checkpoints, experiments
 from tests.support.lab import Result, wait_for, warm_start
 from tests.support.paths import SAMPLES
 
@@ -36,9 +36,9 @@ def everything(lab):
         return list(map(without_times, value)) if isinstance(value, list) else value
 
     store = lab.store
-    details = [experiments.experiment_details(store, each, with_metrics=True) for each in store.experiments()]
+    details = [experiments.describe(store, each.id, with_metrics=True) for each in store.experiments()]
     trials = [trial for each in store.experiments() for trial in store.trials(each.id)]
-    return without_times([details, [experiments.checkpoint_list(store, trial, True) for trial in trials]])
+    return without_times([details, [checkpoints.of_trials(store, [trial.id], True) for trial in trials]])
 
 
 def test_a_lost_database_is_rebuilt_whole_and_its_experiments_go_on(lab):
@@ -116,7 +116,7 @@ def test_a_copied_home_leaves_the_shared_storage_alone(lab, monkeypatch, copy_fi
     assert f"This home is a copy of {home}" in said
     continued = lab.resume(original, "searcher.max_length.batches=8", "checkpoint_storage.save_trial_best=0")
     assert [each["batches"] for each in continued.checkpoints if each["state"] == "COMPLETED"] == [8]
-    assert control.delete(lab.store, original.id) == [str(folder.parent)]
+    assert deleting.delete_experiment(lab.store, original.id) == [str(folder.parent)]
     assert (sorted(folder.iterdir()), continued.final.exists()) == (theirs, False)
 
 
@@ -129,7 +129,7 @@ def test_a_moved_home_keeps_its_storage_and_finds_its_own_checkpoints(lab, monke
     assert reopened(lab, lambda: home.rename(lab.folder / "moved")) == ""
     control.activate(lab.store, waiting)
     assert f"from {Result(lab, inside.id).final}" in lab.finish(waiting).log
-    assert control.delete(lab.store, outside.id) == []
+    assert deleting.delete_experiment(lab.store, outside.id) == []
     assert not outside.final.exists()
 
 

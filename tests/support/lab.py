@@ -1,7 +1,6 @@
-"""Runs experiments through the real store and scheduler, with every attempt in a new process."""
+"""Runs experiments through the real store, scheduler and local executor, with every attempt in a new process."""
 
 import copy
-import dataclasses
 import json
 import re
 import shutil
@@ -12,14 +11,12 @@ from harness.config.loading import load_config
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.scheduler.loop import Scheduler
 from harness.service import control
-from harness.service.queries import experiments
+from harness.service.queries import checkpoints, trials
 from harness.service.queries.logs import LogReader
 from harness.service.submit import submission
-from harness.service.submit.resolve_checkpoint import settled_start
 from harness.store.home import Home
 from harness.store.store import Store
 from tests.support.paths import ROOT
-from tests.support.warm import WarmExecutor
 
 TRIALS = ROOT / "tests/trials"
 _TRIAL_MODULES = {file.stem for file in TRIALS.glob("*.py")}
@@ -95,10 +92,10 @@ class Result:
         store = lab.store
         trial = store.trials(experiment_id)[index]
         self.id = experiment_id
-        self.trial = experiments.trial_details(store, trial, with_metrics=True)
+        self.trial = trials.describe(store, trial.id, with_metrics=True)
         self.state = store.experiment(experiment_id).state
-        self.checkpoints = experiments.checkpoint_list(store, trial, with_deleted=True)
-        self.log = "\n".join(line.text for line in LogReader(store, [trial]).new_lines())
+        self.checkpoints = checkpoints.of_trials(store, [trial.id], with_deleted=True)
+        self.log = "\n".join(line.text for line in LogReader(store, experiment_id, trial.id).new_lines())
         self.code = store.home.experiment(experiment_id) / "code"
         self.working_folder = Path(self.trial["working_folder"])
 
@@ -127,12 +124,12 @@ class Result:
 
 
 class Lab:
-    def __init__(self, folder):
+    def __init__(self, folder, executor):
         self.folder = folder
         self.code = folder / "code"
         self.code.mkdir()
         self.store = Store(Home.open())
-        self._executor = WarmExecutor()
+        self._executor = executor
 
     def write(self, name, text):
         (self.code / name).write_text(text)
@@ -144,9 +141,7 @@ class Lab:
         path.write_text(json.dumps(config))
         copy_trials_named_in(str(config["entrypoint"]), self.code)
         submitted = submission.submission_of(load_config(path), path, self.code, start or InitialCheckpoint())
-        return submission.create(
-            self.store, dataclasses.replace(submitted, start=settled_start(self.store, submitted))
-        ).id
+        return submission.create(self.store, submitted)
 
     def finish(self, experiment_id, expect="COMPLETED"):
         Scheduler(self.store, self._executor).run_until_idle()
@@ -189,5 +184,7 @@ class Lab:
         return straight, paused
 
     def close(self):
-        self._executor.close()
+        for attempt in self.store.running_attempts():
+            self._executor.kill(folder := self.store.folder_of(attempt))
+            self._executor.clean_up(folder, attempt)
         self.store.close()

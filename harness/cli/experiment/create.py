@@ -1,6 +1,5 @@
 """`harness experiment create` and `continue`."""
 
-import dataclasses
 import signal
 from pathlib import Path
 
@@ -8,16 +7,18 @@ import click
 
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.render.output import echo
-from harness.cli.render.trials import LogFilter, outcome_lines, print_logs
-from harness.cli.submit_options import read_submission, settled_start, start_options
+from harness.cli.render.logs import LogFilter, print_logs
+from harness.cli.render.output import echo, notice
+from harness.cli.render.trials import outcome_lines
+from harness.cli.submit_options import read_submission, start_options
 from harness.config.loading import overrides_in
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.records import State
+from harness.records import Page, State
 from harness.service import control
 from harness.service.check.dry_run import try_one_batch
 from harness.service.connection import Connection
+from harness.service.queries import experiments, trials
 from harness.service.submit import submission
 
 _follow = click.option(
@@ -60,17 +61,18 @@ def create(
         raise InputError("--follow, --paused and --test cannot be combined. Keep one.")
     if template is not None:
         raise InputError(f"There are no templates, so {template} cannot be applied. Put its keys in the config.")
-    submitted = read_submission(config, code, (*overrides, *["runtime.executor=local"] * local), start, includes)
+    if local:
+        overrides = (*overrides, "runtime.executor=local")
+    submitted = read_submission(config, code, overrides, start, includes)
     connection = connect()
-    submitted = dataclasses.replace(submitted, start=settled_start(connection.store, submitted))
     if test:
+        submitted = connection.command(submission.with_resolved_start, submitted, notice)
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the worker and its files are cleared away
         echo("\n".join([*try_one_batch(submitted), "Model definition test succeeded. Nothing was kept."]))
         return 0
-    created = submission.create(connection.store, submitted, paused)
-    connection.scheduler.ensure_running()
-    echo(f"Created experiment {created.id}")
-    return _follow_first_trial(connection, created.id) if follow else 0
+    created = connection.command(submission.create, submitted, paused, notice)
+    echo(f"Created experiment {created}")
+    return _follow_first_trial(connection, created) if follow else 0
 
 
 @click.command("continue")
@@ -85,16 +87,15 @@ def continue_(
     """Train on in the background, from the last checkpoint of an experiment that has ended or is paused."""
     connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
-    control.continue_(connection.store, experiment_id, overrides, accept_changed_files)
-    connection.scheduler.ensure_running()
+    connection.command(control.continue_, experiment_id, overrides, accept_changed_files)
     echo(f"Continued experiment {experiment_id}")
     return _follow_first_trial(connection, experiment_id) if follow else 0
 
 
 def _follow_first_trial(connection: Connection, experiment_id: int) -> int:
-    store = connection.store
-    first = store.trials(experiment_id)[0]
+    (first,) = connection.query(trials.ids, experiment_id, Page(limit=1))
     print_logs(connection, experiment_id, first, LogFilter(), follow=True, as_json=False)
-    if not (experiment := store.experiment(experiment_id)).config.searcher.is_a_search:
-        echo("\n".join([f"Experiment {experiment_id} is {experiment.state}", *outcome_lines(store, experiment)]))
-    return 1 if store.trial(first.id).state is State.ERROR else 0
+    if not connection.query(experiments.config, experiment_id).searcher.is_a_search:
+        state = connection.query(experiments.summary, experiment_id)["state"]
+        echo("\n".join([f"Experiment {experiment_id} is {state}", *outcome_lines(connection, experiment_id)]))
+    return 1 if connection.query(trials.describe, first)["state"] == State.ERROR else 0

@@ -9,6 +9,7 @@ from harness.cli.render.output import confirmed, echo
 from harness.config.sections.base import LARGEST_COUNT
 from harness.errors import InputError
 from harness.service import control
+from harness.service.queries import checkpoints
 from harness.text import one_line
 
 _COUNT = click.IntRange(0, LARGEST_COUNT)
@@ -24,7 +25,7 @@ def set_() -> None:
 @click.argument("value", type=_COUNT)
 def priority(experiment_id: int, value: int) -> None:
     """A smaller VALUE is more urgent. The default is 42."""
-    control.set_resource(connect().store, experiment_id, "priority", value)
+    connect().command(control.set_resource, experiment_id, "priority", value)
     echo(f"Experiment {experiment_id} has priority {value}")
 
 
@@ -35,7 +36,7 @@ def max_slots(experiment_id: int, value: str) -> None:
     """The most slots that its trials hold together, or `none`."""
     if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
         raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
-    control.set_resource(connect().store, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
+    connect().command(control.set_resource, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
     echo(f"Experiment {experiment_id} has max-slots {value}")
 
 
@@ -44,7 +45,7 @@ def max_slots(experiment_id: int, value: str) -> None:
 @click.argument("text")
 def name(experiment_id: int, text: str) -> None:
     """What listings call it."""
-    control.set_keys(connect().store, experiment_id, {"name": text})
+    connect().command(control.set_keys, experiment_id, {"name": text})
     echo(f"Experiment {experiment_id} has the name {one_line(text)}")
 
 
@@ -53,7 +54,7 @@ def name(experiment_id: int, text: str) -> None:
 @click.argument("text")
 def description(experiment_id: int, text: str) -> None:
     """Its description."""
-    control.set_keys(connect().store, experiment_id, {"description": text})
+    connect().command(control.set_keys, experiment_id, {"description": text})
     echo(f"Experiment {experiment_id} has the description {one_line(text)}")
 
 
@@ -65,12 +66,12 @@ def description(experiment_id: int, text: str) -> None:
 @options.yes
 def gc_policy(experiment_id: int, yes: bool, **counts: int | None) -> int:
     """Which checkpoints it keeps. The others are deleted now."""
-    store, policy = connect().store, {key: count for key, count in counts.items() if count is not None}
-    before = len(store.experiments_checkpoints(store.experiment(experiment_id).id))
+    connection, policy = connect(), {key: count for key, count in counts.items() if count is not None}
+    before = len(connection.query(checkpoints.kept, experiment_id))
     if not confirmed(f"Delete the checkpoints of experiment {experiment_id} that this does not keep", yes):
         return 1
-    control.set_retention(store, experiment_id, policy)
-    echo(f"Experiment {experiment_id} keeps {len(store.experiments_checkpoints(experiment_id))} of {before}")
+    connection.command(control.set_retention, experiment_id, policy)
+    echo(f"Experiment {experiment_id} keeps {len(connection.query(checkpoints.kept, experiment_id))} of {before}")
     return 0
 
 
@@ -83,7 +84,7 @@ def label() -> None:
 @options.experiment_id
 @click.argument("text")
 def add(experiment_id: int, text: str) -> None:
-    control.relabel(connect().store, experiment_id, add=[text])
+    connect().command(control.relabel, experiment_id, add=[text])
     echo(f"Added the label {one_line(text)} to experiment {experiment_id}")
 
 
@@ -91,7 +92,7 @@ def add(experiment_id: int, text: str) -> None:
 @options.experiment_id
 @click.argument("text")
 def remove(experiment_id: int, text: str) -> None:
-    control.relabel(connect().store, experiment_id, remove=[text])
+    connect().command(control.relabel, experiment_id, remove=[text])
     echo(f"Removed the label {one_line(text)} from experiment {experiment_id}")
 
 
@@ -99,7 +100,7 @@ def remove(experiment_id: int, text: str) -> None:
 @options.experiment_id
 def archive(experiment_id: int) -> None:
     """Leave an experiment that has ended out of `list`."""
-    control.set_archived(connect().store, experiment_id, True)
+    connect().command(control.set_archived, experiment_id, True)
     echo(f"Archived experiment {experiment_id}")
 
 
@@ -107,5 +108,5 @@ def archive(experiment_id: int) -> None:
 @options.experiment_id
 def unarchive(experiment_id: int) -> None:
     """Show it in `list` again."""
-    control.set_archived(connect().store, experiment_id, False)
+    connect().command(control.set_archived, experiment_id, False)
     echo(f"Unarchived experiment {experiment_id}")

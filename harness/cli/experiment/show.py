@@ -8,35 +8,41 @@ import click
 
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.render.leaderboard import leaderboard
-from harness.cli.render.output import byte_size, echo, local_time, print_csv, print_json, print_listing, print_table
-from harness.cli.render.trials import LogFilter, outcome_lines, print_logs, print_trial
-from harness.records import ExperimentRecord
-from harness.service.queries import experiments
-from harness.service.queries.health import CheckpointHealth
-from harness.store.store import Store
+from harness.cli.render.leaderboard import best_value, leaderboard
+from harness.cli.render.logs import LogFilter, print_logs
+from harness.cli.render.output import (
+    byte_size,
+    echo,
+    local_time,
+    print_csv,
+    print_json,
+    print_listing,
+    print_table,
+)
+from harness.cli.render.trials import outcome_lines, print_trial
+from harness.service.connection import Reader
+from harness.service.queries import checkpoints, experiments, trials
+from harness.service.queries.metrics import reports
+from harness.service.queries.views import ExperimentSummary, ExperimentView, Report, TrialView
 
 _Rows = list[Sequence[Any]]
 
 
-def _experiment_rows(summaries: list[experiments.View]) -> _Rows:
+def _experiment_rows(summaries: Sequence[ExperimentSummary]) -> _Rows:
     rows = [(s["id"], s["name"], s["state"], f"{s['progress']:.0%}", local_time(s["created_at"])) for s in summaries]
     return [("ID", "Name", "State", "Progress", "Created"), *rows]
 
 
-def _trial_rows(trials: list[experiments.View]) -> _Rows:
-    rows = [
-        (t["id"], t["state"], t["batches"], (t["best_validation"] or {}).get("value"), t["hyperparameters"])
-        for t in trials
-    ]
+def _trial_rows(views: list[TrialView]) -> _Rows:
+    rows = [(t["id"], t["state"], t["batches"], best_value(t), t["hyperparameters"]) for t in views]
     return [("Trial ID", "State", "# of Batches", "Best Validation", "H-Params"), *rows]
 
 
-def _metric_rows(reports: list[experiments.View]) -> _Rows:
+def _metric_rows(found: list[Report]) -> _Rows:
     place = "trial_id", "group", "batches"
-    names = dict.fromkeys(n for r in reports for n, v in r["metrics"].items() if (n, v) != ("batches", r["batches"]))
+    names = dict.fromkeys(n for r in found for n, v in r["metrics"].items() if (n, v) != ("batches", r["batches"]))
     header = [*place, *(f"metrics.{name}" if name in place else name for name in names)]
-    return [header, *([*(r[key] for key in place), *map(r["metrics"].get, names)] for r in reports)]
+    return [header, *([*map(r.get, place), *map(r["metrics"].get, names)] for r in found)]
 
 
 @click.command("list")
@@ -45,9 +51,7 @@ def _metric_rows(reports: list[experiments.View]) -> _Rows:
 @options.as_json
 def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
     """List the experiments. Short: ls."""
-    store = connect().store
-    summaries = [experiments.experiment_summary(store, record) for record in store.experiments()]
-    summaries = [summary for summary in summaries if with_archived or not summary["archived"]]
+    summaries = connect().query(experiments.summaries, with_archived)
     print_listing(_experiment_rows(summaries), summaries, as_csv, as_json)
 
 
@@ -57,9 +61,8 @@ def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
 @options.as_json
 def list_trials(experiment_id: int, as_csv: bool, as_json: bool) -> None:
     """List an experiment's trials. Short: lt."""
-    store = connect().store
-    trials = experiments.experiment_details(store, store.experiment(experiment_id), with_metrics=False)["trials"]
-    print_listing(_trial_rows(trials), trials, as_csv, as_json)
+    found = connect().query(trials.of_experiment, experiment_id)
+    print_listing(_trial_rows(found), found, as_csv, as_json)
 
 
 @click.command("list-checkpoints")
@@ -69,12 +72,11 @@ def list_trials(experiment_id: int, as_csv: bool, as_json: bool) -> None:
 @options.as_json
 def list_checkpoints(experiment_id: int, best: int | None, as_csv: bool, as_json: bool) -> None:
     """List an experiment's checkpoints, best first. Short: lc."""
-    store = connect().store
-    searcher, kept = store.experiment(experiment_id).config.searcher, store.experiments_checkpoints(experiment_id)
-    health = CheckpointHealth(store)
-    ranked = list(health.intact(experiments.ranked_checkpoints(store, kept, searcher)))
-    records = list({each.id: each for each in (*ranked, *kept)}.values()) if best is None else ranked[:best]
-    found = [experiments.checkpoint_view(store, each, searcher, health) for each in records]
+    connection = connect()
+    found = connection.query(checkpoints.best, experiment_id, best, one_per_trial=False)
+    if best is None:
+        ranked = {view["uuid"] for view in found}
+        found += [view for view in connection.query(checkpoints.kept, experiment_id) if view["uuid"] not in ranked]
     keys = "trial_id", "batches", "state", "searcher_metric", "uuid"
     rows = [(*map(view.get, keys), byte_size(view["size"])) for view in found]
     header = "Trial ID", "# of Batches", "State", "Validation Metric", "UUID", "Size"
@@ -88,11 +90,9 @@ def list_checkpoints(experiment_id: int, best: int | None, as_csv: bool, as_json
 @options.as_json
 def metrics(experiment_id: int, group: str | None, as_csv: bool, as_json: bool) -> None:
     """Print every report of metrics of an experiment's trials."""
-    store = connect().store
-    trials = store.trials(store.experiment(experiment_id).id)
-    experiments.check_group(store, trials, group)
-    reports = list(experiments.metric_rows(store, trials, group))
-    print_listing(_metric_rows(reports), reports, as_csv, as_json)
+    connection = connect()
+    found = connection.query(reports, connection.query(trials.ids, experiment_id), group)
+    print_listing(_metric_rows(found), found, as_csv, as_json)
 
 
 @click.command()
@@ -100,7 +100,7 @@ def metrics(experiment_id: int, group: str | None, as_csv: bool, as_json: bool) 
 @options.as_json
 def config(experiment_id: int, as_json: bool) -> None:
     """Print an experiment's config, with every default."""
-    values = connect().store.experiment(experiment_id).config.as_shown()
+    values = connect().query(experiments.config, experiment_id).as_shown()
     if as_json:
         print_json(values)
     else:
@@ -117,21 +117,20 @@ def config(experiment_id: int, as_json: bool) -> None:
 @options.as_json
 def describe(experiment_ids: str, with_metrics: bool, as_csv: bool, outdir: Path | None, as_json: bool) -> None:
     """Show an experiment and its trials, best first. JSON also has the config."""
-    store = connect().store
-    records = [store.experiment(options.ID(number)) for number in experiment_ids.split(",")]
-    details = [experiments.experiment_details(store, record, with_metrics or not as_json) for record in records]
+    connection, ids = connect(), map(options.ID, experiment_ids.split(","))
+    details = [connection.query(experiments.describe, number, with_metrics or not as_json) for number in ids]
     if as_json:
         print_listing([], details if len(details) > 1 else details[0], as_csv, as_json)
     elif as_csv or outdir:
         tables = {"experiments": _experiment_rows(details)}
-        tables["trials"] = _trial_rows([trial for each in details for trial in each["trials"]])
+        all_trials = [trial for each in details for trial in each["trials"]]
+        tables["trials"] = _trial_rows(all_trials)
         if with_metrics:
-            trials = [trial for record in records for trial in store.trials(record.id)]
-            tables["workloads"] = _metric_rows(list(experiments.metric_rows(store, trials)))
+            tables["workloads"] = _metric_rows(connection.query(reports, [trial["id"] for trial in all_trials]))
         _write_tables(tables, outdir)
     else:
-        for record, each in zip(records, details, strict=True):
-            _print_experiment(store, record, each, with_metrics)
+        for each in details:
+            _print_experiment(connection, each, with_metrics)
 
 
 def _write_tables(tables: dict[str, _Rows], folder: Path | None) -> None:
@@ -144,7 +143,7 @@ def _write_tables(tables: dict[str, _Rows], folder: Path | None) -> None:
             print_csv(rows, file)
 
 
-def _print_experiment(store: Store, record: ExperimentRecord, details: experiments.View, with_metrics: bool) -> None:
+def _print_experiment(reader: Reader, details: ExperimentView, with_metrics: bool) -> None:
     print_table(
         [
             ("Experiment", details["id"]),
@@ -154,14 +153,15 @@ def _print_experiment(store: Store, record: ExperimentRecord, details: experimen
             ("Ended", local_time(details["ended_at"])),
         ]
     )
-    searcher = record.config.searcher
-    if searcher.is_a_search:
+    config = reader.query(experiments.config, details["id"])
+    if config.searcher.is_a_search:
         echo()
-        print_table(leaderboard(details, record.config))
-        echo("\n".join(["", *outcome_lines(store, record)]))
-    for trial in details["trials"] if with_metrics or not searcher.is_a_search else ():
-        echo()
-        print_trial(trial, searcher.metric, with_metrics)
+        print_table(leaderboard(details, config))
+        echo("\n".join(["", *outcome_lines(reader, details["id"])]))
+    if with_metrics or not config.searcher.is_a_search:
+        for trial in details["trials"]:
+            echo()
+            print_trial(trial, config.searcher.metric, with_metrics)
 
 
 @click.command()
@@ -173,6 +173,4 @@ def _print_experiment(store: Store, record: ExperimentRecord, details: experimen
 @options.as_json
 def logs(experiment_id: int, follow: bool, rank: int | None, head: int | None, tail: int | None, as_json: bool) -> None:
     """Print what an experiment's trials wrote."""
-    connection = connect()
-    record = connection.store.experiment(experiment_id)
-    print_logs(connection, record.id, None, LogFilter(rank, head, tail), follow, as_json)
+    print_logs(connect(), experiment_id, None, LogFilter(rank, head, tail), follow, as_json)

@@ -1,0 +1,1 @@
+"""Turns the answers of the service into tables, logs and live displays."""

@@ -18,7 +18,7 @@ from harness.text import printable_in_colour
 
 @contextlib.contextmanager
 def _surviving_a_closed_output() -> Iterator[None]:
-    """Ctrl-C also ends a `| tee`, and a hang-up takes the terminal. The pause must still be seen through."""
+    """Go on without output, since Ctrl-C also ends a `| tee`, and the pause must still be seen through."""
     try:
         yield
     except (OSError, SystemExit):  # rich exits on a broken pipe
@@ -32,10 +32,10 @@ class PlainDisplay:
             click.echo(printable_in_colour(text))
 
     def progress(self, status: str, batches: int, total: int | None) -> None:
-        """Plain output has the lines of metrics instead."""
+        """Show the position. Plain output leaves that to the lines of metrics."""
 
     def aside(self, text: str) -> None:
-        """What live standings would show."""
+        """Print a line that live standings would make unnecessary."""
         self.line(text)
 
     def standings(self, lines: list[str]) -> None:

@@ -7,27 +7,31 @@ from typing import Any
 from harness.config.experiment import ExperimentConfig
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.hyperparameters import ranges
-from harness.service.queries.experiments import View
+from harness.service.queries.views import ExperimentView, TrialView
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 16
 
 
-def leaderboard(details: View, config: ExperimentConfig, most: int | None = None) -> list[list[Any]]:
-    """The header and the rows, from an experiment's details with their metrics."""
+def leaderboard(details: ExperimentView, config: ExperimentConfig, most: int | None = None) -> list[list[Any]]:
+    """Return the header and the rows, for an experiment that was queried with its metrics."""
     by_id = {trial["id"]: trial for trial in details["trials"]}
     paths = list(ranges(config.hyperparameters))
     metric = config.searcher.metric
     rows: list[list[Any]] = [["Rank", "Trial", "State", "Batches", metric, "Curve", *map(dotted, paths)]]
     for place, trial in enumerate((by_id[number] for number in details["ranking"][:most]), start=1):
-        best = (trial["best_validation"] or {}).get("value")
+        best = best_value(trial)
         values = [_rounded(_at(trial["hyperparameters"], path)) for path in paths]
         rows.append([place, trial["id"], trial["state"], trial["batches"], best, curve(trial, metric), *values])
     return rows
 
 
-def curve(trial: View, metric: str) -> str | None:
-    """Its validations, from their lowest to their highest. A gap is a NaN or an infinity."""
+def best_value(trial: TrialView) -> float | None:
+    return trial["best_validation"]["value"] if trial["best_validation"] else None
+
+
+def curve(trial: TrialView, metric: str) -> str | None:
+    """Return the trial's validations as bars. A dot stands for a NaN or an infinity."""
     history = [row["metrics"].get(metric) for row in trial["metrics"]["validation"]]
     values = _thinned([value for value in history if isinstance(value, int | float)])
     finite = [value for value in values if math.isfinite(value)] or [0]

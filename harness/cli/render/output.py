@@ -23,7 +23,7 @@ def echo(text: object = "", err: bool = False, nl: bool = True) -> None:
 
 
 def _strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become the strings that `float` and `Number` read back."""
+    """Return the value as strict JSON, in which NaN and infinity become strings that `float` reads back."""
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
     if isinstance(value, str):
@@ -59,7 +59,7 @@ def say_what_is_borrowed(locations: Iterable[str]) -> None:
 
 
 def confirmed(deed: str, yes: bool) -> bool:
-    """`deed` is as in "Delete ..."."""
+    """Ask whether to do the deed, which is worded as in "Delete experiment 3"."""
     if not yes and not (sys.stdin and sys.stdin.isatty()):
         raise InputError(f"{one_line(deed)}? Add --yes to confirm.")
     return yes or click.confirm(f"{one_line(deed)}?")
@@ -81,7 +81,7 @@ def print_csv(rows: Iterable[Sequence[Any]], file: TextIO | None = None) -> None
 
 
 def _cell(value: Any) -> str:
-    """Numbers keep every digit. Text that a spreadsheet would run as a formula gets a leading quote."""
+    """Return a CSV cell. A number keeps every digit, and text that looks like a formula gets a leading quote."""
     if value is None or isinstance(value, int | float):
         return "" if value is None else json.dumps(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -95,7 +95,7 @@ def print_table(rows: Iterable[Sequence[Any]]) -> None:
 
 
 def table_lines(rows: Iterable[Sequence[Any]]) -> list[str]:
-    """Never wrapped or cut, so that a path can be copied and a line can be searched."""
+    """Return the table's lines, never wrapped or cut, so that a path can be copied and a line can be searched."""
     cells = [[format_value(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in cells]

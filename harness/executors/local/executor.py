@@ -4,26 +4,36 @@ import contextlib
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import psutil
 
-from harness.executors.base import Exit
+from harness.config.experiment import ExperimentConfig
+from harness.executors.base import LOST_WITH_THE_SCHEDULER, Executor, Exit, own_variables
+from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
 from harness.executors.local.warm_requests import early_and_late
 from harness.locks import holder_of, is_held, sign, try_lock
+from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
 from harness.protocol.exits import describe_exit
+from harness.protocol.spec import AttemptSpec
+from harness.protocol.worker_variables import worker_environment
+from harness.records import AttemptRecord, Launch
+from harness.store.home import Home
+from harness.store.network_fs import is_shared
 
 _MOST_IDLE_PARENTS = 8  # one for each GPU of a large machine
 
 
 @dataclass
 class _Worker:
-    """One that this scheduler has started."""
+    """A worker that this scheduler has started."""
 
     folder: AttemptFolder
     python: str
@@ -40,20 +50,43 @@ class _Worker:
         self.lock = None
 
 
-class LocalExecutor:
-    def __init__(self) -> None:
+class LocalExecutor(Executor):
+    name = "local"
+
+    @classmethod
+    def launch_for(cls, config: ExperimentConfig, home: Home, in_foreground: bool) -> Launch:
+        slots = slots_for(config.resources.slots_per_trial)
+        host = socket.gethostname() if is_shared(home.root) else None
+        return Launch(sys.executable, own_variables(), slots, core_count(), cls.name, host=host)
+
+    @classmethod
+    def has_started(cls, folder: AttemptFolder) -> bool:
+        return folder.lock.exists()
+
+    @classmethod
+    def may_be_running(cls, folder: AttemptFolder) -> bool:
+        return is_held(folder.lock)
+
+    def __init__(self, preloads: Sequence[str] = ()) -> None:
+        """The warm processes import the modules in `preloads` as well as their usual ones."""
+        self._preloads = preloads
         self._workers: dict[str, _Worker] = {}
         self._parents: list[tuple[object, WarmParent]] = []  # the last used is last
         self._seen_alive: set[AttemptFolder] = set()
 
-    def start(self, folder: AttemptFolder, python: str, environment: dict[str, str], needs_torch: bool) -> None:
+    def start(
+        self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
+    ) -> None:
+        environment = worker_environment({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus_of(slots))}, spec)
         # Locked first and then inherited, so there is no moment when a live worker looks dead.
         lock = try_lock(folder.lock)
         assert lock is not None, "attempts are numbered, so the folder is new"
         folder.log.touch()
-        worker = _Worker(folder, python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
+        worker = _Worker(folder, launch.python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
         early, late = early_and_late(worker.environment)
-        if needs_torch and sys.platform == "linux" and (parent := self._parent_for(python, early)).ask(late, lock):
+        needs_torch = spec.config.entry.trial_class is not None
+        parent = self._parent_for(launch.python, early) if needs_torch and sys.platform == "linux" else None
+        if parent is not None and parent.ask(late, lock):
             worker.parent = parent
         else:
             _start_cold(worker)
@@ -62,17 +95,18 @@ class LocalExecutor:
     def _parent_for(self, python: str, environment: dict[str, str]) -> WarmParent:
         key = python, environment
         found = next((parent for known, parent in self._parents if known == key and parent.takes_more), None)
-        chosen = found or WarmParent(python, environment)
+        chosen = found or WarmParent(python, environment, self._preloads)
         others = [each for each in self._parents if each[1] is not chosen]
         busy = [worker.parent for worker in self._workers.values()]
         idle = [parent for _, parent in others if parent not in busy]
-        for parent in (each for each in idle if not each.takes_more or each in idle[:-_MOST_IDLE_PARENTS]):
-            parent.close()
+        for parent in idle:
+            if not parent.takes_more or parent in idle[:-_MOST_IDLE_PARENTS]:
+                parent.close()
         self._parents = [*(each for each in others if each[1].is_there or each[1] in busy), (key, chosen)]
         return chosen
 
     def wait(self, seconds: float) -> None:
-        """Or until a warm process has news, so that a free slot is filled at once."""
+        """Wait that long, or until a warm process has news, so that a free slot is filled at once."""
         for parent in select.select([each for _, each in self._parents if each.is_there], [], [], seconds)[0]:
             self._hear_from(parent)
 
@@ -110,18 +144,15 @@ class LocalExecutor:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
 
-    def clean_up(self, folder: AttemptFolder) -> Exit:
-        """End whatever a dead worker left running, such as loader workers."""
+    def clean_up(self, folder: AttemptFolder, attempt: AttemptRecord) -> Exit:
         worker = self._workers.pop(str(folder.path), None)
         was_witnessed = folder in self._seen_alive
         self._seen_alive.discard(folder)
-        session = holder_of(folder.lock)
-        for pid in psutil.pids() if session else ():
-            with contextlib.suppress(OSError, psutil.Error):
-                # Unless the worker was there a moment ago, its id may be a stranger's by now.
-                if os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder)):
-                    os.kill(pid, signal.SIGKILL)
-        return Exit(silent_ending(worker.code if worker else None, was_witnessed))
+        if session := holder_of(folder.lock):
+            _kill_session(session, folder, was_witnessed)
+        if not was_witnessed:  # it was gone before this scheduler began, as after a reboot
+            return Exit(LOST_WITH_THE_SCHEDULER)
+        return Exit(_ending_for(worker.code if worker else None))
 
     def close(self) -> None:
         while self._parents:
@@ -150,10 +181,17 @@ def _start_cold(worker: _Worker) -> None:
     worker.has_started_as(worker.process.pid)
 
 
-def silent_ending(code: int | None, was_witnessed: bool) -> Ended:
-    """`code` is negative for a signal, and None for an adopted worker, whose code only its parent saw."""
-    if not was_witnessed:  # it was gone before this scheduler began, as after a reboot
-        return Ended("paused", "The worker and the scheduler both went down, which spends no restart.")
+def _kill_session(session: int, folder: AttemptFolder, was_witnessed: bool) -> None:
+    """End what a dead worker left running, such as loader workers."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError, psutil.Error):
+            # Unless the worker was there a moment ago, its id may be a stranger's by now.
+            if os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder)):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _ending_for(code: int | None) -> Ended:
+    """Interpret an exit code. It is negative for a signal, and None for an adopted worker, whose parent saw it."""
     if code is None:
         return Ended("failed", "The worker died without saying why.")
     if -code in (signal.SIGTERM, signal.SIGINT):
@@ -162,7 +200,7 @@ def silent_ending(code: int | None, was_witnessed: bool) -> Ended:
 
 
 def _belongs_to(pid: int, folder: AttemptFolder) -> bool:
-    """The fork of a warm process shows that one's variables, so its output has to tell."""
+    """Return whether the process is the attempt's. A fork shows the warm process's variables, so its output tells."""
     process = psutil.Process(pid)
     outputs = [file.path for file in process.open_files()]
     return process.environ().get(ATTEMPT_VARIABLE) == str(folder.path) or str(folder.log) in outputs

@@ -3,18 +3,18 @@
 import json
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from harness.executors.local.warm_requests import LONGEST_MESSAGE
 
 
 class WarmParent:
-    def __init__(self, python: str, environment: dict[str, str]) -> None:
+    def __init__(self, python: str, environment: dict[str, str], preloads: Sequence[str]) -> None:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "harness.executors.local.warm_process", str(theirs.fileno())],
+                [python, "-P", "-m", "harness.executors.local.warm_process", str(theirs.fileno()), *preloads],
                 cwd="/",
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -49,7 +49,7 @@ class WarmParent:
                 self.takes_more = self.is_there = False
 
     def close(self) -> None:
-        """Its workers go on."""
+        """End the warm process. Its workers go on."""
         self.takes_more = self.is_there = False
         self._channel.close()
         self._process.kill()

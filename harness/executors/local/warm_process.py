@@ -15,6 +15,7 @@ import socket
 import sys
 from pathlib import Path
 
+from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import LONGEST_MESSAGE
 from harness.garbage import importing_for_good
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
@@ -33,7 +34,7 @@ _OF_TORCH = re.compile(rb"\b(TORCH|TRITON|INDUCTOR|AOT_|TF_)[A-Z_]")
 
 
 def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
-    """Returns in each worker with its variables and its lock, and in this process with None."""
+    """Fork a worker for each request. Return its variables and its lock in the worker, and None in this process."""
     installed = _state_of_the_packages()
     woken, waker = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -79,18 +80,19 @@ def _reap(children: dict[int, str], channel: socket.socket) -> None:
 
 
 def _preload() -> set[str]:
-    """Returns the modules that a cold worker would import only after the trial's own."""
+    """Import what workers need, and return the modules that a cold one would import only after the trial's own."""
     with importing_for_good():
         importlib.import_module(_PRELOADED[0])
+        ExperimentConfig.model_rebuild()  # or each worker would build the validators
         as_if_cold = set(sys.modules)
-        for name in _PRELOADED[1:]:
+        for name in (*_PRELOADED[1:], *sys.argv[2:]):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
     return sys.modules.keys() - as_if_cold
 
 
 def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
-    """Whether the trial's code sets one of torch's variables, or has a module with the name of one in `early`."""
+    """Return whether the trial's code sets one of torch's variables, or has a module named like one in `early`."""
     spec = AttemptSpec.read(folder.spec)
     code = spec.snapshot or spec.code
     sources = [Path(parent, name) for parent, _, names in os.walk(code) for name in names if name.endswith(".py")]
@@ -102,13 +104,13 @@ def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
 
 
 def _state_of_the_packages() -> list[int]:
-    """It changes with `pip install`, after which old modules must not meet new ones."""
+    """Return a stamp that changes with `pip install`, after which old modules must not meet new ones."""
     folders = (Path(entry) for entry in sys.path if entry.endswith("-packages"))
     return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
 
 
 def _has_opened_a_gpu() -> bool:
-    """CUDA does not survive a fork."""
+    """Return whether an import has opened a GPU, since CUDA does not survive a fork."""
     opened = (os.path.realpath(link) for link in Path("/proc/self/fd").iterdir())
     return any(path.startswith(("/dev/nvidia", "/dev/kfd")) for path in opened)
 
@@ -119,7 +121,7 @@ def _answer(channel: socket.socket, *message: object) -> None:
 
 
 def _become_a_worker(variables: dict[str, str]) -> AttemptFolder:
-    """As if it had been started cold with these."""
+    """Make this fork look as if it had been started cold with those variables."""
     import numpy
     import torch
 

@@ -9,6 +9,6 @@ _OF_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
 def early_and_late(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
-    """Any library may read any other as it loads, so workers share a warm process only if they agree in all those."""
+    """Split the variables. A library may read any early one as it loads, so workers of one warm process share those."""
     late = {k: v for k, v in environment.items() if k in (ATTEMPT_VARIABLE, *_OF_THE_SHELL) or k.startswith("DET_")}
     return {name: value for name, value in environment.items() if name not in late}, late

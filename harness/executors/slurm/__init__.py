@@ -1,5 +1,6 @@
-"""Runs attempts as Slurm jobs.
+"""Runs attempts as Slurm jobs. No other folder knows Slurm's rules.
 
-Where the scheduler runs: `executor`, `cluster` and `submitting`. In a job: `job`, `step`, `ledger` and `lease`.
-In a user's own job: `allocation` and `tenant`. All reach Slurm through `commands`.
+On the login node, `executor` follows the jobs, through `cluster` and `sbatch`. Inside a job, `job` makes one attempt
+after another, each as a `step` of `task`s; `job_state` and `time_limit` tell it what to do next. Inside a job of the
+user's own, `harness run` uses `allocation` and `in_allocation`. All of them call Slurm's programs through `commands`.
 """

@@ -9,26 +9,33 @@ from typing import Self
 
 from harness.errors import InputError
 from harness.executors.slurm.commands import Slurm, SlurmRefused, counts_by_node
+from harness.policy.slots import MOST_RANKS_PER_CORE
 from harness.protocol.spec import Node
-
-_MOST_RANKS_PER_CORE = 4
+from harness.records import Launch
 
 
 @dataclass(frozen=True)
 class Allocation:
-    job_id: str
-    run: str  # which changes with every requeue
+    run: str  # the job's id, and a count that rises with every requeue
+
+    @property
+    def job_id(self) -> str:
+        return self.run.partition(".")[0]
+
+    def is_superseded_by(self, launch: Launch) -> bool:
+        """Return whether the launch belongs to another run of the same job."""
+        return launch.allocation != self.run and Allocation(launch.allocation or "").job_id == self.job_id
 
     @classmethod
     def around_this_process(cls) -> Self | None:
-        """None also in a container that has the job's variables and not Slurm's programs."""
+        """Return None outside a job, and in a container that has a job's variables but not Slurm's programs."""
         job_id = os.environ.get("SLURM_JOB_ID")
         if not (job_id and os.environ.get("SLURM_JOB_NODELIST") and shutil.which("srun")):
             return None
-        return cls(job_id, f"{job_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}")
+        return cls(f"{job_id}.{os.environ.get('SLURM_RESTART_COUNT', 0)}")
 
     def slots(self, ranks: int, asked_for: int | None) -> tuple[list[str], int]:
-        """And their cores. They are its GPUs, or else its tasks if it has several and enough, or else its cores."""
+        """Return the slots and the number of cores. A slot is a GPU, or else a task if there are enough, or a core."""
         try:
             nodes = Slurm(os.environ).run("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
         except SlurmRefused as error:
@@ -38,11 +45,15 @@ class Allocation:
         if gpus := gpus_on_each_node(os.environ):
             counts = [gpus] * len(nodes)
         elif asked_for is not None:
-            counts = _dealt(asked_for, len(nodes))
+            counts = _spread_evenly(asked_for, len(nodes))
         elif len(tasks) == len(nodes) and sum(tasks) >= max(ranks, 2):
             counts = tasks
         else:
-            counts = cores if sum(cores) >= ranks else _dealt(min(ranks, _MOST_RANKS_PER_CORE * sum(cores)), len(nodes))
+            counts = (
+                cores
+                if sum(cores) >= ranks
+                else _spread_evenly(min(ranks, MOST_RANKS_PER_CORE * sum(cores)), len(nodes))
+            )
         if ranks > sum(counts):
             raise InputError(
                 f"resources.slots_per_trial is {ranks}, and Slurm job {self.job_id} has {sum(counts)} slots. "
@@ -58,7 +69,7 @@ def has_gpus_by_task(variables: Mapping[str, str]) -> bool:
 
 
 def gpus_on_each_node(variables: Mapping[str, str]) -> int:
-    """A job's variables tell only of its first node, so InputError is raised if the others seem to differ."""
+    """Return the first node's count, which is all the variables tell. Raise InputError if others seem to differ."""
     listed = variables.get("SLURM_JOB_GPUS") or variables.get("SLURM_STEP_GPUS") or ""
     here = int(variables.get("SLURM_GPUS_ON_NODE") or len(list(filter(None, listed.split(",")))))
     tasks = counts_by_node(variables.get("SLURM_TASKS_PER_NODE", ""))
@@ -69,12 +80,12 @@ def gpus_on_each_node(variables: Mapping[str, str]) -> int:
     return here
 
 
-def _dealt(count: int, nodes: int) -> list[int]:
+def _spread_evenly(count: int, nodes: int) -> list[int]:
     return [len(range(node, count, nodes)) for node in range(nodes)]
 
 
 def nodes_of_slots(slots: Sequence[str], addresses: Mapping[str, str]) -> list[Node]:
-    """A trial that takes no slot runs on the first node."""
+    """Return the nodes that have those slots. A trial that takes no slot runs on the first node."""
     places = [slot.split("/")[2:] for slot in slots] or [[next(iter(addresses)), "cpu", "0"]]
     return [
         Node(name=name, address=address, ranks=len(own), gpus=[int(index) for _, kind, index in own if kind == "gpu"])

@@ -29,7 +29,7 @@ class Cluster:
         return self._thread.submit(function)
 
     def jobs_since(self, moment: float) -> dict[str, ListedJob] | None:
-        """The newest listing, if it was asked for after that. Asking keeps the listings coming."""
+        """Return the newest listing, if it was asked for after that moment. Asking keeps the listings coming."""
         if (self._listing is None or self._listing.done()) and time.monotonic() >= self._asked_at + self._pause:
             self._asked_at, self._pause = time.monotonic(), min(self._pause * 1.3, _LONGEST_PAUSE)
             self._listing = self.call(self._list)
@@ -50,7 +50,7 @@ class Cluster:
         self._doomed.setdefault(filters, set()).add(job_id)
 
     def flush(self) -> bool:
-        """Cancels all that are due, in one call for each filter. Returns whether that is still under way."""
+        """Cancel the jobs that are due, in one call for each filter. Return whether that is still under way."""
         if self._doomed and (self._cancelling is None or self._cancelling.done()):
             filters, jobs = self._doomed.popitem()
             # If this fails, a job finds itself dismissed when it starts.

@@ -19,11 +19,11 @@ _OF_A_JOB = re.compile(r"SLURM_(?!CONF|CLUSTERS$|JWT$)|SLURMD_|SRUN_|SQUEUE_|SIN
 
 
 class SlurmRefused(HarnessError):
-    """It would refuse again."""
+    """Slurm has refused a request, and would refuse it again."""
 
 
 class SlurmUnreachable(HarnessError):
-    """It may go better later."""
+    """Slurm cannot take a request now, and may take it later."""
 
 
 def outside_any_job(environment: Mapping[str, str]) -> dict[str, str]:
@@ -45,7 +45,7 @@ class Slurm:
 
     @property
     def cluster(self) -> tuple[str | None, str | None]:
-        """Equal for two that reach the same controller."""
+        """A key that is equal for two environments that reach the same controller."""
         return self.path_of("squeue"), self._environment.get("SLURM_CONF")
 
     def path_of(self, program: str) -> str | None:
@@ -73,7 +73,7 @@ class Slurm:
         return done.stdout
 
     def jobs(self, only: str | None = None) -> dict[str, ListedJob]:
-        """All of this user's, in one call. Slurm forgets one some minutes after its end."""
+        """Return all of this user's jobs, from one call. Slurm forgets a job some minutes after its end."""
         fields = ",".join(f"{name}:0|" for name in ("JobID", "State", "PreemptTime", "TimeLeft", "TimeLimit", "Reason"))
         which = f"--jobs={only}" if only else "--me"
         rows = (line.split("|") for line in self.run("squeue", "-ah", "--states=all", which, "-O", fields).splitlines())
@@ -83,14 +83,14 @@ class Slurm:
         }
 
     def addresses(self, nodes: str) -> dict[str, str]:
-        """Of a list such as `n[1-2]`, by name and in Slurm's order."""
+        """Return the address of each node in a list such as `n[1-2]`, in Slurm's order."""
         names = self.run("scontrol", "show", "hostnames", nodes).split()
         listing = self.run("scontrol", "-ao", "show", "node", nodes) if len(names) > 1 else ""
         found = dict(re.findall(r"NodeName=(\S+) .*?NodeAddr=(\S+)", listing))
         return {name: found.get(name, name) for name in names}
 
     def most_gpus_on_a_node(self, partition: str | None, gpu_type: str | None) -> int:
-        """Of that partition, or of the default one."""
+        """Return the most GPUs that a node of that partition has, or a node of the default one."""
         rows = (line.split() for line in self.run("sinfo", "-ah", "-o", "%P %G").splitlines())
         counts = [0]
         for name, resources in (row for row in rows if len(row) == 2):
@@ -101,12 +101,12 @@ class Slurm:
 
 
 def _seconds(text: str) -> float:
-    """From `[DAYS-][HOURS:]MINUTES:SECONDS`. A limit that has passed is INVALID."""
+    """Parse `[DAYS-][HOURS:]MINUTES:SECONDS`. A limit that has passed is INVALID."""
     if not (match := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text.strip())):
         return 0 if text.strip() == "INVALID" else float("inf")
     return sum(int(count or 0) * size for count, size in zip(match.groups(), (86400, 3600, 60, 1), strict=True))
 
 
 def counts_by_node(text: str) -> list[int]:
-    """From a variable's `2(x3),1`."""
+    """Parse a variable's value such as `2(x3),1`."""
     return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]

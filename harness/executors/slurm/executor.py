@@ -2,20 +2,27 @@
 
 import math
 import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from harness.executors.base import Exit
+from harness.executors.base import LOST_WITH_THE_SCHEDULER, Exit
+from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.cluster import Cluster
 from harness.executors.slurm.commands import ListedJob, Slurm, SlurmRefused, SlurmUnreachable
+from harness.executors.slurm.job_attempt import (
+    claim,
+    has_successor,
+    silent_ending,
+    was_signalled,
+)
 from harness.executors.slurm.job_folder import JOB, JobFolder, JobRequest
-from harness.executors.slurm.job_state import silent_ending
 from harness.executors.slurm.sbatch import Submitter
+from harness.executors.slurm.stateless import StatelessSlurmExecutor
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
-from harness.records import AttemptRecord
-from harness.store.store import Store
+from harness.records import AttemptRecord, Launch
 
 _SECONDS_BETWEEN_SUBMISSIONS = 10  # of one that Slurm could not take
 _LOOKS_PER_SECOND = 100  # at attempts' folders, which are on a shared disk
@@ -27,7 +34,7 @@ _USUAL_REASONS = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Clean
 @dataclass
 class _Job:
     folder: JobFolder
-    order: JobRequest
+    request: JobRequest
     cluster: Cluster
     experiment_id: int
     id: str | None = None
@@ -40,46 +47,53 @@ class _Job:
     said: str | None = None
 
 
-class SlurmExecutor:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+class SlurmExecutor(StatelessSlurmExecutor):
+    def __init__(self, launch_of: Callable[[int], Launch]) -> None:
+        self._launch_of = launch_of
         self._jobs: dict[JobFolder, _Job] = {}
         self._by_attempt: dict[AttemptFolder, _Job] = {}
         self._clusters: dict[object, Cluster] = {}
         self._submitters: dict[int, Submitter] = {}
 
-    def start(self, folder: AttemptFolder, order: JobRequest) -> None:
-        """It is submitted when it is first looked at, so a scheduler that dies here leaves it to the next."""
+    def start(
+        self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
+    ) -> None:
+        """Write the request. It is submitted at the first look, so a scheduler that dies here leaves it to the next."""
         draft = JobFolder(folder.path / f"{JOB}.partial")
-        draft.write_order(order)
-        if order.allocation:
-            draft.take(order.allocation.partition(".")[0])
+        draft.path.mkdir()
+        draft.write_request(JobRequest(launch.python, dict(variables), launch.allocation, slots))
+        if launch.allocation:
+            draft.take(Allocation(launch.allocation).job_id)
         draft.path.rename(folder.path / JOB)
 
-    def has(self, folder: AttemptFolder) -> bool:
-        if folder not in self._by_attempt and (found := folder.job):
+    def _job_of(self, folder: AttemptFolder) -> _Job | None:
+        """Return None for an attempt that was recorded and never started."""
+        if folder not in self._by_attempt and (found := JobFolder.of(folder)):
             if found not in self._jobs:
-                slurm = Slurm((order := found.read_order()).environment)
+                request = found.read_request()
+                slurm = Slurm(request.environment)
                 cluster = self._clusters.get(slurm.cluster) or self._clusters.setdefault(slurm.cluster, Cluster(slurm))
-                self._jobs[found] = _Job(found, order, cluster, AttemptSpec.read(folder.spec).experiment_id)
+                self._jobs[found] = _Job(found, request, cluster, AttemptSpec.read(folder.spec).experiment_id)
             self._by_attempt[folder] = self._jobs[found]
-        return folder in self._by_attempt
+        return self._by_attempt.get(folder)
 
     def is_due(self, folder: AttemptFolder) -> bool:
-        job, now = self._by_attempt[folder], time.monotonic()
-        if now < job.next_look:
-            return False
-        job.next_look = now + len(self._jobs) / _LOOKS_PER_SECOND
+        job, now = self._job_of(folder), time.monotonic()
+        if job is not None:
+            if now < job.next_look:
+                return False
+            job.next_look = now + len(self._jobs) / _LOOKS_PER_SECOND
         return True
 
     def is_alive(self, folder: AttemptFolder) -> bool:
-        """One that is not gets sealed, so the events that are read next are its last."""
-        job = self._by_attempt[folder]
-        if folder.successor.job != job.folder and not self._has_ended(job, folder):
+        """Return whether the attempt is alive. Fence a dead one, so that no later event counts."""
+        if (job := self._job_of(folder)) is None:
+            return False
+        if not has_successor(folder) and not self._has_ended(job, folder):
             return True
-        if folder.successor.job != job.folder:
+        if not has_successor(folder):  # asked again, since the job may have begun one in the meantime
             job.folder.mark("dismissed")  # in case it is requeued by hand
-        folder.seal()
+        folder.fence()
         return False
 
     def _has_ended(self, job: _Job, folder: AttemptFolder) -> bool:
@@ -90,29 +104,27 @@ class SlurmExecutor:
         if job.submission is not None or (job.id is None and not is_dismissed):
             self._submit(job, folder)
             return False
-        if is_dismissed and (folder.claim() or folder.is_sealed()):  # it has not begun, or has been killed
-            if job.id and not job.order.allocation:
+        if is_dismissed and (claim(folder) or folder.is_fenced()):  # it has not begun, or has been killed
+            if job.id and not job.request.allocation:
                 job.cluster.cancel(job.id)
             return True
-        if job.order.allocation and self._is_superseded(job):
+        if job.request.allocation and Allocation(job.request.allocation).is_superseded_by(
+            self._launch_of(job.experiment_id)
+        ):
             return True
         if (listing := job.cluster.jobs_since(job.known_since)) is None or job.cluster.fault:
             self._say(job, folder, job.cluster.fault and f"Slurm does not answer: {job.cluster.fault}. Waiting for it.")
             return False
         return self._follow(job, folder, listing.get(job.id or ""), is_dismissed)
 
-    def _is_superseded(self, job: _Job) -> bool:
-        now = self._store.experiment(job.experiment_id).launch.allocation or ""
-        return now != job.order.allocation and now.partition(".")[0] == job.id
-
     def _follow(self, job: _Job, folder: AttemptFolder, listed: ListedJob | None, is_dismissed: bool) -> bool:
-        """Returns whether it has ended."""
+        """Act on what Slurm lists of the job, and return whether it has ended."""
         before, job.last_state = job.last_state, listed.state if listed else None
-        if listed is None or listed.state in _ENDED or (job.order.allocation and listed.state == "PENDING"):
+        if listed is None or listed.state in _ENDED or (job.request.allocation and listed.state == "PENDING"):
             return True
         if listed.state != before or listed.state == "COMPLETING":
             job.cluster.expect_news()
-        if is_dismissed and listed.state not in ("RUNNING", "COMPLETING") and not job.order.allocation and job.id:
+        if is_dismissed and listed.state not in ("RUNNING", "COMPLETING") and not job.request.allocation and job.id:
             job.cluster.cancel(job.id, "--state=PENDING")
             job.known_since = time.monotonic()
         if listed.state == "PENDING" and listed.reason not in _USUAL_REASONS:
@@ -121,7 +133,7 @@ class SlurmExecutor:
 
     def _submit(self, job: _Job, folder: AttemptFolder) -> None:
         if job.submission is None and time.monotonic() >= job.next_submission:
-            submitter = self._submitters.setdefault(job.experiment_id, Submitter(Slurm(job.order.environment)))
+            submitter = self._submitters.setdefault(job.experiment_id, Submitter(Slurm(job.request.environment)))
             job.submission = job.cluster.call(lambda: submitter.submit(job.folder, AttemptSpec.read(folder.spec)))
         elif job.submission is not None and job.folder.has("dismissed") and job.submission.cancel():
             job.submission = None
@@ -145,29 +157,35 @@ class SlurmExecutor:
             folder.note(news)
 
     def ask_to_stop(self, folder: AttemptFolder) -> None:
-        job = self._by_attempt[folder]
-        job.folder.mark("dismissed")
-        job.cluster.expect_news()
+        self._dismiss(folder)
+        folder.request_stop()
 
     def kill(self, folder: AttemptFolder) -> None:
-        self.ask_to_stop(folder)
-        folder.seal()
+        if self._dismiss(folder):
+            folder.fence()
+
+    def _dismiss(self, folder: AttemptFolder) -> bool:
+        if job := self._job_of(folder):
+            job.folder.mark("dismissed")
+            job.cluster.expect_news()
+        return job is not None
 
     def clean_up(self, folder: AttemptFolder, attempt: AttemptRecord) -> Exit:
-        job = self._by_attempt.pop(folder)
-        if folder.successor.job == job.folder:
+        if (job := self._by_attempt.pop(folder, None)) is None:
+            return Exit(LOST_WITH_THE_SCHEDULER)
+        if has_successor(folder):
             return Exit(ending=silent_ending(folder), has_successor=True)
         del self._jobs[job.folder]
-        if job.id and job.last_state == "PENDING" and not job.order.allocation:
+        if job.id and job.last_state == "PENDING" and not job.request.allocation:
             job.cluster.cancel(job.id, "--state=PENDING")  # it was requeued, and its old tasks have done the rest
         if job.refusal:
             return Exit(ending=Ended("broken", job.refusal))
         has_begun = bool(AttemptSpec.read(folder.spec).nodes)
         if attempt.asked_to_stop_at is not None:
             return Exit(ending=Ended("paused"))
-        if job.order.allocation:
-            is_current = self._store.experiment(job.experiment_id).launch.allocation == job.order.allocation
-            is_ending = folder.was_signalled() or not job.folder.has("closed")
+        if job.request.allocation:
+            is_current = self._launch_of(job.experiment_id).allocation == job.request.allocation
+            is_ending = was_signalled(folder) or not job.folder.has("closed")
             ending = silent_ending(folder) if has_begun or job.folder.has("closed") else Ended("paused")
             return Exit(
                 ending=ending, why_paused=f"Slurm job {job.id} is ending." if is_current and is_ending else None
@@ -177,7 +195,7 @@ class SlurmExecutor:
     def _exit_of(self, job: _Job, folder: AttemptFolder, has_begun: bool, has_an_outcome: bool) -> Exit:
         state = job.last_state
         # Of a job that Slurm has forgotten, the files tell: whatever else stops one also leads to its next run.
-        seems_cancelled = folder.was_signalled() or has_an_outcome or not job.folder.log.exists()
+        seems_cancelled = was_signalled(folder) or has_an_outcome or not job.folder.log.exists()
         is_cancelled = state == "CANCELLED" or (state is None and seems_cancelled and not job.folder.has("unrequeued"))
         if is_cancelled and not job.folder.has("closed"):
             fix = f"To go on: harness experiment activate {job.experiment_id}"
@@ -190,15 +208,14 @@ class SlurmExecutor:
             said = job.folder.log.read_text(errors="replace").strip() if job.folder.log.exists() else ""
             cause = said.rpartition("\n")[2] or "Its node must be able to write to HARNESS_HOME."
             return Exit(ending=Ended("broken", f"Slurm job {job.id} could not start. {cause}"))
-        if state in _FAILED and not folder.was_signalled():
+        if state in _FAILED and not was_signalled(folder):
             return Exit(ending=Ended("failed", f"Slurm job {job.id} ended as {state}. See {job.folder.log}."))
         return Exit(ending=silent_ending(folder))
 
     def flush(self) -> bool:
-        """Returns whether a call that must not be lost is under way."""
         return any([cluster.flush() for cluster in self._clusters.values()])  # noqa: C419 (each has to be called)
 
-    def has_heard_of_all(self) -> bool:
+    def has_caught_up(self) -> bool:
         return all(job.last_state or job.cluster.fault for job in self._jobs.values())
 
     def close(self) -> None:

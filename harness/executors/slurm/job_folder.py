@@ -1,18 +1,23 @@
-"""The files of a Slurm job, which makes one attempt after another. They lie in its first, and the rest link to them."""
+"""The files of a Slurm job. They lie in the folder of its first attempt, and its later attempts link to them."""
 
-import contextlib
 import json
-from dataclasses import asdict, dataclass, replace
+import signal
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from harness.files import is_there, replace_durably, sync, write_once
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.signals import PAUSE_SIGNALS
 
 JOB = "job"
+SLURMS_SIGNALS = (*PAUSE_SIGNALS, signal.SIGUSR1)  # the last is the usual warning of a time limit
 
-# dismissed: the scheduler wants no further attempt.  closed: the job will make none.
-# unrequeued: it wants to go on, and Slurm has not yet agreed.
-Mark = Literal["dismissed", "closed", "unrequeued"]
+Mark = Literal[
+    "dismissed",  # the scheduler wants no further attempt
+    "closed",  # the job will make none
+    "unrequeued",  # the job wants to go on, and Slurm has not yet agreed
+]
 
 
 @dataclass(frozen=True)
@@ -28,34 +33,30 @@ class JobRequest:
 class JobFolder:
     path: Path
 
+    @classmethod
+    def of(cls, attempt: AttemptFolder) -> Self | None:
+        return cls((attempt.path / JOB).resolve()) if (attempt.path / JOB).exists() else None
+
     @property
     def log(self) -> Path:
-        """What Slurm and the job itself print. The trial's output is in its attempts' logs."""
+        """The file for what Slurm and the job itself print. The trial's output is in its attempts' logs."""
         return self.path / "slurm.log"
 
-    def write_order(self, order: JobRequest) -> None:
-        self.path.mkdir()
-        (self.path / "order.json").touch(0o600)  # the variables may hold credentials
-        (self.path / "order.json").write_text(json.dumps(asdict(order)))
+    def write_request(self, request: JobRequest) -> None:
+        replace_durably(self.path / "order.json", json.dumps(asdict(request)))
 
-    def read_order(self) -> JobRequest:
+    def read_request(self) -> JobRequest:
         return JobRequest(**json.loads((self.path / "order.json").read_text()))
 
-    def forget_variables(self) -> None:
-        """Drop the submitter's variables from the order of a job that is over."""
-        with contextlib.suppress(OSError):
-            order = replace(self.read_order(), environment={})
-            replace_durably(self.path / "order.json", json.dumps(asdict(order)))
-
     def take(self, job_id: str) -> bool:
-        """A submission that seemed to fail may have gone through, so two jobs may come for one folder."""
+        """Return whether that job came first. A submission that seemed to fail may have gone through, making two."""
         return write_once(self.path / "id", job_id) == job_id
 
     def read_id(self) -> str | None:
         return (self.path / "id").read_text() if is_there(self.path / "id") else None
 
     def note_pruned(self, checkpoint_uuid: str) -> None:
-        """Before the job deletes it. Not among the events, to which another machine may be appending."""
+        """Note a checkpoint before the job deletes it. It is no event, as another machine may be appending to those."""
         with (self.path / "pruned").open("a") as file:
             file.write(f"{checkpoint_uuid}\n")
         sync(self.path / "pruned")

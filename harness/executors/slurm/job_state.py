@@ -10,8 +10,16 @@ from typing import Any
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Runner
 from harness.errors import HarnessError
+from harness.executors.slurm.job_attempt import (
+    INGESTED,
+    claim,
+    has_successor,
+    silent_ending,
+    successor,
+)
 from harness.executors.slurm.job_folder import JOB, JobFolder
-from harness.policy.retention import KEPT_WHILE_UNFINISHED, best_first
+from harness.policy.restarts import NextStep, next_step
+from harness.policy.retention import expendable, passed_over
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import (
     BY_SCRIPT,
@@ -24,13 +32,7 @@ from harness.protocol.events import (
     Started,
 )
 from harness.protocol.spec import AttemptSpec
-
-
-def silent_ending(folder: AttemptFolder) -> Ended:
-    """For an attempt that was claimed and left no outcome."""
-    if folder.was_signalled():
-        return Ended("paused", "Slurm ended the job before the trial had saved, which spends no restart.")
-    return Ended("failed", "The job ended without a word, as it does when its node fails.")
+from harness.protocol.version import VERSION
 
 
 @dataclass
@@ -38,7 +40,7 @@ class _Saved:
     uuid: str
     trial_id: int
     batches: int
-    is_a_scripts: bool
+    reason: str
     folder: AttemptFolder
     offset: int  # at or before its event
     metrics: dict[str, Any] | None
@@ -52,13 +54,13 @@ class JobState:
         self._dropped = job.pruned()
         self._validations: dict[int, dict[str, Any]] = {}
         self._begin(AttemptFolder(job.path.parent))
-        while self.folder.successor.job == job:
+        while has_successor(self.folder):
             self.catch_up()
-            self._begin(self.folder.successor)
+            self._begin(successor(self.folder))
 
     def _begin(self, folder: AttemptFolder) -> None:
         self.folder = folder  # the job's newest attempt
-        self.ended: Ended | None = None
+        self._ended: Ended | None = None
         self.has_saved = False
         self._offset = self._rungs_reached = 0
 
@@ -71,60 +73,56 @@ class JobState:
     def _note(self, event: Event) -> None:
         match event:
             case CheckpointSaved():
-                validation, self.has_saved = self._validations.get(event.batches), True
-                saved = _Saved(
-                    event.uuid,
-                    self._first.trial_id,
-                    event.batches,
-                    event.reason == BY_SCRIPT,
-                    self.folder,
-                    self._offset,
-                    validation,
-                )
-                self._saved.append(saved)
+                self.has_saved = True
+                details = event.uuid, self._first.trial_id, event.batches, event.reason
+                self._saved.append(_Saved(*details, self.folder, self._offset, self._validations.get(event.batches)))
             case MetricsReported(group="validation"):
                 self._validations[event.batches] = event.metrics
             case CheckpointDropped():
                 self._dropped.add(event.uuid)
-            case Started():  # it tried the newer ones first, and passed them over
+            case Started():
                 names = [path.name for path in self._checkpoints(of_scripts=False)]
-                self._dropped |= set(
-                    names[: names.index(event.checkpoint_uuid)] if event.checkpoint_uuid in names else ()
-                )
+                if event.checkpoint_uuid in names:
+                    self._dropped.update(passed_over(names, event.checkpoint_uuid))
             case RungsReached():
                 self._rungs_reached = event.count
             case Ended():
-                self.ended = event
+                self._ended = event
 
     def _checkpoints(self, of_scripts: bool) -> list[Path]:
-        """Furthest first."""
-        own = sorted((each for each in self._saved if each.is_a_scripts == of_scripts), key=lambda each: each.batches)
+        """Return the checkpoints to resume from, furthest first."""
+        own = [each for each in self._saved if (each.reason == BY_SCRIPT) == of_scripts]
+        own.sort(key=lambda each: each.batches)
         paths = [self._first.storage / each.uuid for each in reversed(own)]
         paths += self._first.script_checkpoints if of_scripts else self._first.checkpoints
         paths = [path for path in paths if path.name not in self._dropped]
         # The scheduler deletes some without a word. One is always named, so that no trial quietly starts over.
         return paths[:1] + [path for path in paths[1:] if self._first.upload_to or path.exists()]
 
-    @property
-    def waits_at_a_rung(self) -> bool:
-        cleared = max(self.folder.read_verdict()[1], AttemptSpec.read(self.folder.spec).rungs_cleared)
-        return self._rungs_reached > cleared
+    def _rungs_cleared(self, spec: AttemptSpec) -> int:
+        return max(self.folder.read_verdict()[1], spec.rungs_cleared)
+
+    def next_step(self) -> NextStep:
+        """Return what follows the newest attempt, which has ended."""
+        spec, ending = AttemptSpec.read(self.folder.spec), self._ended or silent_ending(self.folder)
+        return next_step(ending.outcome, spec.restarts_left, self._rungs_reached > self._rungs_cleared(spec))
 
     def claim_next(self) -> AttemptFolder | None:
-        """The attempt to make now. One that was begun before is sealed, and gets a successor if it is to have one."""
-        if self.folder.claim():
+        """Return the attempt to make now. An attempt that was begun before is fenced, and may get a successor."""
+        if claim(self.folder):
             return self.folder
-        self.folder.seal()
+        self.folder.fence()
         self.catch_up()
-        outcome, spec = (self.ended or silent_ending(self.folder)).outcome, AttemptSpec.read(self.folder.spec)
-        if not (outcome == "paused" and not self.waits_at_a_rung) and not (outcome == "failed" and spec.restarts_left):
+        step, spec = self.next_step(), AttemptSpec.read(self.folder.spec)
+        if step not in (NextStep.RESUME, NextStep.RESTART):
             return None
         checkpoints, scripts = self._checkpoints(of_scripts=False), self._checkpoints(of_scripts=True)
         uploads = {each.uuid: spec.upload_to / each.uuid for each in self._saved} if spec.upload_to else {}
         changes = {
+            "version": VERSION,
             "attempt": spec.attempt + 1,
-            "restarts_left": spec.restarts_left - (outcome == "failed"),
-            "rungs_cleared": max(self.folder.read_verdict()[1], spec.rungs_cleared),
+            "restarts_left": spec.restarts_left - (step is NextStep.RESTART),
+            "rungs_cleared": self._rungs_cleared(spec),
             "checkpoints": checkpoints,
             "script_checkpoints": scripts,
             "downloads": self._first.downloads | uploads,
@@ -132,29 +130,28 @@ class JobState:
         return self._create_successor(spec.model_copy(update=changes))
 
     def _create_successor(self, spec: AttemptSpec) -> AttemptFolder | None:
-        successor = self.folder.successor
-        draft = AttemptFolder(successor.path.with_name(f"next-of-{self.folder.path.name}"))
+        folder = successor(self.folder)
+        draft = AttemptFolder(folder.path.with_name(f"next-of-{self.folder.path.name}"))
         shutil.rmtree(draft.path, ignore_errors=True)
         draft.path.mkdir()
-        (draft.path / JOB).symlink_to(os.path.relpath(self._job.path, successor.path))
+        (draft.path / JOB).symlink_to(os.path.relpath(self._job.path, folder.path))
         spec.write(draft.spec)
-        draft.claim()
+        claim(draft)
         try:
-            draft.path.rename(successor.path)
+            draft.path.rename(folder.path)
         except OSError:  # the scheduler has given this job up, and started another
             return None
-        self._begin(successor)
-        return successor
+        self._begin(folder)
+        return folder
 
     def prune(self) -> None:
-        """Retention, for the checkpoints that no scheduler has seen. With one at work, those are only the newest."""
-        spec, policy = self._first, self._first.config.checkpoint_storage
-        live = [each for each in reversed(self._saved) if each.uuid not in self._dropped and not each.is_a_scripts]
-        ingested = {folder: folder.read_ingested() for folder in {each.folder for each in live}}
-        unseen = [each for each in live if each.offset >= ingested[each.folder]]
-        kept = live[: max(policy.save_trial_latest, KEPT_WHILE_UNFINISHED)]
-        kept += best_first(live, spec.config.searcher)[: max(policy.save_trial_best, policy.save_experiment_best)]
-        for doomed in (each for each in unseen if each not in kept):
+        """Apply retention to the checkpoints that no scheduler has seen. With one at work, those are the newest."""
+        spec = self._first
+        live = [each for each in reversed(self._saved) if each.uuid not in self._dropped]
+        ingested = {folder: folder.read_number(INGESTED) or 0 for folder in {each.folder for each in live}}
+        for doomed in expendable(live, spec.config, completed_trials=()):
+            if doomed.offset < ingested[doomed.folder]:
+                continue
             self._dropped.add(doomed.uuid)
             self._job.note_pruned(doomed.uuid)
             with contextlib.suppress(OSError, HarnessError):  # then the scheduler will

@@ -22,7 +22,7 @@ class Submitter:
         self._most_gpus = functools.cache(slurm.most_gpus_on_a_node)
 
     def check(self, config: ExperimentConfig) -> None:
-        """Raises InputError for what Slurm would never take. A controller that is down is waited for later."""
+        """Raise InputError for what Slurm would never take. A controller that is down is waited for later."""
         if self._slurm.path_of("sbatch") is None:
             raise InputError("runtime.executor is slurm, and there is no sbatch here. Run this on a login node.")
         try:
@@ -33,15 +33,15 @@ class Submitter:
                 raise InputError(f"Slurm refuses this job: {error}. Check `slurm` and `resources`.") from None
 
     def _has_nodes_down(self) -> bool:
-        """A test takes them for absent, though a real job would wait."""
+        """Return whether any node is down. `--test-only` takes it for absent, though a real job would wait."""
         return bool(self._slurm.run("sinfo", "-h", "--states=down,drain,no_respond", "-o", "%N").strip())
 
     def submit(self, job: JobFolder, spec: AttemptSpec) -> str:
-        """Returns the job's id."""
+        """Submit the job, and return its id."""
         (script := job.path / "job.sh").write_text(_SCRIPT)
         title = re.sub(r"[^\w.-]+", "_", spec.config.name or "", flags=re.ASCII)[:40]
         ours = "--parsable", f"--chdir={job.path}", f"--output={job.log.name}", "--open-mode=append", "--export=ALL"
-        command = str(script), job.read_order().python, "-P", "-m", JOB_MODULE, str(job.path)
+        command = str(script), job.read_request().python, "-P", "-m", JOB_MODULE, str(job.path)
         options = f"--job-name={title}-{spec.task_id}", *self.options(spec.config), *ours
         printed = self._slurm.run("sbatch", *options, *command)
         if not (match := re.search(r"^(\d+)(;\S+)?$", printed, re.MULTILINE)):
@@ -49,15 +49,18 @@ class Submitter:
         return match[1]
 
     def options(self, config: ExperimentConfig) -> list[str]:
-        """The user's come last, so they count."""
+        """Return sbatch's options. The user's own come last, so that they win."""
         settings, resources = config.slurm, config.resources
         ranks, gpus = resources.ranks, self._gpus_on_a_node(config)
         fitting = max((each for each in range(1, min(gpus, ranks) + 1) if ranks % each == 0), default=None)
         per_node = ranks if resources.is_single_node else min(settings.slots_per_node or fitting or 0, ranks)
         options = ["--requeue", f"--ntasks={ranks}"]
-        options += [f"--nodes={ranks // per_node}", f"--ntasks-per-node={per_node}"] if per_node else []
-        options += [f"--partition={resources.resource_pool}"] if resources.resource_pool else []
-        options += [f"--time={settings.time_limit}"] if settings.time_limit is not None else []
+        if per_node:
+            options += [f"--nodes={ranks // per_node}", f"--ntasks-per-node={per_node}"]
+        if resources.resource_pool:
+            options.append(f"--partition={resources.resource_pool}")
+        if settings.time_limit is not None:
+            options.append(f"--time={settings.time_limit}")
         gres = [settings.option("--gres")] if settings.option("--gres") else []
         if gpus and settings.option(*_GPU_OPTIONS) is None and "gpu" not in str(gres):
             gres.append(":".join(filter(None, ("gpu", settings.gpu_type, str(per_node)))))
@@ -66,7 +69,7 @@ class Submitter:
         return options + ([f"--gres={','.join(filter(None, gres))}"] if gres else [])
 
     def _gpus_on_a_node(self, config: ExperimentConfig) -> int:
-        """A slot is a GPU where the partition has any."""
+        """Return how many GPUs a node has for slots, which is 0 in a partition without any."""
         settings = config.slurm
         if not config.resources.slots_per_trial:
             return 0

@@ -7,6 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import TextIO
 
 from harness.executors.slurm.allocation import gpus_on_each_node, has_gpus_by_task
+from harness.executors.slurm.job_attempt import (
+    stack_request,
+)
 from harness.executors.slurm.task import CANNOT_SEE_THE_HOME, outcome_folder
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
@@ -22,6 +25,28 @@ _OF_THE_JOBS_LAYOUT = re.compile(
     r"SLURM_(NTASKS.*|NPROCS|NNODES|JOB_NUM_NODES|(CPUS|TRES|GPUS)_PER_TASK|GPUS|GPUS_PER_SOCKET|TRES_BIND|CPU_BIND.*"
     r"|DISTRIBUTION|HOSTFILE)|SRUN_CPUS_PER_TASK"
 )
+_LABEL = re.compile(r" *(\d+): ?(.*)", re.DOTALL)
+_LOST_TASKS = re.compile(r"srun: error: \S+: tasks? ([\d,-]+): (.+)")
+_NO_NEWS = re.compile(
+    r"srun: (got SIGCONT|forcing job term|.* lacks support for cpu binding)|.*\[c10d\] The hostname of"
+)
+
+
+class _SrunOutput(LogRelay):
+    """Relays srun's one stream, in which each line is labelled with its task."""
+
+    def __init__(self, log: TextIO, tags_ranks: bool) -> None:
+        super().__init__(log, tags_ranks)
+        self.lost_tasks: dict[int, str] = {}  # with what srun said of each
+
+    def relay_line(self, rank: int | None, line: str) -> None:
+        if label := _LABEL.fullmatch(line):
+            rank, line = int(label[1]), label[2]
+        elif lost := _LOST_TASKS.match(line):
+            for first, last in re.findall(r"(\d+)(?:-(\d+))?", lost[1]):
+                self.lost_tasks |= dict.fromkeys(range(int(first), int(last or first) + 1), lost[2])
+        if not _NO_NEWS.match(line):
+            super().relay_line(rank, line)
 
 
 class Step(Supervisor):
@@ -31,12 +56,13 @@ class Step(Supervisor):
         self._is_a_command = spec.config.entry.trial_class is None
         self._hosts = [node.name for node in spec.nodes for _ in range(1 if self._is_a_command else node.ranks)]
         tasks = [Rank(task, outcome_folder(folder, spec, task)) for task in range(len(self._hosts))]
-        super().__init__(spec, tasks, LogRelay(log, tags_ranks=len(tasks) > 1 and not self._is_a_command))
+        self._output = _SrunOutput(log, tags_ranks=len(tasks) > 1 and not self._is_a_command)
+        super().__init__(spec, tasks, self._output)
         self._folder = folder
         self._on_tick = on_tick
 
     def start(self, python: str, environment: Mapping[str, str]) -> None:
-        """Each task goes to the node that is named for it, and sees all of the job's cores and GPUs there."""
+        """Start each task on the node that is named for it, where it sees all of the job's cores and GPUs."""
         (hosts := self._folder.path / "hosts").write_text("".join(f"{host}\n" for host in self._hosts))
         kept = {name: value for name, value in environment.items() if not _OF_THE_JOBS_LAYOUT.fullmatch(name)}
         layout = [f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"]  # with which 23.11 refuses --nodes
@@ -71,18 +97,18 @@ class Step(Supervisor):
         for rank in self._ranks:
             rank.ending = rank.ending or rank.folder.read_ending()
         for rank in self._ranks:
-            if said := self._relay.lost_tasks.get(rank.number) or (code is not None and f"code {code}"):
+            if said := self._output.lost_tasks.get(rank.number) or (code is not None and f"code {code}"):
                 rank.ending, rank.is_alive = rank.ending or _ending_of_a_lost_task(said), False
 
     def _is_cut_short(self) -> Ended | None:
         return self._on_tick()
 
     def _has_heartbeats(self) -> bool:
-        """A launcher watches its own ranks, and one rank alone waits for no other."""
+        """Return False for a command, whose launcher watches its ranks, and for one rank, which waits for no other."""
         return not self._is_a_command and len(self._ranks) > 1
 
     def _have_stacks_dumped(self) -> None:
-        self._folder.stacks_wanted.touch()
+        stack_request(self._folder).touch()
         time.sleep(1 + 5 * seconds_between_looks(self._spec))
 
     def _kill_all(self) -> None:

@@ -1,7 +1,7 @@
 """One of srun's tasks: `python -m harness.executors.slurm.task FOLDER`.
 
 It forks a rank, or this node's run of a command, and stays beside it to take Slurm's signals, to tell of a silent
-death, and to end it once the attempt is sealed.
+death, and to end it once the attempt is fenced.
 """
 
 import contextlib
@@ -13,13 +13,17 @@ from pathlib import Path
 
 from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import StoreUnreachable
+from harness.executors.slurm.job_attempt import (
+    note_signal,
+    stack_request,
+)
+from harness.executors.slurm.job_folder import SLURMS_SIGNALS
 from harness.files import is_there
 from harness.garbage import importing_for_good
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.exits import describe_exit
 from harness.protocol.heartbeat import seconds_between_looks
 from harness.protocol.rank_folder import RankEnding, RankFolder
-from harness.protocol.signals import SLURMS_SIGNALS
 from harness.protocol.spec import AttemptSpec
 from harness.training.distributed.network import places_on, ranks_by_node, settle_on_node
 from harness.training.state import object_store
@@ -105,10 +109,10 @@ def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -
 
 
 def _watch(pid: int, folder: AttemptFolder, spec: AttemptSpec) -> int | None:
-    """Returns its exit code, or None if it had to be ended."""
+    """Watch the child, and return its exit code, or None if it had to be ended."""
 
     def pause(*_: object) -> None:
-        folder.note_signal()
+        note_signal(folder)
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, signal.SIGTERM)
 
@@ -120,9 +124,9 @@ def _watch(pid: int, folder: AttemptFolder, spec: AttemptSpec) -> int | None:
         while (ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)) is None:
             if time.monotonic() >= next_look:
                 next_look = time.monotonic() + 4 * seconds_between_looks(spec)
-                if folder.is_sealed() or folder.abort.exists() or not folder.spec.exists():
+                if folder.is_fenced() or folder.abort.exists() or not folder.spec.exists():
                     return None
-                if not has_dumped and (has_dumped := folder.stacks_wanted.exists()):
+                if not has_dumped and (has_dumped := stack_request(folder).exists()):
                     os.kill(pid, STACK_SIGNAL)
             time.sleep(0.05)
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

@@ -1,4 +1,4 @@
-"""A running job's hold on its nodes: when its time runs out, and whether to ask for more."""
+"""Watches a running job's time limit, and has the job requeued."""
 
 import contextlib
 import math
@@ -26,11 +26,11 @@ class TimeLimit:
         self._pause_at = self._give_up_at = math.inf
         self.is_nearly_over = False
         self.began_late: bool | None = None  # with less than half of the job's time left
-        threading.Thread(target=self._keep_time, name="lease", daemon=True).start()
+        threading.Thread(target=self._keep_time, name="time-limit", daemon=True).start()
 
     @property
     def is_over(self) -> bool:
-        """Only a moment is left, which a requeue needs."""
+        """Whether only the moment is left that a requeue needs."""
         return self.is_nearly_over and time.monotonic() >= self._give_up_at
 
     def _keep_time(self) -> None:
@@ -52,9 +52,11 @@ class TimeLimit:
             raise SlurmRefused(f"squeue does not list job {self._job_id}")
         return job
 
-    def renew(self) -> bool:
-        """Has the job requeued, and returns whether it did. It does not where Slurm is ending the job for `scancel`,
-        or is requeueing it anyway. Raises SlurmRefused, and waits for a controller that is down."""
+    def requeue(self) -> bool:
+        """Requeue the job and return True, unless Slurm is ending it for `scancel` or is requeueing it anyway.
+
+        It waits for a controller that is down, and may raise SlurmRefused.
+        """
         while True:
             with contextlib.suppress(SlurmUnreachable):
                 job = self._state()
@@ -65,6 +67,6 @@ class TimeLimit:
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def _name_of_this_job_alone(self) -> str:
-        """One element of an array has the id of the whole."""
+        """Return a name for only this job. One element of an array has the id of the whole array."""
         array, element = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         return f"{array}_{element}" if array and element else self._job_id

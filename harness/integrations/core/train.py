@@ -3,7 +3,6 @@
 import contextlib
 import enum
 import logging
-import math
 import operator
 import sys
 import time
@@ -13,14 +12,12 @@ from typing import Any
 
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
-from harness.policy.retention import best_validation
+from harness.integrations.core.validations import ExperimentValidations
 from harness.protocol import batch_metrics as each_batch
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
 from harness.protocol.metadata import OF_THE_TRIAL, Metadata
 from harness.protocol.rank_folder import RankEnding
-from harness.store.home import Home
-from harness.store.store import Store
 
 _log = logging.getLogger("harness")
 
@@ -54,7 +51,7 @@ class TrainContext:
         self._writes_tensorboard = writes_tensorboard
         self._writer: Any = None
         self._groups: set[str] = set()
-        self._own_values: list[float] = []
+        self._validations = ExperimentValidations(link.folder, link.spec.config.searcher) if link else None
         self._metadata: dict[str, Any] | None = None
         self._said_no_time = False
 
@@ -85,7 +82,6 @@ class TrainContext:
         self._plot(group, steps, values)
         if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
             link.has_reported_its_metric = True
-            self._own_values.append(value)
             self._tell_searcher(link, steps, values, value)
 
     def _tell_searcher(self, link: AttemptClient, steps: int, values: dict[str, Any], value: float) -> None:
@@ -133,14 +129,7 @@ class TrainContext:
         return Metadata(self._link.folder.path.parent).read(OF_THE_TRIAL) if self._link else self._metadata
 
     def get_experiment_best_validation(self) -> float | None:
-        if self._link is None:
-            return None
-        spec = self._link.spec
-        searcher = spec.config.searcher
-        with contextlib.closing(Store(Home.around(self._link.folder))) as store:
-            bests = [best_validation(store, trial, searcher) for trial in store.trials(spec.experiment_id)]
-        values = [*self._own_values, *(best.metrics[searcher.metric] for best in bests if best)]
-        return min((value for value in values if not math.isnan(value)), key=searcher.score, default=None)
+        return self._validations.best() if self._validations else None
 
     def get_tensorboard_path(self) -> Path:
         self._tensorboard.mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""Which trials an experiment runs, and which go on. All of it follows from the stored records."""
+"""Hyperparameter searches. A method is one file with a subclass of `base.SearchMethod`, listed in `methods`."""

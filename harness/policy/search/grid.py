@@ -14,6 +14,7 @@ from harness.config.sections.hyperparameters import (
     map_leaves,
     ranges,
 )
+from harness.policy.search.base import SearchMethod
 
 
 def _count(leaf: Hyperparameter) -> int:
@@ -32,17 +33,18 @@ def _value(leaf: Hyperparameter, index: int) -> Any:
     return leaf.base ** float(point) if isinstance(leaf, LogRange) else float(point)
 
 
-def _counts(section: dict[str, Any]) -> dict[KeyPath, int]:
-    return {path: _count(leaf) for path, leaf in ranges(section).items()}
+class GridSearch(SearchMethod):
+    draws_samples = False
 
+    def _counts(self) -> dict[KeyPath, int]:
+        return {path: _count(leaf) for path, leaf in ranges(self.config.hyperparameters).items()}
 
-def grid_size(section: dict[str, Any]) -> int:
-    return math.prod(_counts(section).values())
+    def trial_count(self) -> int:
+        return math.prod(self._counts().values())
 
-
-def grid_point(section: dict[str, Any], number: int) -> dict[str, Any]:
-    """The last hyperparameter changes fastest."""
-    indices = {}
-    for path, count in reversed(_counts(section).items()):
-        number, indices[path] = divmod(number, count)
-    return map_leaves(section, lambda path, leaf: _value(leaf, indices.get(path, 0)))
+    def hyperparameters(self, number: int, seed: int) -> dict[str, Any]:
+        """Return that point of the grid. The last hyperparameter changes fastest."""
+        indices = {}
+        for path, count in reversed(self._counts().items()):
+            number, indices[path] = divmod(number, count)
+        return map_leaves(self.config.hyperparameters, lambda path, leaf: _value(leaf, indices.get(path, 0)))

@@ -33,8 +33,10 @@ class DryRunResult:
 
 
 @contextlib.contextmanager
-def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[DryRunResult, DryRunResult]]:
-    """The straight run and the paused one. Their files last as long as the block."""
+def run_with_and_without_a_pause(
+    submitted: submission.Submission, batches: int
+) -> Iterator[tuple[DryRunResult, DryRunResult]]:
+    """Yield the straight run and the paused one. Their files last as long as the block."""
     with _throwaway_store() as store:
         with contextlib.closing(LocalExecutor()) as executor:
             straight = _run(store, executor, _for_one_trial(submitted), DryRun(batches=batches, pauses=False))
@@ -43,7 +45,7 @@ def rehearse(submitted: submission.Submission, batches: int) -> Iterator[tuple[D
 
 
 def try_one_batch(submitted: submission.Submission) -> list[str]:
-    """Trains it, validates and saves, and returns the log. A script with a loop of its own is told to stop at once."""
+    """Train a batch, validate and save, and return the log. A script with a loop of its own is told to stop at once."""
     submitted = _for_one_trial(submitted)
     searcher = submitted.config.searcher
     searcher = searcher.model_copy(
@@ -85,14 +87,10 @@ def _throwaway_store() -> Iterator[Store]:
 
 
 def _run(store: Store, executor: LocalExecutor, submitted: submission.Submission, dry_run: DryRun) -> DryRunResult:
-    experiment = submission.create(store, submitted)
-    scheduler = Scheduler(store, executor, dry_run)
-    try:
-        scheduler.run_until_idle()
-    finally:
-        scheduler.kill_all()
-    (trial,) = store.trials(experiment.id)
-    log = [line.text for line in LogReader(store, [trial]).new_lines()]
+    experiment_id = submission.create_resolved(store, submitted)
+    Scheduler(store, executor, dry_run).run_until_idle()
+    (trial,) = store.trials(experiment_id)
+    log = [line.text for line in LogReader(store, experiment_id).new_lines()]
     if trial.state is not State.COMPLETED or trial.message:
         when = "in the run that pauses and resumes" if dry_run.pauses else "when run straight through"
         raise HarnessError("\n".join([*log, f"The trial failed {when}. {trial.message}"]))
@@ -100,7 +98,7 @@ def _run(store: Store, executor: LocalExecutor, submitted: submission.Submission
     return DryRunResult(
         checkpoints={checkpoint.batches: store.path_of(checkpoint) for checkpoint in checkpoints},
         paused_at=next((checkpoint.batches for checkpoint in checkpoints if checkpoint.reason == "pause"), None),
-        traces=[store.home.attempt(experiment.id, trial.id, a.number).trace for a in store.attempts(trial.id)],
+        traces=[store.folder_of(attempt).trace for attempt in store.attempts(trial.id)],
         metrics=[
             (m.kind, m.batches, m.metrics) for kind in ("training", "validation") for m in store.metrics(trial.id, kind)
         ],

@@ -8,7 +8,7 @@ from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.stores.remote import is_url
 from harness.errors import HarnessError
 from harness.records import BUSY, CheckpointRecord, CheckpointState
-from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.experiment_storage import renewed, runner_for
 from harness.store.store import Store
 
 
@@ -42,10 +42,10 @@ class CheckpointHealth:
         store, folder = self._store, checkpoint.storage.rpartition("/")[0]
         if folder not in self._sizes:
             self._sizes[folder] = None
-            experiment = store.experiment(store.trial(checkpoint.trial_id).experiment_id)
+            experiment = store.experiment_of(checkpoint.trial_id)
             if experiment.state not in BUSY:  # whose checkpoints come and go, and whose followers ask every second
                 with contextlib.suppress(HarnessError, OSError):
-                    runner = runner_for(experiment.config, experiment.launch.renewed())
+                    runner = runner_for(experiment.config, renewed(experiment.launch))
                     self._sizes[folder] = json.loads(runner.run("measure", store.remote(folder)))
         if (sizes := self._sizes[folder]) is None or (size := sizes.get(checkpoint.uuid, 0)) >= checkpoint.size:
             return None

@@ -1,12 +1,10 @@
 """Reads trials' logs, across their attempts and as they grow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.config.secrets import Secrets
 from harness.protocol.log_lines import untagged
-from harness.records import TrialRecord
 from harness.store.store import Store
 from harness.text import printable_in_colour
 
@@ -22,20 +20,21 @@ class LogLine:
 
 
 class LogReader:
-    def __init__(self, store: Store, trials: Sequence[TrialRecord]) -> None:
+    """Reads the logs of one trial, or of all the trials that an experiment has or gets, each line once."""
+
+    def __init__(self, store: Store, experiment_id: int, trial_id: int | None = None) -> None:
         self._store = store
-        self.trials = trials
+        self._experiment_id = experiment_id
+        self._trial_id = trial_id
+        self._secrets = store.experiment(experiment_id).config.secrets
         self._offsets: dict[Path, int] = {}
-        self._secrets: dict[int, Secrets] = {}
 
     def skip_to_end(self) -> None:
         for _, _, path, _ in self._logs():
             self._offsets[path] = path.stat().st_size
 
     def new_lines(self) -> Iterator[LogLine]:
-        for trial, attempt, path, is_growing in self._logs():
-            if trial.experiment_id not in self._secrets:
-                self._secrets[trial.experiment_id] = self._store.experiment(trial.experiment_id).config.secrets
+        for trial_id, attempt, path, is_growing in self._logs():
             with path.open("rb") as file:
                 file.seek(self._offsets.get(path, 0))
                 while raw := file.readline(_LONGEST_LINE):
@@ -44,12 +43,14 @@ class LogReader:
                     self._offsets[path] = file.tell()
                     # Of a line that was redrawn, only its last state.
                     text = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
-                    text = printable_in_colour(self._secrets[trial.experiment_id].hide_in_output(text))
-                    yield LogLine(trial.id, attempt, untagged(text)[0], text)
+                    text = printable_in_colour(self._secrets.hide_in_output(text))
+                    yield LogLine(trial_id, attempt, untagged(text)[0], text)
 
-    def _logs(self) -> Iterator[tuple[TrialRecord, int, Path, bool]]:
-        for trial in self.trials:
-            for attempt in self._store.attempts(trial.id):
-                path = self._store.home.attempt(trial.experiment_id, trial.id, attempt.number).log
+    def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:
+        store = self._store
+        trial_ids = [self._trial_id] if self._trial_id else [each.id for each in store.trials(self._experiment_id)]
+        for trial_id in trial_ids:
+            for attempt in store.attempts(trial_id):
+                path = store.home.attempt(self._experiment_id, trial_id, attempt.number).log
                 if path.exists():
-                    yield trial, attempt.number, path, attempt.is_running
+                    yield trial_id, attempt.number, path, attempt.is_running

@@ -2,27 +2,26 @@
 
 import math
 
-from harness.policy.retention import best_validation
-from harness.records import CheckpointState, ExperimentRecord, State
-from harness.service.queries.experiments import ranked_checkpoints
+from harness.records import CheckpointState, State
+from harness.service.queries.checkpoints import ranked_records
 from harness.service.queries.health import CheckpointHealth
 from harness.store.store import Store
 from harness.text import one_line
 
 
-def shortfall_of(store: Store, experiment: ExperimentRecord, reads_everything: bool = False) -> str | None:
+def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = False) -> str | None:
     """Return what is missing from its result. `reads_everything` checks each byte of the checkpoint that it names."""
-    searcher, trials = experiment.config.searcher, store.trials(experiment.id)
+    searcher, trials = store.experiment(experiment_id).config.searcher, store.trials(experiment_id)
     if failed := sum(trial.state is State.ERROR for trial in trials):
         return (
             f"{failed} of its {len(trials)} trials failed, so the best may not be among these. "
-            f"To retry them, run it again, or use: harness experiment continue {experiment.id}"
+            f"To retry them, run it again, or use: harness experiment continue {experiment_id}"
         )
-    bests = filter(None, (best_validation(store, trial, searcher) for trial in trials))
-    if searcher.is_a_search and all(math.isnan(best.metrics[searcher.metric]) for best in bests):
+    bests = filter(None, (store.best_validation(trial.id, searcher) for trial in trials))
+    if searcher.is_a_search and all(math.isnan(value) for value, _ in bests):
         return f"No trial has a validation of {one_line(searcher.metric)} that is a number, so there is no best."
-    kept = store.experiments_checkpoints(experiment.id)
-    result = next(iter(ranked_checkpoints(store, kept, searcher) or kept), None)
+    kept = store.experiment_checkpoints(experiment_id)
+    result = next(iter(ranked_records(store, kept, searcher) or kept), None)
     if result is not None:
         fault = CheckpointHealth(store).fault_of(result, reads_everything)
     else:

@@ -1,46 +1,63 @@
-"""Who holds each slot and who waits, as `harness queue` prints it."""
+"""Queries about slots: who holds each, and who waits."""
 
-from harness.policy.allotment import Claim
 from harness.policy.demand import demand_of
-from harness.records import ExperimentRecord, State
+from harness.policy.slots import free_slots
+from harness.records import AttemptRecord, State
 from harness.scheduler.search_history import progress_of
-from harness.scheduler.searches import wanting_to_run
-from harness.service.queries.experiments import View, batches_trained, slurm_job_of
+from harness.service.queries.trials import batches_trained, job_id
+from harness.service.queries.views import QueueView, RunningTrial, WaitingExperiment
 from harness.store.store import Store
 
 
-def queue(store: Store) -> View:
-    experiments, running = store.busy_experiments(), store.running_attempts()
-    holders = []
-    for attempt in running:
-        trial = store.trial(attempt.trial_id)
-        holders.append(
-            _about(store.experiment(trial.experiment_id))
-            | {"trial_id": trial.id, "slots": attempt.slots, "is_stopping": attempt.asked_to_stop_at is not None}
-            | {"batches": batches_trained(store, trial), "total_batches": trial.total_batches}
-            | {"slurm_job": slurm_job_of(store, trial)}
-        )
+def describe_queue(store: Store) -> QueueView:
+    running = store.running_attempts()
     taken = {slot for attempt in running for slot in attempt.slots}
-    every_slot = dict.fromkeys(slot for experiment in experiments for slot in experiment.launch.slots)
+    every_slot = dict.fromkeys(slot for experiment in store.busy_experiments() for slot in experiment.launch.slots)
+    return QueueView(
+        running=[_running_trial(store, attempt) for attempt in sorted(running, key=lambda attempt: attempt.slots)],
+        free_slots=[slot for slot in every_slot if slot not in taken],
+        waiting=_waiting_experiments(store, running),
+    )
+
+
+def lacks_free_slots(store: Store, experiment_id: int) -> bool:
+    experiment = store.experiment(experiment_id)
+    slots, taken = experiment.launch.slots, {slot for attempt in store.running_attempts() for slot in attempt.slots}
+    return bool(slots) and free_slots(slots, experiment.config.resources.slots_per_trial, taken) is None
+
+
+def _running_trial(store: Store, attempt: AttemptRecord) -> RunningTrial:
+    trial, config = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id).config
+    return RunningTrial(
+        experiment_id=trial.experiment_id,
+        name=config.name,
+        priority=config.resources.priority,
+        trial_id=trial.id,
+        slots=attempt.slots,
+        is_stopping=attempt.asked_to_stop_at is not None,
+        batches=batches_trained(store, trial),
+        total_batches=trial.total_batches,
+        slurm_job=job_id(store, trial),
+    )
+
+
+def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[WaitingExperiment]:
+    """Return them in the order in which they will be served."""
     waiting = []
-    for experiment in (experiment for experiment in experiments if experiment.state is State.ACTIVE):
+    for experiment in store.busy_experiments():
         progress = progress_of(store, experiment)
+        trials = len(progress.ready_trials({each.trial_id for each in running})) + sum(progress.left_to_create())
+        if experiment.state is not State.ACTIVE or not trials:
+            continue
         claim = demand_of(experiment, progress, running).claim
-        trials = len(wanting_to_run(progress, {each.trial_id for each in running})) + sum(progress.left_to_create())
-        view = {"trials": trials, "slots_per_trial": claim.slots_per_trial, "is_at_its_limit": _is_limited(claim)}
-        waiting += [((claim.priority, claim.share, claim.served_at), _about(experiment) | view)] if trials else []
-    return {
-        "running": sorted(holders, key=lambda holder: holder["slots"]),
-        "free_slots": [slot for slot in every_slot if slot not in taken],
-        "waiting": [view for _, view in sorted(waiting, key=lambda pair: pair[0])],
-    }
-
-
-def _is_limited(claim: Claim) -> bool:
-    """Whether it would not use another slot: for max_slots, max_concurrent_trials, or results that it waits for."""
-    return not claim.wanted and claim.share + claim.slots_per_trial <= len(claim.launch.slots)
-
-
-def _about(experiment: ExperimentRecord) -> View:
-    config = experiment.config
-    return {"experiment_id": experiment.id, "name": config.name, "priority": config.resources.priority}
+        view = WaitingExperiment(
+            experiment_id=experiment.id,
+            name=experiment.config.name,
+            priority=claim.priority,
+            trials=trials,
+            slots_per_trial=claim.slots_per_trial,
+            # It would not use another slot, because of max_slots, max_concurrent_trials or results that it waits for.
+            is_at_its_limit=not claim.wanted and claim.share + claim.slots_per_trial <= len(claim.slots),
+        )
+        waiting.append(((claim.priority, claim.share, claim.served_at), view))
+    return [view for _, view in sorted(waiting, key=lambda pair: pair[0])]

@@ -8,13 +8,13 @@ from typing import Any
 
 from harness.checkpoint.stores.local import MARKER
 from harness.files import replace_durably
-from harness.scheduler.experiment_storage import settle_folder
+from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
 from harness.store.home import Home
 from harness.store.store import Store
 
 
 def _identity(home: Home) -> dict[str, Any]:
-    """A move within one disk keeps the inode, and a backup that is restored in place keeps the path and the host."""
+    """Return where the home is. A move on one disk keeps the inode, and a restore in place keeps path and host."""
     return {"path": str(home.root), "host": socket.gethostname(), "inode": home.root.stat().st_ino}
 
 
@@ -33,7 +33,8 @@ def settle(store: Store, say: Callable[[str], object]) -> None:
     before = _noted_identity(home) or _identity_by_the_attempts(home) or now
     is_a_copy = before["inode"] != now["inode"] and (before["path"], before["host"]) != (now["path"], now["host"])
     with store.transaction():
-        _follow_the_home(store, Path(before["path"]))
+        if before["path"] != now["path"]:
+            _follow_the_home(store, Path(before["path"]))
         if is_a_copy and (folders := _stop_using_the_storage(store)):
             say(
                 f"This home is a copy of {before['path']}, which may still use its checkpoints in {folders[0]}"
@@ -41,12 +42,12 @@ def settle(store: Store, say: Callable[[str], object]) -> None:
             )
         for experiment in store.experiments():
             store.write_experiment_file(experiment)
-        store.forget_shell_variables()
+        forget_shell_variables(store)
     replace_durably(home.identity_file, json.dumps(now))
 
 
 def _identity_by_the_attempts(home: Home) -> dict[str, Any] | None:
-    """Release 0.1.0 noted no identity, but each attempt's spec has the path that the home had."""
+    """Return where the home was by its newest attempt's spec, since release 0.1.0 noted no identity."""
     specs = home.experiments.glob("*/trial-*/attempt-*/spec.json")
     if (newest := max(specs, key=lambda spec: int(spec.parents[1].name.removeprefix("trial-")), default=None)) is None:
         return None
@@ -59,14 +60,14 @@ def _follow_the_home(store: Store, old_root: Path) -> None:
     def moved(path: str) -> str:
         return str(store.home.root / Path(path).relative_to(old_root)) if Path(path).is_relative_to(old_root) else path
 
-    for experiment in store.experiments() if old_root != store.home.root else []:
+    for experiment in store.experiments():
         start = experiment.start and experiment.start.model_copy(update={"path": moved(experiment.start.path)})
         store.update(experiment, start=start, storage=experiment.storage and moved(experiment.storage))
 
 
 def _stop_using_the_storage(store: Store) -> list[str]:
     """Give each experiment a new folder in its storage, and return the old ones, which are borrowed from now on."""
-    used = {row[0].rpartition("/")[0] for row in store.execute("SELECT DISTINCT storage FROM attempts")}
+    used = {storage.rpartition("/")[0] for storage in store.attempt_storages()}
     outside = [each for each in store.experiments() if each.storage and not store.home.holds(each.storage)]
     folders = sorted({*(each.storage or "" for each in outside), *(f for f in used if not store.home.holds(f))})
     store.home.note_borrowed(folders)

@@ -4,14 +4,15 @@ import dataclasses
 import itertools
 import json
 import sqlite3
-from datetime import UTC, datetime
+import sys
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.stores.remote import is_url
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.brackets import stops_once
-from harness.locks import is_held
+from harness.executors.registry import EXECUTORS
+from harness.policy.lifecycle import Action
 from harness.policy.search.sampling import trial_seed
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended
@@ -22,13 +23,15 @@ from harness.records import (
     AttemptRecord,
     CheckpointState,
     ExperimentRecord,
+    Launch,
     State,
     TrialRecord,
 )
 from harness.scheduler.attempt_end import record_outcome
 from harness.scheduler.ingest import ingest
-from harness.scheduler.searches import create_trial
-from harness.service.submit.environment import Launch
+from harness.scheduler.searches import create_trial, parent_of
+from harness.store.database import timestamp
+from harness.store.home import stored_location
 from harness.store.store import Store
 
 _MOST_TRIAL_NUMBERS = 1_000_000
@@ -39,14 +42,12 @@ def rebuild(store: Store) -> tuple[list[int], dict[Path, str]]:
     restored, unreadable = [], {}
     with store.transaction():
         for number, folder in _numbered(store.home.experiments, ""):
-            store.execute("SAVEPOINT experiment")
             try:
-                if _rebuild_experiment(store, number, folder):
-                    restored.append(number)
+                with store.savepoint():
+                    if _rebuild_experiment(store, number, folder):
+                        restored.append(number)
             except (OSError, ValueError, LookupError, TypeError, sqlite3.IntegrityError) as error:
-                store.execute("ROLLBACK TO experiment")
                 unreadable[folder] = str(error).partition("\n")[0]
-            store.execute("RELEASE experiment")
         for experiment_id in restored:  # last, so that a new trial's id is none that a folder has
             if not store.trials(experiment_id):
                 create_trial(store, store.experiment(experiment_id), number=0)
@@ -67,7 +68,7 @@ def _attempts_in(trial_folder: Path) -> list[AttemptFolder]:
 def _rebuild_experiment(store: Store, experiment_id: int, folder: Path) -> bool:
     """Return whether the database was behind."""
     trials = {number: attempts for number, path in _numbered(folder, "trial-") if (attempts := _attempts_in(path))}
-    known = next(iter(store.select(ExperimentRecord, "SELECT * FROM experiments WHERE id = ?", experiment_id)), None)
+    known = store.find_experiment(experiment_id)
     noted = store.read_experiment_file(experiment_id)
     # One that has come to rest since the database's copy was made has no running attempt for a scheduler to follow.
     has_rested = noted is not None and noted.state not in BUSY
@@ -77,11 +78,9 @@ def _rebuild_experiment(store: Store, experiment_id: int, folder: Path) -> bool:
         return False
     if noted is None:
         noted = _experiment_by_its_attempts(experiment_id, folder, trials, known)
-    values = {field.name: getattr(noted, field.name) for field in dataclasses.fields(noted)} | {"in_foreground": False}
-    if known is None:
-        store.insert(ExperimentRecord, **values)
-    else:  # only the database has the variables that it runs with
-        store.update(known, **values | {"launch": known.launch if noted.state not in ENDED else noted.launch})
+    # Only the database has the variables that it runs with.
+    launch = known.launch if known is not None and noted.state not in ENDED else noted.launch
+    store.restore_experiment(dataclasses.replace(noted, in_foreground=False, launch=launch))
     _note_remote(store, experiment_id, noted.storage, noted.config)
     for trial_id, attempts in lacking.items():
         _rebuild_trial(store, experiment_id, trial_id, attempts)
@@ -95,27 +94,30 @@ def _lacks_some(store: Store, trial_id: int, attempts: list[AttemptFolder]) -> b
 
 
 def _goes_on_in_a_job(recorded: list[AttemptRecord], attempts: list[AttemptFolder]) -> bool:
-    """A Slurm job makes attempts without a scheduler, and the next one follows them in the usual way."""
-    jobs = {attempt.job for attempt in attempts[len(recorded) - 1 :]}
-    return bool(recorded) and recorded[-1].is_running and len(jobs) == 1 and None not in jobs
+    """Return whether a batch job made the unrecorded attempts, which the next scheduler follows in the usual way."""
+    if not (recorded and recorded[-1].is_running):
+        return False
+    return all(map(EXECUTORS[recorded[-1].executor].has_successor, attempts[len(recorded) - 1 : -1]))
 
 
 def _stands_alike(known: ExperimentRecord, noted: ExperimentRecord) -> bool:
-    one, other = ((json.dumps(each.config.as_dict()), each.storage, each.state) for each in (known, noted))
+    one, other = (
+        (json.dumps(each.config.as_dict()), each.storage, each.state, each.is_archived) for each in (known, noted)
+    )
     return one == other
 
 
 def _experiment_by_its_attempts(
     experiment_id: int, folder: Path, trials: dict[int, list[AttemptFolder]], known: ExperimentRecord | None
 ) -> ExperimentRecord:
-    """Release 0.1.0 kept no file of an experiment, so its newest spec has to tell, as far as it can."""
+    """Return the experiment as its newest spec describes it, since release 0.1.0 kept no file of an experiment."""
     if not trials:
         raise LookupError("it holds no attempt to tell what it was.")
     newest = max(itertools.chain(*trials.values()), key=lambda attempt: attempt.spec.stat().st_mtime)
     spec = AttemptSpec.read(newest.spec)
     if known is not None:
         return dataclasses.replace(known, config=spec.config, state=State.STOPPING_PAUSED)
-    storage = _storage_of(spec)
+    storage = stored_location(spec)
     return ExperimentRecord(
         id=experiment_id,
         state=State.STOPPING_PAUSED,
@@ -127,76 +129,81 @@ def _experiment_by_its_attempts(
         source_digest="",
         storage=storage.rpartition("/")[0] if is_url(storage) or Path(storage).is_absolute() else None,
         start=spec.start,
-        launch=Launch.unknown(),
-        created_at=datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds"),
+        launch=Launch(sys.executable, {}, [], cores=1),  # activating it gives it a real one
+        created_at=timestamp(folder.stat().st_mtime),
         ended_at=None,
         served_at=0,
+        is_archived=(folder / "archived").exists(),
     )
 
 
-def _storage_of(spec: AttemptSpec) -> str:
-    """Return it as an attempt's record has it, which is relative within the home, wherever that was then."""
-    if spec.upload_to is not None:
-        return spec.upload_to.url
-    root = spec.code_archive.parents[2]
-    return str(spec.storage.relative_to(root) if spec.storage.is_relative_to(root) else spec.storage)
-
-
 def _note_remote(store: Store, experiment_id: int, folder: str | None, config: ExperimentConfig) -> None:
-    if folder and is_url(folder):
-        sql = "INSERT OR IGNORE INTO remotes (experiment_id, url, access) VALUES (?, ?, ?)"
-        store.execute(sql, experiment_id, folder, config.checkpoint_storage.access())
+    if folder and is_url(folder) and store.remote_holding(folder) is None:
+        store.set_remote(experiment_id, folder, config.checkpoint_storage.access())
 
 
 def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: list[AttemptFolder]) -> None:
     rungs, may_run = None, store.experiment(experiment_id).state in BUSY
     for folder in attempts:
         spec = AttemptSpec.read(folder.spec)
-        recorded = next((each for each in store.attempts(trial_id) if each.number == spec.attempt), None)
+        recorded = store.find_attempt(trial_id, spec.attempt)
         if rungs not in (None, spec.rungs) and recorded is None:  # it was continued to a greater length
-            store.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial_id)
+            store.forget_rung_entries(trial_id)
         rungs = spec.rungs
         if recorded is None or recorded.is_running:
-            _record_trial(store, experiment_id, spec)
-            _replay(store, folder, spec, recorded, may_run=may_run and folder == attempts[-1])
+            _record_trial(store, experiment_id, folder, spec)
+            if recorded is None:
+                _record_attempt(store, folder, spec)
+            _replay(store, folder, spec, may_run=may_run and folder == attempts[-1])
     for checkpoint in (*store.checkpoints(trial_id), *store.checkpoints(trial_id, CheckpointState.DAMAGED)):
         path = store.path_of(checkpoint)
         if not is_url(checkpoint.storage) and path.parent.is_dir() and not path.exists():  # retention deleted it
             store.update(checkpoint, state=CheckpointState.DELETED)
 
 
-def _record_trial(store: Store, experiment_id: int, spec: AttemptSpec) -> None:
-    values: dict[str, Any] = {"state": State.ACTIVE, "hparams": spec.hparams, "threads": spec.threads, "message": None}
-    values["restarts"] = spec.config.max_restarts - spec.restarts_left
-    sql = "SELECT * FROM trials WHERE id = ? AND experiment_id = ?"
-    if known := store.select(TrialRecord, sql, spec.trial_id, experiment_id):
-        store.update(known[0], **values)
+def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec: AttemptSpec) -> None:
+    restarts = spec.config.max_restarts - spec.restarts_left
+    values: dict[str, Any] = {"hparams": spec.hparams, "threads": spec.threads, "restarts": restarts, "message": None}
+    known = store.find_trial(spec.trial_id)
+    if known is not None and known.experiment_id == experiment_id:
+        store.transition(known, Action.CONTINUE, **values)
         return
     numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
-    number = next((number for number in numbers if trial_seed(spec.config, number) == spec.seed), 0)
-    store.insert(TrialRecord, id=spec.trial_id, experiment_id=experiment_id, number=number, seed=spec.seed, **values)
+    store.insert(
+        TrialRecord,
+        id=spec.trial_id,
+        experiment_id=experiment_id,
+        number=next((number for number in numbers if trial_seed(spec.config, number) == spec.seed), 0),
+        state=State.ACTIVE,
+        seed=spec.seed,
+        parent_id=parent_of(store, spec.start),
+        created_at=timestamp(folder.spec.stat().st_mtime),
+        **values,
+    )
 
 
-def _replay(
-    store: Store, folder: AttemptFolder, spec: AttemptSpec, recorded: AttemptRecord | None, may_run: bool
-) -> None:
-    """Retention is left out, so that a rebuild never deletes anything."""
-    if recorded is None:
-        storage = _storage_of(spec)
-        _note_remote(store, spec.experiment_id, storage.rpartition("/")[0], spec.config)
-        store.insert(AttemptRecord, trial_id=spec.trial_id, number=spec.attempt, is_running=True, storage=storage)
+def _record_attempt(store: Store, folder: AttemptFolder, spec: AttemptSpec) -> None:
+    storage, started_at = stored_location(spec), timestamp(folder.spec.stat().st_mtime)
+    executor = next((name for name, kind in EXECUTORS.items() if kind.has_started(folder)), "local")
+    _note_remote(store, spec.experiment_id, storage.rpartition("/")[0], spec.config)
+    store.add_attempt(spec.trial_id, spec.attempt, executor=executor, slots=[], storage=storage, started_at=started_at)
+
+
+def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: bool) -> None:
+    """Read an attempt's events again. Retention is left out, so that a rebuild never deletes anything."""
 
     def attempt() -> AttemptRecord:
         return next(each for each in store.attempts(spec.trial_id) if each.number == spec.attempt)
 
     ingest(store, attempt(), folder, with_retention=False)
     entered, cleared = folder.read_verdict()
-    sql = "UPDATE rung_entries SET goes_on = ? WHERE trial_id = ? AND rung >= ? AND rung < ?"
-    store.execute(sql, True, spec.trial_id, 0, cleared := max(cleared, spec.rungs_cleared))
-    if stops_once(spec.config.searcher):
-        store.execute(sql, False, spec.trial_id, cleared, min(entered, cleared + 1))
-    job_may_run = (job := folder.job) is not None and not (job.has("closed") or job.has("dismissed"))
-    if not (may_run and (is_held(folder.lock) or job_may_run)):  # which the next scheduler adopts
+    cleared = max(cleared, spec.rungs_cleared)
+    for entry in store.rung_entries_of([store.trial(spec.trial_id)]):
+        if entry.rung < cleared:
+            store.update(entry, goes_on=True)
+        elif entry.rung == cleared < entered and stops_once(spec.config.searcher):
+            store.update(entry, goes_on=False)
+    if not (may_run and EXECUTORS[attempt().executor].may_be_running(folder)):  # which the next scheduler adopts
         record_outcome(store, attempt(), Ended("paused"))
 
 
@@ -205,9 +212,10 @@ def _bring_to_rest(store: Store, noted: ExperimentRecord, was_under_way: bool) -
     experiment, trials = store.experiment(noted.id), store.trials(noted.id)
     goes_on = was_under_way and not noted.in_foreground
     if noted.state is State.ACTIVE and not goes_on:
-        store.update(experiment, state=State.STOPPING_PAUSED)
+        store.transition(experiment, Action.PAUSE)
     elif noted.state in ENDED:
         waiting = {entry.trial_id for entry in store.rung_entries(noted.id) if not entry.goes_on}
-        for trial in (trial for trial in trials if trial.state is State.ACTIVE):
-            was_left_behind = noted.state is State.COMPLETED and trial.id in waiting
-            store.update(trial, state=State.COMPLETED if was_left_behind else State.CANCELED)
+        for trial in trials:
+            if trial.state is State.ACTIVE:
+                was_left_behind = noted.state is State.COMPLETED and trial.id in waiting
+                store.transition(trial, Action.COMPLETE if was_left_behind else Action.KILL, ended_at=noted.ended_at)

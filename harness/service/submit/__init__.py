@@ -1,0 +1,1 @@
+"""Turns a config and a code folder into an experiment."""

@@ -8,6 +8,7 @@ import sys
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.entrypoint import ABSENT_LAUNCHERS
 from harness.errors import InputError
+from harness.policy.search.methods import method_of
 
 _INSTALL_XLA = "pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
 _LIBRARIES = {
@@ -22,8 +23,8 @@ def check_libraries(config: ExperimentConfig) -> None:
     if (launcher := config.entry.launcher) in ABSENT_LAUNCHERS:
         raise InputError(f"entrypoint: there is no {launcher} launcher. {ABSENT_LAUNCHERS[launcher]}")
     _check_backend(config)
-    if config.searcher.name == "tpe":
-        check_installed("optuna", "searcher.name tpe")
+    for library in method_of(config).libraries:
+        check_installed(library, f"searcher.name {config.searcher.name}")
     if url := config.checkpoint_storage.url:
         check_store_library(url)
 

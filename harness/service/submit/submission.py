@@ -14,19 +14,20 @@ from harness.config.experiment import ExperimentConfig, Reproducibility
 from harness.config.loading import check_has_its_secrets
 from harness.config.sections.entrypoint import title_of
 from harness.errors import InputError
-from harness.executors.slurm.allocation import Allocation
 from harness.files import sync, sync_tree
 from harness.locks import holding
+from harness.policy.lifecycle import Action, allows
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.records import BUSY, ExperimentRecord, State
+from harness.records import BUSY, ExperimentRecord, Launch, State
 from harness.scheduler.experiment_storage import checked_root, settle_folder
 from harness.scheduler.searches import create_trial
 from harness.service.submit.edits import Edits
-from harness.service.submit.environment import Launch
+from harness.service.submit.environment import launch_for
+from harness.service.submit.resolve_checkpoint import resolve_initial_checkpoint
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.code_folder import CodeFolder, OverBudget
 from harness.snapshots.snapshot import SnapshotFolder
-from harness.store.database import now
+from harness.store.database import timestamp
 from harness.store.home import Home
 from harness.store.store import Store
 from harness.text import abbreviate
@@ -51,9 +52,9 @@ def submission_of(
     code_path: Path | None,
     start: InitialCheckpoint,
     includes: Sequence[Path] = (),
-    allocation: Allocation | None = None,
+    in_foreground: bool = False,
 ) -> Submission:
-    """Raises InputError for whatever is wrong with them, before anything is stored."""
+    """Gather what an experiment needs, and raise InputError for whatever is wrong, before anything is stored."""
     config_path = config_path.parent.resolve() / config_path.name
     code_path = (code_path or config_path.parent).resolve()
     if not code_path.is_dir():
@@ -65,7 +66,7 @@ def submission_of(
         raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
     check_has_its_secrets(config)
     home = Home.open()
-    launch = Launch.from_this_process(config, None if config.runtime.executor == "local" else allocation)
+    launch = launch_for(config, in_foreground)
     storage = checked_root(config, config_path, launch)
     excluded = {home.root, home.experiments, *([Path(storage)] if storage else [])}
     try:
@@ -78,24 +79,41 @@ def submission_of(
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
 
 
-def create(store: Store, submission: Submission, is_paused: bool = False) -> ExperimentRecord:
+def with_resolved_start(store: Store, submission: Submission, say: Callable[[str], None]) -> Submission:
+    """Return the submission with its initial checkpoint pinned to one that is known to open."""
+    if submission.start is None:
+        return submission
+    config, launch, root = submission.config, submission.launch, submission.storage_root
+    start = resolve_initial_checkpoint(store, submission.start, config, launch, root, say)
+    return dataclasses.replace(submission, start=start)
+
+
+def create(
+    store: Store, submission: Submission, is_paused: bool = False, say: Callable[[str], None] = lambda _: None
+) -> int:
+    """Create the experiment, and return its id."""
+    return create_resolved(store, with_resolved_start(store, submission, say), is_paused)
+
+
+def create_resolved(store: Store, resolved: Submission, is_paused: bool = False) -> int:
     with holding(store.home.submission_lock):
-        return _create(store, submission, State.PAUSED if is_paused else State.ACTIVE)
+        return _create(store, resolved, State.PAUSED if is_paused else State.ACTIVE).id
 
 
 def find_or_create(
-    store: Store, submission: Submission, fresh: bool, settle: Callable[[Store, Submission], InitialCheckpoint | None]
+    store: Store, submission: Submission, fresh: bool, say: Callable[[str], None]
 ) -> tuple[ExperimentRecord, bool, list[str]]:
-    """The experiment that `harness run` means, whether it is new (and paused), and what to tell the user.
+    """Return the experiment that `harness run` means, whether it is new (and paused), and what to tell the user.
 
-    `settle` is asked only for a new one, so an experiment goes on even if the checkpoint that it began with is gone.
+    The initial checkpoint is resolved only for a new one, so an experiment goes on even if that is gone.
     """
     with holding(store.home.submission_lock):
         earlier = [e for e in store.experiments_from(submission.code.root) if _is_whole(store, e)]
         # A job that was requeued goes on with what it began, whatever has been edited since, and despite --fresh.
         launch = submission.launch
-        for begun in (each for each in earlier if launch.request and each.launch.request == launch.request):
-            if launch.allocation != begun.launch.allocation:
+        for begun in earlier:
+            is_its_own = launch.request is not None and begun.launch.request == launch.request
+            if is_its_own and launch.allocation != begun.launch.allocation:
                 return begun, False, []
         same = next((experiment for experiment in earlier if _is_the_same(store, experiment, submission)), None)
         if same is not None and not fresh and _can_go_on(store, same, submission):
@@ -103,8 +121,7 @@ def find_or_create(
         predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
         notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
         notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
-        settled = dataclasses.replace(submission, start=settle(store, submission))
-        return _create(store, settled, State.PAUSED), True, notices
+        return _create(store, with_resolved_start(store, submission, say), State.PAUSED), True, notices
 
 
 def _create(store: Store, submission: Submission, state: State) -> ExperimentRecord:
@@ -132,7 +149,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
             source_digest=incoming.source_digest(),
             start=submission.start,
             launch=submission.launch,
-            created_at=now(),
+            created_at=timestamp(),
             served_at=time.time(),
         )
         settle_folder(store, store.experiment(experiment_id), config, submission.storage_root)
@@ -165,9 +182,8 @@ def _are_alike(one: object, other: object) -> bool:
 
 
 def _settings(config: ExperimentConfig) -> dict[str, object]:
-    """An earlier release left the name empty where there was a description."""
     runtime = config.runtime.model_dump(exclude={"linked_paths"})  # the files are compared, however they get there
-    return config.as_dict() | {"name": config.name or config.description, "ignored": None, "runtime": runtime}
+    return config.as_dict() | {"ignored": None, "runtime": runtime}
 
 
 def _is_whole(store: Store, experiment: ExperimentRecord) -> bool:
@@ -190,14 +206,10 @@ def _is_predecessor(experiment: ExperimentRecord, submission: Submission) -> boo
     return experiment.config_path == str(submission.config_path) or _same_config(experiment, submission)
 
 
-def _has_checkpoints(store: Store, experiment: ExperimentRecord) -> bool:
-    return any(store.checkpoints(trial.id) for trial in store.trials(experiment.id))
-
-
 def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submission) -> bool:
     if experiment.state in (State.CANCELED, State.STOPPING_CANCELED, State.STOPPING_KILLED):
         return False
-    if experiment.state in (*BUSY, State.COMPLETED) or _has_checkpoints(store, experiment):
+    if experiment.state in (*BUSY, State.COMPLETED) or store.experiment_checkpoints(experiment.id):
         return True
     # With nothing to lose, a checkpoint or data file that was added or mended should reach the trial.
     return submission.start is None and not Edits(store, experiment, submission.code).everything()
@@ -214,8 +226,8 @@ def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -
 def _how_to_resume(store: Store, old: ExperimentRecord) -> str | None:
     if old.state is State.ACTIVE and not old.in_foreground:
         return f"Experiment {old.id} is still running. To stop it: harness experiment pause {old.id}"
-    saved = [checkpoint.batches for trial in store.trials(old.id) for checkpoint in store.checkpoints(trial.id)]
-    is_paused = old.state in (State.ACTIVE, State.STOPPING_PAUSED, State.PAUSED)
+    saved = [checkpoint.batches for checkpoint in store.experiment_checkpoints(old.id)]
+    is_paused = allows(old, Action.ACTIVATE)
     if old.state is State.COMPLETED or not (saved or is_paused):
         return None
     command = f"harness experiment {'activate' if is_paused else 'continue'} {old.id}"

@@ -6,7 +6,7 @@ import torch
 
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.service import control
+from harness.service import control, deleting
 from tests.support.foreign_samples import sample, weights
 from tests.support.lab import resume_from, saved_state, warm_start
 
@@ -171,7 +171,7 @@ def test_a_checkpoint_that_an_experiment_has_yet_to_start_from_is_kept(lab):
     control.pause(lab.store, waiting)
     lab.resume(first, "searcher.max_length.batches=6")
     with pytest.raises(InputError, match=f"Experiment {waiting} has yet to start"):
-        control.delete(lab.store, first.id)
+        deleting.delete_experiment(lab.store, first.id)
     control.activate(lab.store, waiting)
     assert started(lab.finish(waiting))["optimizers"][0]["0.weight"]["step"] == 3
 

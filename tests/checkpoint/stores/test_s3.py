@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import load_trial
-from harness.service import control
+from harness.service import control, deleting
 from harness.service.downloads import copy_out
 from harness.service.queries.outcome import shortfall_of
 from tests.checkpoint.stores.server import ACCESS_KEY, SECRET_KEY, S3Server
@@ -58,7 +58,7 @@ def test_ranks_pause_and_resume_through_the_store_and_retention_reaches_it(lab, 
     assert saved_state(fetched(lab, remote)) == saved_state(lab.run("ranks:Everything", 6, **keys).final)
     assert (remote.trial["attempts"], len(listed(remote)), s3.checkpoints()) == (2, 1, listed(remote))
     assert not list(lab.store.home.experiment(1).rglob("*.safetensors"))
-    control.delete(lab.store, 1)
+    deleting.delete_experiment(lab.store, 1)
     assert s3.checkpoints() == set()
 
 
@@ -157,8 +157,8 @@ def test_credentials_reach_no_output_log_or_checkpoint(harness, s3):
 def test_a_checkpoint_that_is_gone_from_the_store_is_no_result(lab, s3):
     result = lab.run(batches=4, checkpoint_storage=s3.settings())
     experiment = lab.store.experiment(result.id)
-    assert shortfall_of(lab.store, experiment) is None
+    assert shortfall_of(lab.store, experiment.id) is None
     s3.files.rm(f"{url_of(result)}/rank-0.safetensors")
-    assert f"Its checkpoint is lost: {url_of(result)} has " in shortfall_of(lab.store, experiment)
+    assert f"Its checkpoint is lost: {url_of(result)} has " in shortfall_of(lab.store, experiment.id)
     lost = Result(lab, result.id)
     assert (lost.trial["latest_checkpoint"], [each["state"] for each in lost.checkpoints]) == (None, ["DAMAGED"])

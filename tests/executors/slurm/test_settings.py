@@ -1,18 +1,11 @@
 """What needs no running Slurm."""
 
-import contextlib
-import socket
-
 import pytest
 
 from harness.config.loading import config_from
 from harness.config.problems import ConfigError
 from harness.config.sections.slurm import sbatch_options
-from harness.errors import InputError
 from harness.executors.slurm.commands import counts_by_node
-from harness.store import network_fs
-from harness.store.home import Home
-from harness.store.store import Store
 from tests.support.lab import make_config
 
 
@@ -53,31 +46,3 @@ def test_counts():
 def test_without_slurm_nothing_is_created(harness):
     harness.environment["PATH"] = str(harness.folder)
     assert "there is no sbatch" in harness("run", harness.config(runtime={"executor": "slurm"}), expect=2)
-
-
-def test_a_shared_home_leaves_the_write_ahead_log_once_it_can(tmp_path):
-    def mode():
-        with contextlib.closing(Store(Home.open(tmp_path))) as store:
-            return store.execute("PRAGMA journal_mode").fetchone()[0]
-
-    with contextlib.closing(Store(Home.open(tmp_path))) as busy:
-        busy.experiments()
-        network_fs.mark_as_shared(tmp_path)
-        assert mode() == "wal"
-    assert mode() == "delete"
-
-
-def test_a_disk_whose_locks_are_local_is_kept_to_one_machine(tmp_path):
-    (home := tmp_path / "my home").mkdir()
-
-    def table(kind, options):
-        return f"/dev/a / ext4 rw 0 0\nserver:/ {tmp_path}/my\\040home {kind} rw,{options} 0 0\n"
-
-    assert network_fs.is_on_a_network(home, table("nfs4", "hard"))
-    assert not network_fs.is_on_a_network(tmp_path, table("nfs4", "hard"))
-    network_fs.check_locks(home, table("lustre", "localflock"))
-    assert (home / "host").read_text() == socket.gethostname()
-    (home / "host").write_text("login2")
-    network_fs.check_locks(home, table("nfs", "local_lock=none"))
-    with pytest.raises(InputError, match=r"mounted with nolock.*login2"):
-        network_fs.check_locks(home, table("nfs", "nolock"))

@@ -1,4 +1,7 @@
+"""Determined's `Checkpoint`."""
+
 import json
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,14 +11,11 @@ from typing import Any
 from harness.checkpoint.errors import CheckpointNotFound
 from harness.checkpoint.format import script_folder
 from harness.errors import InputError
-from harness.protocol.metadata import Metadata
-from harness.records import CheckpointRecord, TrialRecord
-from harness.service import control
-from harness.service.connection import connected
+from harness.service import control, deleting
+from harness.service.connection import command, connected, query
 from harness.service.downloads import copy_out
-from harness.service.queries import experiments
-from harness.service.queries.health import CheckpointHealth
-from harness.store.store import Store
+from harness.service.queries import checkpoints, experiments, trials
+from harness.service.queries.checkpoints import Ranking
 
 from .. import _absent
 from ._enums import CheckpointSortBy, CheckpointState, DownloadMode, OrderBy
@@ -25,7 +25,6 @@ _COLUMNS = {
     CheckpointSortBy.UUID: "uuid",
     CheckpointSortBy.TRIAL_ID: "trial_id",
     CheckpointSortBy.BATCH_NUMBER: "batches",
-    CheckpointSortBy.END_TIME: "id",
     CheckpointSortBy.STATE: "state",
 }
 
@@ -45,23 +44,24 @@ class Checkpoint:
         self.reload()
 
     def reload(self) -> None:
+        try:
+            view = query(checkpoints.describe, self.uuid)
+        except InputError as error:
+            raise CheckpointNotFound(str(error)) from None
+        experiment_id, trial_id = view["experiment_id"], view["trial_id"]
         with connected() as connection:
-            store = connection.store
-            if (record := store.checkpoint_in_any_state(self.uuid)) is None:
-                raise CheckpointNotFound(f"There is no checkpoint {self.uuid}. See `harness checkpoint list`.")
-            trial, folder = store.trial(record.trial_id), store.path_of(record)
-            config = store.experiment(trial.experiment_id).config.as_trials_see_it()
-            state = CheckpointHealth(store).state_of(record)
-            self._notes = Metadata(store.home.trial(trial.experiment_id, trial.id))
-        self.state = _STATES.get(state, CheckpointState.DELETED)
-        self.report_time = record.created_at
-        self.metadata = self._notes.read(self.uuid) or {"steps_completed": record.batches}
+            config = connection.query(experiments.config, experiment_id).as_trials_see_it()
+            hparams = connection.query(trials.hyperparameters, trial_id)
+            folder = connection.query(checkpoints.local_folder, self.uuid)
+            self.metadata = connection.query(checkpoints.metadata, self.uuid)
+        self.state = _STATES.get(view["state"], CheckpointState.DELETED)
+        self.report_time = view["created_at"]
         self.resources = {name: path.stat().st_size for name, path in script_folder.files_in(folder)}
-        validation = {"avgMetrics": record.metrics, "batchMetrics": None}
-        self.training = CheckpointTrainingMetadata(config, trial.experiment_id, trial.id, trial.hparams, validation)
+        validation = {"avgMetrics": view["validation_metrics"], "batchMetrics": None}
+        self.training = CheckpointTrainingMetadata(config, experiment_id, trial_id, hparams, validation)
 
     def __getattr__(self, name: str) -> Any:
-        """Earlier releases had these on the checkpoint itself."""
+        """Return the attributes that Determined's earlier releases had on the checkpoint itself."""
         if name in ("hparams", "experiment_config", "experiment_id", "trial_id"):
             return getattr(self.training, name)
         if name == "validation":
@@ -74,10 +74,9 @@ class Checkpoint:
         return load_trial_from_checkpoint_path(self.download(path), **kwargs)
 
     def download(self, path: str | os.PathLike[str] | None = None, mode: DownloadMode = DownloadMode.AUTO) -> str:
-        """A PyTorchTrial's checkpoint gets Determined's files, `state_dict.pth` among them, beside ours."""
+        """Copy the checkpoint. A PyTorchTrial's gets Determined's files, such as `state_dict.pth`, beside ours."""
         target = Path("checkpoints", self.uuid) if path is None else Path(path)
-        with connected() as connection:
-            folder = copy_out(connection.store, self.uuid, target, for_determined=True)
+        folder = command(copy_out, self.uuid, target, for_determined=True)
         script_folder.write_metadata(folder, script_folder.read_metadata(folder) | self.metadata)
         return str(target.expanduser())
 
@@ -86,17 +85,19 @@ class Checkpoint:
 
     def add_metadata(self, metadata: Mapping[str, Any]) -> None:
         self.reload()
-        self._notes.write(self.uuid, merged := _overlaid(self.metadata, metadata))
-        self.metadata = merged
+        self._set_metadata(_overlaid(self.metadata, metadata))
 
     def remove_metadata(self, keys: Iterable[str]) -> None:
         self.reload()
-        self.metadata = {key: value for key, value in self.metadata.items() if key not in set(keys)}
-        self._notes.write(self.uuid, self.metadata)
+        removed = set(keys)
+        self._set_metadata({key: value for key, value in self.metadata.items() if key not in removed})
+
+    def _set_metadata(self, metadata: dict[str, Any]) -> None:
+        command(control.set_checkpoint_metadata, self.training.trial_id, self.uuid, metadata)
+        self.metadata = metadata
 
     def delete(self) -> None:
-        with connected() as connection:
-            control.delete_checkpoints(connection.store, [self.uuid])
+        command(deleting.delete_checkpoints, [self.uuid])
         self.state = CheckpointState.DELETED
 
     def __repr__(self) -> str:
@@ -108,29 +109,24 @@ def _overlaid(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, An
     return {**under, **over, **{key: _overlaid(under[key], over[key]) for key in both}}
 
 
-def listed(store: Store, trials: list[TrialRecord], sort_by: Any, order_by: Any, most: int | None) -> list[Checkpoint]:
-    """Left to itself, best first, and then those without a validation."""
-    records: list[CheckpointRecord] = [each for trial in trials for each in reversed(store.checkpoints(trial.id))]
-    records = list(CheckpointHealth(store).intact(records))
-    if sort_by in _COLUMNS:
-        records.sort(key=lambda record: getattr(record, _COLUMNS[sort_by]), reverse=order_by is OrderBy.DESCENDING)
-    elif trials:
+def listed(experiment_id: int, trial_id: int | None, sort_by: Any, order_by: Any, most: int | None) -> list[Checkpoint]:
+    """Return the checkpoints in that order. By default the best come first, and those without a validation last."""
+    newest_first = [view for view in query(checkpoints.kept, experiment_id, trial_id) if view["state"] == "COMPLETED"]
+    oldest_first = newest_first[::-1]
+    views = sorted(oldest_first, key=operator.itemgetter("trial_id", "batches"))
+    if sort_by is CheckpointSortBy.END_TIME:
+        views = newest_first if order_by is OrderBy.DESCENDING else oldest_first
+    elif sort_by in _COLUMNS:
+        views.sort(key=operator.itemgetter(_COLUMNS[sort_by]), reverse=order_by is OrderBy.DESCENDING)
+    else:
         smaller_first = None if order_by is None else order_by is OrderBy.ASCENDING
-        experiment, metric = store.experiment(trials[0].experiment_id), sort_by if isinstance(sort_by, str) else None
-        ranked = experiments.ranked_checkpoints(
-            store, records, experiments.ranking_by(experiment, metric, smaller_first)
-        )
-        records = [*ranked, *(record for record in records if record not in ranked)]
-    return [Checkpoint(record.uuid) for record in records[:most]]
+        ranking = Ranking(sort_by if isinstance(sort_by, str) else None, smaller_first)
+        views = query(checkpoints.best, experiment_id, None, ranking, trial_id, one_per_trial=False) + views
+    return [Checkpoint(uuid) for uuid in list(dict.fromkeys(view["uuid"] for view in views))[:most]]
 
 
-def best(
-    store: Store, trials: list[TrialRecord], count: int, metric: str | None, smaller: bool | None
-) -> list[Checkpoint]:
-    """At most one of each trial."""
-    experiment = store.experiment(trials[0].experiment_id)
-    searcher = experiments.ranking_by(experiment, metric, smaller)
-    top = experiments.top_checkpoints(store, experiment, count, searcher, {trial.id for trial in trials})
-    if not top and count:
-        raise InputError(f"Experiment {experiment.id} has no such checkpoint with a validation of {searcher.metric}.")
-    return [Checkpoint(view["uuid"]) for view in top]
+def best(experiment_id: int, trial_id: int | None, count: int, ranking: Ranking) -> list[Checkpoint]:
+    """Return the best checkpoints, at most one of each trial."""
+    return [
+        Checkpoint(view["uuid"]) for view in query(checkpoints.best_or_refuse, experiment_id, count, ranking, trial_id)
+    ]

@@ -1,3 +1,5 @@
+"""Determined's `Experiment`."""
+
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -5,9 +7,10 @@ from typing import Any
 
 import harness.client
 from harness.service import control
-from harness.service.connection import connected
+from harness.service.connection import command, query
 from harness.service.downloads import pack_code
-from harness.service.queries import experiments
+from harness.service.queries import experiments, trials
+from harness.service.queries.checkpoints import Ranking
 
 from .. import _absent
 from . import _checkpoint
@@ -23,16 +26,14 @@ class Experiment:
         self.reload()
 
     def reload(self) -> None:
-        with connected() as connection:
-            record = connection.store.experiment(self.id)
-            self._summary = summary = experiments.experiment_summary(connection.store, record)
-        self.config = record.config.as_trials_see_it()
+        self._summary = summary = query(experiments.summary, self.id)
+        self.config = query(experiments.config, self.id).as_trials_see_it()
         self.state = state_of(ExperimentState, summary["state"])
         self.name, self.description, self.labels = summary["name"], summary["description"], set(summary["labels"])
         self.progress, self.archived = summary["progress"], summary["archived"]
 
     def wait(self, interval: float = 5.0) -> Any:
-        """Returns the state that it ended in."""
+        """Wait, and return the state that the experiment ended in."""
         state = self._ours.wait()
         self.reload()
         if state == "PAUSED":
@@ -76,47 +77,37 @@ class Experiment:
         self._change(control.relabel, [], [label])
 
     def _change(self, change: Any, *arguments: Any) -> None:
-        with connected() as connection:
-            change(connection.store, self.id, *arguments)
+        command(change, self.id, *arguments)
         self.reload()
 
     def list_trials(self, sort_by: Any = TrialSortBy.ID, order_by: OrderBy = OrderBy.ASCENDING) -> list[Trial]:
-        with connected() as connection:
-            trials = [Trial(record.id) for record in connection.store.trials(self.id)]
-        keys = {trial: trial._sort_key(sort_by, self.config["searcher"]["metric"]) for trial in trials}
-        known = sorted(
-            (t for t in trials if keys[t] is not None), key=keys.__getitem__, reverse=order_by is OrderBy.DESCENDING
-        )
-        return [*known, *(trial for trial in trials if keys[trial] is None)]
+        found = [Trial(number) for number in query(trials.ids, self.id)]
+        keys = {trial: trial._sort_key(sort_by, self.config["searcher"]["metric"]) for trial in found}
+        known = [trial for trial in found if keys[trial] is not None]
+        known.sort(key=keys.__getitem__, reverse=order_by is OrderBy.DESCENDING)
+        return [*known, *(trial for trial in found if keys[trial] is None)]
 
     get_trials = iter_trials = list_trials
 
     def await_first_trial(self, interval: float = 0.1) -> Trial:
-        """It is created with the experiment."""
+        """Return the first trial, which is created with the experiment."""
         return self.list_trials()[0]
 
     def list_checkpoints(
         self, sort_by: Any = None, order_by: Any = None, max_results: int | None = None
     ) -> list[Checkpoint]:
-        with connected() as connection:
-            return _checkpoint.listed(
-                connection.store, connection.store.trials(self.id), sort_by, order_by, max_results
-            )
+        return _checkpoint.listed(self.id, None, sort_by, order_by, max_results)
 
     def top_n_checkpoints(
         self, limit: int, sort_by: str | None = None, smaller_is_better: bool | None = None
     ) -> list[Checkpoint]:
-        with connected() as connection:
-            return _checkpoint.best(
-                connection.store, connection.store.trials(self.id), limit, sort_by, smaller_is_better
-            )
+        return _checkpoint.best(self.id, None, limit, Ranking(sort_by, smaller_is_better))
 
     def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
         return self.top_n_checkpoints(1, sort_by, smaller_is_better)[0]
 
     def download_code(self, output_dir: str | os.PathLike[str] | None = None) -> str:
-        with connected() as connection:
-            return str(pack_code(connection.store, self.id, Path(output_dir or ""))[0])
+        return str(command(pack_code, self.id, Path(output_dir or ""))[0])
 
     def get_config(self) -> dict[str, Any]:
         return self.config

@@ -1,23 +1,22 @@
+"""Determined's `Trial`."""
+
 import math
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import harness.client
 from harness.errors import InputError
-from harness.protocol import batch_metrics
-from harness.records import BUSY, State
 from harness.service import control
-from harness.service.connection import connected
+from harness.service.connection import command, connected, query
+from harness.service.queries import metrics, trials
+from harness.service.queries.checkpoints import Ranking
 from harness.service.queries.logs import LogReader
 
 from .. import _absent
 from . import _checkpoint
 from ._checkpoint import Checkpoint
 from ._enums import CheckpointSortBy, OrderBy, TrialSortBy, TrialState, state_of
-
-_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,7 @@ class Trial:
         self.state = state_of(TrialState, details["state"])
 
     def kill(self) -> None:
-        with connected() as connection:
-            control.kill_trial(connection.store, self.id)
+        command(control.kill_trial, self.id)
 
     def iter_logs(
         self,
@@ -57,29 +55,23 @@ class Trial:
         search_text: str | None = None,
     ) -> Iterator[str]:
         with connected() as connection:
-            store = connection.store
-            reader = LogReader(store, [store.trial(self.id)])
-            while True:
-                goes_on = follow and store.trial(self.id).state is State.ACTIVE
-                goes_on = goes_on and store.experiment(self.experiment_id).state in BUSY
+            reader = connection.query(LogReader, self.experiment_id, self.id)
+            looks = connection.while_busy(self.experiment_id) if follow else [None]
+            for _ in looks:
+                has_ended = connection.query(trials.status, self.id).has_ended
                 wanted = (line for line in reader.new_lines() if not rank_ids or (line.rank or 0) in rank_ids)
                 lines = [f"{line.text}\n" for line in wanted if (search_text or "") in line.text]
                 yield from lines[:head] if tail is None else lines[len(lines) - min(tail, len(lines)) :]
                 head, tail = None if head is None else max(head - len(lines), 0), None
-                if not goes_on or head == 0:
+                if has_ended or head == 0:
                     return
-                connection.scheduler.ensure_running()
-                time.sleep(_POLL_SECONDS)
 
     logs = iter_logs
 
     def iter_metrics(self, group: str) -> Iterator[TrialMetrics]:
-        with connected() as connection:
-            store = connection.store
-            folders = [store.home.attempt(self.experiment_id, self.id, each.number) for each in store.attempts(self.id)]
-            rows = store.metrics(self.id, group)
-        each = batch_metrics.read(folders) if group == "training" else {}
-        return (TrialMetrics(self.id, row.batches, group, row.metrics, each.get(row.batches)) for row in rows)
+        rows = query(metrics.history, self.id, group)
+        each = query(metrics.of_each_batch, self.id) if group == "training" else {}
+        return (TrialMetrics(self.id, row["batches"], group, row["metrics"], each.get(row["batches"])) for row in rows)
 
     stream_metrics = iter_metrics
 
@@ -92,18 +84,12 @@ class Trial:
     def list_checkpoints(
         self, sort_by: Any = None, order_by: Any = None, max_results: int | None = None
     ) -> list[Checkpoint]:
-        with connected() as connection:
-            return _checkpoint.listed(
-                connection.store, [connection.store.trial(self.id)], sort_by, order_by, max_results
-            )
+        return _checkpoint.listed(self.experiment_id, self.id, sort_by, order_by, max_results)
 
     get_checkpoints = list_checkpoints
 
     def top_checkpoint(self, sort_by: str | None = None, smaller_is_better: bool | None = None) -> Checkpoint:
-        with connected() as connection:
-            return _checkpoint.best(connection.store, [connection.store.trial(self.id)], 1, sort_by, smaller_is_better)[
-                0
-            ]
+        return _checkpoint.best(self.experiment_id, self.id, 1, Ranking(sort_by, smaller_is_better))[0]
 
     def select_checkpoint(
         self,
@@ -117,8 +103,8 @@ class Trial:
             raise InputError("select_checkpoint takes exactly one of latest, best and uuid.")
         if not latest:
             return Checkpoint(uuid) if uuid else self.top_checkpoint(sort_by, smaller_is_better)
-        for checkpoint in self.list_checkpoints(CheckpointSortBy.END_TIME, OrderBy.DESCENDING, 1):
-            return checkpoint
+        if newest := self.list_checkpoints(CheckpointSortBy.END_TIME, OrderBy.DESCENDING, 1):
+            return newest[0]
         raise InputError(f"Trial {self.id} has no checkpoint. Wait for it, or see its logs.")
 
     def get_experiment(self) -> Any:
@@ -127,7 +113,7 @@ class Trial:
         return Experiment(self.experiment_id)
 
     def _sort_key(self, sort_by: Any, metric: str) -> Any:
-        """None sorts last."""
+        """Return the value to sort by, or None if the trial is to come last."""
         details = self._details
         if sort_by is TrialSortBy.LATEST_VALIDATION_METRIC:
             value = next((row.metrics.get(metric) for row in list(self.iter_metrics("validation"))[-1:]), None)

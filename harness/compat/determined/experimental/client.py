@@ -8,7 +8,7 @@ from typing import Any
 import harness.client
 from harness.config.loading import yaml_values
 from harness.errors import InputError
-from harness.service.submit.creating import create_from
+from harness.service.submit.from_python import create_from
 
 from .. import _absent
 from ._checkpoint import Checkpoint
@@ -110,13 +110,15 @@ def list_experiments(
     found = [
         Experiment(each.id) for each in harness.client.list_experiments() if each.id in (experiment_ids or [each.id])
     ]
-    found = [each for each in found if each.labels >= set(labels or ()) and (name or "").lower() in each.name.lower()]
+    found = [
+        each for each in found if each.labels >= set(labels or ()) and (name or "").lower() in (each.name or "").lower()
+    ]
     is_active = {ExperimentState.QUEUED: ExperimentState.ACTIVE, ExperimentState.RUNNING: ExperimentState.ACTIVE}
     found = [each for each in found if not states or {each.state, is_active.get(each.state)} & set(states)]
     column = _COLUMNS.get(sort_by, sort_by.name.lower() if sort_by else "id")
 
     def key(experiment: Experiment) -> tuple[bool, Any]:
-        return (value := experiment._summary[column]) is None, 0 if value is None else value
+        return (value := experiment._summary.get(column)) is None, 0 if value is None else value
 
     return sorted(found, key=key, reverse=order_by is OrderBy.DESCENDING)
 

@@ -1,0 +1,34 @@
+"""The best validation of a whole experiment, read from its trials' events since a worker opens no database."""
+
+import collections
+import math
+
+from harness.config.sections.searcher import Searcher
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import MetricsReported, ScriptReported
+
+
+class ExperimentValidations:
+    def __init__(self, own: AttemptFolder, searcher: Searcher) -> None:
+        self._experiment = own.path.parents[1]
+        self._searcher = searcher
+        self._offsets: dict[AttemptFolder, int] = {}
+        self._by_trial: dict[str, dict[int, float]] = collections.defaultdict(dict)
+
+    def best(self) -> float | None:
+        attempts = self._experiment.glob("trial-*/attempt-*")
+        for path in sorted(attempts, key=lambda each: int(each.name.removeprefix("attempt-"))):
+            self._read_new_events(AttemptFolder(path), self._by_trial[path.parent.name])
+        values = (value for by_batch in self._by_trial.values() for value in by_batch.values())
+        return min((value for value in values if not math.isnan(value)), key=self._searcher.score, default=None)
+
+    def _read_new_events(self, attempt: AttemptFolder, by_batch: dict[int, float]) -> None:
+        events, self._offsets[attempt] = attempt.read_events(self._offsets.get(attempt, 0))
+        for event in events:
+            if not (isinstance(event, MetricsReported | ScriptReported) and event.group == "validation"):
+                continue
+            if isinstance(event, ScriptReported) and event.is_first:
+                for superseded in [batches for batches in by_batch if batches >= event.batches]:
+                    del by_batch[superseded]
+            if isinstance(value := event.metrics.get(self._searcher.metric), int | float):
+                by_batch[event.batches] = value

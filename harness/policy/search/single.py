@@ -1,0 +1,7 @@
+"""One trial, with no search."""
+
+from harness.policy.search.base import SearchMethod
+
+
+class SingleTrial(SearchMethod):
+    draws_samples = False

@@ -1,0 +1,137 @@
+"""Follows the running attempts: takes in their events, stops them on request, and records their ends."""
+
+import contextlib
+import errno
+import sqlite3
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+
+from harness.executors.base import Executor
+from harness.policy.lifecycle import Action, allows
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.records import AttemptRecord, ExperimentRecord, TrialRecord
+from harness.scheduler.attempt_end import end_attempt
+from harness.scheduler.experiment_storage import forget_shell_variables
+from harness.scheduler.ingest import ingest
+from harness.scheduler.leftovers import clear_leftovers
+from harness.store.database import timestamp
+from harness.store.store import Store
+
+_LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
+_LINGER_ADVICE = "Stop the trial's threads in on_trial_shutdown, or make them daemons."
+_SECONDS_FOR_THE_DISK = 600
+_PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
+
+
+class AttemptWatch:
+    def __init__(self, store: Store, executors: Mapping[str, Executor]) -> None:
+        self._store = store
+        self._executors = executors
+        self._reported_end_at: dict[int, float] = {}
+        self._unreadable_since: dict[int, float] = {}
+        self._asked_to_stop: set[int] = set()
+
+    def watch(self, attempt: AttemptRecord) -> None:
+        with self.failing_only(self._store.trial(attempt.trial_id)), self._riding_out_the_disk(attempt):
+            executor, folder = self._executors[attempt.executor], self._store.folder_of(attempt)
+            if not executor.is_due(folder):
+                return
+            alive = executor.is_alive(folder)  # asked first, so that a dead worker's last events are read
+            ingest(self._store, attempt, folder)
+            if not alive:
+                self._end(self._store.attempts(attempt.trial_id)[-1], folder)
+            elif attempt.outcome is not None and not executor.runs_jobs:
+                self._kill_if_lingering(attempt, folder)
+            elif attempt.asked_to_stop_at is not None:
+                self._enforce_stop(attempt, folder, attempt.asked_to_stop_at)
+
+    def ask_to_stop(self, attempt: AttemptRecord, note: str | None = None) -> None:
+        if attempt.asked_to_stop_at is None:
+            self._store.update(attempt, asked_to_stop_at=time.time())
+            with contextlib.suppress(OSError):
+                folder = self._store.folder_of(attempt)
+                self._executors[attempt.executor].ask_to_stop(folder)
+                if note:
+                    folder.note(note)
+
+    def kill(self, attempt: AttemptRecord) -> None:
+        self._executors[attempt.executor].kill(self._store.folder_of(attempt))
+
+    def kill_all(self) -> None:
+        for attempt in self._store.running_attempts():
+            self.kill(attempt)
+            self._executors[attempt.executor].is_alive(self._store.folder_of(attempt))  # which cancels a job
+
+    @contextlib.contextmanager
+    def failing_only(self, record: ExperimentRecord | TrialRecord) -> Iterator[None]:
+        """Fail the trial or the experiment if the block raises. It would do so on every tick, and stop the others."""
+        try:
+            yield
+        except sqlite3.OperationalError:
+            raise  # the database itself is in trouble
+        except Exception as error:
+            traceback.print_exc()
+            kind = "trial" if isinstance(record, TrialRecord) else "experiment"
+            message = f"The scheduler could not handle this {kind}: {error!r}. See {self._store.home.scheduler_log}."
+            with self._store.transaction():
+                if isinstance(record, TrialRecord):
+                    self._fail_trial(self._store.trial(record.id), message)
+                else:
+                    self._fail_experiment(self._store.experiment(record.id), message)
+
+    def _fail_trial(self, trial: TrialRecord, message: str) -> None:
+        for attempt in self._store.attempts(trial.id):
+            if attempt.is_running:
+                with contextlib.suppress(Exception):  # as the executor may be what failed
+                    self.kill(attempt)
+                self._store.update(attempt, is_running=False, outcome="broken", message=message, ended_at=timestamp())
+        if allows(trial, Action.FAIL):
+            self._store.transition(trial, Action.FAIL, message=message)
+
+    def _fail_experiment(self, experiment: ExperimentRecord, message: str) -> None:
+        for trial in self._store.trials(experiment.id):
+            self._fail_trial(trial, message)
+        if allows(experiment, Action.FAIL):
+            self._store.transition(experiment, Action.FAIL)
+            forget_shell_variables(self._store)
+
+    @contextlib.contextmanager
+    def _riding_out_the_disk(self, attempt: AttemptRecord) -> Iterator[None]:
+        """Ignore a network disk's passing errors for a while, since the job trains on through them."""
+        try:
+            yield
+        except OSError as error:
+            since = self._unreadable_since.setdefault(attempt.id, time.monotonic())
+            if error.errno not in _PASSING_ERRORS or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
+                raise
+        else:
+            self._unreadable_since.pop(attempt.id, None)
+
+    def _end(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+        self._reported_end_at.pop(attempt.id, None)
+        self._asked_to_stop.discard(attempt.id)
+        exit_ = self._executors[attempt.executor].clean_up(folder, attempt)
+        if not exit_.has_successor:  # which may be saving
+            clear_leftovers(self._store, attempt, folder)
+        if note := end_attempt(self._store, attempt, exit_):
+            with contextlib.suppress(OSError):
+                folder.note(note)
+
+    def _kill_if_lingering(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+        since = self._reported_end_at.setdefault(attempt.id, time.monotonic())
+        if time.monotonic() - since > _LINGER_SECONDS:
+            self._reported_end_at[attempt.id] = time.monotonic()
+            with contextlib.suppress(OSError):
+                folder.note(f"The worker is killed, {_LINGER_SECONDS} seconds after its end. {_LINGER_ADVICE}")
+            self.kill(attempt)
+
+    def _enforce_stop(self, attempt: AttemptRecord, folder: AttemptFolder, asked_at: float) -> None:
+        if attempt.id not in self._asked_to_stop:  # an earlier scheduler may have died before it could ask
+            self._asked_to_stop.add(attempt.id)
+            self._executors[attempt.executor].ask_to_stop(folder)
+        timeout = self._store.experiment_of(attempt.trial_id).config.preemption_timeout
+        if time.time() - asked_at > timeout:
+            message = f"The trial had not stopped after preemption_timeout ({timeout:g} seconds), so it was killed."
+            self._store.update(attempt, outcome="paused", message=message)
+            self.kill(attempt)

@@ -1,0 +1,127 @@
+"""Queries about checkpoints. None is shown as good without a look at its files."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.config.sections.searcher import Searcher
+from harness.errors import InputError
+from harness.policy.retention import best_first
+from harness.protocol.metadata import Metadata
+from harness.records import ALL, CheckpointRecord, CheckpointState, Page, State
+from harness.service.queries.health import CheckpointHealth
+from harness.service.queries.views import CheckpointView
+from harness.store.store import Store
+
+
+class Ranking(NamedTuple):
+    """How to rank checkpoints. What is left out is as for the experiment's searcher."""
+
+    metric: str | None = None
+    smaller_is_better: bool | None = None
+
+    def applied_to(self, searcher: Searcher) -> Searcher:
+        return searcher.model_copy(update={key: value for key, value in self._asdict().items() if value is not None})
+
+
+BY_THE_SEARCHER = Ranking()
+
+
+def view_of(store: Store, record: CheckpointRecord, searcher: Searcher, health: CheckpointHealth) -> CheckpointView:
+    return CheckpointView(
+        uuid=record.uuid,
+        experiment_id=store.trial(record.trial_id).experiment_id,
+        trial_id=record.trial_id,
+        state=health.state_of(record),
+        batches=record.batches,
+        reason=record.reason,
+        searcher_metric=(record.metrics or {}).get(searcher.metric),
+        validation_metrics=record.metrics,
+        size=record.size,
+        path=store.location_of(record),
+        created_at=record.created_at,
+    )
+
+
+def _views_of(store: Store, records: Iterable[CheckpointRecord]) -> list[CheckpointView]:
+    health = CheckpointHealth(store)
+    return [view_of(store, each, store.experiment_of(each.trial_id).config.searcher, health) for each in records]
+
+
+def _record(store: Store, uuid: str) -> CheckpointRecord:
+    if record := store.checkpoint_in_any_state(uuid):
+        return record
+    raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
+
+
+def describe(store: Store, uuid: str) -> CheckpointView:
+    return _views_of(store, [_record(store, uuid)])[0]
+
+
+def local_folder(store: Store, uuid: str) -> Path:
+    return store.path_of(_record(store, uuid))
+
+
+def metadata(store: Store, uuid: str) -> dict[str, Any]:
+    """Return what a script or a client has noted about the checkpoint, or else its position."""
+    record = _record(store, uuid)
+    trial_folder = store.home.trial(store.trial(record.trial_id).experiment_id, record.trial_id)
+    return Metadata(trial_folder).read(uuid) or {"steps_completed": record.batches}
+
+
+def of_trials(
+    store: Store, trial_ids: Iterable[int], with_deleted: bool = False, page: Page = ALL
+) -> list[CheckpointView]:
+    """Return the checkpoints trial by trial, oldest first."""
+    states = CheckpointState if with_deleted else (CheckpointState.COMPLETED, CheckpointState.DAMAGED)
+    return _views_of(store, store.checkpoints_of((store.trial(each).id for each in trial_ids), states, page))
+
+
+def _kept_records(store: Store, experiment_id: int, trial_id: int | None) -> list[CheckpointRecord]:
+    records = store.experiment_checkpoints(store.experiment(experiment_id).id)
+    return [record for record in records if trial_id in (None, record.trial_id)]
+
+
+def kept(store: Store, experiment_id: int, trial_id: int | None = None) -> list[CheckpointView]:
+    """Return what retention has kept of an experiment, or of one of its trials, newest first."""
+    return _views_of(store, _kept_records(store, experiment_id, trial_id))
+
+
+def ranked_records(store: Store, records: list[CheckpointRecord], searcher: Searcher) -> list[CheckpointRecord]:
+    """Return those with the searcher's metric, best first. Those of a trial that failed come after the others."""
+    trials = store.trials_by_id({record.trial_id for record in records})
+    failed = {trial.id for trial in trials if trial.state is State.ERROR}
+    by_metric = best_first(sorted(records, key=lambda each: each.id), searcher)
+    return sorted(by_metric, key=lambda each: each.trial_id in failed)
+
+
+def best(
+    store: Store,
+    experiment_id: int,
+    count: int | None,
+    ranking: Ranking = BY_THE_SEARCHER,
+    trial_id: int | None = None,
+    one_per_trial: bool = True,
+) -> list[CheckpointView]:
+    """Return up to `count` checkpoints that are whole and have a validation, best first."""
+    searcher, health = ranking.applied_to(store.experiment(experiment_id).config.searcher), CheckpointHealth(store)
+    chosen: dict[int, CheckpointRecord] = {}
+    for record in ranked_records(store, _kept_records(store, experiment_id, trial_id), searcher):
+        key = record.trial_id if one_per_trial else record.id
+        if len(chosen) != count and key not in chosen and health.fault_of(record) is None:
+            chosen[key] = record
+    return [view_of(store, record, searcher, health) for record in chosen.values()]
+
+
+def best_or_refuse(
+    store: Store, experiment_id: int, count: int, ranking: Ranking, trial_id: int | None = None
+) -> list[CheckpointView]:
+    found = best(store, experiment_id, count, ranking, trial_id)
+    if count and not found:
+        owner = f"Trial {trial_id}" if trial_id else f"Experiment {experiment_id}"
+        metric = ranking.applied_to(store.experiment(experiment_id).config.searcher).metric
+        raise InputError(
+            f"{owner} has no checkpoint with a validation of {metric}. "
+            f"`harness checkpoint list {experiment_id}` shows those that it has."
+        )
+    return found

@@ -1,0 +1,31 @@
+"""Queries about reported metrics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from harness.errors import InputError
+from harness.protocol import batch_metrics
+from harness.records import ALL, Page
+from harness.service.queries.views import MetricsAtBatch, Report
+from harness.store.store import Store
+
+
+def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, page: Page = ALL) -> list[Report]:
+    """Return the reports of one group or of all, trial by trial and in the order in which they came."""
+    trial_ids = [store.trial(trial_id).id for trial_id in trial_ids]  # which refuses one that does not exist
+    if group is not None:
+        known = dict.fromkeys(name for trial_id in trial_ids for name in store.metric_groups(trial_id))
+        if group not in known:
+            raise InputError(f"group is {group!r}. Choose {' or '.join(map(repr, known))}, or leave it out for all.")
+    rows = store.reports(trial_ids, group, page)
+    return [Report(trial_id=row.trial_id, group=row.kind, batches=row.batches, metrics=row.metrics) for row in rows]
+
+
+def history(store: Store, trial_id: int, group: str) -> list[MetricsAtBatch]:
+    """Return one group's reports in the order of their batches."""
+    return [MetricsAtBatch(batches=row.batches, metrics=row.metrics) for row in store.metrics(trial_id, group)]
+
+
+def of_each_batch(store: Store, trial_id: int) -> dict[int, list[dict[str, Any]]]:
+    """Return the training metrics of every single batch, grouped by the position of their report."""
+    return batch_metrics.read(map(store.folder_of, store.attempts(trial_id)))

@@ -1,0 +1,128 @@
+"""Queries about trials."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.executors.registry import EXECUTORS
+from harness.policy.retention import best_first
+from harness.policy.search.progress import SearchProgress
+from harness.protocol.events import Outcome
+from harness.records import ALL, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
+from harness.scheduler.search_history import progress_of_one
+from harness.service.queries import checkpoints
+from harness.service.queries.health import CheckpointHealth
+from harness.service.queries.metrics import history
+from harness.service.queries.views import BestValidation, CheckpointView, TrialView
+from harness.snapshots.working_folder import WorkingFolder
+from harness.store.store import Store
+
+
+class TrialStatus(NamedTuple):
+    """The little that a follower asks for several times a second."""
+
+    experiment_id: int
+    state: str
+    has_ended: bool
+    batches: int
+    total_batches: int | None
+    last_outcome: Outcome | None
+
+
+def ids(store: Store, experiment_id: int, page: Page = ALL) -> list[int]:
+    return [trial.id for trial in store.trials(store.experiment(experiment_id).id, page)]
+
+
+def status(store: Store, trial_id: int) -> TrialStatus:
+    trial, attempts = store.trial(trial_id), store.attempts(trial_id)
+    state = shown_state(store, store.experiment(trial.experiment_id), [trial])
+    position = batches_trained(store, trial), trial.total_batches
+    last_outcome = attempts[-1].outcome if attempts else None
+    return TrialStatus(trial.experiment_id, state, trial.state is not State.ACTIVE, *position, last_outcome)
+
+
+def hyperparameters(store: Store, trial_id: int) -> dict[str, Any]:
+    """Return them as the trial gets them, with no secret hidden."""
+    return store.trial(trial_id).hparams
+
+
+def tensorboard_folders(store: Store, experiment_id: int) -> dict[int, Path]:
+    return {trial_id: store.home.tensorboard(experiment_id, trial_id) for trial_id in ids(store, experiment_id)}
+
+
+def describe(store: Store, trial_id: int, with_metrics: bool = False) -> TrialView:
+    trial, experiment = store.trial(trial_id), store.experiment_of(trial_id)
+    progress = progress_of_one(store, experiment, trial)
+    return view_of(store, experiment, trial, progress, CheckpointHealth(store), with_metrics)
+
+
+def of_experiment(store: Store, experiment_id: int, with_metrics: bool = False, page: Page = ALL) -> list[TrialView]:
+    experiment, trials = store.experiment(experiment_id), store.trials(experiment_id, page)
+    progress, health = SearchProgress(experiment.config, trials, store.rung_entries_of(trials)), CheckpointHealth(store)
+    return [view_of(store, experiment, trial, progress, health, with_metrics) for trial in trials]
+
+
+def batches_trained(store: Store, trial: TrialRecord) -> int:
+    """Return the trial's position. While a worker runs, its folder has a fresher one than the store."""
+    attempts = store.attempts(trial.id)
+    if attempts and attempts[-1].is_running:
+        return store.folder_of(attempts[-1]).read_progress() or trial.batches
+    return trial.batches
+
+
+def job_id(store: Store, trial: TrialRecord) -> int | None:
+    """Return the batch job of the trial's newest attempt, if it has one."""
+    attempts = store.attempts(trial.id)
+    return EXECUTORS[attempts[-1].executor].job_id(store.folder_of(attempts[-1])) if attempts else None
+
+
+def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRecord]) -> str:
+    """Return the state of some of an experiment's trials together, with ACTIVE told apart as QUEUED or RUNNING."""
+    if experiment.state is not State.ACTIVE:
+        return experiment.state
+    trial_ids = {trial.id for trial in trials}
+    attempts = [attempt for attempt in store.running_attempts() if attempt.trial_id in trial_ids]
+    is_running = any(not EXECUTORS[each.executor].is_queued(store.folder_of(each), each) for each in attempts)
+    is_waiting = any(trial.state is State.ACTIVE for trial in trials) or experiment.config.searcher.is_a_search
+    return "QUEUED" if is_waiting and not is_running else "RUNNING"
+
+
+def view_of(
+    store: Store,
+    experiment: ExperimentRecord,
+    trial: TrialRecord,
+    progress: SearchProgress,
+    health: CheckpointHealth,
+    with_metrics: bool,
+) -> TrialView:
+    state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
+    searcher, secrets = experiment.config.searcher, experiment.config.secrets
+    saved, best = store.checkpoints(trial.id), store.best_validation(trial.id, searcher)
+
+    def first_intact(records: list[CheckpointRecord]) -> CheckpointView | None:
+        return next((checkpoints.view_of(store, each, searcher, health) for each in health.intact(records)), None)
+
+    view = TrialView(
+        id=trial.id,
+        experiment_id=experiment.id,
+        parent_id=trial.parent_id,
+        state=State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state,
+        message=trial.message and secrets.hide_in_output(trial.message),
+        batches=batches_trained(store, trial),
+        total_batches=trial.total_batches,
+        restarts=trial.restarts,
+        attempts=len(store.attempts(trial.id)),
+        slurm_job=job_id(store, trial),
+        seed=trial.seed,
+        threads=trial.threads,
+        hyperparameters=secrets.hidden_in(trial.hparams),
+        best_validation=BestValidation(metric=searcher.metric, value=best[0], batches=best[1]) if best else None,
+        best_checkpoint=first_intact(best_first(saved, searcher)),
+        latest_checkpoint=first_intact(saved),
+        tensorboard=str(store.home.tensorboard(experiment.id, trial.id)),
+        working_folder=str(WorkingFolder(store.home.trial(experiment.id, trial.id)).path),
+        created_at=trial.created_at,
+        ended_at=trial.ended_at,
+    )
+    if with_metrics:
+        view["metrics"] = {group: history(store, trial.id, group) for group in store.metric_groups(trial.id)}
+    return view

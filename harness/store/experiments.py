@@ -1,0 +1,136 @@
+"""The tables of experiments, trials, attempts and rung entries."""
+
+import socket
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+from harness.policy.lifecycle import Action, state_after
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.records import (
+    ALL,
+    BUSY,
+    ENDED,
+    AttemptRecord,
+    ExperimentRecord,
+    Page,
+    Record,
+    RungEntry,
+    State,
+    TrialRecord,
+)
+from harness.store.database import placeholders, timestamp
+from harness.store.mirror import MirroredDatabase
+
+_IS_BUSY = f"state IN ({placeholders(BUSY)})"
+
+
+class ExperimentTables(MirroredDatabase):
+    def transition(self, record: ExperimentRecord | TrialRecord, action: Action, **values: Any) -> None:
+        """Change the record's state as the life cycle says, along with other columns. It may raise InputError."""
+        state = state_after(record, action)
+        if state is not record.state:
+            values["state"] = state
+            if state in (State.ACTIVE, *ENDED):
+                values.setdefault("ended_at", timestamp() if state in ENDED else None)
+        if values:
+            super().update(record, **values)
+
+    def update(self, record: Record, **values: Any) -> None:
+        has_a_life_cycle = isinstance(record, ExperimentRecord | TrialRecord)
+        assert not (has_a_life_cycle and "state" in values), "a state changes only through `transition`"
+        super().update(record, **values)
+
+    def restore_experiment(self, experiment: ExperimentRecord) -> None:
+        """Put back an experiment's record as its folder has it, whatever the database says."""
+        if self.find_experiment(experiment.id) is None:
+            self.insert(ExperimentRecord, **vars(experiment))
+        else:
+            super().update(experiment, **vars(experiment))
+
+    def delete_experiment(self, experiment_id: int) -> None:
+        self.execute("DELETE FROM experiments WHERE id = ?", experiment_id)
+
+    def find_experiment(self, experiment_id: int) -> ExperimentRecord | None:
+        return self.find(ExperimentRecord, "WHERE id = ?", experiment_id)
+
+    def experiment(self, experiment_id: int) -> ExperimentRecord:
+        if experiment := self.find_experiment(experiment_id):
+            return experiment
+        raise InputError(f"There is no experiment {experiment_id} in {self.home.root}. See `harness experiment list`.")
+
+    def experiment_of(self, trial_id: int) -> ExperimentRecord:
+        return self.experiment(self.trial(trial_id).experiment_id)
+
+    def experiments(self, with_archived: bool = True, page: Page = ALL) -> list[ExperimentRecord]:
+        return self.select(ExperimentRecord, "WHERE ? OR NOT is_archived ORDER BY id", with_archived, page=page)
+
+    def busy_experiments(self) -> list[ExperimentRecord]:
+        return self.select(ExperimentRecord, f"WHERE {_IS_BUSY} ORDER BY id", *BUSY)
+
+    def experiments_from(self, code_path: Path) -> list[ExperimentRecord]:
+        """Return the experiments that were submitted from that code folder, newest first."""
+        return self.select(ExperimentRecord, "WHERE code_path = ? ORDER BY id DESC", str(code_path))
+
+    def has_work(self) -> bool:
+        """Return whether a scheduler on this machine has work. Trials on another machine's slots need one there."""
+        is_for_this_host = "coalesce(json_extract(launch, '$.host') = ?, true)"
+        sql = f"SELECT 1 FROM experiments WHERE {_IS_BUSY} AND (state != 'ACTIVE' OR {is_for_this_host}) LIMIT 1"
+        return self.execute(sql, *BUSY, socket.gethostname()).fetchone() is not None
+
+    def find_trial(self, trial_id: int) -> TrialRecord | None:
+        return self.find(TrialRecord, "WHERE id = ?", trial_id)
+
+    def trial(self, trial_id: int) -> TrialRecord:
+        if trial := self.find_trial(trial_id):
+            return trial
+        raise InputError(f"There is no trial {trial_id} in {self.home.root}. `harness experiment describe` lists them.")
+
+    def trials(self, experiment_id: int, page: Page = ALL) -> list[TrialRecord]:
+        return self.select(TrialRecord, "WHERE experiment_id = ? ORDER BY id", experiment_id, page=page)
+
+    def trials_by_id(self, ids: Iterable[int]) -> list[TrialRecord]:
+        return self.select(TrialRecord, "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id", list(ids))
+
+    def trials_after(self, experiment_id: int, trial_id: int) -> list[TrialRecord]:
+        return self.select(TrialRecord, "WHERE experiment_id = ? AND id > ? ORDER BY id", experiment_id, trial_id)
+
+    def advance_trial(self, trial_id: int, batches: int) -> None:
+        self.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", batches, trial_id)
+
+    def attempts(self, trial_id: int) -> list[AttemptRecord]:
+        return self.select(AttemptRecord, "WHERE trial_id = ? ORDER BY number", trial_id)
+
+    def find_attempt(self, trial_id: int, number: int) -> AttemptRecord | None:
+        return self.find(AttemptRecord, "WHERE trial_id = ? AND number = ?", trial_id, number)
+
+    def running_attempts(self) -> list[AttemptRecord]:
+        return self.select(AttemptRecord, "WHERE is_running = 1")
+
+    def add_attempt(self, trial_id: int, number: int, **values: Any) -> None:
+        values = {"is_running": True, "started_at": timestamp()} | values
+        self.insert(AttemptRecord, trial_id=trial_id, number=number, **values)
+
+    def attempt_storages(self) -> list[str]:
+        return [row[0] for row in self.execute("SELECT DISTINCT storage FROM attempts")]
+
+    def folder_of(self, attempt: AttemptRecord) -> AttemptFolder:
+        return self.home.attempt(self.trial(attempt.trial_id).experiment_id, attempt.trial_id, attempt.number)
+
+    def rung_entries(self, experiment_id: int) -> list[RungEntry]:
+        """Return the entries of the experiment's trials, in the order in which they came."""
+        clauses = "JOIN trials ON trials.id = trial_id WHERE experiment_id = ? ORDER BY rung_entries.id"
+        return self.select(RungEntry, clauses, experiment_id)
+
+    def rung_entries_of(self, trials: Iterable[TrialRecord]) -> list[RungEntry]:
+        ids = [trial.id for trial in trials]
+        return self.select(RungEntry, "WHERE trial_id IN (SELECT value FROM json_each(?)) ORDER BY id", ids)
+
+    def enter_rung(self, trial_id: int, rung: int, batches: int, score: float | None) -> None:
+        """Record a trial's result at a rung, unless it has one there. SQLite stores NaN as NULL."""
+        sql = "INSERT OR IGNORE INTO rung_entries (trial_id, rung, batches, score) VALUES (?, ?, ?, ?)"
+        self.execute(sql, trial_id, rung, batches, score)
+
+    def forget_rung_entries(self, trial_id: int) -> None:
+        self.execute("DELETE FROM rung_entries WHERE trial_id = ?", trial_id)
