@@ -41,8 +41,8 @@ def holding(path: Path, shared: bool = False) -> Iterator[None]:
 def holder_of(path: Path) -> int | None:
     """The process id that `sign` left, if on this machine. It means something only while the lock is held."""
     try:
-        pid, *host = path.read_text().split()
-        return int(pid) if host in ([], [_this_machine()]) else None
+        pid, machine = path.read_text().split()
+        return int(pid) if machine == _this_machine() else None
     except (OSError, ValueError):
         return None
 
