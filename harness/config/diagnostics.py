@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.problems import ConfigError, KeyPath, Problem, SourceLocation, dotted, shortened
+from harness.config.problems import ConfigError, KeyPath, Problem, dotted, shortened
 from harness.config.searcher_checks import check_searcher
 from harness.config.secrets import SECRET_KEYS, may_hold_a_secret
 from harness.config.sections.base import whole_number
@@ -44,7 +44,6 @@ _EXAMPLES = {
     "searcher.name": "name: single",
     "searcher.metric": "metric: validation_loss",
 }
-STORED = SourceLocation("the stored config")
 _MOVED_TO_OPTIMIZATIONS = ("aggregation_frequency", "gradient_compression", "grad_updates_size_file")
 _LENGTHS: tuple[KeyPath, ...] = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
@@ -56,13 +55,13 @@ def validate(document: Document) -> ExperimentConfig:
         findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
         findings += [(("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None))] if "ignored" in raw else []
         findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
-        findings += [*_check_moved_keys(document), *_check_max_slots(raw), *_check_nodes(raw)]
+        findings += [*_check_moved_keys(raw), *_check_max_slots(raw), *_check_nodes(raw)]
         hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
         of_searcher = check_searcher(raw, _is_a_command(raw))
         findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
     else:
         findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
-    problems = [Problem(document.place_of(path), path, message) for path, message in findings]
+    problems = [Problem(document.location_of(path), path, message) for path, message in findings]
     if problems or document.problems:
         raise ConfigError([*document.problems, *problems])
     return ExperimentConfig.model_validate(raw | {"ignored": document.ignored})
@@ -234,11 +233,10 @@ def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:
         yield ("resources", "slots_per_trial"), f"under xla_spmd one process drives all devices, not {ranks}. {fix}"
 
 
-def _check_moved_keys(document: Document) -> Iterator[_Finding]:
-    """An experiment that was stored with one of them has to go on as it began."""
-    section = document.value.get("hyperparameters")
-    for key in _MOVED_TO_OPTIMIZATIONS if isinstance(section, dict) else ():
-        if key in section and document.place_of(("hyperparameters", key)) != STORED:
+def _check_moved_keys(raw: dict[str, Any]) -> Iterator[_Finding]:
+    section = raw.get("hyperparameters")
+    for key in _MOVED_TO_OPTIMIZATIONS:
+        if isinstance(section, dict) and key in section:
             fix = f"Move it to `optimizations.{key}`, or rename it if it is the trial's own."
             yield ("hyperparameters", key), f"the runtime does not read it here. {fix}"
 

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.config.diagnostics import STORED, validate
+from harness.config.diagnostics import validate
 from harness.config.experiment import ExperimentConfig
 from harness.config.old_spellings import replace_old_spellings, upgrade
 from harness.config.problems import ConfigError, Problem, SourceLocation, dotted, shortened
 from harness.config.secrets import hidden_values_in, override_as_shown, without_secrets
 from harness.config.sections.length import UNITS
-from harness.config.text_file import read_text
-from harness.config.yaml.reader import MAX_DEPTH, Document, read_yaml
+from harness.config.yaml.reader import MAX_DEPTH, Document, read_text, read_yaml
 from harness.config.yaml.writer import write_yaml
 from harness.errors import InputError
 from harness.text import HIDDEN
@@ -70,8 +69,8 @@ def overrides_in(path: Path) -> list[str]:
 
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
-    values = config.as_dict()
-    return _checked(Document(values, {(): STORED}, ignored=values.pop("ignored")), overrides, _to_nobody)
+    values, location = config.as_dict(), SourceLocation("the stored config")
+    return _checked(Document(values, {(): location}, ignored=values.pop("ignored")), overrides, _to_nobody)
 
 
 def check_has_its_secrets(config: ExperimentConfig) -> None:
@@ -111,7 +110,7 @@ def _apply(document: Document, override: str, place: SourceLocation) -> None:
     for depth, step in enumerate(path[:-1], start=1):
         if section.get(step) is None or (path[-1] in UNITS and step in _LENGTH_KEYS and type(section[step]) is int):
             section[step] = {}
-            document.places[path[:depth]] = place
+            document.locations[path[:depth]] = place
         section = section[step]
         if not isinstance(section, dict):
             message = f"`{dotted(path[:depth])}` is not a mapping. Set it as a whole."
@@ -121,5 +120,5 @@ def _apply(document: Document, override: str, place: SourceLocation) -> None:
             section.pop(unit, None)
     section[path[-1]] = value.value
     replace_old_spellings(document.value, path)
-    document.places = {known: at for known, at in document.places.items() if known[: len(path)] != path}
-    document.places[path] = place
+    document.locations = {known: at for known, at in document.locations.items() if known[: len(path)] != path}
+    document.locations[path] = place

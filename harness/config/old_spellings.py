@@ -71,7 +71,7 @@ def _section(raw: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _refuse(document: Document, path: KeyPath, message: str) -> None:
-    document.problems.append(Problem(document.place_of(path), path, message))
+    document.problems.append(Problem(document.location_of(path), path, message))
 
 
 def _refuse_what_is_gone(document: Document) -> None:
@@ -94,7 +94,7 @@ def _rename(document: Document, section: dict[str, Any], old: KeyPath, key: str,
     entries = [(key, value) if name == old[-1] else (name, item) for name, item in section.items() if name != key]
     section.clear()
     section.update(entries)
-    document.places[(*old[:-1], key)] = document.place_of(old)
+    document.locations[(*old[:-1], key)] = document.location_of(old)
 
 
 def _count_batches_for_steps(document: Document) -> None:

@@ -43,7 +43,8 @@ def problems(load, content, *overrides):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        *(CLEAN.encode(encoding) for encoding in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")),
+        CLEAN.encode("utf-16"),
+        CLEAN + "\x1a",
         ("\ufeff" + CLEAN.replace("\n", "\r\n")).encode("utf-16-be"),
         CLEAN.replace(" ", "\u00a0"),
         f"%YAML 1.2\n---\n{CLEAN}...\n",
@@ -55,6 +56,13 @@ def problems(load, content, *overrides):
 )
 def test_files_as_people_save_them(load, content):
     assert load(content) == load(CLEAN)
+
+
+@pytest.mark.parametrize("text", [CLEAN, CLEAN.replace("é", "e")], ids=["accented", "ascii"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
+def test_other_encodings_are_refused_with_the_fix(load, text, encoding):
+    with pytest.raises(ConfigError, match=r"const\.yaml.*(null bytes|not valid UTF-8).* Save (it|the file) as UTF-8\.$"):
+        load(text.encode(encoding))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +86,13 @@ def test_anchors_and_merges():
     assert document.value["d"] == document.value["a"]
     assert document.value["d"] is not document.value["a"]
     assert (document.value["0"], document.problems) == ("key", [])
+
+
+def test_an_anchor_may_be_defined_again_and_a_mistake_under_one_is_reported_once():
+    document = read_yaml("a: &a 1\nb: &a {x: 1, x: 2}\nc:\n- *a\n", "file")
+    assert document.value == {"a": 1, "b": {"x": 1}, "c": [{"x": 1}]}
+    assert [problem.key for problem in document.problems] == ["b.x"]
+    assert document.location_of(("c", 0)).line == 4
 
 
 def test_defaults_are_determineds(load):
@@ -148,7 +163,11 @@ checkpoint_storage: {type: shared_fs}
         (CLEAN.replace("  lr", "\tlr"), 4, "Indent with spaces"),
         (CLEAN + 'description: "C:\\Users"\n', 10, "single quotes"),
         (CLEAN.encode("cp1252"), 1, "Save the file as UTF-8"),
+        ((CLEAN.replace("é", "e") + "# é").encode("latin-1"), 10, "byte 0xe9 is not valid UTF-8"),
+        (CLEAN.encode("utf-16") + b"x", 10, "is not valid UTF-16"),
+        (b"\x89PNG\r\n\x1a\n\0", 1, "Save the file as UTF-8"),
         (CLEAN + "data: {a: \x07}", 10, "control character"),
+        ((CLEAN + "data: {a: \x07}").encode("utf-16"), 10, "control character"),
         (CLEAN + "---\nname: b", 10, "second document"),
         (CLEAN + "data: &a {b: *a}", 10, "no finished &a"),
         (CLEAN + "data: {a: !!python/name:os.system ''}", 10, "Remove the tag"),
