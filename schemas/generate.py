@@ -3,19 +3,35 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
+from harness.checkpoint.format.manifest import Manifest
 from harness.config.sections.base import Section
 
 
-def generate(folder: Path) -> None:
-    # Before the sections are defined. They do without, since reading their source would slow every command.
+def experiment_schema() -> dict[str, Any]:
+    # This must be set before the sections are defined. Commands leave it off, since it reads the models' source.
     Section.model_config["use_attribute_docstrings"] = True
-    from harness.checkpoint.format.manifest import Manifest
-    from harness.config.schema import experiment_schema
+    from harness.config.experiment import ExperimentConfig
+    from harness.config.sections.hyperparameters import KINDS
 
-    for name, schema in (("experiment", experiment_schema()), ("manifest", Manifest.model_json_schema())):
-        (folder / f"{name}.schema.json").write_text(json.dumps(schema, indent=2) + "\n")
+    schema = ExperimentConfig.model_json_schema()
+    definitions = schema["$defs"]
+    definitions["Length"] |= {"minProperties": 1, "maxProperties": 1}
+    definitions |= {kind.__name__: kind.model_json_schema() for kind in KINDS.values()}
+    any_hyperparameter = {"$ref": "#/$defs/Hyperparameter"}
+    definitions["Hyperparameter"] = {
+        "anyOf": [
+            {"type": ["string", "number", "boolean", "array", "null"]},
+            *({"$ref": f"#/$defs/{kind.__name__}"} for kind in KINDS.values()),
+            {"type": "object", "not": {"required": ["type"]}, "additionalProperties": any_hyperparameter},
+        ]
+    }
+    schema["properties"]["hyperparameters"]["additionalProperties"] = any_hyperparameter
+    return schema
 
 
 if __name__ == "__main__":
-    generate(Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent)
+    folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+    for name, schema in (("experiment", experiment_schema()), ("manifest", Manifest.model_json_schema())):
+        (folder / f"{name}.schema.json").write_text(json.dumps(schema, indent=2) + "\n")

@@ -1,1 +1,1 @@
-"""From an experiment's YAML file to a typed `ExperimentConfig`. Imports no torch."""
+"""Turns an experiment's YAML file into a typed `ExperimentConfig`, without importing torch."""

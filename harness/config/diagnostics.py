@@ -8,19 +8,17 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.problems import ConfigError, KeyPath, Problem, dotted, shortened
+from harness.config.problems import ConfigError, Finding, KeyPath, dotted, shortened
 from harness.config.searcher_checks import check_searcher
 from harness.config.secrets import SECRET_KEYS, may_hold_a_secret
-from harness.config.sections.base import whole_number
-from harness.config.sections.entrypoint import checked, parse_entrypoint
+from harness.config.sections.base import section_of, whole_number
+from harness.config.sections.entrypoint import check_entrypoint, parse_entrypoint
 from harness.config.sections.hyperparameters import KINDS, leaves
-from harness.config.sections.length import Length
+from harness.config.sections.length import LENGTH_PATHS, Length
 from harness.config.yaml.reader import Document
 from harness.config.yaml.scalars import plain_scalar
 from harness.errors import nearest
 from harness.text import HIDDEN
-
-_Finding = tuple[KeyPath, str]
 
 _EXPECTED = {
     "bool_type": "true or false",
@@ -45,37 +43,38 @@ _EXAMPLES = {
     "searcher.metric": "metric: validation_loss",
 }
 _MOVED_TO_OPTIMIZATIONS = ("aggregation_frequency", "gradient_compression", "grad_updates_size_file")
-_LENGTHS: tuple[KeyPath, ...] = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
 
 def validate(document: Document) -> ExperimentConfig:
-    """The config, or a ConfigError with everything that is wrong."""
+    """Return the config, or raise a ConfigError that lists everything that is wrong."""
     raw = document.value
-    if isinstance(raw, dict):
-        findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
-        findings += [(("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None))] if "ignored" in raw else []
-        findings += [*_check_batch_size(raw), *_check_saving_rank(raw), *_check_spmd(raw)]
-        findings += [*_check_moved_keys(raw), *_check_max_slots(raw), *_check_nodes(raw)]
-        hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
-        of_searcher = check_searcher(raw, _is_a_command(raw))
-        findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
-    else:
-        findings = [((), f"expected a mapping with `entrypoint` and `searcher`, got {_shown(raw)}.")]
-    problems = [Problem(document.location_of(path), path, message) for path, message in findings]
-    if problems or document.problems:
-        raise ConfigError([*document.problems, *problems])
+    if not isinstance(raw, dict):
+        document.add_problem((), f"expected a mapping with `entrypoint` and `searcher`, got {_format_value(raw)}.")
+        raise ConfigError(document.problems)
+    findings = [*_check(ExperimentConfig, raw, ()), *_check_hyperparameters(raw)]
+    if "ignored" in raw:  # a field of the model, but no key of the file
+        findings.append((("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None)))
+    findings += [*_check_batch_size(raw), *_check_against_slots(raw)]
+    # A searcher's key is not also missing if a hint already gives it as the right spelling of another.
+    hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
+    of_searcher = check_searcher(raw, _is_a_command(raw))
+    findings += [(path, message) for path, message in of_searcher if f"{path[-1]}`" not in hints]
+    for path, message in findings:
+        document.add_problem(path, message)
+    if document.problems:
+        raise ConfigError(document.problems)
     return ExperimentConfig.model_validate(raw | {"ignored": document.ignored})
 
 
 def _is_a_command(raw: dict[str, Any]) -> bool:
     try:
-        checked(raw.get("entrypoint"))
+        check_entrypoint(raw.get("entrypoint"))
     except ValueError:
         return False
     return parse_entrypoint(raw["entrypoint"]).trial_class is None
 
 
-def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Finding]:
+def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[Finding]:
     try:
         model.model_validate(raw)
         return
@@ -83,15 +82,16 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[_Findi
         details = [(_path_of(detail), detail) for detail in error.errors()]
     meant = {path: _meant_key(model, path) for path, detail in details if detail["type"] == "extra_forbidden"}
     for path, detail in details:
-        if path in meant and (key := str(path[-1]).partition(":"))[1] and may_hold_a_secret(f"{key[0]}:"):
-            yield (*prefix, *path[:-1]), f"`{key[0]}:` needs a space after its colon."
+        key, colon, _ = str(path[-1] if path else "").partition(":")
+        if path in meant and colon and may_hold_a_secret(f"{key}:"):
+            yield (*prefix, *path[:-1]), f"`{key}:` needs a space after its colon."
         elif path in meant and "environment_variables" in path and "=" in str(path[-1]):
             yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
         elif path and path[-1] in SECRET_KEYS:
             yield (*prefix, *path), "expected text. Put it in quotes."
-        elif "environment_variables" in path and detail["type"] != "value_error":  # whose value is not to be quoted
+        elif "environment_variables" in path and detail["type"] != "value_error":  # the value may be a secret
             yield (*prefix, *path), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif detail["type"] != "missing":
             yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
@@ -129,7 +129,7 @@ def _all_keys(model: type[BaseModel], path: KeyPath = ()) -> Iterator[KeyPath]:
 
 
 def _meant_key(model: type[BaseModel], path: KeyPath) -> KeyPath | None:
-    """The same key in its right section, or else a similar key in this one."""
+    """Return the same key in its right section, or else a similar key in this one."""
     elsewhere = [known for known in _all_keys(model) if known[-1] == path[-1]]
     if len(elsewhere) == 1:
         return elsewhere[0]
@@ -155,10 +155,10 @@ def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
         return str(context["error"])
     if section is Length and "<number>" not in detail["loc"]:
         count = value if type(value) is int else 100
-        return f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {_shown(value)}."
+        return f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {_format_value(value)}."
     if kind not in _EXPECTED:
-        return f"{detail['msg']}, got {_shown(value)}."
-    message = f"expected {_EXPECTED[kind].format(**context)}, got {_shown(value)}."
+        return f"{detail['msg']}, got {_format_value(value)}."
+    message = f"expected {_EXPECTED[kind].format(**context)}, got {_format_value(value)}."
     if kind == "string_type" and isinstance(value, int | float):
         return f"{message} Put it in quotes."
     if kind in ("int_type", "float_type", "bool_type") and isinstance(value, str) and plain_scalar(value) != value:
@@ -168,9 +168,13 @@ def _wrong_value(detail: ErrorDetails, section: type[BaseModel] | None) -> str:
     return message
 
 
-def _check_hyperparameters(raw: dict[str, Any]) -> Iterator[_Finding]:
-    section = raw.get("hyperparameters")
-    for path, leaf in leaves(section if isinstance(section, dict) else {}, ("hyperparameters",)):
+def _check_hyperparameters(raw: dict[str, Any]) -> Iterator[Finding]:
+    section = section_of(raw, "hyperparameters")
+    for key in _MOVED_TO_OPTIMIZATIONS:
+        if key in section:
+            fix = f"Move it to `optimizations.{key}`, or rename it if it is the trial's own."
+            yield ("hyperparameters", key), f"the runtime does not read it here. {fix}"
+    for path, leaf in leaves(section, ("hyperparameters",)):
         if not isinstance(leaf, dict):
             continue
         if str(leaf["type"]) in KINDS:
@@ -178,72 +182,68 @@ def _check_hyperparameters(raw: dict[str, Any]) -> Iterator[_Finding]:
             continue
         meant = nearest(str(leaf["type"]), KINDS)
         fix = f"Did you mean `{meant}`?" if meant else "For a `type` of your own, write {type: const, val: {...}}."
-        yield (*path, "type"), f"expected one of {', '.join(KINDS)}, got {_shown(leaf['type'])}. {fix}"
+        yield (*path, "type"), f"expected one of {', '.join(KINDS)}, got {_format_value(leaf['type'])}. {fix}"
 
 
-def _check_batch_size(raw: dict[str, Any]) -> Iterator[_Finding]:
+def _check_batch_size(raw: dict[str, Any]) -> Iterator[Finding]:
     path = ("hyperparameters", "global_batch_size")
     size = _value_at(raw, path)
     if size is None:
-        counting = [(*length, "records") for length in _LENGTHS if _value_at(raw, (*length, "records"))]
-        counting += [("searcher", "time_metric")] if _value_at(raw, ("searcher", "time_metric")) == "records" else []
-        for key in () if _is_a_command(raw) else counting:  # a command may count its own
-            yield key, f"counting records needs `{dotted(path)}`. Add it, or count batches."
+        yield from _check_no_records_are_counted(raw)
         return
     candidates = [size]
     if isinstance(size, dict) and "type" in size:
         candidates = [size[key] for key in ("val", "minval") if key in size and size["type"] != "log"]
-        candidates += size["vals"] if isinstance(size.get("vals"), list) else []
+        if isinstance(size.get("vals"), list):
+            candidates += size["vals"]
         if size["type"] in ("double", "log"):
             yield ((*path, "type"), f"a batch size is whole, so it cannot be {size['type']}. Use int or categorical.")
     for candidate in map(whole_number, candidates):
         if type(candidate) is not int or candidate < 1:
-            yield path, f"expected a whole number of at least 1, got {_shown(candidate)}."
+            yield path, f"expected a whole number of at least 1, got {_format_value(candidate)}."
         elif candidate < (ranks := _ranks(raw)):
             yield path, f"{candidate} records cannot be shared among {ranks} slots. Raise it, or use fewer slots."
 
 
-def _check_saving_rank(raw: dict[str, Any]) -> Iterator[_Finding]:
+def _check_no_records_are_counted(raw: dict[str, Any]) -> Iterator[Finding]:
+    if _is_a_command(raw):  # a command may count its own
+        return
+    message = "counting records needs `hyperparameters.global_batch_size`. Add it, or count batches."
+    for length in LENGTH_PATHS:
+        if _value_at(raw, (*length, "records")):
+            yield (*length, "records"), message
+    if _value_at(raw, ("searcher", "time_metric")) == "records":
+        yield ("searcher", "time_metric"), message
+
+
+def _check_against_slots(raw: dict[str, Any]) -> Iterator[Finding]:
+    """Check the keys that have to agree with `resources.slots_per_trial`."""
+    ranks = _ranks(raw)
     path = ("checkpoint_storage", "save_on_rank")
-    rank = whole_number(_value_at(raw, path))
-    if type(rank) is int and rank >= (ranks := _ranks(raw)):
+    if (rank := _count_at(raw, path)) >= ranks:
         yield path, f"there is no rank {rank}, since the trial has {ranks}. Choose one from 0 to {ranks - 1}."
-
-
-def _check_max_slots(raw: dict[str, Any]) -> Iterator[_Finding]:
+    if _value_at(raw, ("runtime", "backend")) == "xla_spmd" and ranks > 1:
+        fix = f"Set it to 1, and give runtime.mesh the devices, as in {{data: {ranks}}}."
+        yield ("resources", "slots_per_trial"), f"under xla_spmd one process drives all devices, not {ranks}. {fix}"
     path = ("resources", "max_slots")
-    most = whole_number(_value_at(raw, path))
-    if type(most) is int and 0 < most < (ranks := _ranks(raw)):
+    if 0 < (most := _count_at(raw, path)) < ranks:
         yield path, f"{most} is too few for one trial, which takes {ranks}. Raise it."
-
-
-def _check_nodes(raw: dict[str, Any]) -> Iterator[_Finding]:
     path = ("slurm", "slots_per_node")
-    each, ranks = whole_number(_value_at(raw, path)), _ranks(raw)
-    if type(each) is int and 0 < each < ranks:
+    if 0 < (each := _count_at(raw, path)) < ranks:
         if ranks % each:
             yield path, f"{ranks} slots cannot be shared out {each} to a node. Choose a number that divides them."
         elif _value_at(raw, ("resources", "is_single_node")) is True:
             yield path, f"is_single_node asks for all {ranks} slots on one node. Remove one of the two."
 
 
-def _check_spmd(raw: dict[str, Any]) -> Iterator[_Finding]:
-    if _value_at(raw, ("runtime", "backend")) == "xla_spmd" and (ranks := _ranks(raw)) > 1:
-        fix = f"Set it to 1, and give runtime.mesh the devices, as in {{data: {ranks}}}."
-        yield ("resources", "slots_per_trial"), f"under xla_spmd one process drives all devices, not {ranks}. {fix}"
-
-
-def _check_moved_keys(raw: dict[str, Any]) -> Iterator[_Finding]:
-    section = raw.get("hyperparameters")
-    for key in _MOVED_TO_OPTIMIZATIONS:
-        if isinstance(section, dict) and key in section:
-            fix = f"Move it to `optimizations.{key}`, or rename it if it is the trial's own."
-            yield ("hyperparameters", key), f"the runtime does not read it here. {fix}"
-
-
 def _ranks(raw: dict[str, Any]) -> int:
-    slots = whole_number(_value_at(raw, ("resources", "slots_per_trial")))
-    return max(slots, 1) if type(slots) is int else 1
+    return max(_count_at(raw, ("resources", "slots_per_trial")), 1)
+
+
+def _count_at(raw: dict[str, Any], path: KeyPath) -> int:
+    """Return the whole number at `path`, or 0 if there is none."""
+    count = whole_number(_value_at(raw, path))
+    return count if type(count) is int else 0
 
 
 def _value_at(raw: Any, path: KeyPath) -> Any:
@@ -252,6 +252,8 @@ def _value_at(raw: Any, path: KeyPath) -> Any:
     return raw
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    if value is None:
+        return "nothing"
     text = json.dumps(value, ensure_ascii=False)
-    return "nothing" if value is None else HIDDEN if may_hold_a_secret(text) else shortened(text)
+    return HIDDEN if may_hold_a_secret(text) else shortened(text)

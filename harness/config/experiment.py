@@ -11,7 +11,7 @@ from pydantic.json_schema import SkipJsonSchema
 from harness.config.secrets import Secrets, secrets_of, without_secret_keys, without_secrets
 from harness.config.sections.base import Count, PositiveCount, Section
 from harness.config.sections.checkpoint_storage import CheckpointStorage
-from harness.config.sections.entrypoint import Entrypoint, checked, parse_entrypoint
+from harness.config.sections.entrypoint import Entrypoint, check_entrypoint, parse_entrypoint
 from harness.config.sections.hyperparameters import map_leaves
 from harness.config.sections.length import Length
 from harness.config.sections.searcher import Searcher
@@ -35,25 +35,25 @@ class Optimizations(Section):
     tensor_fusion_cycle_time: Count = 1
     """For Horovod: milliseconds between its looks for messages to send."""
     auto_tune_tensor_fusion: bool = False
-    """Let Horovod tune those two. On three or more ranks, runs then no longer repeat bit for bit."""
+    """Let Horovod tune the fusion threshold and cycle time. Runs on three or more ranks then do not repeat exactly."""
     grad_updates_size_file: str | None = None
-    """No effect."""
+    """This key has no effect."""
 
 
 class Reproducibility(Section):
-    """Seeds."""
+    """The seed that makes an experiment repeatable."""
 
     experiment_seed: Count | None = None
-    """Decides the trial's seed and its sampled hyperparameters. Left out, it is drawn at random."""
+    """This decides each trial's seed and its sampled hyperparameters. Left out, it is drawn at random."""
 
 
 class Resources(Section):
     """What a trial occupies."""
 
     slots_per_trial: Count = 1
-    """How many ranks train it, each on a slot. 0 trains on the CPU without taking one."""
+    """How many ranks train a trial, each on a slot. 0 trains on the CPU without taking one."""
     max_slots: PositiveCount | None = None
-    """The most slots that all its trials hold at once."""
+    """The most slots that all the experiment's trials hold at once."""
     priority: Count = 42
     """A smaller number is more urgent, and pauses trials with a larger one."""
     resource_pool: SlurmName | None = None
@@ -66,14 +66,14 @@ class Resources(Section):
         return max(self.slots_per_trial, 1)
 
 
-def _is_assignment(text: str) -> str:
+def _check_assignment(text: str) -> str:
     if not re.fullmatch(r"[^=\s\0]+=[^\0]*", text):
         name = re.match(r"[A-Z][A-Z\d_]*\b", text)  # the rest may be a secret
         raise ValueError(f"expected NAME=value, got {HIDDEN if name is None else f'{name[0]} without its `=`'}.")
     return text
 
 
-_Variables = list[Annotated[str, AfterValidator(_is_assignment)]]
+_Variables = list[Annotated[str, AfterValidator(_check_assignment)]]
 
 
 class VariablesByDevice(Section):
@@ -84,7 +84,7 @@ class VariablesByDevice(Section):
     gpu: _Variables = []
     """Another name for `cuda`."""
     rocm: _Variables = []
-    """No effect: slots are NVIDIA GPUs or cores."""
+    """This key has no effect: slots are NVIDIA GPUs or cores."""
 
 
 class Environment(Section):
@@ -103,7 +103,7 @@ class Environment(Section):
         return dict(assignment.split("=", 1) for assignment in chosen)
 
 
-def _is_inside_the_code(text: str) -> str:
+def _check_linked_path(text: str) -> str:
     path = PurePosixPath(text)
     if path.is_absolute() or ".." in path.parts or not path.parts or "\0" in text:
         raise ValueError(f"expected a path inside the code folder, got {text!r}. An absolute path needs no link.")
@@ -127,7 +127,7 @@ class Runtime(Section):
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Time between safety checkpoints. Left out, it is 2 minutes, or a hundred times what a save costs."""
-    linked_paths: list[Annotated[str, AfterValidator(_is_inside_the_code)]] = []
+    linked_paths: list[Annotated[str, AfterValidator(_check_linked_path)]] = []
     """Files and folders in the code folder that trials read and write in place, and get no copy of."""
 
 
@@ -138,7 +138,7 @@ class ExperimentConfig(Section):
     """Left out, it is the description, or the name of the trial class or script."""
     description: str | None = None
     labels: list[str] = []
-    entrypoint: Annotated[str | list[str], BeforeValidator(checked)]
+    entrypoint: Annotated[str | list[str], BeforeValidator(check_entrypoint)]
     """The trial class, as `module:Class`, or a command: a line for the shell, or a list of words."""
     hyperparameters: dict[str, Any] = {}
     """What `context.get_hparam` returns: constants, ranges to sample from, or mappings of them."""
@@ -168,7 +168,7 @@ class ExperimentConfig(Section):
     environment: Environment = Environment()
     runtime: Runtime = Runtime()
     slurm: Slurm = Slurm()
-    ignored: SkipJsonSchema[dict[str, Any]] = {}  # no key of the file: what `upgrades` set aside, for trials to read
+    ignored: SkipJsonSchema[dict[str, Any]] = {}  # Determined's keys that do nothing here. Trials may read them
 
     @property
     def entry(self) -> Entrypoint:
@@ -182,11 +182,11 @@ class ExperimentConfig(Section):
         return self.model_dump()
 
     def as_shown(self) -> dict[str, Any]:
-        """For whatever leaves the home."""
+        """Return the config with its secrets hidden, for anything that leaves the home."""
         return without_secrets(self.model_dump(exclude={"ignored"}))
 
     def as_trials_see_it(self) -> dict[str, Any]:
-        """In Determined's shape: with the keys that do nothing here, and every hyperparameter in its long form."""
+        """Return the config in Determined's shape, with the ignored keys and every hyperparameter in its long form."""
         values = without_secret_keys(self.model_dump(exclude={"ignored"}))
         values.update(bind_mounts=[], debug=False, profiling={"enabled": False})
         values["optimizations"]["mixed_precision"] = "O0"

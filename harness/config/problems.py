@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.errors import InputError
 
 KeyPath = tuple[str | int, ...]
+Finding = tuple[KeyPath, str]  # a problem whose location is yet to be looked up
 
 _MOST_SHOWN = 100
 

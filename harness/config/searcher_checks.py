@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from harness.config.problems import KeyPath
+from harness.config.problems import Finding
+from harness.config.sections.base import section_of
 from harness.config.sections.hyperparameters import leaves
 from harness.config.sections.length import UNITS
 
-_Finding = tuple[KeyPath, str]
 _HALVING = ("max_trials", "max_concurrent_trials", "divisor", "stop_once")
 _KEYS = {
     "single": (),
@@ -17,10 +17,10 @@ _KEYS = {
     "async_halving": (*_HALVING, "num_rungs"),
     "adaptive_asha": (*_HALVING, "max_rungs", "mode", "bracket_rungs"),
 }
-_REQUIRED = {"max_trials": 32, "num_rungs": 3}  # wherever they are taken, each with an example
+_REQUIRED = {"max_trials": 32, "num_rungs": 3}  # by every searcher that takes them, with a value to suggest
 
 
-def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[_Finding]:
+def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[Finding]:
     section = raw.get("searcher")
     if not isinstance(section, dict):
         return
@@ -30,18 +30,24 @@ def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[_Finding
     if not isinstance(name, str) or name not in _KEYS:
         return
     for key in given:
-        if (takers := [each for each in _KEYS if key in _KEYS[each]]) and name not in takers:
+        takers = [each for each in _KEYS if key in _KEYS[each]]
+        if takers and name not in takers:
             yield ("searcher", key), f"the {name} searcher does not take it. Remove it, or use {' or '.join(takers)}."
-    for key in (key for key in _REQUIRED if key in _KEYS[name] and key not in given):
-        yield ("searcher", key), f"is required. Add it, as in `{key}: {_REQUIRED[key]}`."
+    for key, example in _REQUIRED.items():
+        if key in _KEYS[name] and key not in given:
+            yield ("searcher", key), f"is required. Add it, as in `{key}: {example}`."
     yield from _check_counts(name, given)
-    if name == "grid" and isinstance(raw.get("hyperparameters"), dict):
-        for path, leaf in leaves(raw["hyperparameters"], ("hyperparameters",)):
-            if isinstance(leaf, dict) and leaf["type"] in ("int", "double", "log") and leaf.get("count") is None:
-                yield path, "a grid needs the number of points in each range. Add it, as in `count: 3`."
+    if name == "grid":
+        yield from _check_grid(section_of(raw, "hyperparameters"))
 
 
-def _check_counts(name: str, given: dict[str, Any]) -> Iterator[_Finding]:
+def _check_grid(hyperparameters: dict[str, Any]) -> Iterator[Finding]:
+    for path, leaf in leaves(hyperparameters, ("hyperparameters",)):
+        if isinstance(leaf, dict) and leaf["type"] in ("int", "double", "log") and leaf.get("count") is None:
+            yield path, "a grid needs the number of points in each range. Add it, as in `count: 3`."
+
+
+def _check_counts(name: str, given: dict[str, Any]) -> Iterator[Finding]:
     brackets, trials = given.get("bracket_rungs"), given.get("max_trials")
     if isinstance(brackets, list) and type(trials) is int and len(brackets) > trials:
         yield ("searcher", "max_trials"), f"{len(brackets)} brackets need a trial each. Raise it, or drop a bracket."
@@ -51,19 +57,17 @@ def _check_counts(name: str, given: dict[str, Any]) -> Iterator[_Finding]:
         yield ("searcher", "max_concurrent_trials"), f"with {at_once}, tpe has no result to learn from. {fix}"
 
 
-def _check_length(given: dict[str, Any], validation_period: Any, is_a_command: bool) -> Iterator[_Finding]:
-    metric = given.get("time_metric")
+def _check_length(given: dict[str, Any], validation_period: Any, is_a_command: bool) -> Iterator[Finding]:
+    metric, count = given.get("time_metric"), given.get("max_length")
     if ("max_time" in given) != (metric is not None):
         missing, example = ("max_time", "max_time: 20") if metric else ("time_metric", "time_metric: epochs")
         yield ("searcher", missing), f"time_metric and max_time go together. Add it, as in `{example}`."
     elif is_a_command:
         if metric is None and "max_length" not in given and given.get("name") in ("async_halving", "adaptive_asha"):
             yield ("searcher", "max_time"), "rungs need a length. Add `time_metric: batches` and `max_time: 1000`."
-    elif type(count := given.get("max_length")) in (int, float):
-        yield (
-            ("searcher", "max_length"),
-            f"expected a unit, as in {{batches: {count}}} or {{epochs: {count}}}, got {count}.",
-        )
+    elif type(count) in (int, float):
+        examples = f"{{batches: {count}}} or {{epochs: {count}}}"
+        yield ("searcher", "max_length"), f"expected a unit, as in {examples}, got {count}."
     elif metric in UNITS:
         return
     elif "max_length" not in given:

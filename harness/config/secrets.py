@@ -1,4 +1,4 @@
-"""The credentials that a config may hold, so that they reach no checkpoint, download or output."""
+"""Finds and hides the credentials that a config may hold, so that they reach no checkpoint, download or output."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -20,7 +20,7 @@ _IS_A_SETTING = re.compile(r"(?i)[/~].*|.{0,3}|[\d.]{,5}|true|false|none")
 # An encoded key may begin with a slash, as a path does.
 _BASE_64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-z\d+/=]{32,}")
 _PLAIN_WORDS = re.compile(r"[a-z _.,:/-]+")
-_SHORTEST_TELLING = 8
+_SHORTEST_DISTINCTIVE = 8
 
 
 class Secrets:
@@ -32,13 +32,13 @@ class Secrets:
 
     def __init__(self, variables: Iterable[tuple[str, str]], credentials: Iterable[str] = ()) -> None:
         self._replacements = dict.fromkeys(credentials, HIDDEN)
-        self._telling: list[str] = []
+        self._distinctive: list[str] = []  # values that are too long to occur by chance
         for name, value in variables:
-            if is_a_credential(name, value):
+            if _is_a_credential(name, value):
                 self._replacements[value] = HIDDEN
-            elif len(value) >= _SHORTEST_TELLING and not _IS_A_SETTING.fullmatch(value):
+            elif len(value) >= _SHORTEST_DISTINCTIVE and not _IS_A_SETTING.fullmatch(value):
                 self._replacements[f"{name}={value}"] = f"{name}={HIDDEN}"
-                self._telling.append(value)
+                self._distinctive.append(value)
 
     def hide(self, text: str) -> str:
         for secret in sorted(self._replacements, key=len, reverse=True):
@@ -48,8 +48,9 @@ class Secrets:
     def hide_in_output(self, text: str) -> str:
         """Hide the secrets and every long value that is no plain word. Unlike code, a log can do without them."""
         text = self.hide(text)
-        for value in self._telling:
-            text = text if _PLAIN_WORDS.fullmatch(value) else text.replace(value, HIDDEN)
+        for value in self._distinctive:
+            if not _PLAIN_WORDS.fullmatch(value):
+                text = text.replace(value, HIDDEN)
         return text
 
     def hidden_in(self, value: Any) -> Any:
@@ -61,14 +62,14 @@ class Secrets:
         return self.hide(value) if isinstance(value, str) else value
 
     def may_be_in(self, text: str) -> bool:
-        """Return whether a file may hold one of these, or is a config that sets secrets of its own."""
+        """Return whether a file may hold one of the secrets, or is a config that sets secrets of its own."""
         return _SETS_A_SECRET.search(text) is not None or self.are_in(text)
 
     def are_in(self, text: str) -> bool:
-        return self.hide(text) != text or any(value in text for value in self._telling)
+        return self.hide(text) != text or any(value in text for value in self._distinctive)
 
 
-def is_a_credential(name: str, value: str) -> bool:
+def _is_a_credential(name: str, value: str) -> bool:
     is_suspect = _NAMES_A_CREDENTIAL.search(name) or _LOOKS_RANDOM.search(value)
     is_encoded = _NAMES_A_CREDENTIAL.search(name) and _BASE_64.fullmatch(value)
     return bool(is_encoded or (is_suspect and not _IS_A_SETTING.fullmatch(value)))
@@ -84,8 +85,9 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from (assignment.partition("=")[::2] for assignment in assignments)
     commands = [config["entrypoint"], (config.get("slurm") or {}).get("sbatch_args")]
     for command in filter(None, commands):  # as in `TOKEN=... python train.py`
-        for name, value in _ASSIGNMENT.findall(command if isinstance(command, str) else " ".join(command)):
-            if is_a_credential(name, value := value.strip("\"'")) and not value.startswith("$"):
+        for name, quoted in _ASSIGNMENT.findall(command if isinstance(command, str) else " ".join(command)):
+            value = quoted.strip("\"'")
+            if _is_a_credential(name, value) and not value.startswith("$"):
                 yield name, value
 
 
@@ -116,12 +118,12 @@ def hidden_values_in(config: dict[str, Any]) -> list[str]:
 
 
 def registry_passwords_in(text: str) -> list[str]:
-    """Return those of a config file, whose `registry_auth` is dropped as it is read."""
+    """Return the passwords under `registry_auth` in a config's text. The loaded config no longer has them."""
     return re.findall(r"""registry_auth[^}]{0,300}?password["']?\s*:\s*["']?([^\s"',}]{4,})""", text)
 
 
 def may_hold_a_secret(text: str) -> bool:
-    """Return whether a value that is wrong as it stands had better not be quoted."""
+    """Return whether an invalid value may hold a secret, so that an error must not quote it."""
     is_named = any(name in text for name in (*SECRET_KEYS, "environment", "registry_auth"))
     return is_named or re.search(r"\b[A-Z][A-Z\d_]{2,}\W*[=:]", text) is not None or without_url_passwords(text) != text
 

@@ -61,7 +61,7 @@ def test_files_as_people_save_them(load, content):
 @pytest.mark.parametrize("text", [CLEAN, CLEAN.replace("é", "e")], ids=["accented", "ascii"])
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"])
 def test_other_encodings_are_refused_with_the_fix(load, text, encoding):
-    with pytest.raises(ConfigError, match=r"const\.yaml.*(null bytes|not valid UTF-8).* Save (it|the file) as UTF-8\.$"):
+    with pytest.raises(ConfigError, match=r"const\.yaml.*(null bytes|not valid UTF-8).* Save .* as UTF-8\.$"):
         load(text.encode(encoding))
 
 

@@ -6,8 +6,13 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 
 def whole_number(value: Any) -> Any:
-    """Lets `1e4` count as an integer."""
+    """Return a float such as `1e4` as an integer, and any other value as it is."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def section_of(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return a section of a config that has not been validated, or an empty dict if it is not a mapping."""
+    return raw[key] if isinstance(raw.get(key), dict) else {}
 
 
 LARGEST_COUNT = 2**53  # exact in JSON readers and within SQLite's integers

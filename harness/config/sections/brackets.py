@@ -6,7 +6,7 @@ from fractions import Fraction
 from harness.config.sections.searcher import Searcher
 
 HALVING = ("async_halving", "adaptive_asha")
-_CONCURRENCY = {"single": 1, "tpe": 4}  # a result that is still out cannot guide the next sample
+_CONCURRENCY = {"single": 1, "tpe": 4}  # tpe cannot learn from a trial that is still running
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def stops_once(searcher: Searcher) -> bool:
 
 
 def brackets_of(searcher: Searcher, trials: int) -> list[Bracket]:
-    """Deepest first."""
+    """Divide the trials among brackets, and return the brackets with the most rungs first."""
     length, divisor = searcher.extent or 1, divisor_of(searcher)
     depths = _depths(searcher, length, trials)
     weights = [divisor ** (depth - 1) / depth for depth in depths]

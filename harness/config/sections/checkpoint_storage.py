@@ -1,5 +1,3 @@
-"""The `checkpoint_storage` section."""
-
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from harness.config.sections.base import Count, Section
 
-# The keys of each type. It needs the first.
+# The keys that each type takes, of which the first is required.
 _KEYS = {
     "shared_fs": ("host_path", "storage_path"),
     "directory": ("container_path",),
@@ -17,30 +15,30 @@ _KEYS = {
     "gcs": ("bucket", "prefix"),
     "azure": ("container", "prefix", "connection_string", "account_url", "credential"),
 }
-SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
+_SCHEMES = {"s3": "s3", "gcs": "gs", "azure": "az"}
 
 
-def _without_null_bytes(text: str) -> str:
+def _check_path(text: str) -> str:
     if "\0" in text:
         raise ValueError(f"{text!r} holds a null character. Remove it.")
     return text
 
 
-def _is_a_bucket(name: str) -> str:
+def _check_bucket(name: str) -> str:
     if not re.fullmatch(r"\w[\w.-]*", name):
         raise ValueError(f"expected a bare name, got {name!r}. A folder inside it goes under `prefix`.")
     return name
 
 
-def _is_an_address(url: str) -> str:
+def _check_address(url: str) -> str:
     if not re.fullmatch(r"https?://[^\s@?]+", url):  # not shown, since it may hold a password or a token
         raise ValueError("expected an address such as https://host:9000, with no credentials in it.")
     return url
 
 
-_PathText = Annotated[str, Field(min_length=1), AfterValidator(_without_null_bytes)]
-_Name = Annotated[str, AfterValidator(_is_a_bucket)]
-_Address = Annotated[str, AfterValidator(_is_an_address)]
+_PathText = Annotated[str, Field(min_length=1), AfterValidator(_check_path)]
+_Name = Annotated[str, AfterValidator(_check_bucket)]
+_Address = Annotated[str, AfterValidator(_check_address)]
 
 
 class CheckpointStorage(Section):
@@ -55,18 +53,18 @@ class CheckpointStorage(Section):
     container_path: _PathText | None = None
     """The folder, for `directory`."""
     bucket: _Name | None = None
-    """For `s3` and `gcs`."""
+    """The bucket's name, for `s3` and `gcs`."""
     container: _Name | None = None
-    """For `azure`."""
+    """The container's name, for `azure`."""
     prefix: _PathText | None = None
     """A folder in the bucket or container."""
     endpoint_url: _Address | None = None
     """For `s3`: a server other than Amazon's."""
     access_key: str | None = None
-    """For `s3`. Left out, AWS's own variables and files are read."""
+    """The key's id, for `s3`. Left out, AWS's own variables and files are read."""
     secret_key: str | None = None
     connection_string: str | None = None
-    """For `azure`, unless `account_url` is given."""
+    """How to reach `azure`, unless `account_url` is given."""
     account_url: _Address | None = None
     credential: str | None = None
     """With `account_url`: a key or a SAS token."""
@@ -84,8 +82,10 @@ class CheckpointStorage(Section):
     @model_validator(mode="after")
     def _paths_suit_the_type(self) -> Self:
         own = _KEYS.get(self.type or "", ())
-        for key in (key for keys in _KEYS.values() for key in keys if key not in own and getattr(self, key)):
-            raise ValueError(f"{key} needs `type: {' or '.join(kind for kind in _KEYS if key in _KEYS[kind])}`.")
+        foreign = [key for keys in _KEYS.values() for key in keys if key not in own and getattr(self, key)]
+        if foreign:
+            types = " or ".join(kind for kind in _KEYS if foreign[0] in _KEYS[kind])
+            raise ValueError(f"{foreign[0]} needs `type: {types}`.")
         if own and not getattr(self, own[0]):
             raise ValueError(f"type {self.type} needs {own[0]}, the place for checkpoints.")
         if (self.access_key is None) != (self.secret_key is None):
@@ -98,14 +98,14 @@ class CheckpointStorage(Section):
 
     @property
     def url(self) -> str | None:
-        """For an object store."""
-        if self.type not in SCHEMES:
+        """The URL of the checkpoints' folder on an object store, or None for a file system."""
+        if self.type not in _SCHEMES:
             return None
         steps = self.bucket or self.container, *(self.prefix or "").split("/")
-        return f"{SCHEMES[self.type]}://{'/'.join(filter(None, steps))}"
+        return f"{_SCHEMES[self.type]}://{'/'.join(filter(None, steps))}"
 
     def access(self) -> dict[str, Any]:
-        """What fsspec needs to reach that."""
+        """Return the options that fsspec needs to reach the object store."""
         host = urlsplit(self.account_url or "").netloc
         options = {
             "endpoint_url": self.endpoint_url,

@@ -20,29 +20,30 @@ class Entrypoint:
     only_on_several_slots: bool = False  # --autohorovod
 
 
-def names_a_class(text: str) -> bool:
+def _names_a_class(text: str) -> bool:
     return re.fullmatch(_CLASS, text) is not None
 
 
-def checked(entrypoint: object) -> object:
+def check_entrypoint(entrypoint: object) -> object:
     if isinstance(entrypoint, list) and not all(isinstance(word, str) for word in entrypoint):
         raise ValueError("a command's words are text. Put its numbers in quotes.")
-    if not isinstance(entrypoint, str | list) or not (text := "".join(entrypoint)).strip() or "\0" in text:
+    text = "".join(entrypoint) if isinstance(entrypoint, str | list) else ""
+    if not text.strip() or "\0" in text:
         raise ValueError("expected module:Class or a command, as in model_def:MyTrial or python3 train.py.")
-    if isinstance(entrypoint, str) and re.fullmatch(r"[^\s:]*:\s*\S*\s*", entrypoint) and not names_a_class(entrypoint):
-        module, _, name = entrypoint.partition(":")
+    if isinstance(entrypoint, str) and re.fullmatch(r"[^\s:]*:\s*\S*\s*", text):
+        if _names_a_class(text) and ".py:" not in text:
+            return text
+        module, _, name = text.partition(":")
         guess = module.removesuffix(".py").replace("/", ".").strip(".") + ":" + name.strip()
-        example = guess if names_a_class(guess) else "model_def:MyTrial"
+        example = guess if _names_a_class(guess) else "model_def:MyTrial"
         raise ValueError(f"expected module:Class, got {entrypoint!r}. Write it like {example}.")
-    if isinstance(entrypoint, str) and names_a_class(entrypoint) and ".py:" in entrypoint:
-        raise ValueError(f"expected module:Class, got {entrypoint!r}. Write it like {entrypoint.replace('.py:', ':')}.")
     return entrypoint
 
 
 def parse_entrypoint(entrypoint: str | Sequence[str]) -> Entrypoint:
-    """A launcher that is given only `--trial` needs no command: the worker starts the ranks itself."""
+    """Parse an entrypoint. A launcher with only `--trial` counts as a class, whose ranks the worker starts itself."""
     words = _words(entrypoint)
-    if len(words) == 1 and names_a_class(words[0]):
+    if len(words) == 1 and _names_a_class(words[0]):
         return Entrypoint(words[0])
     match words:
         case ["python" | "python3", "-m", module, *arguments] if module.startswith(_LAUNCHERS):
@@ -53,7 +54,7 @@ def parse_entrypoint(entrypoint: str | Sequence[str]) -> Entrypoint:
 
 
 def title_of(entrypoint: str | Sequence[str]) -> str:
-    """For an experiment without a name."""
+    """Return the name of the trial class or script, as the title of an experiment that has no name."""
     if trial_class := parse_entrypoint(entrypoint).trial_class:
         return trial_class.partition(":")[2]
     words = _words(entrypoint) or ["command"]

@@ -13,7 +13,7 @@ _Integer = Annotated[int, BeforeValidator(whole_number)]
 
 
 class Const(Section):
-    """One fixed value. Needed only for a mapping that has a `type` key of its own."""
+    """One fixed value. It is needed only for a mapping that has a `type` key of its own."""
 
     type: Literal["const"]
     val: Any
@@ -84,7 +84,7 @@ def _nests(raw: Any) -> bool:
 
 
 def leaves(section: Mapping[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
-    """Each hyperparameter as it was written."""
+    """Yield the path of each hyperparameter, and its value as it was written."""
     for name, raw in section.items():
         if _nests(raw):
             yield from leaves(raw, (*path, name))
@@ -95,7 +95,7 @@ def leaves(section: Mapping[str, Any], path: KeyPath = ()) -> Iterator[tuple[Key
 def map_leaves(
     section: Mapping[str, Any], convert: Callable[[KeyPath, Hyperparameter], Any], path: KeyPath = ()
 ) -> dict[str, Any]:
-    """A valid section with the same nesting and each hyperparameter converted."""
+    """Return a copy of a valid section with the same nesting and each hyperparameter converted."""
     converted = {}
     for name, raw in section.items():
         if _nests(raw):
@@ -107,7 +107,7 @@ def map_leaves(
 
 
 def ranges(section: Mapping[str, Any]) -> dict[KeyPath, Hyperparameter]:
-    """Those of a valid section that are no constants."""
+    """Return the hyperparameters of a valid section that are not constants."""
     found: dict[KeyPath, Hyperparameter] = {}
     map_leaves(section, found.setdefault)
     return {path: leaf for path, leaf in found.items() if not isinstance(leaf, Const)}

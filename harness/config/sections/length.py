@@ -1,4 +1,4 @@
-"""An amount of training."""
+"""The type of `max_length` and of the periods between validations and checkpoints."""
 
 from typing import Self
 
@@ -7,6 +7,7 @@ from pydantic import model_serializer, model_validator
 from harness.config.sections.base import Count, Section
 
 UNITS = ("batches", "records", "epochs")
+LENGTH_PATHS = (("searcher", "max_length"), ("min_validation_period",), ("min_checkpoint_period",))
 
 
 class Length(Section):
@@ -38,7 +39,7 @@ class Length(Section):
         return self._as_written()[self.unit]
 
     def in_batches(self, global_batch_size: int | None, epoch_length: int | None) -> int | None:
-        """None if the size of this length's unit is unknown."""
+        """Return the length in batches, or None if the size of its unit is unknown."""
         if self.records:
             return max(self.records // global_batch_size, 1) if global_batch_size else None
         if self.epochs:

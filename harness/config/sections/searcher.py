@@ -52,32 +52,32 @@ class Searcher(Section):
 
     @property
     def length(self) -> Length | None:
-        """The most that a trial trains. None leaves that to a command."""
+        """The most that a trial trains, or None if a command decides that itself."""
         if self.max_length is None:
             return self.in_its_unit(self.max_time or 0)
         return self.max_length if isinstance(self.max_length, Length) else Length(batches=self.max_length)
 
     @property
     def unit(self) -> str:
-        """What its rungs count."""
+        """The unit that the searcher's rungs are counted in."""
         return self.time_metric or (self.max_length.unit if isinstance(self.max_length, Length) else "batches")
 
     @property
     def extent(self) -> int | None:
-        """Where its last rung lies."""
+        """The position of the last rung, in the searcher's unit."""
         return self.max_time or (self.max_length.amount if isinstance(self.max_length, Length) else self.max_length)
 
     def in_its_unit(self, amount: int) -> Length | None:
-        """None for 0, and if it counts a metric of the trial's."""
+        """Return the amount as a length, or None if it is 0 or the unit is one of the trial's own metrics."""
         return Length.model_validate({self.unit: amount}) if amount and self.unit in UNITS else None
 
     def score(self, value: float) -> float:
-        """The metric's value, turned so that smaller is better."""
+        """Return the metric's value, negated if need be so that smaller is better."""
         return value if self.smaller_is_better else -value
 
     @property
     def lack_of_its_metric(self) -> str:
-        """The first words of every message that says so, by which a search knows that its other trials would fail."""
+        """The start of every message about a missing metric. It tells a search that its other trials would fail."""
         return f"searcher.metric is {self.metric!r}, but"
 
     @property

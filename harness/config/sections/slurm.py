@@ -1,5 +1,3 @@
-"""The `slurm` section."""
-
 import itertools
 import re
 import shlex
@@ -11,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from harness.config.sections.base import PositiveCount, Section
 
 _LAYOUT = "Use resources.slots_per_trial and slurm.slots_per_node."
-_OURS = {
+# The options that harness sets itself, each group with what to do instead.
+_RESERVED = {
     ("--nodes", "-N", "--ntasks", "-n", "--ntasks-per-node", "--tasks-per-node"): _LAYOUT,
     ("--output", "-o", "--error", "-e"): "`harness trial logs` has the output.",
     ("--array", "-a"): "Use a grid search.",
@@ -21,7 +20,7 @@ _OURS = {
 
 
 def sbatch_options(entries: Sequence[str]) -> list[tuple[str, str | None]]:
-    """Names and values. A word that is no option belongs to the one before, so sbatch never takes it for a script."""
+    """Return names and values. A bare word is the last option's value, so sbatch never takes it for a script."""
     options: list[tuple[str, str | None]] = []
     for word in (word for entry in entries for word in _words(entry)):
         if match := re.fullmatch(r"(--[\w-]+)(?:=(.*))?|(-[A-Za-z])(.+)?", word, re.DOTALL):
@@ -34,7 +33,7 @@ def sbatch_options(entries: Sequence[str]) -> list[tuple[str, str | None]]:
 
 
 def _words(entry: str) -> list[str]:
-    """As on an #SBATCH line, or else one option whose value is the rest of the text."""
+    """Split an entry as on an #SBATCH line, or else into one option and the rest of the text as its value."""
     try:
         words = shlex.split(entry)
     except ValueError:
@@ -45,44 +44,45 @@ def _words(entry: str) -> list[str]:
     return re.split(r"(?<=\w)\s+", entry.strip(), maxsplit=1) if re.match(r"\s*-[\w-]+\s", entry) else [entry.strip()]
 
 
-def _are_the_users_to_set(entries: list[str]) -> list[str]:
+def _check_sbatch_args(entries: list[str]) -> list[str]:
     if "\0" in "".join(entries):
         raise ValueError("holds a null character. Remove it.")
     for name, _ in sbatch_options(entries):
-        for fix in (fix for names, fix in _OURS.items() if name in names):
-            raise ValueError(f"{name} is set by harness. {fix}")
+        for names, fix in _RESERVED.items():
+            if name in names:
+                raise ValueError(f"{name} is set by harness. {fix}")
     return entries
 
 
-def _is_a_time(limit: object) -> object:
+def _check_time(limit: object) -> object:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", str(limit)):
         raise ValueError(f"expected minutes, or a time such as 4:00:00 or 2-12, got {limit!r}.")
     return limit
 
 
-def _is_a_name(name: str) -> str:
+def _check_name(name: str) -> str:
     if not re.fullmatch(r"[\w.,+-]*", name):
         raise ValueError(f"expected one of the cluster's names, got {name!r}. `sinfo -o '%P %G'` lists them.")
     return name
 
 
-SlurmName = Annotated[str, AfterValidator(_is_a_name)]
+SlurmName = Annotated[str, AfterValidator(_check_name)]
 
 
 class Slurm(Section):
-    """For `runtime.executor: slurm`."""
+    """The settings of the jobs that `runtime.executor: slurm` submits."""
 
     slots_per_node: PositiveCount | None = None
     """A trial's ranks on each node. Left out, as many GPUs as a node has, or wherever Slurm finds cores."""
     gpu_type: SlurmName | None = None
-    """As in `--gres=gpu:TYPE:N`."""
-    sbatch_args: Annotated[list[str], AfterValidator(_are_the_users_to_set)] = []  # noqa: RUF012 (pydantic copies it)
+    """The type of GPU to ask for, as in `--gres=gpu:TYPE:N`."""
+    sbatch_args: Annotated[list[str], AfterValidator(_check_sbatch_args)] = []  # noqa: RUF012 (pydantic copies it)
     """Further options for sbatch, such as `--mem=32G`."""
-    time_limit: Annotated[str | int, BeforeValidator(_is_a_time)] | None = None
-    """Of each run of the job, as for `--time`. A trial that needs longer saves and is requeued."""
+    time_limit: Annotated[str | int, BeforeValidator(_check_time)] | None = None
+    """The limit for each run of the job, as for `--time`. A trial that needs longer saves and is requeued."""
     seconds_to_save: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """How long before the time limit a trial is paused. Left out, 300, or a quarter of a shorter limit."""
 
     def option(self, *names: str) -> str | None:
-        """The last value among `sbatch_args` for any of these."""
+        """Return the last value that `sbatch_args` gives to an option with one of these names."""
         return next((value or "" for name, value in reversed(sbatch_options(self.sbatch_args)) if name in names), None)

@@ -34,7 +34,7 @@ def plain_scalar(text: str) -> Scalar:
 
 
 def tagged_scalar(text: str, tag: str) -> Scalar:
-    """The value of `!!tag text`. Raises ValueError if the text is not of that type."""
+    """Return the value of `!!tag text`, or raise ValueError if the text is not of that type."""
     if tag == "str":
         return text
     value = plain_scalar(text)

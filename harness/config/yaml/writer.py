@@ -1,4 +1,4 @@
-"""Plain values to YAML that means the same under versions 1.1 and 1.2."""
+"""Writes plain values as YAML that means the same under versions 1.1 and 1.2."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-def _text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
-    looks_like_more = not isinstance(plain_scalar(text), str)  # as `1e-4` does, which PyYAML would leave bare
-    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if looks_like_more else None)
+def _represent_text(dumper: _Dumper, text: str) -> yaml.ScalarNode:
+    needs_quotes = not isinstance(plain_scalar(text), str)  # PyYAML would leave `1e-4` bare
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, style="'" if needs_quotes else None)
 
 
-_Dumper.add_representer(str, _text)
+_Dumper.add_representer(str, _represent_text)
 
 
 def write_yaml(values: Any) -> str:
