@@ -1,6 +1,7 @@
 """The part of an experiment's code that may leave the home, in its checkpoints and in downloads."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -8,7 +9,7 @@ import stat
 import subprocess
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from harness.config.experiment import ExperimentConfig
@@ -30,31 +31,31 @@ def prepare_for_sharing(snapshot: SnapshotFolder, config: ExperimentConfig, orig
     """
     if snapshot.private_list.exists():
         return
-    originals = {name: original(name) for name in snapshot.copied() if (snapshot.code / name).is_file()}
+    sizes = snapshot.file_sizes()
+    originals = {name: original(name) for name in sizes}
     secrets, sources = _secrets_in(snapshot, config), set(filter(is_source, originals))
     imported = imported_sources(snapshot, config)
     # Larger files never go into the archive, and are searched only if they are downloaded.
-    searched = sources | {name for name in originals if (snapshot.code / name).stat().st_size <= _LARGEST_ARCHIVED}
+    searched = sources | {name for name in sizes if sizes[name] <= _LARGEST_ARCHIVED}
     private = {name for name in searched if _holds_secrets(snapshot.code / name, secrets)}
     private |= {name for name in sources - imported if secrets.are_in(text_of(snapshot.code / name))}
     private |= _marked_as_private(originals, imported)
-    needed = _needed(snapshot, config, originals.keys() - private)
+    needed = _needed(snapshot, config, {name: sizes[name] for name in sizes.keys() - private})
     _write_archive({name: snapshot.code / name for name in needed}, secrets, snapshot.archive)
     replace_durably(snapshot.private_list, json.dumps(sorted(private)))
 
 
 def _secrets_in(snapshot: SnapshotFolder, config: ExperimentConfig) -> Secrets:
     """Return the config's secrets, with the passwords that only the config files in the code still have."""
-    files = (snapshot.code / name for name in snapshot.copied() if name.endswith((".yaml", ".yml")))
-    texts = (text_of(file) for file in files if file.is_file() and file.stat().st_size <= _LARGEST_ARCHIVED)
+    small = [name for name, size in snapshot.file_sizes().items() if size <= _LARGEST_ARCHIVED]
+    texts = (text_of(snapshot.code / name) for name in small if name.endswith((".yaml", ".yml")))
     return secrets_of(config.as_dict(), [password for text in texts for password in registry_passwords_in(text)])
 
 
 def archive_sources(sources: Mapping[str, Path], secrets: Secrets, archive: Path) -> None:
     """Write the archive for a script that runs by itself, and so has no snapshot."""
-    private = _marked_as_private(sources, set(sources)) | {
-        name for name, file in sources.items() if _holds_secrets(file, secrets)
-    }
+    private = {name for name, file in sources.items() if _holds_secrets(file, secrets)}
+    private |= _marked_as_private(sources, set(sources))
     _write_archive({name: file for name, file in sources.items() if name not in private}, secrets, archive)
 
 
@@ -63,7 +64,8 @@ def write_tarball(snapshot: SnapshotFolder, config: ExperimentConfig, path: Path
     private, secrets = set(json.loads(snapshot.private_list.read_text())), _secrets_in(snapshot, config)
     with tarfile.open(path, "w:gz") as archive:
         for name in snapshot.digests():
-            if name in private or not os.path.lexists(file := snapshot.code / name):
+            file = snapshot.code / name
+            if name in private or not os.path.lexists(file):
                 continue
             entry = archive.gettarinfo(file, name)
             if entry.size > _LARGEST_ARCHIVED and _holds_secrets(file, secrets):
@@ -75,10 +77,10 @@ def write_tarball(snapshot: SnapshotFolder, config: ExperimentConfig, path: Path
     return sorted(private)
 
 
-def _needed(snapshot: SnapshotFolder, config: ExperimentConfig, names: Iterable[str]) -> Iterator[str]:
+def _needed(snapshot: SnapshotFolder, config: ExperimentConfig, sizes: Mapping[str, int]) -> Iterator[str]:
     """Yield what building the trial may need: the sources, and the small files that they may lead to."""
     mentions, room = Mentions(snapshot, config), _MOST_BYTES_ARCHIVED
-    for size, name in sorted(((snapshot.code / name).stat().st_size, name) for name in names):
+    for size, name in sorted((size, name) for name, size in sizes.items()):
         if is_source(name):
             yield name
         elif size <= min(room, _LARGEST_ARCHIVED) and mentions.may_lead_to(name):
@@ -105,7 +107,7 @@ def _marked_as_private(originals: Mapping[str, Path], imported: set[str]) -> set
 
 
 def _shared_content(file: Path, secrets: Secrets) -> bytes:
-    """A checkpoint cannot do without a source file, so a secret in one is hidden and the rest is kept."""
+    """Return a file's bytes for sharing. A checkpoint needs its sources, so a secret in one is hidden in place."""
     if not is_source(file.name):
         return file.read_bytes()
     return secrets.hide(file.read_bytes().decode(errors="surrogateescape")).encode(errors="surrogateescape")
@@ -122,9 +124,9 @@ def _is_hidden(name: str) -> bool:
 
 def _only_for_their_owner(originals: Mapping[str, Path]) -> set[str]:
     """Return the files that others cannot read, or cannot reach through a folder below the code's own."""
-    ways = {name: [path, *path.parents[: name.count("/")]] for name, path in originals.items()}
-    closed = set(filter(_is_owners_only, {step for way in ways.values() for step in way}))
-    return {name for name, way in ways.items() if not closed.isdisjoint(way)}
+    routes = {name: [path, *path.parents[: name.count("/")]] for name, path in originals.items()}
+    closed = set(filter(_is_owners_only, {step for route in routes.values() for step in route}))
+    return {name for name, route in routes.items() if not closed.isdisjoint(route)}
 
 
 def _is_owners_only(path: Path) -> bool:
@@ -151,7 +153,7 @@ def _repository_of(folder: Path) -> Path | None:
 
 
 def _ask_git(repository: Path, paths: Mapping[str, Path]) -> set[str] | None:
-    """Return None if git is missing or refuses. Only git knows the user's own patterns, and which files it tracks."""
+    """Return what git ignores, or None if it fails. Only git knows the user's patterns and what it tracks."""
     names = {os.fsencode(path.parent.resolve() / path.name): name for name, path in paths.items()}
     command = ["git", "-C", str(repository), "-c", "core.fsmonitor=false", "check-ignore", "-z", "--stdin"]
     with contextlib.suppress(OSError, subprocess.TimeoutExpired):
@@ -162,13 +164,9 @@ def _ask_git(repository: Path, paths: Mapping[str, Path]) -> set[str] | None:
 
 
 def _matched_by_ignore_files(paths: Mapping[str, Path]) -> Iterator[str]:
-    """A folder that was copied without its repository, as to a cluster, still says what is not to be shared."""
-    folders = {folder for name, path in paths.items() for folder in _folders_within_the_code(name, path)}
-    patterns = {folder: read_patterns(folder / ".gitignore") for folder in folders}
+    """Yield the files that a `.gitignore` matches, for code that was copied without its repository, as to a cluster."""
+    patterns_in = functools.cache(read_patterns)
     for name, path in paths.items():
-        if any(patterns[each].match_file(path.relative_to(each)) for each in _folders_within_the_code(name, path)):
+        folders = path.parents[: len(PurePosixPath(name).parts)]  # up to the code's own
+        if any(patterns_in(folder / ".gitignore").match_file(path.relative_to(folder)) for folder in folders):
             yield name
-
-
-def _folders_within_the_code(name: str, path: Path) -> Iterable[Path]:
-    return path.parents[: len(PurePosixPath(name).parts)]

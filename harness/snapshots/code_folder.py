@@ -59,13 +59,9 @@ class CodeFolder:
         return self._included.get(first, self.root / first).joinpath(*rest)
 
     def _visit(self, folder: Path, ancestors: dict[Path, Path]) -> list[Path]:
-        """Sort one folder's entries, and return the folders to look into."""
-        try:
-            entries = sorted(entry.name for entry in self.original(folder).iterdir())
-        except OSError as error:
-            raise InputError(f"Cannot read the code folder {self.original(folder)}: {cause_of(error)}.") from None
+        """Classify one folder's entries, and return the folders to look into."""
         inner = []
-        for name in (str(folder / entry) for entry in (*entries, *(() if folder.parts else self._included))):
+        for name in self._names_in(folder):
             path = self.original(name)
             is_folder = os.path.isdir(path)  # noqa: PTH112 (Path's raises where permission is lacking)
             if not (is_folder or os.path.isfile(path)):  # noqa: PTH113
@@ -86,6 +82,13 @@ class CodeFolder:
                 self.folders.append(name)
                 inner.append(Path(name))
         return inner
+
+    def _names_in(self, folder: Path) -> list[str]:
+        try:
+            names = sorted(str(folder / entry.name) for entry in self.original(folder).iterdir())
+        except OSError as error:
+            raise InputError(f"Cannot read the code folder {self.original(folder)}: {cause_of(error)}.") from None
+        return names if folder.parts else [*names, *self._included]
 
     def _is_left_out(self, name: str, is_folder: bool) -> bool:
         path = self.original(name)
@@ -149,8 +152,9 @@ def _by_name(includes: Iterable[Path], root: Path) -> dict[str, Path]:
     for path in (Path(os.path.abspath(each.expanduser())) for each in includes):  # noqa: PTH100 (a link keeps its name)
         if not path.exists():
             raise InputError(f"Cannot include {path}, which does not exist.")
-        if path.parent != root and (path.name in found or os.path.lexists(root / path.name)):
+        if path.parent == root:
+            continue
+        if path.name in found or os.path.lexists(root / path.name):
             raise InputError(f"Cannot include {path}, since the code already has a {path.name}. Rename one.")
-        if path.parent != root:
-            found[path.name] = path
+        found[path.name] = path
     return found

@@ -14,11 +14,11 @@ class _File(NamedTuple):
     name: str  # within the linked path, or empty if that is a file itself
     size: int
     modified: int
-    changed: int  # which also moves when an old file is put in its place
+    changed: int  # the ctime, which also moves when an older file is put in this one's place
 
 
 class LinkedState(NamedTuple):
-    """A digest of a path's files, of one size however many they are."""
+    """A digest of a path's files, which has the same size however many they are."""
 
     digest: str
     newest: int  # the time of the last write to any of them, in nanoseconds
@@ -63,7 +63,8 @@ def _files_under(path: Path) -> Iterator[_File]:
     while pending:
         name = pending.pop()
         with contextlib.suppress(OSError):  # what cannot be read is no part of the digest
-            status = (entry := path / name).stat()
+            entry = path / name
+            status = entry.stat()
             if not entry.is_dir():
                 yield _File(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             elif entry.name != "__pycache__" and (status.st_dev, status.st_ino) not in seen:

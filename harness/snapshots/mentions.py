@@ -1,5 +1,6 @@
-"""Which files a trial's code may open, judged by the names that stand in it."""
+"""Guesses which files a trial's code may open, from the names that the code and the config mention."""
 
+import codecs
 import fnmatch
 import json
 import re
@@ -11,13 +12,17 @@ from harness.snapshots.snapshot import SnapshotFolder
 
 _WORD = re.compile(r"[\w.*-]+")
 _ABSOLUTE_PATH = re.compile(r"""(?<=[\s"'=])(?:~|\$HOME|\$\{HOME\})?/(?!dev/|proc/|sys/)[\w./-]{1,1000}""")
-_PATTERN = re.compile(r"[\w.-]*\*[\w*-]*\.\w+|\w[\w.-]*[._-]\*")  # `*.json` or `shard-*`, and no product
+_PATTERN = re.compile(r"[\w.-]*\*[\w*-]*\.\w+|\w[\w.-]*[._-]\*")  # `*.json` or `shard-*`, but not `a*b`
 _LARGEST_SEARCHED = 1 << 20
 
 
 def text_of(file: Path) -> str:
-    """Return the file's ASCII, which is also found in UTF-16 once the null bytes are gone."""
-    return file.read_bytes().replace(b"\0", b"").decode(errors="replace")
+    """Return any file's text for searching. Without its null bytes, ASCII is found in every wider encoding too."""
+    raw = file.read_bytes()
+    text = raw.replace(b"\0", b"").decode(errors="replace")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # a config may be UTF-16, and its secrets not ASCII
+        text += raw.decode("utf-16", "replace")
+    return text
 
 
 def imports_in(text: str) -> set[str]:
@@ -28,11 +33,10 @@ def imports_in(text: str) -> set[str]:
 
 def imported_sources(snapshot: SnapshotFolder, config: ExperimentConfig) -> set[str]:
     """Return the sources that the config leads to by their names, through any small files. A package counts whole."""
-    files = (name for name in snapshot.copied() if (snapshot.code / name).is_file())
-    unread = {name for name in files if is_source(name) or (snapshot.code / name).stat().st_size <= _LARGEST_SEARCHED}
+    unread = {name for name, size in snapshot.file_sizes().items() if is_source(name) or size <= _LARGEST_SEARCHED}
     reached, words = set[str](), set(re.findall(r"\w+", _config_text(config)))
-    while found := {name for name in unread if _may_be_named(name, words)}:
-        unread, reached = unread - found, reached | found
+    while found := {name for name in unread - reached if _may_be_named(name, words)}:
+        reached |= found
         words.update(*(re.findall(r"\w+", text_of(snapshot.code / name)) for name in found))
     return set(filter(is_source, reached))
 
@@ -56,8 +60,7 @@ class Mentions:
         self._texts: list[str] = []
         self._config = config
         self._add(_config_text(config))
-        files = {name: snapshot.code / name for name in snapshot.copied() if (snapshot.code / name).is_file()}
-        unread = {name for name, file in files.items() if file.stat().st_size <= _LARGEST_SEARCHED}
+        unread = {name for name, size in snapshot.file_sizes().items() if size <= _LARGEST_SEARCHED}
         while found := {name for name in unread if is_source(name) or self.names(name)}:
             unread -= found
             for name in found:
@@ -79,7 +82,7 @@ class Mentions:
         return set(entered).union(*map(imports_in, self._texts))
 
     def names(self, name: str) -> bool:
-        """Return whether the file's own name stands there, or a pattern for it such as `*.json`."""
+        """Return whether the file's own name is mentioned, or a pattern for it such as `*.json`."""
         own = PurePosixPath(name).name
         is_spelt_out = "." in own and self._words.issuperset(_WORD.findall(own))  # `log` may be any word
         return is_spelt_out or any(fnmatch.fnmatchcase(own, pattern) for pattern in self._patterns)
@@ -88,6 +91,6 @@ class Mentions:
         return self._words.issuperset(words)
 
     def may_lead_to(self, name: str) -> bool:
-        """Return whether its name, its stem or one of its folders stands there, from which code can make a path."""
+        """Return whether the file's name, stem or one of its folders is mentioned, so code could build its path."""
         path = PurePosixPath(name)
         return self.names(name) or not self._words.isdisjoint((path.stem, *path.parts[:-1]))

@@ -1,7 +1,6 @@
 """The copy of a code folder that an experiment keeps. No trial runs in it: each gets a copy of its own."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
 import xxhash
@@ -15,38 +14,24 @@ from harness.snapshots.linked_paths import LinkedState
 LINK = "link"  # begins the index's entry for a link, where a copied file has its checksum
 
 
-@dataclass(frozen=True)
 class SnapshotFolder:
-    path: Path
-
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
-
-    @property
-    def index(self) -> Path:
-        return self.path / "code.json"
-
-    @property
-    def archive(self) -> Path:
-        """What each checkpoint carries as its `code.zip`."""
-        return self.path / "checkpoint-code.zip"
-
-    @property
-    def first_archive(self) -> Path:
-        """What checkpoints carried in release 0.1.0, which did not keep all secrets out of it."""
-        return self.path / "code.zip"
-
-    @property
-    def private_list(self) -> Path:
-        """The names of the files that never leave the home."""
-        return self.path / "private.json"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.code = path / "code"
+        self.index = path / "code.json"
+        self.archive = path / "checkpoint-code.zip"  # each checkpoint carries this as its `code.zip`
+        self.first_archive = path / "code.zip"  # the archive of release 0.1.0, which did not keep all secrets out
+        self.private_list = path / "private.json"  # the names of the files that never leave the home
 
     def digests(self) -> dict[str, str]:
         return dict(json.loads(self.index.read_text()))
 
     def copied(self) -> list[str]:
         return [name for name, digest in self.digests().items() if not digest.startswith(LINK)]
+
+    def file_sizes(self) -> dict[str, int]:
+        """Return the size of each copied file that is still there."""
+        return {name: (self.code / name).stat().st_size for name in self.copied() if (self.code / name).is_file()}
 
     def linked_states(self) -> dict[str, LinkedState]:
         """Return how the paths in `runtime.linked_paths` were when the experiment was submitted."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from harness.files import clone_file, replace_durably
 from harness.snapshots.linked_paths import LinkedState
 
-_SECONDS_BACK = 3600  # an access time before the last change is one that the next read has to move
+_SECONDS_BACK = 3600  # under relatime, a read moves the access time only if that is before the last change
 
 
 @dataclass
@@ -28,27 +28,21 @@ class _Inventory:
     read: list[str] | None = field(default_factory=list)  # None on a disk that does not keep access times
 
 
-@dataclass(frozen=True)
 class WorkingFolder:
-    trial_folder: Path
-
-    @property
-    def path(self) -> Path:
-        return self.trial_folder / "work"
+    def __init__(self, trial_folder: Path) -> None:
+        self.trial_folder = trial_folder
+        self.path = trial_folder / "work"
+        self._inventory_file = trial_folder / "work.json"
+        self._links_file = trial_folder / "linked.json"
 
     def fill(self, snapshot: Path) -> None:
         """Copy in the snapshot's files, except for those that the trial has changed or deleted."""
-        folders, files, links = _entries_of(snapshot)
-        is_new = (inventory := self._load()) is None
-        inventory = inventory or _Inventory(dict.fromkeys(files))
-        self._note_changes(inventory)
+        inventory = self._load() or self._lay_out(snapshot)
         dropped = [name for name, stamp in inventory.copies.items() if stamp is None]
-        for name in ("", *folders) if is_new else {"", *(str(Path(name).parent) for name in dropped)}:
-            (self.path / name).mkdir(parents=True, exist_ok=True)
-        for name in links if is_new else ():
-            (self.path / name).unlink(missing_ok=True)
-            (self.path / name).symlink_to((snapshot / name).readlink())
-        inventory.unread_at = inventory.unread_at if len(dropped) < len(inventory.copies) else _an_hour_ago()
+        for folder in {(self.path / name).parent for name in dropped}:
+            folder.mkdir(parents=True, exist_ok=True)
+        if len(dropped) == len(inventory.copies):
+            inventory.unread_at = _an_hour_ago()
         for name in dropped:
             clone_file(snapshot / name, self.path / name, accessed_at=inventory.unread_at)
             inventory.copies[name] = _stamp(_status(self.path / name))
@@ -56,11 +50,26 @@ class WorkingFolder:
             inventory.read = None
         self._save(inventory)
 
+    def _lay_out(self, snapshot: Path) -> _Inventory:
+        """Make the snapshot's folders and links, and return an inventory in which every file is yet to be copied."""
+        inventory = _Inventory({})
+        self.path.mkdir(parents=True, exist_ok=True)
+        for parent, inner, names in os.walk(snapshot):
+            inner[:] = [name for name in inner if name != "__pycache__"]
+            (self.path / Path(parent).relative_to(snapshot)).mkdir(exist_ok=True)
+            for path in (Path(parent, name) for name in (*inner, *names)):
+                name = str(path.relative_to(snapshot))
+                if path.is_symlink():
+                    (self.path / name).unlink(missing_ok=True)
+                    (self.path / name).symlink_to(path.readlink())
+                elif path.is_file():
+                    inventory.copies[name] = None
+        return inventory
+
     def drop_unchanged(self) -> None:
         """Delete the copies that are as they were made. No process of the trial may be running."""
         if (inventory := self._load()) is None:
             return
-        self._note_changes(inventory)
         inventory.copies = dict.fromkeys(inventory.copies)
         self._save(inventory)  # first, so that no missing file is taken for one that the trial has deleted
         for name in inventory.copies:
@@ -73,29 +82,27 @@ class WorkingFolder:
 
     def files_read(self) -> set[str] | None:
         """Return the snapshot's files that the trial has read so far, or None if that cannot be told."""
-        if (inventory := self._load()) is None:
-            return None
-        self._note_changes(inventory)
-        return None if inventory.read is None else set(inventory.read)
+        inventory = self._load()
+        return None if inventory is None or inventory.read is None else set(inventory.read)
 
     def changed_links(self, names: Sequence[str], snapshot: Path, idle_since: float) -> list[str]:
         """Return what has changed under those linked paths since the trial began. The first call notes their state."""
         if not self._links_file.exists():
             replace_durably(self._links_file, json.dumps({name: LinkedState.of(snapshot / name) for name in names}))
             return []
-        states = json.loads(self._links_file.read_text()).items()
-        return [
-            each for name, state in states for each in LinkedState(*state).changes(snapshot / name, name, idle_since)
-        ]
+        changed = []
+        for name, state in json.loads(self._links_file.read_text()).items():
+            changed += LinkedState(*state).changes(snapshot / name, name, idle_since)
+        return changed
 
     def accept_changed_links(self) -> None:
         self._links_file.unlink(missing_ok=True)
 
-    @property
-    def _links_file(self) -> Path:
-        return self.trial_folder / "linked.json"
-
-    def _note_changes(self, inventory: _Inventory) -> None:
+    def _load(self) -> _Inventory | None:
+        """Return the saved inventory, updated with what the trial has read and changed since."""
+        if not (self._inventory_file.exists() and self.path.is_dir()):
+            return None
+        inventory = _Inventory(**json.loads(self._inventory_file.read_text()))
         read = set(inventory.read or ())
         for name, stamp in list(inventory.copies.items()):
             if stamp is None:
@@ -106,6 +113,7 @@ class WorkingFolder:
             if _stamp(status) != stamp:
                 del inventory.copies[name]  # from now on it is the trial's own
         inventory.read = None if inventory.read is None else sorted(read)
+        return inventory
 
     def _keeps_access_times(self) -> bool:
         probe, before = self.trial_folder / "access-probe", _an_hour_ago()
@@ -117,12 +125,8 @@ class WorkingFolder:
         finally:
             probe.unlink(missing_ok=True)
 
-    def _load(self) -> _Inventory | None:
-        file = self.trial_folder / "work.json"
-        return _Inventory(**json.loads(file.read_text())) if file.exists() and self.path.is_dir() else None
-
     def _save(self, inventory: _Inventory) -> None:
-        replace_durably(self.trial_folder / "work.json", json.dumps(dataclasses.asdict(inventory)))
+        replace_durably(self._inventory_file, json.dumps(dataclasses.asdict(inventory)))
 
 
 def holds_output(folder: Path) -> bool:
@@ -134,24 +138,8 @@ def _an_hour_ago() -> int:
     return int(time.time()) - _SECONDS_BACK
 
 
-def _entries_of(snapshot: Path) -> tuple[list[str], list[str], list[str]]:
-    """Return its folders, its files and its links."""
-    folders, files, links = list[str](), list[str](), list[str]()
-    for parent, inner, names in os.walk(snapshot):
-        inner[:] = [name for name in inner if name != "__pycache__"]
-        for path in (Path(parent, name) for name in (*inner, *names)):
-            name = str(path.relative_to(snapshot))
-            if path.is_symlink():
-                links.append(name)
-            elif path.is_dir():
-                folders.append(name)
-            elif path.is_file():
-                files.append(name)
-    return folders, files, links
-
-
 def _status(path: Path) -> os.stat_result | None:
-    """Open the file to ask, since NFS otherwise answers from a cache that may predate another machine's write."""
+    """Return a file's status by opening it, since NFS otherwise answers from a cache that may be out of date."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     except OSError:
@@ -163,5 +151,5 @@ def _status(path: Path) -> os.stat_result | None:
 
 
 def _stamp(status: os.stat_result | None) -> list[int]:
-    """Any write or replacement changes it, and reading does not."""
+    """Return a fingerprint of a file that any write or replacement changes, and that reading does not."""
     return [status.st_ino, status.st_mtime_ns, status.st_ctime_ns] if status else []

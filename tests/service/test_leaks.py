@@ -123,6 +123,13 @@ def test_without_a_repository_or_under_a_strict_umask(lab):
     assert "noisy.py" in unpacked(path)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_secret_is_found_in_every_encoding_that_a_config_may_have(lab, encoding):
+    (lab.code / "copied.txt").write_text("\ufeffpässwörd-猫", encoding)
+    experiment_id = lab.submit(environment={"environment_variables": ["TOKEN=pässwörd-猫"]})
+    assert "copied.txt" in pack_code(lab.store, experiment_id, lab.folder)[1]
+
+
 def test_a_download_of_the_first_releases_checkpoint_gets_the_new_archive(lab, monkeypatch):
     home = shutil.copytree(SAMPLES / "home-3", lab.folder / "old")
     monkeypatch.setenv("HARNESS_HOME", str(home))
