@@ -1,4 +1,4 @@
-"""An attempt at a trial whose entrypoint is a class."""
+"""Runs an attempt at a trial whose entrypoint is a class."""
 
 import contextlib
 import logging
@@ -26,7 +26,7 @@ _for_the_rest_of_the_process = contextlib.ExitStack()
 
 
 def run_class(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
-    """Returns None in each of several ranks, which leave their outcomes to their supervisor."""
+    """Train and return the outcome. In a forked rank return None, since its supervisor reports the outcome."""
     size = spec.config.resources.ranks
     if size == 1:
         ending = work_as_rank(folder, spec, RankInfo())
@@ -58,12 +58,11 @@ def _run_trial(attempt: Attempt, place: RankInfo) -> bool:
     os.chdir(spec.code)
     sys.path.insert(0, str(spec.code))
     device, saving_rank = device_for(spec.on_gpu, place.local_rank), spec.config.checkpoint_storage.save_on_rank
-    # Joined before the trial's module is imported, since that may ask for its rank.
-    process_groups, notice = ProcessGroups(), attempt.folder.rendezvous
+    # The ranks join before the trial's module is imported, since the module may ask for its rank.
+    process_groups, rendezvous = ProcessGroups(), attempt.folder.rendezvous
     if place.size > 1:
-        process_groups = join(
-            network_store(notice, place) if spec.nodes else file_store(notice), place, device, saving_rank
-        )
+        store = network_store(rendezvous, place) if spec.nodes else file_store(rendezvous)
+        process_groups = join(store, place, device, saving_rank)
     session = Session(attempt, process_groups, device)
     trial_class = import_trial_class(spec.config.entry.trial_class or "")
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")  # unless the trial did

@@ -1,4 +1,4 @@
-"""How a command ended, from its exit code, the notes that it left, and its last words."""
+"""Tells how a command ended, from its exit code, the notes that it left and the end of its log."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from harness.protocol.log_lines import untagged
 from harness.protocol.rank_folder import RankEnding, RankFolder
 
 _BYTES_READ = 1 << 18
-_LINES_AFTER_AN_EXCEPTION = 20  # for the rest of its message. One that more follows was caught
+_LINES_AFTER_AN_EXCEPTION = 20  # room for its message. If more output follows, the exception was caught
 _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
 _NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
@@ -19,7 +19,7 @@ _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name
 
 
 def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
-    """None for a failure that left no note."""
+    """Return how one of a command's processes ended, or None if it failed and left no note."""
     noted, pause = folder.read_ending(), folder.noted_pause()
     if noted is not None and noted.outcome == "invalid":
         return noted
@@ -29,24 +29,25 @@ def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
 
 
 def explained(ending: RankEnding, log: Path) -> Ended:
-    """Of a command that only exited, the log may tell more."""
+    """Return the outcome, with the log's last exception as its message if the command exited without giving one."""
     has_exited = ending.is_silent and re.search(r"exited with code [12]\b", ending.message or "")
     return (_last_exception(log) if has_exited else None) or Ended(ending.outcome, ending.message)
 
 
 def _last_exception(log: Path) -> Ended | None:
-    """Of several ranks', the first that is not the effect of another's."""
-    for rank, line in _last_words(log):
+    """Return the outcome for the first uncaught exception that another rank's failure did not cause."""
+    for rank, line in _uncaught_exceptions(log):
         match = _EXCEPTION.fullmatch(line)
         if match and match[1] == "InvalidHP":
             return Ended("invalid", match[2])
-        if not tells_of_a_lost_peer(line) and "ChildFailedError" not in line:  # torchrun's, for any rank's
+        if not tells_of_a_lost_peer(line) and "ChildFailedError" not in line:  # torchrun raises it when any rank fails
             repeats = match is None or _ALWAYS_REPEAT.fullmatch(match[1])
             return Ended("broken" if repeats else "failed", line if rank is None else f"Rank {rank}: {line}")
     return None
 
 
-def _last_words(log: Path) -> Iterator[tuple[int | None, str]]:
+def _uncaught_exceptions(log: Path) -> Iterator[tuple[int | None, str]]:
+    """Yield each rank's last exception, in the order of the log."""
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - _BYTES_READ, 0))
         lines = file.read().decode(errors="replace").splitlines()

@@ -1,4 +1,4 @@
-"""An attempt at a trial whose entrypoint is a command."""
+"""Runs an attempt at a trial whose entrypoint is a command."""
 
 import logging
 import os
@@ -26,12 +26,20 @@ from harness.worker.command_endings import ending_of_command, explained
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
+_SIGNALLED = "The command ended after a signal told it to stop, which spends no restart."
 _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"' INT TERM"""
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
-    return pass_over_damage(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+    ended = pass_over_damage(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+    if ended.message == _SIGNALLED and _is_always_signalled(folder, spec):  # it would be started again for ever
+        return Ended(
+            "broken",
+            f"The command has ended on a signal {_MOST_SIGNALS_IN_A_ROW} times in a row, with no checkpoint. "
+            "If it sends that itself, as `kill 0` does, have it signal only the processes that it started.",
+        )
+    return ended
 
 
 def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
@@ -50,34 +58,25 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
     # A launcher signals the other ranks when one fails, so a failure is excused only by a signal that came here.
     was_told_to_stop = signals or (ending.outcome == "completed" and any(each in caught for each in PAUSE_SIGNALS))
     if ending.outcome in ("failed", "completed") and was_told_to_stop:
-        return _ending_after_a_signal(folder, spec)
+        return RankEnding("paused", _SIGNALLED)
     return ending
 
 
-def _ending_after_a_signal(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
-    """A command that always signals itself at its end would otherwise be started again for ever."""
-    stopped = Ended("paused", "The command ended after a signal told it to stop, which spends no restart.")
-    numbers = range(spec.attempt - _MOST_SIGNALS_IN_A_ROW + 1, spec.attempt)
-    earlier = (AttemptFolder(folder.path.with_name(f"attempt-{number}")).read_events(0)[0] for number in numbers)
-    is_in_vain = all(stopped in each and not any(isinstance(e, CheckpointSaved) for e in each) for each in earlier)
-    if is_in_vain and not spec.nodes:  # Slurm may preempt a job any number of times
-        return RankEnding(
-            "broken",
-            f"The command has ended on a signal {_MOST_SIGNALS_IN_A_ROW} times in a row, with no checkpoint. "
-            "If it sends that itself, as `kill 0` does, have it signal only the processes that it started.",
-        )
-    return RankEnding(stopped.outcome, stopped.message)
+def _is_always_signalled(folder: AttemptFolder, spec: AttemptSpec) -> bool:
+    """Return whether the attempts just before this one all ended on a signal, without a checkpoint."""
+    for number in range(spec.attempt - _MOST_SIGNALS_IN_A_ROW + 1, spec.attempt):
+        events = AttemptFolder(folder.path.with_name(f"attempt-{number}")).read_events(0)[0]
+        if Ended("paused", _SIGNALLED) not in events or any(isinstance(event, CheckpointSaved) for event in events):
+            return False
+    return True
 
 
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
     entrypoint = spec.config.entrypoint
     # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
     words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
-    programs = [
-        _write_pythons(folder.path / f"bin-{own_node(spec)}"),
-        Path(sys.executable).parent,
-        os.environ.get("PATH", os.defpath),
-    ]
+    pythons = _write_pythons(folder.path / f"bin-{own_node(spec)}")
+    programs = pythons, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)
     variables = {
         "PATH": os.pathsep.join(map(str, programs)),
         "HARNESS_SIGNALS_FILE": str(folder.caught_signals),  # for `harness/compat/sitecustomize.py`
@@ -86,7 +85,7 @@ def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
 
 
 def _write_pythons(folder: Path) -> Path:
-    """They are this Python, and have the `determined` names even if the command sets a PYTHONPATH of its own."""
+    """Write `python` and `python3` wrappers that run this Python and find `determined` whatever PYTHONPATH is."""
     folder.mkdir(exist_ok=True)
     search_path = f"{shlex.quote(determined_path.FOLDER)}${{PYTHONPATH:+:$PYTHONPATH}}"
     for program in (folder / "python", folder / "python3"):
@@ -96,7 +95,7 @@ def _write_pythons(folder: Path) -> Path:
 
 
 def pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
-    """Leaves the spec with an intact checkpoint at the head of the script's, or says why it cannot."""
+    """Drop a script's newest checkpoints from the spec until one is intact. Return the outcome if none is."""
     faults = {}
     for path in spec.script_checkpoints:
         try:
@@ -116,11 +115,11 @@ def pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
 
 
 def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> RankEnding:
-    """Any of a command's processes may have left notes, whoever started it."""
+    """Return how the command ended, from the notes that any of its processes left or else from its exit code."""
     ranks = (folder.rank(place.rank) for place in places_on(own_node(spec), ranks_by_node(spec)))
-    noted = [ending for rank in (folder.launcher, *ranks) if (ending := ending_of_command(rank, code))]
+    noted = [ending_of_command(rank, code) for rank in (folder.launcher, *ranks)]
     for outcome in ("invalid", "held", "paused", "broken", "failed", "completed"):
-        if alike := [ending for ending in noted if ending.outcome == outcome]:
+        if alike := [ending for ending in noted if ending and ending.outcome == outcome]:
             return min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
     if code in _CANNOT_RUN:
         return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")

@@ -17,7 +17,7 @@ from harness.worker.preparation import prepare_working_folder
 
 
 def work(folder: AttemptFolder) -> bool:
-    """Make the attempt, and leave its outcome in the events whatever happens. Returns whether it went well."""
+    """Make the attempt, and leave its outcome in the events whatever happens. Return whether it went well."""
     spec = AttemptSpec.read(folder.spec)
     ended = prepare_working_folder(folder, spec) or _run(folder, spec)
     if ended is None:
@@ -37,7 +37,7 @@ def _run(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
 
 
 def _keep_lock_to_ourselves(descriptor: int) -> None:
-    """The lock says that this process lives, so its children must not hold it."""
+    """Keep child processes from inheriting the lock, which has to show whether this process is alive."""
     sign(descriptor, os.getpid())  # in case the scheduler died before it could
     os.set_inheritable(descriptor, False)
     held = [descriptor]

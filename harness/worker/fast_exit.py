@@ -15,10 +15,10 @@ _LEFT_LOADED = {*sys.stdlib_module_names, "__main__", "harness", "trial_api", "t
 
 
 def fast_exit(code: int) -> NoReturn:
-    """As at any exit, threads are joined, exit handlers run, and what the user's modules hold is finalised."""
+    """Exit after joining threads, running exit handlers and finalising the user's modules, as any exit would."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    # Before the collection, which would close a file and the layers on it in any order.
+    # This comes before the collection, which would close a file and the layers on it in any order.
     _finish_writing([thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)])
     for name in [name for name, module in list(sys.modules.items()) if _is_the_users(name, module)]:
         del sys.modules[name]
@@ -31,16 +31,14 @@ def fast_exit(code: int) -> NoReturn:
 
 
 def _is_the_users(name: str, module: object) -> bool:
-    """In the snapshot, on PYTHONPATH, or installed as editable."""
+    """Return whether a module is in the snapshot, on PYTHONPATH, or installed as editable."""
     file = vars(module).get("__file__") if type(module) is ModuleType else None
     return isinstance(file, str) and "-packages/" not in file and name.partition(".")[0] not in _LEFT_LOADED
 
 
 def _finish_writing(files: list[io.IOBase]) -> None:
-    """Buffers may lie above and below a compressor, which is whole only once it is closed.
-
-    What is being read is left alone, since a thread may be waiting in it.
-    """
+    """Flush the files that are being written. One that is being read is left alone, since a thread may wait in it."""
+    # A compressor's output is whole only once it is closed, and there may be buffers above and below it.
     plain = io.TextIOBase, io.BufferedWriter, io.BufferedRandom, io.BufferedRWPair, io.RawIOBase
     for closes in (False, True, False):
         for file in files:

@@ -1,4 +1,4 @@
-"""The ranks of one machine, as children of the process that supervises them."""
+"""Starts one machine's ranks as children of the process that supervises them."""
 
 import os
 import signal
@@ -27,7 +27,7 @@ class ForkedRanks(Supervisor):
         self._pids: dict[int, int] = {}
 
     def fork(self) -> int | None:
-        """Returns in each rank with its number, and in the supervisor with None.
+        """Fork the ranks. Return the rank's number in each child, and None in the supervisor.
 
         Forking spares each rank the import of torch. It is safe while no op has run and no device is open.
         """
@@ -77,15 +77,14 @@ class ForkedRanks(Supervisor):
             os.kill(pid, STACK_SIGNAL)
         time.sleep(_ANSWER_SECONDS)
         if silent := [pid for pid, rank in self._living().items() if not rank.stacks]:
-            for (
-                pid
-            ) in self._living():  # a stopped one answers once it is woken, and the others must not train on with it
+            # A stopped rank answers once it is woken, and the others must not train on with it.
+            for pid in self._living():
                 os.kill(pid, signal.SIGCONT if pid in silent else signal.SIGSTOP)
             time.sleep(_ANSWER_SECONDS)
 
 
 def hold_on_to(lifeline: int) -> None:
-    """A pipe whose other end only the parent has."""
+    """Kill this process when its parent dies. `lifeline` is a pipe whose other end only the parent has."""
 
     def die_with_the_parent() -> None:
         os.read(lifeline, 1)  # returns when the other end is closed

@@ -1,4 +1,4 @@
-"""Tells when a trial's ranks have stopped getting anywhere."""
+"""Tells when a trial's ranks have stopped making progress."""
 
 import faulthandler
 import os
@@ -18,9 +18,9 @@ def answer_with_stacks(folder: RankFolder) -> None:
 
 
 class HangDetector:
-    """One rank's progress is enough, since the others may be waiting for it.
+    """Watches the ranks' heartbeats. One rank's progress is enough, since the others may be waiting for it.
 
-    A save is watched by itself too: training would otherwise go on for days beside one that never ends.
+    Saves are watched separately, since training could otherwise go on for days beside a save that never ends.
     """
 
     def __init__(self, ranks: Sequence[RankFolder], timeout: float, tick: float) -> None:
@@ -35,15 +35,16 @@ class HangDetector:
         now = time.monotonic()
         elapsed = min(now - self._checked_at, self._longest_tick)  # time spent suspended does not count
         self._checked_at = now
-        saving = [_touched(rank.saving) for rank in self._ranks]
-        signs = {"A save": saving, "The trial": [*saving, *(_touched(rank.heartbeat) for rank in self._ranks)]}
+        saving = [_modified_at(rank.saving) for rank in self._ranks]
+        signs = {"A save": saving, "The trial": [*saving, *(_modified_at(rank.heartbeat) for rank in self._ranks)]}
         for subject, times in signs.items():
             is_idle = self._seen.get(subject) == times and (subject != "A save" or any(times))
-            self._seen[subject], self._idle[subject] = times, self._idle[subject] + elapsed if is_idle else 0
+            self._idle[subject] = self._idle[subject] + elapsed if is_idle else 0
+            self._seen[subject] = times
         return next((subject for subject, idle in self._idle.items() if idle >= self._timeout), None)
 
 
-def _touched(file: Path) -> int | None:
+def _modified_at(file: Path) -> int | None:
     try:
         return file.stat().st_mtime_ns
     except FileNotFoundError:

@@ -13,14 +13,7 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec
-from harness.training.distributed.network import (
-    announced,
-    interface_variables,
-    own_address,
-    own_node,
-    places_on,
-    ranks_by_node,
-)
+from harness.training.distributed import network
 from harness.training.distributed.rendezvous import served_store
 from harness.worker.forking import ForkedRanks
 
@@ -28,28 +21,28 @@ PAUSED_EXIT = os.EX_TEMPFAIL  # not 0, so that a shell does not go on to what fo
 
 
 def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) -> int:
-    """Returns the exit code."""
+    """Run the command once for each rank, and return the launcher's exit code."""
     spec = AttemptSpec.read(folder.spec)
-    counts = ranks_by_node(spec)
-    places = {place.rank: place for place in places_on(own_node(spec), counts)}
+    node, counts = network.own_node(spec), network.ranks_by_node(spec)
+    places = {place.rank: place for place in network.places_on(node, counts)}
     horovod: Any = None
     if with_horovod and importlib.util.find_spec("horovod"):
         from harness.training.backends.support import horovod_rendezvous as horovod
     store, servers = None, None
     if 0 in places:
-        store = served_store(own_address(places[0]))
+        store = served_store(network.own_address(places[0]))
         servers = f"{store.host} {store.port} {horovod.serve(places[0]) if horovod else ''}"
     # A command may launch one program after another, and each has servers of its own.
-    turn = next(turn for turn in itertools.count() if folder.is_first_to(f"launch {turn} on {own_node(spec)}"))
-    host, port, horovods = announced(folder.path / f"servers-{turn}", servers).split(" ", 2)
+    turn = next(turn for turn in itertools.count() if folder.is_first_to(f"launch {turn} on {node}"))
+    host, port, horovod_server = network.announced(folder.path / f"servers-{turn}", servers).split(" ", 2)
     supervisor = ForkedRanks(folder, spec, places)
     if (rank := supervisor.fork()) is not None:
-        variables = places[rank].as_environment() | interface_variables(places[rank])
+        variables = places[rank].as_environment() | network.interface_variables(places[rank])
         variables |= {"MASTER_ADDR": host, "MASTER_PORT": port}
-        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}  # so they serve none
-        _become(
-            folder, rank, command, variables | (horovod.variables(places[rank], counts, horovods) if horovod else {})
-        )
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0"}  # no rank serves one
+        if horovod:
+            variables |= horovod.variables(places[rank], counts, horovod_server)
+        _exec_rank(folder, rank, command, variables)
     ended = supervisor.watch()
     if ended.outcome in ("failed", "broken"):
         is_silent = bool(supervisor.first_cause and supervisor.first_cause.is_silent)
@@ -58,7 +51,7 @@ def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) ->
     return 0 if ended.outcome in ("completed", "invalid") else PAUSED_EXIT
 
 
-def _become(folder: AttemptFolder, rank: int, command: Sequence[str], variables: dict[str, str]) -> NoReturn:
+def _exec_rank(folder: AttemptFolder, rank: int, command: Sequence[str], variables: dict[str, str]) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
     words = [sys.executable, *command] if command[0].endswith(".py") else list(command)
     try:

@@ -13,13 +13,13 @@ from harness.text import abbreviate
 
 
 def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
-    """Return the attempt's outcome if it cannot go on."""
+    """Fill the working folder and check its linked paths. Return the attempt's outcome if it cannot go on."""
     if spec.snapshot is None:
         return None
-    working = WorkingFolder(folder.path.parent)
+    working, linked = WorkingFolder(folder.path.parent), spec.config.runtime.linked_paths
     try:
         working.fill(spec.snapshot)
-        changed = _changed_links(working, folder, spec) if spec.config.runtime.linked_paths else []
+        changed = working.changed_links(linked, spec.snapshot, _idle_since(folder, spec)) if linked else []
     except OSError as error:
         return Ended("failed", f"Cannot copy the code to {working.path}: {cause_of(error)}. Free some space there.")
     importlib.invalidate_caches()  # PYTHONPATH may name folders that were not there when this process began
@@ -32,9 +32,7 @@ def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | 
     )
 
 
-def _changed_links(working: WorkingFolder, folder: AttemptFolder, spec: AttemptSpec) -> list[str]:
-    assert spec.snapshot is not None
-    earlier = [path for path in working.trial_folder.glob("attempt-*") if path != folder.path]
-    # While one trial of a search waits, the others may add files.
-    idle_since = math.inf if spec.config.searcher.is_a_search else last_activity(earlier)
-    return working.changed_links(spec.config.runtime.linked_paths, spec.snapshot, idle_since)
+def _idle_since(folder: AttemptFolder, spec: AttemptSpec) -> float:
+    if spec.config.searcher.is_a_search:  # while one trial of a search waits, the others may add files
+        return math.inf
+    return last_activity(path for path in folder.path.parent.glob("attempt-*") if path != folder.path)

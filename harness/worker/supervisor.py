@@ -1,4 +1,4 @@
-"""Watches a trial's ranks, and tells how the attempt ended. Its subclasses start them: by forking, or through Slurm."""
+"""Watches a trial's ranks, and tells how the attempt ended. Subclasses of `Supervisor` start and kill them."""
 
 import abc
 import time
@@ -42,7 +42,7 @@ class Supervisor(abc.ABC):
 
     @abc.abstractmethod
     def _refresh(self) -> None:
-        """Notes the ranks' endings. One that is gone has one."""
+        """Update each rank's `ending` and `is_alive`. A rank that is no longer alive must be given an ending."""
 
     @abc.abstractmethod
     def _kill_all(self) -> None: ...
@@ -54,11 +54,11 @@ class Supervisor(abc.ABC):
         return None
 
     def _has_heartbeats(self) -> bool:
-        """A command has one only while a Trainer fits."""
+        """Return whether hangs can be detected. A command has a heartbeat only while a Trainer fits."""
         return self._spec.config.entry.trial_class is not None or any(r.folder.heartbeat.exists() for r in self._ranks)
 
     def watch(self) -> Ended:
-        """Returns once every rank is gone."""
+        """Wait until every rank is gone, and return the attempt's outcome."""
         try:
             ended = self._wait()
         finally:
@@ -88,9 +88,10 @@ class Supervisor(abc.ABC):
 
     def _ending_of_a_hang(self, subject: str, timeout: float) -> Ended:
         self._have_stacks_dumped()
-        for rank in (rank for rank in self._ranks if rank.is_alive):
-            stacks = rank.stacks or "It does not answer a signal."
-            self._relay.write(rank.number, f"{LOG_PREFIX}Where rank {rank.number} hangs:\n{stacks}".splitlines())
+        for rank in self._ranks:
+            if rank.is_alive:
+                stacks = rank.stacks or "It does not answer a signal."
+                self._relay.write(rank.number, f"{LOG_PREFIX}Where rank {rank.number} hangs:\n{stacks}".splitlines())
         return Ended(
             "failed",
             f"{subject} made no progress for {timeout:g} seconds, and the log has each rank's stack. "
@@ -103,9 +104,8 @@ class Supervisor(abc.ABC):
             outcomes = {rank.ending.outcome for rank in self._ranks if rank.ending}
             return Ended("held" if "held" in outcomes else "paused" if "paused" in outcomes else "completed")
         # A silent death is noticed later than the errors that it causes.
-        (rank, first), *others = sorted(
-            failures, key=lambda each: (each[1].lost_a_peer, not each[1].is_silent, each[1].at)
-        )
+        failures.sort(key=lambda each: (each[1].lost_a_peer, not each[1].is_silent, each[1].at))
+        (rank, first), *others = failures
         self.first_cause = first
         self._relay.write(rank.number, first.traceback.splitlines())
         for other, ending in others:
