@@ -8,6 +8,6 @@ FOLDER = str(Path(__file__).with_name("compat"))
 
 
 def with_determined(environment: Mapping[str, str]) -> dict[str, str]:
-    """For a new process, and for those that it starts."""
+    """Return the environment with our `determined` package first on PYTHONPATH."""
     others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", FOLDER)]
     return {**environment, "PYTHONPATH": os.pathsep.join([FOLDER, *others])}

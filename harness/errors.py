@@ -17,7 +17,7 @@ class InputError(HarnessError):
 
 
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """Return the choice that `word` is most likely a misspelling of."""
     matches = difflib.get_close_matches(word[:100].lower(), list(choices), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 

@@ -32,14 +32,14 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
                 if written - flushed >= _BYTES_BETWEEN_FLUSHES:
                     _begin_flushing(descriptor, flushed, written - flushed)
                     flushed = written
-            del piece  # or two would be in memory while the next is made
+            del piece  # so that it is freed before the next piece is made
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
 
 def _begin_flushing(descriptor: int, start: int, size: int) -> None:
-    """So that the disk works while the rest is written, and not only during the fsync."""
+    """Start writing a range to disk, so that the disk works while the rest is written and not only in the fsync."""
     import ctypes
 
     if sync_file_range := getattr(ctypes.CDLL(None), "sync_file_range", None):
@@ -65,7 +65,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def write_once(path: Path, text: str) -> str:
-    """Returns what the file holds: the text of whoever came first, on any machine. It is never seen half-written."""
+    """Create a file atomically unless it exists, and return its text, which is the first writer's on any machine."""
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         write_durably(draft, [text.encode()])
@@ -101,9 +101,9 @@ def clone_file(source: Path, target: Path, accessed_at: float | None = None) -> 
 
 
 def is_there(path: Path) -> bool:
-    """For a file that another machine may have just made. NFS remembers an absence until its folder is opened."""
+    """Return whether a file exists, even one that another machine has just made."""
     with contextlib.suppress(OSError):
-        os.close(os.open(path.parent, os.O_RDONLY))
+        os.close(os.open(path.parent, os.O_RDONLY))  # NFS caches a file's absence until its folder is opened
     return path.exists()
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def try_lock(path: Path) -> int | None:
-    """A descriptor that holds the lock until every copy of it is closed, or None if the lock is taken."""
+    """Return a descriptor that holds the lock until every copy of it is closed, or None if the lock is taken."""
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -39,7 +39,7 @@ def holding(path: Path, shared: bool = False) -> Iterator[None]:
 
 
 def holder_of(path: Path) -> int | None:
-    """The process id that `sign` left, if on this machine. It means something only while the lock is held."""
+    """Return the process id that `sign` wrote, if on this machine. It is valid only while the lock is held."""
     try:
         pid, machine = path.read_text().split()
         return int(pid) if machine == _this_machine() else None
@@ -53,6 +53,6 @@ def sign(descriptor: int, pid: int) -> None:
 
 @functools.cache
 def _this_machine() -> str:
-    """Since its last boot, where that can be told. A laptop's name changes with its network."""
+    """Return the id of this machine's current boot. A host name would not do: a laptop's changes with its network."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return boot.read_text().strip() if boot.exists() else "any"

@@ -19,7 +19,7 @@ _VARIABLES = {
 
 @dataclass(frozen=True)
 class RankInfo:
-    """`local` counts within one machine, and `cross` counts the machines."""
+    """A process's rank among all ranks, within its machine (`local`), and its machine's among machines (`cross`)."""
 
     rank: int = 0
     size: int = 1
@@ -43,12 +43,12 @@ class RankInfo:
 
 
 def without_a_place(environment: dict[str, str]) -> dict[str, str]:
-    """For a new trial, whose submitter may itself be a rank."""
+    """Remove the rank variables from a new trial's environment, since its submitter may itself be a rank."""
     return {key: value for key, value in environment.items() if key not in _VARIABLES.values()}
 
 
 class Ranks:
-    """This class is the only rank. Its subclasses bring the three collectives that span them all."""
+    """The collectives of a single process. Subclasses override `gather`, `allgather` and `broadcast` for several."""
 
     def __init__(self, place: RankInfo | None = None) -> None:
         place = place or RankInfo()
@@ -76,7 +76,7 @@ class Ranks:
     def broadcast(self, stuff: _Value) -> _Value:
         return stuff
 
-    # Every rank takes part in these, and gets what the ranks of its own machine gave.
+    # Every rank must call the local collectives, and gets the values of the ranks on its own machine.
 
     def gather_local(self, stuff: _Value) -> list[_Value] | None:
         gathered = self.allgather_local(stuff)

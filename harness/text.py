@@ -9,7 +9,7 @@ _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\
 _IN_ANY_TEXT = re.compile(f"[{_CONTROLS}]")
 _IN_ONE_LINE = re.compile(rf"[\t\n{_CONTROLS}]")
 _COLOUR = re.compile(r"(\x1b\[[\d;]*m)")
-_VALUE = r"""(?![{<]|%[s(]|\$[{(]|(?-i:\$[A-Z_]+\b))"""  # as opposed to a place for one, in a template
+_VALUE = r"""(?![{<]|%[s(]|\$[{(]|(?-i:\$[A-Z_]+\b))"""  # a real value, and not a template's placeholder
 _CREDENTIALS = "token|key|secret|password|passwd|pwd|sig|signature|credential"
 _IN_A_URL = (
     re.compile(
@@ -21,8 +21,9 @@ _IN_A_URL = (
 
 
 def without_url_passwords(text: str) -> str:
-    for pattern in _IN_A_URL if "://" in text else ():
-        text = pattern.sub(rf"\g<1>{HIDDEN}", text)
+    if "://" in text:
+        for pattern in _IN_A_URL:
+            text = pattern.sub(rf"\g<1>{HIDDEN}", text)
     return text
 
 

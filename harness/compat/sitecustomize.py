@@ -48,7 +48,7 @@ def _note_signals(path: str) -> None:
 
 
 def _signals_file() -> str | None:
-    """Return None in the processes that a command may itself end with a signal once its work is done."""
+    """Return the file to note signals in, or None in a process that the command itself may end with a signal."""
     program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
     is_a_launcher = program.rpartition("/")[2].startswith(_LAUNCHERS) and not program.endswith(".py")
     path = os.environ.get("HARNESS_SIGNALS_FILE") if is_a_launcher else os.environ.pop("HARNESS_SIGNALS_FILE", None)
@@ -56,7 +56,7 @@ def _signals_file() -> str | None:
     return None if is_in_the_background else path
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]  # noqa: PTH120 (pathlib is slow to import)
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec is not None and spec.loader is not None:
@@ -67,4 +67,4 @@ def _run_the_one_that_this_hides() -> None:
 if __name__ == "sitecustomize":
     if signals_file := _signals_file():
         _note_signals(signals_file)
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

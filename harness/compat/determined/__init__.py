@@ -41,7 +41,7 @@ class ExperimentConfig(dict[str, Any]):
 
 @contextlib.contextmanager
 def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Inside, imports come from that folder, even where a module of the same name is already loaded."""
+    """Import from the folder inside the block, even where a module of the same name is already loaded."""
     if not Path(path).is_dir():
         raise ValueError(f"import_from_path was given {path}, which is no folder.")
     with importing_from(Path(path).absolute(), for_later_imports=False):

@@ -28,13 +28,13 @@ def _message(name: str) -> tuple[str, bool]:
 
 
 def error_for(owner: str, name: str) -> Exception:
-    """`from ... import` would replace an AttributeError's message with its own."""
+    """Return the error for an absent name. A known one gets an ImportError, whose message `from ... import` keeps."""
     message, is_known = _message(f"{owner}.{name}")
     return ImportError(message) if is_known and not name.startswith("_") else AttributeError(message)
 
 
 def in_module(module: str) -> Callable[[str], Any]:
-    """Its `__getattr__`."""
+    """Return a `__getattr__` for the module that explains each absent name."""
 
     def refuse(name: str) -> NoReturn:
         raise error_for(module, name)

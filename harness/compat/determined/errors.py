@@ -1,3 +1,5 @@
+# ruff: noqa: F401 (every import is one of the module's names)
+# mypy: implicit-reexport
 from harness.checkpoint.errors import CheckpointError as InvalidCheckpointException
 from harness.checkpoint.errors import CheckpointNotFound
 from harness.errors import HarnessError as InternalException
@@ -6,11 +8,4 @@ from trial_api import TrialError as InvalidExperimentException
 
 from . import _absent
 
-__all__ = [
-    "CheckpointNotFound",
-    "InternalException",
-    "InvalidCheckpointException",
-    "InvalidConfigurationException",
-    "InvalidExperimentException",
-]
 __getattr__ = _absent.in_module(__name__)

@@ -1,4 +1,4 @@
-"""`from determined.horovod import hvd`, which must not fail where Horovod is not used."""
+"""Provides `hvd`, which imports Horovod only when it is used, so that importing the name never fails."""
 
 import importlib
 from typing import Any

@@ -1,3 +1,7 @@
+"""The names of `determined.core`."""
+
+# ruff: noqa: F401 (every import is one of the module's names)
+# mypy: implicit-reexport
 from harness.integrations.core.checkpoint import CheckpointContext, DownloadMode
 from harness.integrations.core.context import Context, ProfilerContext, TensorboardMode, init
 from harness.integrations.core.distributed import DistributedContext, DummyDistributedContext
@@ -7,22 +11,4 @@ from harness.integrations.core.train import EarlyExitReason, TrainContext
 
 from .. import _absent
 
-__all__ = [
-    "CheckpointContext",
-    "Context",
-    "DistributedContext",
-    "DownloadMode",
-    "DummyDistributedContext",
-    "EarlyExitReason",
-    "PreemptContext",
-    "PreemptMode",
-    "ProfilerContext",
-    "SearcherContext",
-    "SearcherMode",
-    "SearcherOperation",
-    "TensorboardMode",
-    "TrainContext",
-    "Unit",
-    "init",
-]
 __getattr__ = _absent.in_module(__name__)

@@ -8,7 +8,7 @@ from harness.protocol.log_lines import LOG_PREFIX
 
 
 def main(arguments: list[str], with_horovod: bool) -> int | str:
-    """What to exit with."""
+    """Run a launcher, and return an exit code or an error message for `sys.exit`."""
     arguments = [word for word in arguments if word != "--autohorovod"]
     if "--" in arguments and arguments[0].startswith("-"):
         options, arguments = arguments[: arguments.index("--")], arguments[arguments.index("--") + 1 :]

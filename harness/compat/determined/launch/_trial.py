@@ -1,4 +1,4 @@
-"""One rank of a `--trial` whose launcher is only a part of the entrypoint."""
+"""Runs one rank of a launcher's `--trial`, when the launcher is only a part of the entrypoint."""
 
 import sys
 

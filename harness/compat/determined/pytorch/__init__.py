@@ -1,4 +1,8 @@
-from torch.nn import Module
+"""The names of `determined.pytorch`."""
+
+# ruff: noqa: F401 (every import is one of the module's names)
+# mypy: implicit-reexport
+import torch
 
 from harness.integrations.trainer import Trainer
 from harness.integrations.trainer_context import init
@@ -23,34 +27,11 @@ from .. import _absent
 from . import samplers
 from ._loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 
-__all__ = [
-    "Batch",
-    "CheckpointLoadContext",
-    "DataLoader",
-    "Epoch",
-    "LRScheduler",
-    "MetricReducer",
-    "PyTorchCallback",
-    "PyTorchExperimentalContext",
-    "PyTorchTrial",
-    "PyTorchTrialContext",
-    "Reducer",
-    "TorchData",
-    "TrainUnit",
-    "Trainer",
-    "adapt_batch_sampler",
-    "data_length",
-    "init",
-    "load_trial_from_checkpoint_path",
-    "reset_parameters",
-    "samplers",
-    "to_device",
-]
 __getattr__ = _absent.in_module(__name__)
 _SimpleReducer = FunctionReducer  # private, but Determined's own examples import it
 
 
-def reset_parameters(model: Module) -> None:
+def reset_parameters(model: torch.nn.Module) -> None:
     """Initialise every layer afresh."""
     for layer in model.modules():
         if callable(reset := getattr(layer, "reset_parameters", None)):

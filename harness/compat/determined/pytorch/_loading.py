@@ -1,4 +1,4 @@
-"""A trial from one of Determined's checkpoints, or one of ours."""
+"""Loads a trial from one of Determined's checkpoints, or from one of ours."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ from trial_api import PyTorchTrial, PyTorchTrialContext
 
 
 class CheckpointLoadContext(PyTorchTrialContext):
-    """For building a trial that will not be trained."""
+    """A context for building a trial that will not be trained."""
 
     def __init__(
         self,
@@ -62,30 +62,29 @@ def load_trial_from_checkpoint_path(
         return load_trial(
             folder, trial_class, device=device, trust_code=True, trust_pickle=trusts, trial_kwargs=trial_kwargs
         )
-    facts: dict[str, Any] = {}
-    for file in (folder / name for name in ("metadata.json", "load_data.json") if (folder / name).exists()):
-        facts |= read_json(file)
-    config = facts.get("experiment_config") or {}
+    metadata: dict[str, Any] = {}
+    for file in (folder / "metadata.json", folder / "load_data.json"):
+        if file.exists():
+            metadata |= read_json(file)
+    config = metadata.get("experiment_config") or {}
     with contextlib.ExitStack() as stack:
         if trial_class is None:
-            name = facts.get("trial_cls_spec") or config.get("entrypoint")
+            name = metadata.get("trial_cls_spec") or config.get("entrypoint")
             if not (isinstance(name, str) and ":" in name and (folder / "code").is_dir()):
                 raise CheckpointError(f"{folder} does not hold its trial's code and class name. Pass trial_class.")
             trial_class = class_in(folder / "code", _importable(name, folder / "code"), stack)
         trial, context = build_trial(
-            trial_class, lambda: CheckpointLoadContext(facts.get("hparams"), config, device), trial_kwargs or {}
+            trial_class, lambda: CheckpointLoadContext(metadata.get("hparams"), config, device), trial_kwargs or {}
         )
     state = StateMap({f"models/{index}": ModelWeights(model) for index, model in enumerate(context.models)}, {})
     saved.parts, saved.single_kinds = saved.of_kind("models"), saved.single_kinds & {"models"}
-    plan = state.match(
-        under_live_names(saved, state, {}), Loader(context.device, {}, trusts), folder, is_same_trial=True
-    )
-    plan.apply()
+    loader = Loader(context.device, {}, trusts)
+    state.match(under_live_names(saved, state, {}), loader, folder, is_same_trial=True).apply()
     return trial
 
 
 def _importable(name: str, code: Path) -> str:
-    """Determined records a class that a script defines as `__main__`'s."""
+    """Return the name with `__main__`, which Determined records for a script, replaced by the script's module."""
     module, _, class_name = name.partition(":")
     if module != "__main__":
         return name

@@ -1,0 +1,1 @@
+"""Determined's writers of TensorBoard events, of which only PyTorch's is provided."""
