@@ -9,9 +9,9 @@ from pathlib import Path
 
 from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.source import Source
+from harness.checkpoint.format.manifest import Progress
 from harness.checkpoint.restore.normalize import upgrade
 from harness.checkpoint.restore.opening import detect
-from harness.checkpoint.restore.preloading import preload
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.stores.file_access import DIRECT
 from harness.protocol.events import Started
@@ -19,21 +19,21 @@ from harness.protocol.heartbeat import GRACE_SECONDS
 from harness.seeds import derive_seed
 from harness.training.data.loaders import Loaders
 from harness.training.distributed.pause_vote import PauseVote
-from harness.training.live_trial import LiveTrial
+from harness.training.evaluation import searcher_metric, validate
+from harness.training.live_trial import LiveTrial, name_of_class
 from harness.training.metrics import TrainingMetrics, on_host
 from harness.training.reporting.attempt import Attempt
 from harness.training.reporting.reporter import Reporter
 from harness.training.reporting.rung_gate import RungGate
 from harness.training.reporting.tracing import Tracer
 from harness.training.schedule import Schedule
-from harness.training.sequencer import Checkpoint, Close, Report, Train, Validate, WorkloadSequencer
+from harness.training.sequencer import Close, Report, Save, Train, Validate, WorkloadSequencer
 from harness.training.settings.trial_settings import SETTINGS, TrialSettings
-from harness.training.state.restorer import Restorer
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.saver import Saver
-from harness.training.state.trial_state import training_state
+from harness.training.state.trial_restorer import TrialRestorer, position_in
+from harness.training.state.trial_state import save_hooks, training_state
 from harness.training.state.unsaved_state import UnwrappedStateWarner
-from harness.training.validation import searcher_metric, validate
 from trial_api import InvalidHP, LRScheduler
 from trial_api._reducers import merge_metrics
 
@@ -53,16 +53,15 @@ class PyTorchTrialController:
             self._run.wrapping_is_over = True
             live.backend.adopt(live.run)
             self._run.built_settings = TrialSettings(live)
-        self._settings: TrialSettings = self._run.built_settings
-        self._agreement = PauseVote(live.ranks, attempt.requests, live.run)
+        self._pause_vote = PauseVote(live.ranks, attempt.requests, live.run)
         spec = attempt.spec
-        self._sequencer = WorkloadSequencer(spec, schedule, live.run, self._agreement.requests)
+        self._sequencer = WorkloadSequencer(spec, schedule, live.run, self._pause_vote.requests)
         self._gate = RungGate(attempt, self._sequencer.rung_batches)
         self._metrics = TrainingMetrics()
         self._reporter = Reporter(live.run, attempt, self._sequencer.total_batches)
         runtime_parts = {
             "sequencer": ObjectState(self._sequencer, is_bookkeeping=True),
-            SETTINGS: ObjectState(self._settings, is_bookkeeping=True),
+            SETTINGS: ObjectState(self._run.built_settings, is_bookkeeping=True),
             "reporter": ObjectState(self._reporter, is_bookkeeping=True),
             "metrics": ObjectState(self._metrics, per_rank=True, is_bookkeeping=True),
             "data": ObjectState(self._loaders.stream, per_rank=True, is_bookkeeping=True),
@@ -70,19 +69,20 @@ class PyTorchTrialController:
         if self._loaders.dataset_is_saved:
             runtime_parts["dataset"] = ObjectState(self._loaders.indexed_dataset, per_rank=True)
         self._state = training_state(live, runtime_parts)
-        self._saver = Saver(live, self._state, attempt)
-        self._unwrapped = UnwrappedStateWarner(live, self._loaders)
+        trial_class = spec.config.entry.trial_class or name_of_class(type(live.trial), spec.code)
+        self._saver = Saver(self._state, attempt, live.backend, save_hooks(live), trial_class)
+        self._unsaved_state = UnwrappedStateWarner(live, self._loaders)
         self._tracer = Tracer(live, attempt.folder.trace) if spec.dry_run and attempt.rank == 0 else None
         self._next_poll = 0.0
         self._saves_on_the_way = False
 
-    def run(self, origin: ResumePoint | None, verified: Callable[[], ResumePoint | None]) -> bool:
+    def run(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> bool:
         """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
             stack.push(self._attempt.announce_failure)
-            self._start(origin, verified)
+            self._start(point, verified_point)
             if self._run.profiler is not None:
                 stack.enter_context(self._run.profiler)
             try:
@@ -92,12 +92,12 @@ class PyTorchTrialController:
                 process_groups, place = self._live.backend.process_groups, f"invalid/{self._sequencer.batches}"
                 if self._sequencer.has_unsaved_work and process_groups.all_arrive(place, GRACE_SECONDS):
                     self._live.backend.end_batch()
-                    self._save(Checkpoint("end", is_last=True))
+                    self._save(Save("end", is_last=True))
                 raise
         return self._sequencer.is_finished
 
     def _run_workloads(self) -> None:
-        self._agreement.settle()
+        self._pause_vote.settle()
         for workload in self._sequencer:
             match workload:
                 case Train(until):
@@ -108,36 +108,36 @@ class PyTorchTrialController:
                     self._validate()
                 case Close():
                     self._saver.remember_before_closing()
-                case Checkpoint():
+                case Save():
                     self._save(workload)
             self._poll()
-            self._agreement.settle()
+            self._pause_vote.settle()
         if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
-            self._save(Checkpoint("end" if self._sequencer.is_finished else "pause", is_last=True))
+            self._save(Save("end" if self._sequencer.is_finished else "pause", is_last=True))
 
-    def _start(self, origin: ResumePoint | None, verified: Callable[[], ResumePoint | None]) -> None:
+    def _start(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> None:
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
         self._live.context.reset_reducers()
         if self._attempt.rank:  # all have built the same trial and loaders. From here on each draws its own numbers
             self._live.rng.seed(derive_seed(run.seed, "rank", self._attempt.rank, run.initial_batch))
-        if origin is None:
+        if point is None:
             self._live.callbacks.call("on_training_start")
             self._live.backend.mark_step()
         else:
-            origin = self._restore(origin, verified)
+            point = self._restore(point, verified_point)
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
-        uuid = origin.name if origin and origin.start is None else None
+        uuid = point.name if point and point.start is None else None
         self._attempt.started(
             Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
         )
-        self._saver.begin(origin.saved if origin and origin.start is None else None)
+        self._saver.begin(point)
         self._saves_on_the_way = sequencer.saves_on_the_way
-        self._saver.get_ready(False, self._saves_on_the_way)
-        self._unwrapped.check()
+        self._saver.prepare(has_stepped=False, has_a_period=self._saves_on_the_way)
+        self._unsaved_state.check()
         by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
         if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):
             _log.warning("The training loader has no length, so STEP_EVERY_EPOCH never steps. Step by batches.")
@@ -149,32 +149,32 @@ class PyTorchTrialController:
         if not sequencer.is_finished:
             self._catch_up_with_data()
 
-    def _restore(self, origin: ResumePoint, verified: Callable[[], ResumePoint | None]) -> ResumePoint:
-        """Returns the one that was restored."""
+    def _restore(self, point: ResumePoint, verified_point: Callable[[], ResumePoint | None]) -> ResumePoint:
+        """Restore the point, or an earlier one if it turns out damaged. Return the one that was restored."""
         try:
             with self._live.backend.process_groups.files.reading():
-                self._load(origin.path, origin)
+                self._load(point.path, point)
         except DamagedCheckpoint:
-            if origin.is_verified or (earlier := verified()) is None:
+            if point.is_verified or (earlier := verified_point()) is None:
                 raise
-            return self._restore(earlier, verified)
+            return self._restore(earlier, verified_point)
         self._run.confirm_initial_batch = lambda: None
-        return origin
+        return point
 
-    def _load(self, path: Path, origin: ResumePoint) -> None:
-        """The one way in for saved state, whoever saved it. Nothing changes unless all of it fits."""
-        restorer = Restorer(self._live, self._state, self._sequencer, self._loaders.stream, self._settings, origin)
-        source = Source(
-            path, origin.trusts_pickle, self._live.backend.process_groups.files if origin.start is None else DIRECT
-        )
+    def _load(self, path: Path, point: ResumePoint) -> None:
+        """Restore a checkpoint of any layout. Nothing changes unless all of it fits."""
+        live, sequencer = self._live, self._sequencer
+        restorer = TrialRestorer(self._state, self._attempt.spec, point, live, sequencer, self._loaders.stream)
+        source = Source(path, point.trusts_pickle, live.backend.process_groups.files if point.start is None else DIRECT)
+        # Going on past an old end undoes what only that end called for.
+        undoes_closing = point.is_exact and sequencer.total_batches > self._run.initial_batch
+
         layout = detect(source)
         saved = layout.read(source)
         upgrade(saved)
-        plan = restorer.match(saved, self._attempt.spec)
-        if origin.room is not None:
-            preload(plan.destinations(), saved.stored_tensors(), self._run.backend.device, origin.room)
-        plan.apply()
-        restorer.report(saved, plan.report, self._attempt.spec)
+        plan = restorer.match(saved, undoes_closing)
+        restorer.apply(saved, plan)
+        restorer.report(saved, plan.report, position_in(point, self._run))
 
     def _catch_up_with_data(self) -> None:
         next_line = 0.0
@@ -191,7 +191,7 @@ class PyTorchTrialController:
             self._train_batch(self._sequencer.batches)
             self._poll()
             if self._run.ends_accumulation(self._sequencer.batches - 1):
-                self._agreement.after_step()
+                self._pause_vote.after_step()
             if self._sequencer.batches >= until or self._sequencer.is_interrupted():
                 return
 
@@ -200,7 +200,7 @@ class PyTorchTrialController:
         run.batch_idx = batch_idx
         epoch_idx = run.epoch_of(batch_idx)
         if run.starts_epoch(batch_idx) and live.callbacks.by_name:
-            with self._unwrapped.watching_dataset():
+            with self._unsaved_state.watching_dataset():
                 live.callbacks.epoch_start(epoch_idx)
         batch = self._loaders.stream.next_batch()
         if self._tracer is not None:
@@ -230,14 +230,14 @@ class PyTorchTrialController:
             self._next_poll = now + self._attempt.poll_seconds
             self._attempt.poll(self._sequencer.batches)
             has_stepped = self._sequencer.batches >= self._run.initial_batch + self._run.aggregation_frequency
-            self._saver.get_ready(has_stepped, self._saves_on_the_way)
+            self._saver.prepare(has_stepped, self._saves_on_the_way)
             self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
 
     def _report_training(self) -> None:
         live = self._live
         averages, batches = self._metrics.take(live.ranks, self._run.average_training_metrics)
         may_draw = self._run.reducers or live.callbacks.any_overrides("on_training_workload_end")
-        with live.rng.preserved() if may_draw else contextlib.nullcontext():  # or reporting would change the weights
+        with live.rng.preserved() if may_draw else contextlib.nullcontext():  # reporting must not affect training
             metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
             self._reporter.report("training", self._sequencer.batches, metrics)
             self._reporter.keep_each_batch(self._sequencer.batches, batches)
@@ -250,7 +250,7 @@ class PyTorchTrialController:
         metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.heartbeat.beat, most)
         self._reporter.report("validation", self._sequencer.batches, metrics)
         searcher = self._attempt.spec.config.searcher
-        # Rank 0's, since a hook may have changed it, and all must agree on whether it calls for a checkpoint.
+        # Rank 0's value counts: a hook may have changed it, and all must agree on whether it calls for a checkpoint.
         reads_it = self._attempt.rank == 0 and self._schedule.needs_its_metric
         value = searcher_metric(metrics, searcher, self._run.experiment_id) if reads_it else math.nan
         sequencer = self._sequencer
@@ -259,8 +259,10 @@ class PyTorchTrialController:
         sequencer.record_validation(value)
         sequencer.is_held = not passes
 
-    def _save(self, workload: Checkpoint) -> None:
-        self._unwrapped.check()  # again, for attributes that were made during training
-        self._saver.save(workload, self._sequencer.batches)
+    def _save(self, workload: Save) -> None:
+        self._unsaved_state.check()  # again, for attributes that were made during training
+        batches = self._sequencer.batches
+        progress = Progress(batches=batches, epochs=self._run.epoch_of(batches))
+        self._saver.save(progress, workload.reason, workload.is_last)
         self._sequencer.record_checkpoint()
         self._attempt.requests.safety_checkpoint = False

@@ -14,7 +14,7 @@ _FURTHEST_LOOK = 100_000  # a container of points can only be asked about each b
 
 @dataclass
 class Requests:
-    """Set from outside, and acted on at the next optimizer step."""
+    """Requests come from outside the loop, which acts on them at the next optimizer step."""
 
     pause: bool = False
     safety_checkpoint: bool = False
@@ -38,12 +38,12 @@ class Close:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Save:
     reason: str
     is_last: bool = False
 
 
-Workload = Train | Report | Validate | Close | Checkpoint
+Workload = Train | Report | Validate | Close | Save
 
 
 class WorkloadSequencer:
@@ -63,12 +63,12 @@ class WorkloadSequencer:
         # With `time_metric`, the first periodic validation past a rung enters it.
         self._forced_validations = [] if self._searcher.time_metric and self._validation else self.rung_batches[:-1]
         self.is_held = False  # at a rung, by the searcher
-        self._rehearsal = dry_run
-        self._rehearsal_stops: list[int] = []
+        self._dry_run = dry_run
+        self._dry_run_stops: list[int] = []
         if dry_run is not None:
             self.total_batches, step = min(self.total_batches, dry_run.batches), run.aggregation_frequency
             halfway = max(self.total_batches // 2 // step, 1) * step
-            self._rehearsal_stops = [halfway, halfway + step]
+            self._dry_run_stops = [halfway, halfway + step]
         self.batches = 0
         self.reported_at = 0
         self._validated_at: int | None = None
@@ -85,7 +85,7 @@ class WorkloadSequencer:
             yield Validate()
         while not self.is_finished and not self._pauses_here():
             if reason := self._checkpoint_reason():
-                yield Checkpoint(reason)
+                yield Save(reason)
                 continue
             yield Train(until=self._next_stop())
             is_at_a_rung = self.batches in self._forced_validations
@@ -96,13 +96,13 @@ class WorkloadSequencer:
         if self.batches >= self.total_batches and self._validated_at != self.batches:
             yield from self._closing()
         if self.has_unsaved_work:
-            yield Checkpoint("end" if self.is_finished else "pause", is_last=True)
+            yield Save("end" if self.is_finished else "pause", is_last=True)
 
     def _closing(self) -> Iterator[Workload]:
         if self._schedule.saves_each_validation or not self._checkpointing.is_due(self.batches):
             yield Close()
         elif self.has_unsaved_work:
-            yield Checkpoint("end", is_last=True)
+            yield Save("end", is_last=True)
         if self.reported_at != self.batches:
             yield Report()
         yield Validate()
@@ -113,13 +113,11 @@ class WorkloadSequencer:
 
     @property
     def saves_on_the_way(self) -> bool:
-        total = self.total_batches
-        cadences = [self._checkpointing, *([self._validation] if self._schedule.checkpoint_policy != "none" else [])]
-        return any(
-            cadence.first_after(self.batches, min(total, _FURTHEST_LOOK + self.batches)) < total
-            for cadence in cadences
-            if cadence
-        )
+        cadences = [self._checkpointing]
+        if self._schedule.checkpoint_policy != "none":
+            cadences.append(self._validation)
+        total, limit = self.total_batches, min(self.total_batches, _FURTHEST_LOOK + self.batches)
+        return any(cadence.first_after(self.batches, limit) < total for cadence in cadences if cadence)
 
     def _stops_itself(self) -> bool:
         return self._run.stop_requested and self.reported_at == self.batches
@@ -171,11 +169,11 @@ class WorkloadSequencer:
             self._run.stop_requested = False  # it was given more batches on purpose
 
     def start_at(self, batches: int) -> None:
-        """For a checkpoint that has no counters of ours."""
+        """Set the counters for a checkpoint that has none of ours."""
         self.batches = self.reported_at = self._checkpointed_at = batches
 
     def adopt(self) -> None:
-        """For another experiment's counters. Its best checkpoint is none of ours."""
+        """Take over another experiment's counters, but not its best result, whose checkpoint is not this trial's."""
         self._best = None
         self.has_unsaved_work = self.is_finished  # even with nothing to train, the experiment gets a checkpoint
 
@@ -192,7 +190,7 @@ class WorkloadSequencer:
     def _pauses_here(self) -> bool:
         if self.is_held:  # even between two optimizer steps, whose gradients are saved
             return True
-        if self._rehearsal and self._rehearsal.pauses and self.batches == self._rehearsal_stops[0]:
+        if self._dry_run and self._dry_run.pauses and self.batches == self._dry_run_stops[0]:
             return self.has_unsaved_work
         return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
 
@@ -204,14 +202,15 @@ class WorkloadSequencer:
             return "validation"
         if not (self.has_unsaved_work and self._at_optimizer_step()):
             return None
-        if self._period_has_passed() or self.batches in self._rehearsal_stops:
+        if self._period_has_passed() or self.batches in self._dry_run_stops:
             return "period"
         return "safety" if self._requests.safety_checkpoint else None
 
     def _next_stop(self) -> int:
         step = self._run.aggregation_frequency
-        planned = [self.total_batches, *self._rehearsal_stops, *self._forced_validations]
-        planned += [(self.batches // step + 1) * step] if self._period_has_passed() else []
+        planned = [self.total_batches, *self._dry_run_stops, *self._forced_validations]
+        if self._period_has_passed():
+            planned.append((self.batches // step + 1) * step)
         stop = min(self.batches + _FURTHEST_LOOK, *(stop for stop in planned if stop > self.batches))
         for cadence in self._cadences:
             stop = cadence.first_after(self.batches, stop)

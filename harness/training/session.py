@@ -1,4 +1,4 @@
-"""One rank's way to the controller, in two steps, between which the worker or a script builds the trial."""
+"""Takes one rank to the controller: `open` gives a context, the caller builds its trial on it, and `train` runs it."""
 
 import contextlib
 import importlib.util
@@ -17,8 +17,9 @@ from harness.training.live_trial import checked_trial, new_run
 from harness.training.reporting.attempt import Attempt
 from harness.training.reporting.reporter import supersede_tensorboard
 from harness.training.schedule import Schedule
-from harness.training.state.resume_point import ResumePoint, choose_origin
+from harness.training.state.resume_point import ResumePoint, find_resume_point
 from harness.training.state.rng import GlobalRng
+from harness.training.state.trial_restorer import position_in
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
 _log = logging.getLogger("harness")
@@ -36,23 +37,22 @@ def device_for(on_gpu: bool, local_rank: int) -> torch.device:
 
 class Session:
     def __init__(self, attempt: Attempt, process_groups: ProcessGroups, device: torch.device) -> None:
-        """A collective, before the trial's module is imported, since that may use the backend's library."""
+        """Start the backend's library on every rank. Do this before importing the trial's module, which may use it."""
         self.attempt = attempt
         self.process_groups = process_groups
         self._config = _with_the_launchers_backend(attempt.spec.config, process_groups.runtime.size)
         self._device = start_library(self._config, process_groups, device)
 
     def open(self, seeds: bool = True) -> PyTorchTrialContext:
-        """A collective. The checkpoint is chosen before the trial is built, since the trial may ask where it starts."""
+        """Return the context, on every rank. The checkpoint is chosen first: the trial may ask where it starts."""
         attempt, spec, process_groups = self.attempt, self.attempt.spec, self.process_groups
         if process_groups.files.is_direct:
             Storage(spec.storage).check_writable()
         self.choose_origin(verifies=process_groups.runtime.size > 1 or self._config.runtime.backend is not None)
-        origin = self._origin
-        self._first_batch = origin.likely_batch(spec.config.optimizations.aggregation_frequency) if origin else 0
-        self._backend = open_backend(
-            self._config, process_groups, self._device, origin.saved.manifest if origin else None
-        )
+        point = self._point
+        self._first_batch = point.likely_batch(spec.config.optimizations.aggregation_frequency) if point else 0
+        manifest = point.saved.manifest if point else None
+        self._backend = open_backend(self._config, process_groups, self._device, manifest)
         run = new_run(
             spec.config,
             spec.hparams,
@@ -63,53 +63,54 @@ class Session:
             tensorboard=spec.tensorboard / f"rank-{attempt.rank}" if attempt.rank else spec.tensorboard,
             initial_batch=self._first_batch,
         )
-        supersede_tensorboard(run, self._first_batch + 1 if origin and origin.start is None else 0)
+        supersede_tensorboard(run, self._first_batch + 1 if point and point.start is None else 0)
         if seeds:
             GlobalRng(self._device).seed(run.seed)
-        run.confirm_initial_batch = self._verified_origin
+        run.confirm_initial_batch = self._verified_point
         self.context = PyTorchTrialContext(run)
         return self.context
 
     def choose_origin(self, verifies: bool = True) -> None:
         with self.process_groups.files.reading():
-            self._origin = choose_origin(self.attempt.spec, self.process_groups, self.attempt.heartbeat.beat, verifies)
+            self._point = find_resume_point(
+                self.attempt.spec, self.process_groups, self.attempt.heartbeat.beat, verifies
+            )
 
-    def _verified_origin(self) -> ResumePoint | None:
-        """Before the trial is told anything of a checkpoint that may yet turn out damaged, and once one has."""
-        if (hoped_for := self._origin) is not None and hoped_for.room is not None:
-            hoped_for.room.release()
+    def _verified_point(self) -> ResumePoint | None:
+        """Return an intact resume point. Call this before the trial is told of one, and after finding damage."""
+        if (hoped_for := self._point) is not None and hoped_for.buffer is not None:
+            hoped_for.buffer.release()
             self.choose_origin()
-            assert self._origin is not None
+            assert self._point is not None
             run = self.context._run
-            run.initial_batch = self._first_batch = self._origin.position(run).count
-            if self._origin.name != hoped_for.name:
+            run.initial_batch = self._first_batch = position_in(self._point, run).count
+            if self._point.name != hoped_for.name:
                 supersede_tensorboard(run, run.initial_batch + 1)
-        return self._origin
+        return self._point
 
     @property
     def origin_path(self) -> Path | None:
-        return self._origin.path if self._origin else None
+        return self._point.path if self._point else None
 
     def train(self, trial: PyTorchTrial, schedule: Schedule) -> bool:
-        """A collective. Returns whether the trial came to its end, and not to a pause."""
+        """Run the trial on every rank. Return whether it came to its end, and not to a pause."""
         attempt, run = self.attempt, self.context._run
         live = checked_trial(trial, self.context, self._backend)
         is_told = live.callbacks.any_overrides("on_trial_startup", "on_checkpoint_load_start")
-        origin = self._verified_origin() if is_told else self._origin
+        point = self._verified_point() if is_told else self._point
         attempt.heartbeat.beat()
-        run.initial_batch = origin.position(run).count if origin else 0
+        run.initial_batch = position_in(point, run).count if point else 0
         if run.initial_batch_was_read and run.initial_batch != self._first_batch:
             fix = f"Give it: --at-batch {run.initial_batch}" if attempt.spec.trial_id else "Ask for it in its loader"
             raise CheckpointError(f"The trial needs its first batch in __init__. {fix}.")
         with contextlib.ExitStack() as stack:
             stack.callback(live.callbacks.shut_down)
             stack.push(attempt.announce_failure)
-            live.callbacks.call("on_trial_startup", run.initial_batch, origin.name if origin else None)
+            live.callbacks.call("on_trial_startup", run.initial_batch, point.name if point else None)
             controller = PyTorchTrialController(live, attempt, schedule)
-            is_finished = controller.run(self._origin, self._verified_origin)
-        self.process_groups.runtime.allgather(
-            None
-        )  # a rank that left would break the connections of those still in their hooks
+            is_finished = controller.run(self._point, self._verified_point)
+        # A rank that left now would break the connections of those that are still in their hooks.
+        self.process_groups.runtime.allgather(None)
         return is_finished
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.state.hook_view import LIST_KEYS
 
 # An epoch is not among these: its length is unknown, and savers count it from 0 or from 1.
@@ -139,7 +139,7 @@ def _find_counters(saved: SavedState, state: Mapping[Any, Any], where: str) -> N
     for prefix, holder in holders.items():
         for key in dict.fromkeys(_COUNTER_KEYS):
             if (count := as_count(holder.get(key))) is not None:
-                counter = Position(count, f"{where}: {prefix}{key}", counts_steps=key in _STEP_KEYS)
+                counter = SavedPosition(count, f"{where}: {prefix}{key}", counts_steps=key in _STEP_KEYS)
                 saved.counters.append(counter)
                 if key in _SURE_KEYS and not prefix:
                     saved.position = saved.position or counter

@@ -6,7 +6,7 @@ from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.by_shape import as_count
 from harness.checkpoint.foreign.file_readers.safe_pickle import read_pickle
 from harness.checkpoint.foreign.source import Source, read_json
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.restore.normalize import SINGULAR_KEYS
 from harness.checkpoint.state.hook_view import LIST_KEYS
 
@@ -33,12 +33,12 @@ def read(source: Source) -> SavedState:
     return SavedState(source.path, "Determined", fields=dict(source.state), position=position)
 
 
-def _position(folder: Path, trust_pickle: bool) -> Position | None:
+def _position(folder: Path, trust_pickle: bool) -> SavedPosition | None:
     for file in (folder / name for name in _COUNTER_FILES if (folder / name).exists()):
         counters = read_json(file) if file.suffix == ".json" else read_pickle(file, trust_pickle)
         if not isinstance(counters, dict):
             raise DamagedCheckpoint(file, "holds no dict of counters")
         for key in _COUNTER_KEYS:
             if (count := as_count(counters.get(key))) is not None:
-                return Position(count, f"{file.name}: {key}")
+                return SavedPosition(count, f"{file.name}: {key}")
     return None

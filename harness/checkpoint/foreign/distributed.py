@@ -3,7 +3,7 @@
 from harness.checkpoint.foreign.by_shape import sort_by_shape
 from harness.checkpoint.foreign.file_readers.dcp_folder import METADATA_FILE, read_dcp_folder
 from harness.checkpoint.foreign.source import Source
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 
 
 def detect(source: Source) -> bool:
@@ -16,5 +16,5 @@ def read(source: Source) -> SavedState:
     saved = SavedState(source.path, "torch_xla" if is_xla else "torch.distributed.checkpoint")
     sort_by_shape(saved, read_dcp_folder(source.path, source.trust_pickle), METADATA_FILE)
     if is_xla and saved.position is None and source.path.name.isdecimal():
-        saved.position = Position(int(source.path.name), "the folder's name", counts_steps=True)
+        saved.position = SavedPosition(int(source.path.name), "the folder's name", counts_steps=True)
     return saved

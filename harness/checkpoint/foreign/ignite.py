@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from harness.checkpoint.foreign.by_shape import as_count, sort_by_shape
 from harness.checkpoint.foreign.source import Source
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 
 
 def _engine_key(source: Source) -> str | None:
@@ -22,6 +22,6 @@ def read(source: Source) -> SavedState:
     assert source.state_file is not None
     saved, state, key = SavedState(source.state_file, "Ignite"), dict(source.state), _engine_key(source)
     if (iteration := as_count(state.pop(key)["iteration"])) is not None:
-        saved.position = Position(iteration, f"{source.state_file.name}: {key}.iteration")
+        saved.position = SavedPosition(iteration, f"{source.state_file.name}: {key}.iteration")
     sort_by_shape(saved, state, source.state_file.name)
     return saved

@@ -3,7 +3,7 @@
 from harness.checkpoint.foreign.by_shape import add, as_count, sort_by_shape
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.lazy_tensor import leaves
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 
 _BOOKKEEPING = ("pytorch-lightning_version", "epoch", "hparams_name", "hyper_parameters", "hparams_type")
 # `global_step` counts the steps of all optimizers together, so it is the second choice.
@@ -23,9 +23,9 @@ def read(source: Source) -> SavedState:
     batches = as_count(dict(leaves(state.pop("loops", {}))).get(_BATCHES))
     steps = as_count(state.pop("global_step", None))
     if batches:
-        saved.position = Position(batches, f"{name}: the fit loop's batch count")
+        saved.position = SavedPosition(batches, f"{name}: the fit loop's batch count")
     elif steps is not None:
-        saved.position = Position(steps, f"{name}: global_step", counts_steps=True)
+        saved.position = SavedPosition(steps, f"{name}: global_step", counts_steps=True)
     add(saved, "models", state.pop("state_dict"), "state_dict")
     for kind, key in (("optimizers", "optimizer_states"), ("lr_schedulers", "lr_schedulers")):
         for value in state.pop(key, None) or ():

@@ -11,7 +11,7 @@ from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.by_shape import as_count, rng_states
 from harness.checkpoint.foreign.file_readers.dcp_folder import METADATA_FILE, read_dcp_folder
 from harness.checkpoint.foreign.source import STATE_FILES, STATE_SUFFIXES, Source, read_json
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.state.hook_view import LIST_KEYS
 
 # {n} is the object's number, and {_n} is that with an underscore, or nothing for the first.
@@ -91,7 +91,7 @@ def read(source: Source) -> SavedState:
         saved.fields["rng_state"] = saved.own_parts[0]()["rng"]
     if file := source.first_of("trainer_state.json"):
         steps = as_count(read_json(file).get("global_step"))
-        saved.position = None if steps is None else Position(steps, f"{file.name}: global_step", counts_steps=True)
+        saved.position = None if steps is None else SavedPosition(steps, f"{file.name}: global_step", counts_steps=True)
     if others := _other_state(source.path, {*itertools.chain(*paths.values()), *_rng_files(source), scaler}):
         saved.notes.append(f"These files are not used: {', '.join(others)}.")
     return saved

@@ -15,7 +15,7 @@ from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.encoding import Decoder, dtype_named
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor
 from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry, TensorEntry, parse_manifest
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.format.tensor_file import raw_bytes
 from harness.checkpoint.stores.file_access import FileAccess
 
@@ -47,7 +47,7 @@ def read(source: Source) -> SavedState:
         folder,
         "trial-harness",
         parts=decode(manifest.state | manifest.rank_state[0]),
-        position=Position(manifest.progress.batches, f"{MANIFEST_FILE}: progress"),
+        position=SavedPosition(manifest.progress.batches, f"{MANIFEST_FILE}: progress"),
         manifest=manifest,
         hyperparameters=manifest.hyperparameters,
         own_parts=[functools.partial(decode, trees) for trees in manifest.rank_state],

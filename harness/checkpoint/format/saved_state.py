@@ -12,7 +12,7 @@ from harness.checkpoint.write.write_plan import deal
 
 
 @dataclass(frozen=True)
-class Position:
+class SavedPosition:
     count: int
     source: str
     counts_steps: bool = False  # optimizer steps, each of which may be several batches
@@ -30,8 +30,8 @@ class SavedState:
     parts: dict[str, Any] = field(default_factory=dict)  # what all ranks share, and rank 0's own
     own_parts: list[Callable[[], dict[str, Any]]] = field(default_factory=list)  # reads each rank's, where known
     indexed_tensors: list[StoredTensor] | None = None  # all that it holds, where the layout lists them
-    position: Position | None = None
-    counters: list[Position] = field(default_factory=list)  # keys that may or may not be the position
+    position: SavedPosition | None = None
+    counters: list[SavedPosition] = field(default_factory=list)  # keys that may or may not be the position
     manifest: Manifest | None = None  # ours only
     hyperparameters: Any = None  # where the layout has a place for them
     notes: list[str] = field(default_factory=list)  # what was converted or passed over

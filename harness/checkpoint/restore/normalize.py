@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.state.hook_view import AMP_STATE, LIST_KEYS, parts_of_view
 from harness.checkpoint.state.optimizers import has_torchs_shape, parameter_keys, rekeyed
 from trial_api._apex.base import as_scaler_state
@@ -68,7 +68,7 @@ def _tidy_optimizers(saved: SavedState) -> None:
         slots: dict[Any, Any] = dict(optimizer["state"])
         if type(epoch := slots.pop("local_epoch", None)) is int:
             saved.layout = "hivemind"
-            saved.position = saved.position or Position(epoch, "hivemind's local_epoch", counts_steps=True)
+            saved.position = saved.position or SavedPosition(epoch, "hivemind's local_epoch", counts_steps=True)
         keys = parameter_keys(optimizer)
         if all(isinstance(key, int) for key in keys):
             # Positions, memory addresses from torch 1.4, or either turned into text by a sharded saver.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.foreign.by_shape import as_count
 from harness.checkpoint.format.lazy_tensor import leaves
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 
 _BATCH_NORM = "BatchNorm's num_batches_tracked"
 _SCHEDULER = "the scheduler's last_epoch"
@@ -16,7 +16,7 @@ class UnknownPosition(CheckpointError):
     pass
 
 
-def known_position(saved: SavedState) -> Position | None:
+def known_position(saved: SavedState) -> SavedPosition | None:
     """As far as it can be told without a trial, taking one batch for each step."""
     with contextlib.suppress(UnknownPosition):
         position = position_of(saved, aggregation_frequency=1, strides={})
@@ -24,11 +24,11 @@ def known_position(saved: SavedState) -> Position | None:
     return None
 
 
-def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]) -> Position:
+def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]) -> SavedPosition:
     """In batches. `strides` has each scheduler's batches per step (1 if absent), or None if it tells nothing."""
     if saved.position is not None:
         times = f", times {aggregation_frequency}" if saved.position.counts_steps and aggregation_frequency > 1 else ""
-        return Position(saved.position.batches(aggregation_frequency), saved.position.source + times)
+        return SavedPosition(saved.position.batches(aggregation_frequency), saved.position.source + times)
     evidence = list(_evidence(saved, aggregation_frequency, strides))
     if counter := _confirmed_counter(saved.counters, evidence, aggregation_frequency):
         return counter
@@ -38,7 +38,7 @@ def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[
     agrees = all(lowest < batches + stride for _, batches, stride in evidence)
     # BatchNorm alone also counts pretraining, and a coarse scheduler leaves a range.
     if agrees and any(stride <= aggregation_frequency and name != _BATCH_NORM for name, _, stride in evidence):
-        return Position(lowest, _inferred(name for name, _, _ in evidence))
+        return SavedPosition(lowest, _inferred(name for name, _, _ in evidence))
     found = "; ".join(f"{name} suggests {batches}" for name, batches, _ in evidence)
     raise UnknownPosition(
         f"{saved.path} does not say how many batches it was trained for{f' ({found})' if found else ''}. "
@@ -51,8 +51,8 @@ def _inferred(sources: Iterable[str]) -> str:
 
 
 def _confirmed_counter(
-    counters: list[Position], evidence: list[tuple[str, int, int]], aggregation_frequency: int
-) -> Position | None:
+    counters: list[SavedPosition], evidence: list[tuple[str, int, int]], aggregation_frequency: int
+) -> SavedPosition | None:
     """A key such as `step` may count within the epoch, or be a goal, so something else has to bear it out."""
     counts = [(c.batches(aggregation_frequency), c.source) for c in counters] + [(c.count, c.source) for c in counters]
     for name, batches, stride in evidence:
@@ -60,9 +60,11 @@ def _confirmed_counter(
         near = [each for each in counts if abs(each[0] - batches) <= max(stride, batches // 100)]
         if near and name != _BATCH_NORM:
             count, source = min(near, key=lambda each: abs(each[0] - batches))
-            return Position(count, source) if count >= batches else Position(batches, _inferred([name, source]))
+            return (
+                SavedPosition(count, source) if count >= batches else SavedPosition(batches, _inferred([name, source]))
+            )
     is_uncontested = not any(batches for name, batches, _ in evidence if name != _BATCH_NORM)
-    return Position(*counts[0]) if is_uncontested and len({c.count for c in counters}) == 1 else None
+    return SavedPosition(*counts[0]) if is_uncontested and len({c.count for c in counters}) == 1 else None
 
 
 def _evidence(

@@ -14,7 +14,7 @@ from harness.checkpoint.write.memory import has_room_for
 from harness.ranks import Ranks
 
 
-class FrozenState:
+class PreCloseSnapshot:
     def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks) -> None:
         self._references = references
         self._ranks = ranks

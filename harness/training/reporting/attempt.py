@@ -27,7 +27,7 @@ class Attempt:
         self.rank_folder = own = folder.rank(rank) if is_watched else None
         self.poll_seconds = seconds = seconds_between_looks(spec)
         self.heartbeat = Heartbeat(own.heartbeat if own else None, 2 * seconds)
-        self.saving_pulse = Heartbeat(own.saving if own else None, 2 * seconds)
+        self.saving_heartbeat = Heartbeat(own.saving if own else None, 2 * seconds)
 
     def pausing_on_signals(self) -> AbstractContextManager[None]:
         return pausing_on_signals(self._on_signal)
@@ -36,7 +36,7 @@ class Attempt:
         self.requests.pause, self.first_signal = True, self.first_signal or number
 
     def emit(self, event: Event) -> None:
-        """Rank 0 speaks for all."""
+        """Record an event. Only rank 0 writes it, on behalf of all."""
         if isinstance(event, CheckpointSaved):
             self.latest_saved = self.spec.storage / event.uuid
         if self._events is not None:
@@ -58,6 +58,6 @@ class Attempt:
         return ending_for(error, self.has_started)
 
     def announce_failure(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        """An exit handler to run before any clean-up, which may wait for ranks that will never come."""
+        """Record the error. Run this exit handler before any clean-up, which may wait for ranks that never come."""
         if error is not None and self.rank_folder is not None:
             self.rank_folder.write_ending(self.ending_for(error))

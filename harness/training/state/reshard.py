@@ -1,39 +1,38 @@
 """Gives a rank its own parts of a checkpoint, also when another number of ranks or another backend saved it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from harness.checkpoint.format.lazy_tensor import AnyTensor, Piece, StoredTensor, loaded
 from harness.checkpoint.format.saved_state import SavedState
-from harness.checkpoint.state.models import some
 from harness.checkpoint.state.state_map import BEFORE_CLOSING
 from harness.checkpoint.tools.difference import are_equal
-from harness.training.data.stream import TrainingStream
-from harness.training.live_trial import LiveTrial
-from harness.training.metrics import TrainingMetrics
+from harness.text import abbreviate
+from harness.training.backends.single import SingleProcess
 
 _Parts = dict[str, Any]
+Merger = Callable[[list[Any]], Any]  # from every saved rank's state of one part to this rank's
 _NEVER_COPIED = ("rng", "reducers")  # a copy would draw the same numbers, or count the same batches twice
 _GRADIENTS = ("gradients", "pending_gradients")
-_MERGED = ("data", "metrics", *_GRADIENTS)
 
 
-class Regrouping:
+class Resharder:
     def __init__(
-        self, saved: SavedState, live: LiveTrial, stream: TrainingStream, takes: Callable[[str], bool]
+        self, saved: SavedState, backend: SingleProcess, takes: Callable[[str], bool], undoes_closing: bool
     ) -> None:
         self._saved = saved
-        self._live = live
-        self._stream = stream
+        self._backend = backend
         self._takes = takes
-        self._rank, self._size = live.ranks.rank, live.ranks.size
+        self._undoes_closing = undoes_closing
+        self._rank, self._size = backend.distributed.rank, backend.distributed.size
         self._saved_size = max(len(saved.own_parts), 1)
+        self.is_resized = self._size != self._saved_size
 
-    def take_own_parts(self, undoes_closing: bool) -> None:
-        """Puts this rank's parts in the place of rank 0's, and notes what could not carry over."""
+    def take_own_parts(self, mergers: Mapping[str, Merger]) -> None:
+        """Put this rank's parts in the place of rank 0's, and note what could not carry over."""
         saved = self._saved
         if self._rank and saved.own_parts:
             chiefs = saved.own_parts[0]()
@@ -43,99 +42,79 @@ class Regrouping:
             saved.parts = {name: part for name, part in saved.parts.items() if _kind(name) not in _NEVER_COPIED}
         if self._rank == 0:  # its own are in the model, where a hook may edit them
             saved.parts = {name: part for name, part in saved.parts.items() if _kind(name) != "buffers"}
-        is_regrouped = self._size != self._saved_size
         if saved.manifest is None:
-            self._note_generators(had_any="rng" in saved.parts)
-        elif is_regrouped or saved.manifest.runtime.backend != self._live.backend.name:
-            everyone = [_as_of(read(), undoes_closing) for read in saved.own_parts]
-            self._merge_gradients(everyone)
-            if is_regrouped:
-                self._merge_data(everyone)
-                self._merge_metrics(everyone)
-                self._note_generators(had_any=True)
-                self._note_own_state(everyone)
-        if not is_regrouped and self._stream.is_staggered and self._has_other_batches():
-            self._merge_data([_as_of(read(), undoes_closing) for read in saved.own_parts])
+            if "rng" in saved.parts:
+                self._note_generators()
+        elif self.is_resized:
+            self._merge_gradients()
+            for name, merger in mergers.items():
+                self.merge(name, merger)
+            self._note_generators()
+            self._note_own_state(accounted_for=(*mergers, *_GRADIENTS, "rng"))
+        elif saved.manifest.runtime.backend != self._backend.name:
+            self._merge_gradients()
 
-    def _has_other_batches(self) -> bool:
-        manifest, run, key = self._saved.manifest, self._live.run, "global_batch_size"
-        if manifest is None:
-            return False
-        before = manifest.hyperparameters.get(key), self._saved.parts["sequencer"]["epoch_length"]
-        return before != (run.hparams.get(key), run.epoch_length)
+    def merge(self, name: str, merger: Merger) -> None:
+        if self._takes(name):
+            self._put(name, merger([parts[name] for parts in self._saved_ranks]))
+
+    @functools.cached_property
+    def _saved_ranks(self) -> list[_Parts]:
+        halves = [split_off_before_closing(read()) for read in self._saved.own_parts]
+        return [parts | earlier if self._undoes_closing else parts for parts, earlier in halves]
 
     def _put(self, name: str, part: Any) -> None:
         self._saved.parts.pop(BEFORE_CLOSING + name, None)
         self._saved.parts[name] = part
 
-    def _merge_data(self, everyone: Sequence[_Parts]) -> None:
-        if self._takes("data"):
-            self._put("data", self._stream.inherit([parts["data"] for parts in everyone], self._saved.notes))
-
-    def _merge_metrics(self, everyone: Sequence[_Parts]) -> None:
-        if self._takes("metrics"):
-            averages = self._live.run.average_training_metrics
-            self._put("metrics", TrainingMetrics.inherit([parts["metrics"] for parts in everyone], averages))
-
-    def _merge_gradients(self, everyone: Sequence[_Parts]) -> None:
-        """Every rank gets the mean, which is what the next exchange would have made of them."""
+    def _merge_gradients(self) -> None:
+        """Give every rank the mean, which is what the next exchange would have made of the gradients."""
         terms: dict[str, list[AnyTensor]] = {}
-        for gradients in (parts.get(kind, {}) for parts in everyone for kind in _GRADIENTS):
+        for gradients in (parts.get(kind, {}) for parts in self._saved_ranks for kind in _GRADIENTS):
             for name, gradient in gradients.items():
                 terms.setdefault(name, []).append(gradient)
-        self._put("gradients", {name: _sum_over(each, len(everyone)) for name, each in terms.items()})
+        self._put("gradients", {name: _sum_over(each, self._saved_size) for name, each in terms.items()})
         self._put("pending_gradients", {})
 
-    def _note_generators(self, had_any: bool) -> None:
-        if had_any and self._takes("rng") and self._size > self._saved_size:
-            self._saved.notes.append(
-                f"The random generators of {_span(self._saved_size, self._size)} were not saved, and are newly seeded."
-            )
-        elif had_any and self._takes("rng") and self._size < self._saved_size:
-            self._saved.notes.append(
-                f"The saved random generators of {_span(self._size, self._saved_size)} are not used."
-            )
+    def _note_generators(self) -> None:
+        notes, ranks = self._saved.notes, _span(self._size, self._saved_size)
+        if self._takes("rng") and self._size > self._saved_size:
+            notes.append(f"The random generators of {ranks} were not saved, and are newly seeded.")
+        elif self._takes("rng") and self._size < self._saved_size:
+            notes.append(f"The saved random generators of {ranks} are not used.")
 
-    def _note_own_state(self, everyone: Sequence[_Parts]) -> None:
+    def _note_own_state(self, accounted_for: Sequence[str]) -> None:
         if self._rank:  # comparing may read much, and once is enough
             return
-        names = [n for n in everyone[0] if self._takes(n) and _kind(n) not in (*_MERGED, "rng")]
-        if self._size > self._saved_size:
-            copied = [
-                name for name in names if _kind(name) in ("callbacks", "objects", "dataset") and everyone[0][name]
-            ]
-            if copied:
-                self._saved.notes.append(
-                    f"Rank 0's state of {some(copied)} is copied to {_span(self._saved_size, self._size)}."
-                )
-            return
-        dropped = everyone[self._size :]
-        lost = [n for n in names if not all(are_equal(everyone[0][n], parts.get(n)) for parts in dropped)]
-        if lost:
-            self._saved.notes.append(
-                f"The state that {_span(self._size, self._saved_size)} had in {some(lost)} is not used."
-            )
+        notes, ranks = self._saved.notes, _span(self._size, self._saved_size)
+        chief, dropped = self._saved_ranks[0], self._saved_ranks[self._size :]
+        names = [name for name in chief if self._takes(name) and _kind(name) not in accounted_for]
+        if dropped:
+            lost = [name for name in names if not all(are_equal(chief[name], parts.get(name)) for parts in dropped)]
+            if lost:
+                notes.append(f"The state that {ranks} had in {abbreviate(lost, most=4)} is not used.")
+        elif copied := [name for name in names if _kind(name) in ("callbacks", "objects", "dataset") and chief[name]]:
+            notes.append(f"Rank 0's state of {abbreviate(copied, most=4)} is copied to {ranks}.")
 
 
 def _kind(name: str) -> str:
     return name.removeprefix(BEFORE_CLOSING).partition("/")[0]
 
 
-def _as_of(parts: _Parts, undoes_closing: bool) -> _Parts:
-    earlier = {
-        name.removeprefix(BEFORE_CLOSING): part for name, part in parts.items() if name.startswith(BEFORE_CLOSING)
-    }
-    return {name: part for name, part in parts.items() if not name.startswith(BEFORE_CLOSING)} | (
-        earlier if undoes_closing else {}
-    )
+def split_off_before_closing(parts: _Parts) -> tuple[_Parts, _Parts]:
+    """Return the parts as they were saved, and the earlier state of those that closing the trial changed."""
+    earlier = {n.removeprefix(BEFORE_CLOSING): part for n, part in parts.items() if n.startswith(BEFORE_CLOSING)}
+    return {name: part for name, part in parts.items() if not name.startswith(BEFORE_CLOSING)}, earlier
 
 
-def _span(start: int, stop: int) -> str:
+def _span(size: int, other_size: int) -> str:
+    """Name the ranks that only the larger of two groups has."""
+    start, stop = sorted((size, other_size))
     return f"rank {start}" if stop == start + 1 else f"ranks {start} to {stop - 1}"
 
 
 def _sum_over(terms: Sequence[AnyTensor], ranks: int) -> AnyTensor:
-    """Their sum divided by `ranks`, worked out only when it is read."""
+    """Return the sum of the terms divided by `ranks`, as a tensor that is computed only when it is read."""
     first = terms[0]
     if len(terms) == ranks and all(term is first for term in terms):  # a sharded one, which is averaged already
         return first

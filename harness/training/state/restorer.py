@@ -1,129 +1,111 @@
-"""The parts of a restore that depend on the live trial: its hooks, its names, and its place in the data."""
+"""Restores a checkpoint into the state map of any training loop."""
 
-import functools
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from harness.checkpoint.errors import CheckpointError
+import torch
+
 from harness.checkpoint.format.lazy_tensor import Loader
-from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.restore.pairing import under_live_names
+from harness.checkpoint.restore.preloading import preload
 from harness.checkpoint.restore.report import RestoreReport
-from harness.checkpoint.state.hook_view import EXTRAS, edit_through_hook_view
-from harness.checkpoint.state.state_map import BEFORE_CLOSING, Plan, StateMap
+from harness.checkpoint.state.state_map import Plan, StateMap
 from harness.protocol.spec import AttemptSpec
-from harness.training.data.stream import TrainingStream
-from harness.training.live_trial import LiveTrial
-from harness.training.reporting.reporter import supersede_tensorboard
-from harness.training.sequencer import WorkloadSequencer
-from harness.training.settings.records import changes, plain
-from harness.training.settings.trial_settings import SETTINGS, TrialSettings
-from harness.training.state.reshard import Regrouping
-from harness.training.state.resume_point import (
-    ResumePoint,
-    changed_circumstances,
-    is_built_as_it_was_saved,
-    was_given_other_hyperparameters,
-)
+from harness.training.backends.single import SingleProcess
+from harness.training.state.reshard import Resharder, split_off_before_closing
+from harness.training.state.resume_point import ResumePoint
 
 _log = logging.getLogger("harness")
 
 
 class Restorer:
-    def __init__(
-        self,
-        live: LiveTrial,
-        state: StateMap,
-        sequencer: WorkloadSequencer,
-        stream: TrainingStream,
-        settings: TrialSettings,
-        origin: ResumePoint,
-    ) -> None:
-        self._live = live
-        self._state = StateMap({n: part for n, part in state.parts.items() if origin.takes(n)}, state.references)
-        self._sequencer = sequencer
-        self._stream = stream
-        self._settings = settings
-        self._origin = origin
-        self._loader = Loader(live.run.backend.device, state.references, origin.trusts_pickle)
+    """A loop that has hooks, or parts to merge across ranks, overrides the methods at the end."""
 
-    def match(self, saved: SavedState, spec: AttemptSpec) -> Plan:
-        origin, batches, total = self._origin, self._live.run.initial_batch, self._sequencer.total_batches
-        if origin.start is not None and batches > total:
-            raise CheckpointError(
-                f"{saved.path} is at batch {batches}, past searcher.max_length ({total} batches). "
-                "Raise max_length, or count from 0 with --warm-start."
-            )
-        is_unchanged = is_built_as_it_was_saved(saved, spec, self._live.run, total)
-        # Going on past an old end undoes what only that end called for.
-        undoes_closing = origin.is_exact and total > batches
-        Regrouping(saved, self._live, self._stream, origin.takes).take_own_parts(undoes_closing)
-        closing = {name.removeprefix(BEFORE_CLOSING): value for name, value in saved.of_kind("before_closing").items()}
-        saved.parts = {name: value for name, value in saved.parts.items() if not name.startswith(BEFORE_CLOSING)}
-        self._run_hooks(saved)
-        record = saved.parts.get(SETTINGS)
-        saved.parts = {name: value for name, value in saved.parts.items() if origin.takes(name)}
+    def __init__(self, state: StateMap, spec: AttemptSpec, backend: SingleProcess, point: ResumePoint) -> None:
+        self._state = StateMap({n: part for n, part in state.parts.items() if point.takes(n)}, state.references)
+        self._spec = spec
+        self._backend = backend
+        self._point = point
+        self._loader = Loader(backend.device, state.references, point.trusts_pickle)
+
+    def restore(self, position: SavedPosition) -> None:
+        """Match, apply and report the resume point's checkpoint. This is a collective."""
+        saved = self._point.saved
+        with self._backend.process_groups.files.reading():
+            plan = self.match(saved)
+            self.apply(saved, plan)
+        self.report(saved, plan.report, position)
+
+    def match(self, saved: SavedState, undoes_closing: bool = False) -> Plan:
+        """Return a plan that is known to fit. This rearranges `saved`, and changes no live object."""
+        point = self._point
+        self._reshard(saved, Resharder(saved, self._backend, point.takes, undoes_closing))
+        saved.parts, before_closing = split_off_before_closing(saved.parts)
+        self._edit(saved)
+        saved.parts = {name: value for name, value in saved.parts.items() if point.takes(name)}
         if undoes_closing:
-            saved.parts |= closing
-        parts = saved.parts if origin.start is None else under_live_names(saved, self._state, self._attributes())
-        parts = self._live.backend.for_restoring(parts)
-        plan = self._state.match(parts, self._loader, saved.path, origin.is_exact, origin.is_a_warm_start)
-        plan.steps.append(functools.partial(self._settle_settings, saved, record, is_unchanged, plan.report))
-        if self._live.ranks.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
+            saved.parts |= before_closing
+        parts = saved.parts if point.start is None else under_live_names(saved, self._state, self._attribute_names())
+        parts = self._backend.for_restoring(parts)
+        plan = self._state.match(parts, self._loader, saved.path, point.is_exact, point.is_a_warm_start)
+        if self._backend.distributed.rank >= max(len(saved.own_parts), 1):  # rank 0's report covers these
             plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]
-        if not origin.is_exact:
-            plan.steps.append(functools.partial(self._sequencer.start_at, batches))
-            plan.steps.append(functools.partial(self._stream.start_after, batches))
-        elif origin.start is not None:
-            plan.steps.append(self._sequencer.adopt)
-        elif closing and parts["sequencer"]["reported_at"] < batches:
-            plan.steps.append(functools.partial(supersede_tensorboard, self._live.run, batches))
-        if was_given_other_hyperparameters(saved, spec):
-            plan.steps.append(self._sequencer.report_before_training)
         return plan
 
-    def _settle_settings(self, saved: SavedState, record: Any, is_unchanged: bool, report: RestoreReport) -> None:
-        hyperparameters = list(changes(plain(saved.hyperparameters or {}), plain(self._live.run.hparams)))
-        with self._live.rng.preserved():  # a scheduler's function may draw
-            if self._origin.is_a_warm_start or not self._origin.takes(SETTINGS):
-                report.adapted += self._settings.start_afresh(record, hyperparameters)
-            else:
-                report.adapted += self._settings.reconcile(record, hyperparameters, is_unchanged)
+    def apply(self, saved: SavedState, plan: Plan) -> None:
+        """Carry out the plan. If the resume point is not verified yet, this may raise DamagedCheckpoint."""
+        if self._point.buffer is not None:
+            preload(plan.destinations(), saved.stored_tensors(), self._backend.device, self._point.buffer)
+        plan.apply()
 
-    def report(self, saved: SavedState, report: RestoreReport, spec: AttemptSpec) -> None:
-        origin, run = self._origin, self._live.run
-        if origin.start is None:
-            _log.info("Resuming at batch %d from %s", run.initial_batch, saved.path)
+    def report(self, saved: SavedState, report: RestoreReport, position: SavedPosition) -> None:
+        batch, source = position.count, position.source
+        if self._point.start is None:
+            _log.info("Resuming at batch %d from %s", batch, saved.path)
         else:
-            source = origin.position(run).source
-            _log.info("Starting at batch %d (%s) from %s (%s)", run.initial_batch, source, saved.path, saved.layout)
+            _log.info("Starting at batch %d (%s) from %s (%s)", batch, source, saved.path, saved.layout)
             _log.info("Restored: %s.", ", ".join(report.restored))
-        if lost := 0 if origin.is_exact else run.initial_batch % run.aggregation_frequency:
-            _log.warning("The next optimizer step lacks the gradients of %d batches, which were not saved.", lost)
-        circumstances = changed_circumstances(origin.saved, spec, run) if origin.is_exact else ()
-        for caveat in (*saved.notes, *report.caveats(), *circumstances):
+        caveats = [*saved.notes, *report.caveats()]
+        if self._point.is_exact and saved.manifest is not None:
+            caveats += self._changes_since(saved.manifest)
+        for caveat in caveats:
             _log.warning("%s", caveat)
 
-    def _run_hooks(self, saved: SavedState) -> None:
-        callbacks = self._live.callbacks
-        if callbacks.any_overrides("on_checkpoint_load_start"):
+    def _changes_since(self, manifest: Manifest) -> Iterator[str]:
+        for name, (before, now) in self._conditions(manifest).items():
+            if before != now:
+                yield f"The {name} was {before} and is now {now}, so results may differ from an uninterrupted run's."
+        hparams = self._spec.config.secrets.hidden_in(self._spec.hparams)  # as a manifest has them
+        for name in manifest.hyperparameters | hparams:
+            before, now = (json.dumps(values.get(name)) for values in (manifest.hyperparameters, hparams))
+            if before != now:
+                yield f"Hyperparameter {name} was {before} and is now {now}."
 
-            def hooks(view: dict[str, object]) -> None:
-                view.update(self._loader.load(view))
-                callbacks.call("on_checkpoint_load_start", view)
-
-            saved.parts = edit_through_hook_view(self._live.backend.for_restoring(saved.parts), hooks)
-            if saved.layout in ("trial-harness", "Determined"):  # there, only hooks add keys
-                saved.parts.pop(EXTRAS, None)
-
-    def _attributes(self) -> dict[str, str]:
-        run = self._live.run
-        names = {id(value): name for name, value in reversed(vars(self._live.trial).items())}
-        kinds: dict[str, Sequence[object]] = {
-            "models": run.models,
-            "optimizers": run.optimizers,
-            "lr_schedulers": [wrapper._scheduler for wrapper in run.lr_schedulers],
+    def _conditions(self, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
+        """Return what an exact resume depends on, each as it was saved and as it is now."""
+        before, backend = manifest.runtime, self._backend
+        conditions: dict[str, tuple[Any, Any]] = {
+            "number of ranks": (before.ranks, backend.distributed.size),
+            "device": (before.device, backend.device.type),
+            "thread count": (before.threads, torch.get_num_threads()),
+            "torch version": (before.torch, str(torch.__version__)),
         }
-        parts = {f"{kind}/{index}": id(thing) for kind, things in kinds.items() for index, thing in enumerate(things)}
-        return {part: names[identity] for part, identity in parts.items() if identity in names}
+        if before.ranks > 1 and backend.distributed.size > 1:
+            conditions["backend"] = before.backend, backend.name
+        if before.backend == backend.name:
+            conditions["mesh"] = manifest.trial.config["runtime"].get("mesh"), self._spec.config.runtime.mesh
+        return conditions
+
+    def _reshard(self, saved: SavedState, resharder: Resharder) -> None:
+        resharder.take_own_parts(mergers={})
+
+    def _edit(self, saved: SavedState) -> None:
+        """Change this rank's saved parts before they are matched."""
+
+    def _attribute_names(self) -> dict[str, str]:
+        """Return what the user's code calls each part, which helps to pair another tool's entries with them."""
+        return {}

@@ -1,16 +1,30 @@
-"""The tensors that make up most of a trial's state, found without calling any `state_dict` of the trial's own."""
+"""Finds the tensors that make up most of a state map, without calling any `state_dict` of the user's.
+
+It knows the models and optimizers from the map's references. Leaving one out there only makes saves slower.
+"""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
 from harness.checkpoint.format import shards
 from harness.checkpoint.state.names import by_bare_name
-from trial_api._run import Run
+from harness.checkpoint.state.objects import ObjectState
+from harness.checkpoint.state.state_map import StateMap
+from harness.ranks import Ranks
 
 
-def _held(tensors: Iterable[object]) -> Iterator[torch.Tensor]:
-    """What this rank has of them, where it can be looked at for free."""
+def _references(state: StateMap, kind: str) -> dict[str, Any]:
+    return {name: thing for name, thing in state.references.items() if name.startswith(f"{kind}/")}
+
+
+def optimizers(state: StateMap) -> list[torch.optim.Optimizer]:
+    return list(_references(state, "optimizers").values())
+
+
+def _local_parts(tensors: Iterable[object]) -> Iterator[torch.Tensor]:
+    """Yield this rank's part of each tensor that can be read at no cost."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
             local = shards.local_part(tensor)[0]
@@ -19,33 +33,34 @@ def _held(tensors: Iterable[object]) -> Iterator[torch.Tensor]:
                 yield local
 
 
-def weights(run: Run) -> dict[str, torch.Tensor]:
-    """Under the names that a checkpoint gives them."""
-    modules = {f"models/{index}": model for index, model in enumerate(run.models)}
-    own = f"ranks/{run.backend.distributed.rank}/objects"
-    modules |= {f"{own}/{name}": thing for name, thing in run.objects.items() if isinstance(thing, torch.nn.Module)}
+def weights(state: StateMap, rank: int) -> dict[str, torch.Tensor]:
+    """Return the modules' parameters and buffers, under the names that a checkpoint gives them."""
+    modules = _references(state, "models")
+    for name, part in state.of_kind("objects").items():
+        if isinstance(part, ObjectState) and isinstance(part.thing, torch.nn.Module):
+            modules[f"ranks/{rank}/{name}"] = part.thing
     return {
-        f"{part}/{name}": local
-        for part, module in modules.items()
+        f"{prefix}/{name}": local
+        for prefix, module in modules.items()
         for name, tensor in by_bare_name(module, [*module.named_parameters(), *module.named_buffers()]).items()
-        for local in _held([tensor])
+        for local in _local_parts([tensor])
     }
 
 
-def stepped(optimizers: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
-    """Their parameters and state."""
+def optimizer_tensors(stepping: Iterable[torch.optim.Optimizer]) -> list[torch.Tensor]:
+    """Return the parameters and the state of these optimizers."""
     found: list[object] = []
-    for optimizer in optimizers:
+    for optimizer in stepping:
         found += [parameter for group in optimizer.param_groups for parameter in group["params"]]
         slots = getattr(optimizer, "state", {}).values()
         found += [value for each in slots if isinstance(each, dict) for value in each.values()]
-    return list(_held(found))
+    return list(_local_parts(found))
 
 
-def bytes_to_save(run: Run) -> int:
-    """About this rank's share."""
-    size = sum(
-        {tensor.data_ptr(): tensor.nbytes for tensor in (*weights(run).values(), *stepped(run.optimizers))}.values()
-    )
-    is_sharded = any(shards.is_sharded(parameter) for model in run.models for parameter in model.parameters())
-    return size if is_sharded else size // run.backend.distributed.size
+def bytes_to_save(state: StateMap, ranks: Ranks) -> int:
+    """Estimate this rank's share of a checkpoint."""
+    tensors = [*weights(state, ranks.rank).values(), *optimizer_tensors(optimizers(state))]
+    size = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    models = _references(state, "models").values()
+    is_sharded = any(shards.is_sharded(parameter) for model in models for parameter in model.parameters())
+    return size if is_sharded else size // ranks.size

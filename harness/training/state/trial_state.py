@@ -1,4 +1,4 @@
-"""Names every part of a live trial that a checkpoint holds."""
+"""What a live PyTorchTrial gives to a save: its state map and its hooks."""
 
 import functools
 from collections.abc import Mapping
@@ -16,13 +16,14 @@ from harness.training.backends.single import SingleProcess
 from harness.training.callbacks import overrides
 from harness.training.live_trial import LiveTrial
 from harness.training.state.rng import RngState
+from harness.training.state.saver import SaveHooks
 from trial_api import PyTorchCallback, PyTorchTrial, PyTorchTrialContext
 from trial_api._run import Run
 from trial_api._stateful import has_state_dict
 
 
 def references_of(trial: PyTorchTrial, context: PyTorchTrialContext, run: Run) -> References:
-    """Live objects that other state may point to. Saving a copy would leave it pointing at the copy."""
+    """Return the live objects that other state may point to. A saved copy would leave it pointing at the copy."""
     return {
         "trial": trial,
         "context": context,
@@ -49,7 +50,9 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
     optimizers = [backend.optimizer_part(optimizer, parameters) for optimizer in run.optimizers]
     parts |= {f"optimizers/{index}": part for index, part in enumerate(optimizers)}
     for index, optimizer in enumerate(run.optimizers):
-        for name, inner in () if optimizers[index].is_scattered else inner_optimizers(optimizer).items():
+        if optimizers[index].is_scattered:
+            continue
+        for name, inner in inner_optimizers(optimizer).items():
             if inner not in run.optimizers and inner.state is not getattr(optimizer, "state", None):
                 parts[f"inner_optimizers/{index}/{name}"] = OptimizerState(inner, parameters)
     parts |= {f"lr_schedulers/{i}": SchedulerState(scheduler) for i, scheduler in enumerate(run.lr_schedulers)}
@@ -67,3 +70,17 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateM
             parts[f"reducers/{index}"] = AttributeState(wrapped.reducer, references)
     parts |= runtime_parts
     return StateMap(parts, references)
+
+
+def save_hooks(live: LiveTrial) -> SaveHooks:
+    def flush_tensorboard() -> None:
+        if live.run.tensorboard_writer is not None:
+            live.run.tensorboard_writer.flush()
+
+    call, has = live.callbacks.call, live.callbacks.any_overrides
+    return SaveHooks(
+        before=flush_tensorboard,
+        edit=functools.partial(call, "on_checkpoint_save_start") if has("on_checkpoint_save_start") else None,
+        written=live.callbacks.checkpoint_written if has("on_checkpoint_end", "on_checkpoint_write_end") else None,
+        stored=(lambda uuid: call("on_checkpoint_upload_end", uuid=uuid)) if has("on_checkpoint_upload_end") else None,
+    )
