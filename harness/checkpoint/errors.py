@@ -28,7 +28,7 @@ class DamagedCheckpoint(CheckpointError):
 
 
 class UntrustedPickle(CheckpointError):
-    """State that only pickle could load, from a checkpoint that nobody vouched for."""
+    """Only pickle could load this state, and nobody has vouched for the checkpoint."""
 
     def __init__(self, where: str, name: str) -> None:
         super().__init__(

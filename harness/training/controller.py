@@ -205,7 +205,7 @@ class PyTorchTrialController:
         batch = self._loaders.stream.next_batch()
         if self._tracer is not None:
             self._tracer.before_batch(batch_idx, batch)
-        batch = live.placed(batch)
+        batch = live.place_batch(batch)
         live.backend.begin_batch(batch_idx)
         with run.precision.autocast():
             result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
@@ -240,7 +240,7 @@ class PyTorchTrialController:
         with live.rng.preserved() if may_draw else contextlib.nullcontext():  # reporting must not affect training
             metrics = merge_metrics([averages, on_host(live.context.reduce_metrics(for_training=True))])
             self._reporter.report("training", self._sequencer.batches, metrics)
-            self._reporter.keep_each_batch(self._sequencer.batches, batches)
+            self._reporter.record_batch_metrics(self._sequencer.batches, batches)
             self._sequencer.record_report()
             live.callbacks.call("on_training_workload_end", avg_metrics=metrics, batch_metrics=batches)
             live.context.reset_reducers()

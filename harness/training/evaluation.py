@@ -1,4 +1,4 @@
-"""One validation. It leaves the training generators and the models' modes as it found them."""
+"""Runs one validation, and leaves the training generators and the models' modes as it found them."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from trial_api._reducers import merge_metrics
 def validate(
     live: LiveTrial, loaders: Loaders, batches_trained: int, on_batch: Callable[[], None], most_batches: int | None
 ) -> dict[str, Any]:
-    """A collective, which gives every rank the same metrics."""
+    """Return the metrics, which are the same on every rank. This is a collective."""
     seed = derive_seed(live.run.seed, "validation", batches_trained)
     own_seed = derive_seed(seed, "rank", live.ranks.rank) if live.ranks.rank else seed
     with live.rng.preserved(own_seed), torch.no_grad(), live.backend.validating(), loaders.validation() as loader:
@@ -67,7 +67,7 @@ def _evaluate_batches(
         for batch_idx, counted in enumerate(batches):
             batch, fetched = counted if isinstance(counted, CountedBatch) else (counted, None)
             sizes.append(_size_of(batch, fetched, live.trial))
-            arguments = {"batch": live.placed(batch)}
+            arguments = {"batch": live.place_batch(batch)}
             if takes_index:
                 arguments["batch_idx"] = batch_idx
             with live.run.precision.autocast():

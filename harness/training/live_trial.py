@@ -32,11 +32,11 @@ class LiveTrial:
 
     @property
     def ranks(self) -> Ranks:
-        """For the runtime's own collectives."""
+        """Return the group for the runtime's own collectives."""
         return self.backend.process_groups.runtime
 
-    def placed(self, batch: Any) -> Any:
-        """A loader's batch, as the trial gets it."""
+    def place_batch(self, batch: Any) -> Any:
+        """Return a loader's batch as the trial gets it, on the device unless the trial has opted out."""
         if self.run.moves_batches:
             batch = self.context.to_device(self.gpu_feed.moved(batch) if self.gpu_feed else batch)
             self.backend.spread(batch)
@@ -44,7 +44,7 @@ class LiveTrial:
 
 
 def import_trial_class(entrypoint: str) -> type[PyTorchTrial]:
-    """The class `module:Class`, from whichever folder the caller has put on `sys.path`."""
+    """Import `module:Class` from whichever folder the caller has put on `sys.path`."""
     module_name, _, class_name = entrypoint.partition(":")
     try:
         module = importlib.import_module(module_name)
@@ -103,14 +103,13 @@ def new_run(
 
 
 def name_of_class(trial_class: type, code: Path) -> str:
-    """As `module:Class`, after the folder within `code` that the module is imported from, as in `src/train:Net`."""
+    """Return `module:Class`, after the folder within `code` that the module is imported from: `src/train:Net`."""
     module = sys.modules.get(trial_class.__module__)
     name, file = trial_class.__module__, Path(getattr(module, "__file__", None) or "").resolve()
     if name == "__main__":
         name = getattr(getattr(module, "__spec__", None), "name", file.stem)
-    root = (
-        file.parents[min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)] if file.parents else file
-    )
+    depth = name.count(".") + (file.stem == "__init__")
+    root = file.parents[min(depth, len(file.parents) - 1)] if file.parents else file
     folder = root.relative_to(code.resolve()) if root.is_relative_to(code.resolve()) else Path()
     return f"{folder / name}:{trial_class.__qualname__}"
 
@@ -127,6 +126,5 @@ def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: Si
             if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
                 optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
     gpu_feed = GpuFeed(backend.device) if backend.device.type == "cuda" else None
-    return LiveTrial(
-        trial, context, run, Callbacks(trial.build_callbacks()), GlobalRng(backend.device), backend, gpu_feed
-    )
+    callbacks = Callbacks(trial.build_callbacks())
+    return LiveTrial(trial, context, run, callbacks, GlobalRng(backend.device), backend, gpu_feed)

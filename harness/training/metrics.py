@@ -1,4 +1,4 @@
-"""From what a trial returns for each batch to the numbers that are reported."""
+"""Turns what a trial returns for each batch into the numbers that are reported."""
 
 import pickle
 from collections.abc import Callable, Mapping, Sequence
@@ -12,28 +12,24 @@ from harness.ranks import Ranks
 from trial_api import Reducer, TrialError
 
 _PLAIN = {np.float32, float, int}
-_REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {
-    Reducer.SUM: np.sum,
-    Reducer.MAX: np.max,
-    Reducer.MIN: np.min,
-}
+_REDUCTIONS: dict[Reducer, Callable[[Any], Any]] = {Reducer.SUM: np.sum, Reducer.MAX: np.max, Reducer.MIN: np.min}
 
 
 def detach_metrics(metrics: Any, source: str) -> dict[str, Any]:
-    """A batch's metrics, cut off from the graph and from later changes. They stay on the device, so nothing waits."""
+    """Cut a batch's metrics off from the graph and from later changes. They stay on the device, so nothing waits."""
     if not isinstance(metrics, (dict, Mapping)):  # the first is quicker to tell
         raise TrialError(f"{source} returned a {type(metrics).__name__}. Return a dict of metrics.")
-    return {name: _kept(value) if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
+    return {name: _detach(value) if isinstance(value, torch.Tensor) else value for name, value in metrics.items()}
 
 
-def _kept(tensor: torch.Tensor) -> Any:
+def _detach(tensor: torch.Tensor) -> Any:
     if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype is torch.float32 and not tensor.ndim:
         return np.float32(tensor.item())  # what it would become anyway, for a tenth of the cost
     return shards.whole(tensor.detach()).clone()
 
 
 def all_on_host(batches: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """With one transfer, and so one wait, for all the scalars of a type that a GPU has."""
+    """Move the batches' metrics to the host, with one transfer, and so one wait, for a GPU's scalars of each type."""
     places: dict[object, list[tuple[dict[str, Any], str]]] = {}
     for metrics in batches:
         for name, value in metrics.items():
@@ -60,8 +56,8 @@ def _to_numpy(value: Any) -> Any:
 
 
 def _numbers(values: list[Any]) -> "np.ndarray[Any, Any] | None":
-    """All the numbers in `values`, with arrays flattened, or None if there is anything else."""
-    if values and len(kinds := set(map(type, values))) == 1 and kinds <= {np.float32, float}:
+    """Return all the numbers in `values`, with arrays flattened, or None if there is anything else."""
+    if set(map(type, values)) in ({np.float32}, {float}):
         return np.array(values)
     try:
         numbers = np.concatenate([np.ravel(value) for value in values if value is not None])
@@ -71,7 +67,7 @@ def _numbers(values: list[Any]) -> "np.ndarray[Any, Any] | None":
 
 
 def reportable(value: Any) -> Any:
-    """`value` in JSON's types. What has no such form becomes None."""
+    """Return `value` in JSON's types. What has no such form becomes None."""
     value = _to_numpy(value)
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
@@ -83,7 +79,7 @@ def reportable(value: Any) -> Any:
 
 
 def as_columns(batches: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Each metric's values in JSON's types. An array may be large, so it is None."""
+    """Return each metric's values in JSON's types. An array may be large, so it becomes None."""
     names = dict.fromkeys(name for metrics in batches for name in metrics)
     columns = {str(name): [metrics.get(name) for metrics in batches] for name in names}
     return {name: _as_column(values) for name, values in columns.items()}
@@ -96,18 +92,17 @@ def _as_column(values: list[Any]) -> list[Any]:
 
 
 class TrainingMetrics:
-    """The batches since the last report. They are saved, so that a pause does not split a report."""
+    """This holds the batches since the last report. They are saved, so that a pause does not split a report."""
 
     def __init__(self) -> None:
         self._batches: list[dict[str, Any]] = []
 
     def add(self, result: Any) -> None:
-        self._batches.append(
-            {"loss": _kept(result)} if isinstance(result, torch.Tensor) else detach_metrics(result, "train_batch")
-        )
+        metrics = {"loss": result} if isinstance(result, torch.Tensor) else result
+        self._batches.append(detach_metrics(metrics, "train_batch"))
 
     def take(self, ranks: Ranks, averages_ranks: bool) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """A collective. The averages, and each batch's values: their mean over the ranks, or else rank 0's."""
+        """Return the averages and each batch's values (the mean over the ranks, or rank 0's). This is a collective."""
         batches = all_on_host(self._batches)
         self._batches = []
         if ranks.size > 1:
@@ -127,16 +122,16 @@ class TrainingMetrics:
 
     @staticmethod
     def inherit(states: Sequence[dict[str, Any]], averages_ranks: bool) -> dict[str, Any]:
-        """Any rank's state, from those of another number of ranks."""
+        """Return any rank's state, given the states of another number of ranks."""
         return {"batches": _mean_over_ranks([state["batches"] for state in states])} if averages_ranks else states[0]
 
 
 def _portable(metrics: dict[str, Any]) -> dict[str, Any]:
-    """With None for whatever can be neither saved nor sent to another rank. It would be reported as that anyway."""
-    return {name: value if _can_travel(value) else None for name, value in metrics.items()}
+    """Put None for whatever can be neither saved nor sent to another rank. It would be reported as None anyway."""
+    return {name: value if _can_pickle(value) else None for name, value in metrics.items()}
 
 
-def _can_travel(value: Any) -> bool:
+def _can_pickle(value: Any) -> bool:
     try:
         return isinstance(value, int | float | np.generic) or bool(pickle.dumps(value))
     except Exception:
@@ -145,7 +140,8 @@ def _can_travel(value: Any) -> bool:
 
 def _mean_over_ranks(ranks: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]]:
     def mean(values: list[Any]) -> Any:
-        if len(values) < 2 or (numbers := _numbers(values)) is None:
+        numbers = _numbers(values) if len(values) > 1 else None
+        if numbers is None:
             return next(iter(values), None)
         return np.mean(values, axis=0) if len(set(map(np.shape, values))) == 1 else numbers
 
@@ -181,10 +177,10 @@ def records_in(sizes: Sequence[BatchSize]) -> list[int | None]:
 def reduce_validation(
     batches: list[dict[str, Any]], sizes: list[BatchSize], reducers: Reducer | Mapping[str, Reducer], ranks: Ranks
 ) -> dict[str, Any]:
-    """A collective. The batches are reduced in the loader's order, whichever rank had them."""
+    """Reduce the batches in the loader's order, whichever rank had them. This is a collective."""
     if ranks.size > 1:
         everywhere = ranks.allgather(([_portable(metrics) for metrics in batches], sizes))
-        batches, sizes = (_in_turn(shares) for shares in zip(*everywhere, strict=True))
+        batches, sizes = (_interleave(shares) for shares in zip(*everywhere, strict=True))
     if not batches:
         raise TrialError("The validation loader yields no batch. Check its dataset, batch size and drop_last.")
     names = batches[0].keys()
@@ -213,7 +209,7 @@ def reduce_validation(
     return reduced
 
 
-def _in_turn(shares: Sequence[list[Any]]) -> list[Any]:
+def _interleave(shares: Sequence[list[Any]]) -> list[Any]:
     return [share[index] for index in range(max(map(len, shares))) for share in shares if index < len(share)]
 
 

@@ -23,7 +23,7 @@ class Setting:
     value: Length | Points
 
     def in_batches(self, run: Run) -> int:
-        """For points, the size of their unit."""
+        """Return the length in batches or, for points, the length of their unit."""
         value = self.value
         length = value if isinstance(value, Length) else Length(epochs=1) if value.are_epochs else Length(batches=1)
         batches = length.in_batches(run.hparams.get("global_batch_size"), run.epoch_length)
@@ -37,15 +37,15 @@ class Setting:
 
 @dataclass(frozen=True)
 class Schedule:
-    length: Setting | None  # which a script may leave to `fit`
+    length: Setting | None  # a script may leave it to `fit`
     reporting: Setting
     validation: Setting
     checkpointing: Setting
     checkpoint_policy: str
     validates_first: bool
-    saves_each_validation: bool = True  # if false, one at batch 0 or after a periodic save calls for no checkpoint
-    needs_its_metric: bool = True  # only a searcher does
-    is_a_test: bool = False  # of one validation batch
+    saves_each_validation: bool = True  # if false, not one at batch 0 or just after a periodic save
+    needs_its_metric: bool = True  # only a searcher needs it
+    is_a_test: bool = False  # a test validates one batch only
 
     @classmethod
     def of(cls, config: ExperimentConfig) -> Self:
@@ -62,7 +62,7 @@ class Schedule:
 
 
 class Cadence:
-    """The counts of batches at which something is due. It is false if there are none."""
+    """A cadence holds the batch counts at which something is due. It is false if there are none."""
 
     def __init__(self, setting: Setting, run: Run) -> None:
         self._step = setting.in_batches(run)
@@ -75,8 +75,10 @@ class Cadence:
         return self.first_after(batches - 1, batches + 1) == batches
 
     def first_after(self, batches: int, limit: int) -> int:
-        """Or `limit`, if that comes sooner."""
-        for due in range((batches // self._step + 1) * self._step, limit, self._step) if self else ():
+        """Return the first count after `batches` that is due, or `limit` if that comes sooner."""
+        if not self:
+            return limit
+        for due in range((batches // self._step + 1) * self._step, limit, self._step):
             if self._points is None or due // self._step in self._points:
                 return due
         return limit

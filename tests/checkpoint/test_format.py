@@ -52,7 +52,7 @@ def read(path, part="part", trust_pickle=False):
 
 
 def exactly(value):
-    """A form in which equality means the same types, order and bits."""
+    """Return a form in which equality means the same types, order and bits."""
     if isinstance(value, torch.Tensor):
         dense = value.to_dense()
         return value.layout, value.dtype, value.shape, bytes(raw_bytes(dense))

@@ -19,7 +19,7 @@ def folders(result):
 
 
 def new_bytes(result):
-    """That each checkpoint has added to the disk."""
+    """Return the bytes that each checkpoint has added to the disk."""
     seen, added = set(), []
     for folder in folders(result):
         files = {file.stat().st_ino: file.stat().st_size for file in folder.glob("rank-*")}

@@ -14,12 +14,4 @@ class Layout(Protocol):
 
 
 # The first that detects a source reads it.
-LAYOUTS: tuple[Layout, ...] = (
-    reader,
-    trainer_folder,
-    distributed,
-    determined,
-    lightning,
-    ignite,
-    state_file,
-)
+LAYOUTS: tuple[Layout, ...] = (reader, trainer_folder, distributed, determined, lightning, ignite, state_file)

@@ -45,7 +45,7 @@ def _kind_of(value: Any) -> str | None:
 
 
 def rng_states(name: str, value: Any) -> dict[str, Any]:
-    """The generators' states in `value`, under Determined's keys. Every tool spells them its own way."""
+    """Return the generator states in `value`, under Determined's keys. Every tool spells them its own way."""
     if isinstance(value, AnyTensor):
         if value.dtype != torch.uint8 or _PRIVATE_RNG.search(name) or re.search("xla|mps|npu|xpu|mlu|hpu", name):
             return {}
@@ -69,19 +69,22 @@ def sort_by_shape(saved: SavedState, state: Mapping[Any, Any], where: str) -> No
     """Add what `state` holds to `saved.fields`. The rest stays under its own keys, for hooks and the report."""
     _find_counters(saved, state, where)
     if is_weights(state):
-        add(saved, "models", state, "model")
+        add_entry(saved, "models", state, "model")
         return
     rest = {key: value for key, value in state.items() if key not in _COUNTER_KEYS}
     # A state dict to which someone has added a counter or two.
     if any(isinstance(value, AnyTensor) and "." in str(key) for key, value in rest.items()):
         names = [key for key, value in rest.items() if _is_a_weight(str(key), value)]
-        add(saved, "models", {key: rest.pop(key) for key in names}, "model")
+        add_entry(saved, "models", {key: rest.pop(key) for key in names}, "model")
     for key, value in rest.items():
         if not _sort_entry(saved, str(key), value, _DEEPEST):
             saved.fields[f"{key} (not understood)" if key == "rng_state" else str(key)] = value
 
 
-def add(saved: SavedState, kind: str, value: Any, label: str) -> None:
+def add_entry(saved: SavedState, kind: str, value: Any, label: str) -> None:
+    if kind not in LIST_KEYS:
+        saved.fields[kind] = value
+        return
     items = saved.fields.setdefault(LIST_KEYS[kind], [])
     saved.labels[f"{kind}/{len(items)}"] = label
     items.append(value)
@@ -100,13 +103,6 @@ def _kinds_in_list(value: Any) -> list[str]:
     return [kind or "lr_schedulers" for kind in kinds] if is_known else []
 
 
-def _add_of_kind(saved: SavedState, kind: str, value: Any, label: str) -> None:
-    if kind in LIST_KEYS:
-        add(saved, kind, value, label)
-    else:
-        saved.fields[kind] = value
-
-
 def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:
     states = rng_states(label, value) if _RNG_KEY.search(label) else {}
     if states and states.keys().isdisjoint(saved.fields.get("rng_state", ())):
@@ -114,10 +110,10 @@ def _sort_entry(saved: SavedState, label: str, value: Any, depth: int) -> bool:
     elif _SETTINGS_KEY.match(label.rpartition(".")[2]) and not is_weights(value):
         return False
     elif kind := _kind_of(value):
-        _add_of_kind(saved, kind, value, label)
+        add_entry(saved, kind, value, label)
     elif depth and (kinds := _kinds_in_list(value)):
         for kind, item in zip(kinds, value, strict=True):
-            _add_of_kind(saved, kind, item, label)
+            add_entry(saved, kind, item, label)
     elif depth and label != "callbacks" and _holds_state(value, depth):
         for key, item in value.items():
             # `{"ema": {"module": weights, "updates": 9}}` is the EMA's, whatever its inner key.

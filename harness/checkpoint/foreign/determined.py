@@ -34,7 +34,7 @@ def read(source: Source) -> SavedState:
 
 
 def _position(folder: Path, trust_pickle: bool) -> SavedPosition | None:
-    for file in (folder / name for name in _COUNTER_FILES if (folder / name).exists()):
+    for file in filter(Path.exists, (folder / name for name in _COUNTER_FILES)):
         counters = read_json(file) if file.suffix == ".json" else read_pickle(file, trust_pickle)
         if not isinstance(counters, dict):
             raise DamagedCheckpoint(file, "holds no dict of counters")

@@ -1,17 +1,18 @@
 """Ignite's `Checkpoint` handler: one dict with the user's keys, one of which is the engine's state."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from harness.checkpoint.foreign.by_shape import as_count, sort_by_shape
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 
 
-def _engine_key(source: Source) -> str | None:
-    engines = (
-        k for k, v in source.state.items() if isinstance(v, Mapping) and {"iteration", "epoch_length"} <= v.keys()
-    )
-    return next(engines, None)
+def _engine_key(source: Source) -> Any:
+    for key, value in source.state.items():
+        if isinstance(value, Mapping) and {"iteration", "epoch_length"} <= value.keys():
+            return key
+    return None
 
 
 def detect(source: Source) -> bool:

@@ -1,6 +1,6 @@
 """A Lightning `.ckpt` file."""
 
-from harness.checkpoint.foreign.by_shape import add, as_count, sort_by_shape
+from harness.checkpoint.foreign.by_shape import add_entry, as_count, sort_by_shape
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.lazy_tensor import leaves
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
@@ -26,9 +26,9 @@ def read(source: Source) -> SavedState:
         saved.position = SavedPosition(batches, f"{name}: the fit loop's batch count")
     elif steps is not None:
         saved.position = SavedPosition(steps, f"{name}: global_step", counts_steps=True)
-    add(saved, "models", state.pop("state_dict"), "state_dict")
+    add_entry(saved, "models", state.pop("state_dict"), "state_dict")
     for kind, key in (("optimizers", "optimizer_states"), ("lr_schedulers", "lr_schedulers")):
         for value in state.pop(key, None) or ():
-            add(saved, kind, value, key)
+            add_entry(saved, kind, value, key)
     sort_by_shape(saved, state, name)
     return saved

@@ -17,7 +17,7 @@ from harness.checkpoint.foreign.file_readers.safetensors_file import (
 from harness.checkpoint.foreign.file_readers.torch_file import looks_like_torch_file, read_torch_file
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 
-# Determined's, newest first.
+# Determined has used these names, newest first.
 STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
 STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
 
@@ -29,12 +29,12 @@ class Source:
         self.files = files
 
     def first_of(self, *names: str) -> Path | None:
-        """The first of these that the folder holds."""
+        """Return the first of these files that the folder holds."""
         return next((self.path / name for name in names if (self.path / name).exists()), None)
 
     @functools.cached_property
     def state_file(self) -> Path | None:
-        """For layouts that keep all state in one file."""
+        """Return the file of a layout that keeps all state in one."""
         return self.path if self.path.is_file() else self.first_of(*STATE_FILES)
 
     @functools.cached_property
@@ -42,11 +42,10 @@ class Source:
         return {} if self.state_file is None else self.read_dict(self.state_file)
 
     def read_dict(self, file: Path) -> dict[Any, Any]:
-        """A file of weights or state, told by its first bytes."""
+        """Read a file of weights or state. Its first bytes tell its kind."""
         with parsing(file, "a checkpoint"):
-            is_safetensors = not looks_like_torch_file(file) and (
-                looks_like_safetensors(file) or file.suffix == ".safetensors"
-            )
+            may_be_safetensors = file.suffix == ".safetensors" or looks_like_safetensors(file)
+            is_safetensors = may_be_safetensors and not looks_like_torch_file(file)
         if file.name.endswith(".index.json"):
             return read_indexed(file, self.read_dict)
         value = read_safetensors(file) if is_safetensors else read_torch_file(file, self.trust_pickle)

@@ -14,7 +14,7 @@ from harness.checkpoint.foreign.source import STATE_FILES, STATE_SUFFIXES, Sourc
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.state.hook_view import LIST_KEYS
 
-# {n} is the object's number, and {_n} is that with an underscore, or nothing for the first.
+# {n} is the object's or the rank's number, and {_n} is that with an underscore, or nothing for the first.
 _NAMES = {
     "models": (
         *("model{_n}.safetensors", "model{_n}.safetensors.index.json"),
@@ -30,8 +30,8 @@ _NAMES = {
         *("scheduler{_n}.bin", "scheduler{_n}.pt", "scheduler{_n}.pth"),
         *("lr_scheduler{_n}.bin", "lr_scheduler{_n}.pt", "lr_scheduler{_n}.pth"),
     ),
+    "rng": ("random_states_{n}.pkl", "rng_state{_n}.pth", "rng_state_{n}.pth"),
 }
-_RNG_FILES = ("random_states_{rank}.pkl", "rng_state{_rank}.pth", "rng_state_{rank}.pth")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.(safetensors|bin)$")
 _HOLDS_NO_STATE = "training_args.bin"
 
@@ -55,14 +55,6 @@ def _shards(folder: Path) -> list[str]:
     return sorted(entry.name for entry in folder.iterdir() if _SHARD.search(entry.name))
 
 
-def _rng_files(source: Source) -> Iterator[Path]:
-    for rank in itertools.count():
-        found = source.first_of(*(name.format(rank=rank, _rank=f"_{rank}" if rank else "") for name in _RNG_FILES))
-        if found is None:
-            return
-        yield found
-
-
 def _own_parts(source: Source, rng_file: Path) -> dict[str, Any]:
     return {"rng": rng_states("", source.read_dict(rng_file))}
 
@@ -77,7 +69,7 @@ def detect(source: Source) -> bool:
 
 
 def read(source: Source) -> SavedState:
-    saved = SavedState(source.path, _name(source))
+    saved = SavedState(source.path, _layout_name(source))
     paths = {kind: list(_files(source, kind)) for kind in LIST_KEYS}
     if not paths["models"]:
         shard = _shards(source.path)[0]
@@ -86,13 +78,13 @@ def read(source: Source) -> SavedState:
         saved.fields[key] = [_read(source, path) for path in paths[kind]]
     if scaler := source.first_of("scaler.pt"):
         saved.fields["scaler_state_dict"] = source.read_dict(scaler)
-    saved.own_parts = [functools.partial(_own_parts, source, file) for file in _rng_files(source)]
+    saved.own_parts = [functools.partial(_own_parts, source, file) for file in _files(source, "rng")]
     if saved.own_parts:
         saved.fields["rng_state"] = saved.own_parts[0]()["rng"]
     if file := source.first_of("trainer_state.json"):
         steps = as_count(read_json(file).get("global_step"))
         saved.position = None if steps is None else SavedPosition(steps, f"{file.name}: global_step", counts_steps=True)
-    if others := _other_state(source.path, {*itertools.chain(*paths.values()), *_rng_files(source), scaler}):
+    if others := _other_state(source.path, {*itertools.chain(*paths.values()), *_files(source, "rng"), scaler}):
         saved.notes.append(f"These files are not used: {', '.join(others)}.")
     return saved
 
@@ -102,10 +94,10 @@ def _other_state(folder: Path, used: set[Path | None]) -> list[str]:
     return [file.name for file in files if file.name != _HOLDS_NO_STATE and not _SHARD.search(file.name)]
 
 
-def _name(source: Source) -> str:
+def _layout_name(source: Source) -> str:
     if source.first_of("trainer_state.json"):
         return "transformers Trainer"
-    if source.first_of(_RNG_FILES[0].format(rank=0)):
+    if source.first_of("random_states_0.pkl"):
         return "Accelerate"
     return "model and optimizer files" if any(_files(source, "optimizers")) else "model files"
 

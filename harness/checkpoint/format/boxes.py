@@ -8,7 +8,7 @@ Box = tuple[Sequence[int], Sequence[int]]  # offsets and sizes
 
 
 def overlap(one: Box, other: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]] | None:
-    """The elements that both have, as an index into each."""
+    """Return the elements that both boxes have, as an index into each."""
     spans = [(max(a, b), min(a + n, b + m)) for a, n, b, m in zip(*one, *other, strict=True)]
     if any(start >= stop for start, stop in spans):
         return None
@@ -20,13 +20,12 @@ def overlap(one: Box, other: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]]
 
 
 def tiles(shape: Sequence[int], boxes: Sequence[Box]) -> bool:
-    """Whether the boxes cover every element of `shape` exactly once."""
+    """Return whether the boxes cover every element of `shape` exactly once."""
     for offsets, sizes in boxes:
         if not len(offsets) == len(sizes) == len(shape):
             return False
-        if not all(
-            0 <= start <= start + size <= whole for start, size, whole in zip(offsets, sizes, shape, strict=True)
-        ):
+        spans = zip(offsets, sizes, shape, strict=True)
+        if not all(0 <= start <= start + size <= whole for start, size, whole in spans):
             return False
     if sum(math.prod(sizes) for _, sizes in boxes) != math.prod(shape):
         return False

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,7 +11,7 @@ import xxhash
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
-from harness.checkpoint.format.manifest import MANIFEST_FILE, parse_manifest
+from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry, parse_manifest
 from harness.errors import cause_of
 from harness.text import one_line
 
@@ -18,12 +19,12 @@ _BLOCK_BYTES = 1 << 22
 
 
 def is_committed(folder: Path) -> bool:
-    """Return whether it has the file that is written last, and that lists the others."""
+    """Return whether the folder has the file that is written last, and that lists the others."""
     return (folder / MANIFEST_FILE).exists() or script_folder.is_sealed(folder)
 
 
 def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
-    """Return what is wrong with it, if anything.
+    """Return what is wrong with the checkpoint, if anything, on one line.
 
     Short of reading everything, it reads the files that were written to after the list of their checksums was. Once
     they have passed, as in a home that was copied, that list's time is moved past theirs. If reading everything finds
@@ -41,32 +42,36 @@ def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
         if manifest is None:
             fault = script_folder.fault_in(folder) if reads_everything or touched else None
         else:
-            spans = {name: [(0, entry.head_size, entry.head_xxh3)] for name, entry in manifest.files.items()}
-            for chunk in (chunk for tensor in manifest.tensors.values() for chunk in tensor.chunks):
-                spans[chunk.file].append((chunk.start, chunk.size, chunk.xxh3))
+            chunks: dict[str, list[Chunk]] = {name: [] for name in manifest.files}
+            for tensor in manifest.tensors.values():
+                for chunk in tensor.chunks:
+                    chunks[chunk.file].append(chunk)
             faults = (
-                _fault_in_file(folder / name, entry.size, spans[name] if reads_everything or name in touched else [])
+                fault_in_file(folder / name, entry, chunks[name], reads_everything or name in touched)
                 for name, entry in manifest.files.items()
             )
             fault = next(filter(None, faults), None)
     except OSError as error:
         return one_line(f"{error.filename} cannot be read: {cause_of(error)}")
-    except (CheckpointError, ValueError, TypeError) as error:
-        return str(error) if isinstance(error, CheckpointError) else f"{index} is no list of checksums"
+    except CheckpointError as error:
+        return str(error)
+    except (ValueError, TypeError):
+        return f"{index} is no list of checksums"
     with contextlib.suppress(OSError):
         if fault is None and touched:
             os.utime(index)
         elif fault is not None and reads_everything:
             os.utime(index, ns=(index.stat().st_atime_ns, 0))
-    return fault and one_line(fault)
+    return fault
 
 
-def _fault_in_file(path: Path, size: int, spans: list[tuple[int, int, str]]) -> str | None:
-    if (actual := path.stat().st_size) != size:
-        return f"{path} has {actual:,} bytes and should have {size:,}"
+def fault_in_file(path: Path, entry: FileEntry, chunks: Iterable[Chunk], reads_it: bool = True) -> str | None:
+    if (size := path.stat().st_size) != entry.size:
+        return one_line(f"{path} has {size:,} bytes and should have {entry.size:,}")
+    spans = {(0, entry.head_size, entry.head_xxh3), *((chunk.start, chunk.size, chunk.xxh3) for chunk in chunks)}
     with path.open("rb") as file:
-        if any(_checksum(file, start, length) != checksum for start, length, checksum in sorted(set(spans))):
-            return f"{path} does not match its checksum"
+        if reads_it and any(_checksum(file, start, length) != checksum for start, length, checksum in sorted(spans)):
+            return one_line(f"{path} does not match its checksum")
     return None
 
 

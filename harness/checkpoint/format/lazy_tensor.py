@@ -20,12 +20,12 @@ References = Mapping[str, object]  # live objects, which are named instead of sa
 
 @dataclass(frozen=True)
 class Piece:
-    """A box of a tensor on disk."""
+    """A piece is one box of a tensor on disk."""
 
     offsets: Sequence[int]
     shape: Sequence[int]
     read: Callable[[], torch.Tensor]
-    # A range of its first dimension, where the layout allows reading that alone. No checksum of ours covers it.
+    # Reads a range of the first dimension, where the layout allows that. No checksum of ours covers such a read.
     read_rows: Callable[[range], torch.Tensor] | None = None
     check: Callable[[], None] | None = None  # verifies it without holding all of it in memory
     fill: Callable[[memoryview], None] | None = None  # reads it into that memory, and verifies it there
@@ -41,7 +41,7 @@ class Piece:
 
 @dataclass(eq=False)
 class StoredTensor:
-    """A tensor on disk, in one piece or in shards."""
+    """This tensor is still on disk, in one piece or in shards."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class StoredTensor:
     was_on_cpu: bool = True
     dim_order: Sequence[int] | None = None
     sharding: str | None = None
-    preloaded: torch.Tensor | None = None  # for the first to read it
+    preloaded: torch.Tensor | None = None  # handed to the first caller of `read`
     loaded_at: tuple[int, tuple[int, ...]] | None = None  # the address and strides of a live tensor that has it
     is_verified: bool = False
 
@@ -65,7 +65,7 @@ class StoredTensor:
         return self.dtype.itemsize
 
     def read(self) -> torch.Tensor:
-        """A new tensor on the CPU, unless it was preloaded elsewhere."""
+        """Return a new tensor, which is on the CPU unless it was preloaded elsewhere."""
         if (tensor := self.preloaded) is not None:
             self.preloaded = None
             return tensor
@@ -76,7 +76,7 @@ class StoredTensor:
         return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
-        """Of a sharded target, only this rank's shard is read and filled."""
+        """Fill `target`. If it is sharded, only this rank's shard is read."""
         local, corner = shards.local_part(target)
         if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
             return target
@@ -92,7 +92,7 @@ class StoredTensor:
         return self.read() if self.was_on_cpu else self.read().to(device)
 
     def read_like(self, live: Any) -> torch.Tensor:
-        """If it goes with a sharded tensor, only this rank's shard is read."""
+        """Return a new tensor. If `live` is sharded, so is the result, and only this rank's shard is read."""
         if self.ndim and shards.is_sharded(live):
             return self.read_into(shards.empty_like(live, self.shape, self.dtype))
         return self.read()
@@ -112,14 +112,14 @@ class Reference:
 
 @dataclass(frozen=True)
 class Pickled:
-    """An object of the user's own that had no other encoding."""
+    """This holds an object of the user's own that had no other encoding."""
 
     type_name: str
     raw: bytes = field(repr=False)
 
 
 def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of the containers in `tree`, of the same types, with everything else converted."""
+    """Return a copy of the containers in `tree`, of the same types, with everything else converted."""
     kind = type(tree)
     if kind in (dict, collections.OrderedDict, collections.defaultdict, collections.Counter):
         mapping = copy.copy(tree)  # keeps a default factory, and a state dict's `_metadata`
@@ -135,7 +135,7 @@ def map_leaves(tree: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each leaf with its path. A list that holds only plain values counts as one leaf."""
+    """Yield each leaf with its path. A list that holds only plain values counts as one leaf."""
     if isinstance(tree, Mapping):
         items: Any = tree.items()
     elif isinstance(tree, list | tuple | collections.deque) and not all(_is_plain(item) for item in tree):
@@ -152,7 +152,7 @@ def _is_plain(value: Any) -> bool:
 
 
 class Loader:
-    """Loads the deferred leaves of a tree. What was one tensor stays one."""
+    """A loader reads the leaves of a tree that are still on disk. What was one tensor stays one."""
 
     def __init__(self, device: torch.device, references: References, trust_pickle: bool) -> None:
         self._device = device
@@ -162,7 +162,7 @@ class Loader:
     def load(
         self, tree: Any, keep_tensors_stored: bool = False, models: Mapping[StoredTensor, torch.Tensor] | None = None
     ) -> Any:
-        """A tensor that has one of the `models` is sharded as that is."""
+        """Return the tree with its leaves loaded. A tensor that is a key of `models` is sharded like its value."""
         tensors = {stored: stored.read_like(model) for stored, model in (models or {}).items()}
 
         def load_leaf(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The checkpoints that `harness.checkpoint.write.writer` saves."""
+"""Reads the checkpoints that `harness.checkpoint.write.writer` saves."""
 
 import functools
 import math
@@ -66,10 +66,10 @@ def _tensor(source: Source, name: str, entry: TensorEntry) -> StoredTensor:
     dtype = dtype_named(entry.dtype)
     if any(chunk.size != math.prod(chunk.shape) * dtype.itemsize for chunk in entry.chunks):
         raise ValueError(f"{name} has a size that its shape denies")
-    readers = [_ChunkReader(source.files, source.path / chunk.file, chunk, dtype) for chunk in entry.chunks]
-    pieces = [
-        Piece(each.chunk.offsets, each.chunk.shape, each.read, each.read, each.check, each.fill) for each in readers
-    ]
+    pieces = []
+    for chunk in entry.chunks:
+        reader = _ChunkReader(source.files, source.path / chunk.file, chunk, dtype)
+        pieces.append(Piece(chunk.offsets, chunk.shape, reader.read, reader.read, reader.check, reader.fill))
     return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order, entry.sharding)
 
 

@@ -13,6 +13,8 @@ from harness.checkpoint.write.write_plan import deal
 
 @dataclass(frozen=True)
 class SavedPosition:
+    """This says how far a checkpoint had trained, and which file or key tells so."""
+
     count: int
     source: str
     counts_steps: bool = False  # optimizer steps, each of which may be several batches
@@ -32,7 +34,7 @@ class SavedState:
     indexed_tensors: list[StoredTensor] | None = None  # all that it holds, where the layout lists them
     position: SavedPosition | None = None
     counters: list[SavedPosition] = field(default_factory=list)  # keys that may or may not be the position
-    manifest: Manifest | None = None  # ours only
+    manifest: Manifest | None = None  # only our own format has one
     hyperparameters: Any = None  # where the layout has a place for them
     notes: list[str] = field(default_factory=list)  # what was converted or passed over
     # The saver's own names for parts, where it chose them. Such parts are paired by fit instead of by order.
@@ -52,7 +54,7 @@ class SavedState:
         return list(found)
 
     def share_of_pieces(self, rank: int, ranks: int) -> Iterator[Piece]:
-        """Between them, the ranks get every piece of every tensor once."""
+        """Return this rank's pieces to verify. Between them, the ranks get every piece of every tensor once."""
         sizes = {
             (t, i): math.prod(p.shape) * t.dtype.itemsize for t in self.stored_tensors() for i, p in enumerate(t.pieces)
         }

@@ -23,12 +23,11 @@ def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
 
 
 def seal(folder: Path, metadata: Mapping[str, Any]) -> int:
-    """Returns the folder's size."""
+    """Add the metadata and the checksums, and return the folder's size."""
     write_metadata(folder, metadata)
     files = dict(files_in(folder))
-    checksums = {
-        name: checksum_of(path) for name, path in files.items() if name != METADATA_FILE
-    }  # which may be edited
+    # The metadata has no checksum, since it may be edited.
+    checksums = {name: checksum_of(path) for name, path in files.items() if name != METADATA_FILE}
     write_durably(folder / CHECKSUMS_FILE, [json.dumps(checksums).encode()])
     return sum(path.stat().st_size for path in files.values())
 
@@ -46,7 +45,7 @@ def fault_in(folder: Path) -> str | None:
     except OSError as error:
         return f"{one_line(str(path))} cannot be read: {cause_of(error)}"
     except (ValueError, TypeError):
-        return f"{path} is no list of checksums"
+        return f"{one_line(str(path))} is no list of checksums"
     return None
 
 

@@ -32,7 +32,7 @@ _Tensor = TypeVar("_Tensor", bound=AnyTensor)
 
 
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """A tensor's elements in row-major order, without a copy where they already lie so."""
+    """Return a tensor's elements in row-major order, without a copy where they already lie so."""
     if tensor.numel() == 0:
         return memoryview(b"")
     dense = tensor.resolve_conj().resolve_neg().cpu().contiguous()
@@ -40,19 +40,19 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
 
 
 def sample_of(shape: tuple[int, ...]) -> tuple[slice, ...]:
-    """An index that picks about a thousand elements, from all over."""
+    """Return an index that picks about a thousand elements, spread over the whole shape."""
     per_dimension = max(round(_SAMPLE ** (1 / max(len(shape), 1))), 2)
     return tuple(slice(None, None, size // per_dimension + 1) for size in shape)
 
 
 def spot_digest(tensor: torch.Tensor) -> str:
-    """Tells apart, at no cost to speak of, tensors that were drawn or trained apart."""
+    """Return a cheap digest of a sample, which tells apart tensors that were drawn or trained apart."""
     sample = raw_bytes(tensor.detach()[sample_of(tensor.shape)])
     return f"{tensor.dtype}{list(tensor.shape)}{xxhash.xxh3_64_hexdigest(sample)}"
 
 
 def in_file_order(tensors: Mapping[str, _Tensor]) -> list[tuple[str, _Tensor]]:
-    """Widest elements first, which aligns every tensor in a format that allows no gaps."""
+    """Sort by element size, widest first, which aligns every tensor in a format that allows no gaps."""
     return sorted(tensors.items(), key=lambda item: -item[1].element_size())
 
 
@@ -62,7 +62,7 @@ def write_tensor_file(
     metadata: dict[str, str] | None = None,
     write: Callable[[Path, Iterable[bytes | memoryview]], None] = write_durably,
 ) -> tuple[FileEntry, dict[str, Chunk]]:
-    """A tensor that is on disk or on a device is fetched only for as long as it is being written."""
+    """Write the file. A tensor that is on disk or on a device is in memory only while it is being written."""
     ordered = in_file_order(tensors)
     head = _head(ordered, metadata)
     chunks: dict[str, Chunk] = {}

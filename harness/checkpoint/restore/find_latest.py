@@ -1,4 +1,4 @@
-"""From a path to the checkpoint that a user means: the path itself, or the newest in a folder of steps."""
+"""Finds the checkpoint that a user means by a path: the path itself, or the newest in a folder of steps."""
 
 import contextlib
 import re
@@ -21,13 +21,14 @@ _WRITTEN_LATE = re.compile(r"optimizer(_0|\.\w+)$|scheduler\.\w+$|trainer_state\
 
 
 def locate(path: Path) -> tuple[Path, list[str]]:
-    """The checkpoint, and notes on others that were passed over."""
+    """Return the checkpoint, and notes on others that were passed over."""
     if path.is_file():
         return path.parent if path.name == MANIFEST_FILE else path, []
     try:
         saved = open_checkpoint(path)
     except NoCheckpoint:
-        if not (steps := _steps_in(path) if path.is_dir() else []):
+        steps = _steps_in(path) if path.is_dir() else []
+        if not steps:
             raise
     except CheckpointError:
         return path, []  # opening it will say why
@@ -35,7 +36,7 @@ def locate(path: Path) -> tuple[Path, list[str]]:
         # Trainers leave their final weights, or a copy of one step, beside the steps.
         is_one_among_files, is_bare_weights = saved.path.name == "checkpoint.pt", saved.layout == "model files"
         steps = _steps_in(path) if is_one_among_files or is_bare_weights else []
-        if not any(_counts(step) if is_one_among_files else step.is_dir() and _position(step) for step in steps):
+        if not any(_name_counts(step) if is_one_among_files else step.is_dir() and _position(step) for step in steps):
             return path, []
     found, notes = _newest_complete(path, *_newest_first(path, steps))
     unranked = [entry.name for entry in _entries(path) if _NAMED_AS_NEWEST.search(entry.name) and entry not in steps]
@@ -65,26 +66,26 @@ def _holds_something(folder: Path) -> bool:
     return True
 
 
-def _counts(entry: Path) -> tuple[int, ...]:
+def _name_counts(entry: Path) -> tuple[int, ...]:
     found = _COUNT.findall(_NO_COUNT.sub("", entry.name))
     return tuple(int(digits) * (1000 if thousands else 1) for digits, thousands in found)
 
 
 def _position(entry: Path) -> int | None:
-    """For ranking, which any count will do."""
+    """Return a count to rank the entry by. It need not be in batches."""
     with contextlib.suppress(CheckpointError):
         return position_of(open_checkpoint(locate(entry)[0]), aggregation_frequency=1, strides={}).count
     return None
 
 
 def _newest_first(folder: Path, steps: list[Path]) -> tuple[list[Path], list[str]]:
-    """By their names if those follow one pattern, and otherwise by the positions that they hold."""
+    """Sort steps by their names if those follow one pattern, and otherwise by the positions that they hold."""
     patterns = {_COUNT.sub("#", _NO_COUNT.sub("", step.name)) for step in steps}
-    if len(steps) == 1 or (len(patterns) == 1 and all(_counts(s) and not is_uuid(s.name) for s in steps)):
-        return sorted(steps, key=_counts, reverse=True), []
+    if len(steps) == 1 or (len(patterns) == 1 and all(_name_counts(s) and not is_uuid(s.name) for s in steps)):
+        return sorted(steps, key=_name_counts, reverse=True), []
     positions = {step: position for step in steps if (position := _position(step)) is not None}
     unknown = [step for step in steps if step not in positions]
-    # One that opens and tells no position may well be the newest.
+    # A step that opens and tells no position may well be the newest.
     if not positions or any(_fault(step) is None for step in unknown):
         names = ", ".join(step.name for step in steps[:8])
         raise CheckpointError(f"{folder} holds several checkpoints, and which is newest is unclear: {names}. Give one.")
@@ -97,7 +98,8 @@ def _newest_complete(folder: Path, steps: list[Path], notes: list[str]) -> tuple
     for index, step in enumerate(steps):
         older = steps[index + 1 :]
         # Savers write file after file, so one that was cut off may well open.
-        if step.is_dir() and (lacking := set().union(*map(_late_files, older)) - _late_files(step)):
+        lacking = set().union(*map(_late_files, older)) - _late_files(step)
+        if step.is_dir() and lacking:
             faults.append(f"{step} lacks {', '.join(sorted(lacking))}")
         elif fault := _fault(step, read_everything=bool(older)):
             faults.append(fault)

@@ -1,4 +1,4 @@
-"""From what a reader found to today's named parts, one step at a time."""
+"""Turns what another tool saved into today's named parts, one step at a time."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,7 +46,7 @@ def _fields_to_parts(saved: SavedState) -> None:
 
 
 def _unflattened(optimizer: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """From the keys `state.NAME.SLOT` and `param_groups.NAME.SETTING`, which torch writes on request."""
+    """Rebuild an optimizer's state from the keys `state.NAME.SLOT` and `param_groups.NAME.SETTING`, if it has them."""
     if not optimizer or not all(str(key).startswith(("state.", "param_groups.")) for key in optimizer):
         return optimizer
     by_name: dict[str, dict[str, dict[str, Any]]] = {"state": {}, "param_groups": {}}
@@ -66,7 +66,8 @@ def _tidy_optimizers(saved: SavedState) -> None:
         if not has_torchs_shape(optimizer):
             continue
         slots: dict[Any, Any] = dict(optimizer["state"])
-        if type(epoch := slots.pop("local_epoch", None)) is int:
+        epoch = slots.pop("local_epoch", None)
+        if type(epoch) is int:
             saved.layout = "hivemind"
             saved.position = saved.position or SavedPosition(epoch, "hivemind's local_epoch", counts_steps=True)
         keys = parameter_keys(optimizer)

@@ -30,7 +30,7 @@ def detect(source: Source) -> Layout:
 
 
 def open_checkpoint(path: Path, trust_pickle: bool = False, files: FileAccess = DIRECT) -> SavedState:
-    """Exactly this checkpoint, in today's form."""
+    """Return the checkpoint at exactly this path, in today's form."""
     source = Source(path, trust_pickle, files)
     with parsing(path, "a checkpoint in any known layout"):
         return upgrade(detect(source).read(source))

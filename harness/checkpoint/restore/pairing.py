@@ -22,7 +22,7 @@ _PERFECT_FIT = 2  # a renaming's score for each live tensor
 
 
 def under_live_names(saved: SavedState, state: StateMap, attributes: Mapping[str, str]) -> dict[str, Any]:
-    """`saved.parts` as the live trial would have saved them. `attributes` says what the trial calls each part."""
+    """Return `saved.parts` as the live trial would have saved them. `attributes` has its name for each part."""
     for kind in saved.single_kinds:
         if (count := len(state.of_kind(kind))) > 1:
             raise CheckpointError(
@@ -32,8 +32,8 @@ def under_live_names(saved: SavedState, state: StateMap, attributes: Mapping[str
     return _Pairing(saved, state, attributes).result()
 
 
-def _own_part(label: str, among: Iterable[str]) -> str:
-    """What tells a label from the others, as `g` does `netG` from `netD`."""
+def _distinct_part(label: str, among: Iterable[str]) -> str:
+    """Return what tells a label from the others, as `g` tells `netG` from `netD`."""
     labels = [each.lower() for each in among]
     start, end = (os.path.commonprefix([each[::way] for each in labels])[::way] for way in (1, -1))  # noqa: RUF071
     return label.lower().removeprefix(start).removesuffix(end).strip("._")
@@ -56,11 +56,8 @@ class _Pairing:
         self._rename_wrapped_modules()
         self._pair_models()
         self._pair_leftover_weights()
-        optimizers = {
-            n: part
-            for n, part in self._state.parts.items()
-            if n.startswith("optimizers/") and isinstance(part, OptimizerState)
-        }
+        live = self._state.of_kind("optimizers")
+        optimizers = {name: part for name, part in live.items() if isinstance(part, OptimizerState)}
         for name, part in optimizers.items():
             self._pair_optimizer(name, part)
         for name, scheduler in self._state.of_kind("lr_schedulers").items():
@@ -80,15 +77,14 @@ class _Pairing:
         return any(attribute in (label, label.removesuffix("_state_dict"), *label.split(".")) for label in labels)
 
     def _affinity(self, live_name: str, source: str, owner: str | None) -> tuple[bool, bool, bool]:
-        """Whether it has the trial's own name for it, is named after its model, and is saved in its owner's place.
+        """Return whether `source` has the part's own name, is named after its model, and has its owner's index.
 
         An optimizer's owner is its model, and a scheduler's is its optimizer.
         """
         label = self._saved.labels.get(source, "")
         model = self._source_of.get(self._model_of.get(live_name, ""), "")
-        owners = [
-            name for name in self._saved.of_kind((owner or "").partition("/")[0]) if name in self._source_of.values()
-        ]
+        owner_kind = (owner or "").partition("/")[0]
+        owners = [name for name in self._saved.of_kind(owner_kind) if name in self._source_of.values()]
         saved_owner = self._source_of.get(owner or "")
         is_in_place = saved_owner in owners and source.endswith(f"/{owners.index(saved_owner)}")
         return self._is_namesake(live_name, label), self._is_named_after(source, model), is_in_place
@@ -98,12 +94,14 @@ class _Pairing:
         if source not in labels or model not in labels:
             return False
         models = [labels[name] for name in self._source_of.values() if name.startswith("models/") and name in labels]
-        its_own = _own_part(labels[source], (label for name, label in labels.items() if name.startswith(f"{kind}/")))
-        shorter, longer = sorted((its_own, _own_part(labels[model], models)), key=len)
+        its_own = _distinct_part(
+            labels[source], (label for name, label in labels.items() if name.startswith(f"{kind}/"))
+        )
+        shorter, longer = sorted((its_own, _distinct_part(labels[model], models)), key=len)
         return labels[model] in labels[source] or (bool(shorter) and longer.startswith(shorter))
 
     def _choose(self, live_name: str, sources: Iterable[str], merit: Callable[[str], tuple[bool, ...]]) -> str:
-        """The last of the merits is the order, which is a guess where the saver gave names."""
+        """Return the best source. Its last merit is its order, which is only a guess where the saver gave names."""
         best, *others = sorted(sources, key=merit, reverse=True)
         labels = self._saved.labels
         if any(merit(each)[:-1] == merit(best)[:-1] and labels.get(each) != labels.get(best) for each in others):
@@ -120,7 +118,7 @@ class _Pairing:
         return self._left.pop(source)
 
     def _pair_objects(self) -> None:
-        """What `wrap_state` took is found by its name."""
+        """Pair by name what the trial gave to `wrap_state`."""
         labels, extras = self._saved.labels, dict(self._left.get(EXTRAS, {}))
         for name in self._state.of_kind("objects").keys() - self._left.keys():
             wanted = name.partition("/")[2]
@@ -139,51 +137,53 @@ class _Pairing:
             weights = self._paired.get(name, self._left.get(name))
             if isinstance(module, torch.nn.Module) and isinstance(weights, Mapping):
                 live = by_bare_name(module, module.state_dict().items())
-                way = max(renamings(weights, live), key=lambda each: each.score)
-                self._paired[name] = {way.names.get(key, key): value for key, value in weights.items()}
+                renaming = max(renamings(weights, live), key=lambda each: each.score)
+                self._paired[name] = {renaming.names.get(key, key): value for key, value in weights.items()}
 
     def _pair_models(self) -> None:
-        """The best pair first, so that no model takes what suits another better."""
+        """Pair the models, best fit first, so that none takes what suits another better."""
         unpaired = {name: part.capture() for name, part in self._state.of_kind("models").items()}
 
         def merit(option: tuple[str, str, Renaming]) -> tuple[float, bool, bool]:
-            name, source, way = option
-            labels = self._saved.labels.get(source, ""), way.saved_prefix
+            name, source, renaming = option
+            labels = self._saved.labels.get(source, ""), renaming.saved_prefix
             are_alike = any(map(is_a_copy, labels)) == is_a_copy(self._attributes.get(name, ""))
-            return way.score / (len(unpaired[name]) or 1), are_alike, self._is_namesake(name, *labels)
+            return renaming.score / (len(unpaired[name]) or 1), are_alike, self._is_namesake(name, *labels)
 
         def is_plausible(option: tuple[str, str, Renaming]) -> bool:
-            """A poor fit is paired so that its mismatches get listed, but not with what is only a spare copy."""
+            """Accept a poor fit so that its mismatches get listed, unless the entry is only a spare copy."""
             fit, are_alike, _ = merit(option)
             is_forced = not self._source_of or option[1] not in self._saved.labels
             return is_forced or fit == _PERFECT_FIT or (fit > 0 and are_alike)
 
         while options := [
-            (name, source, way)
+            (name, source, renaming)
             for name, live in unpaired.items()
             for source in self._candidates(name)
-            for way in renamings(self._left[source], live)
-            if is_plausible((name, source, way))
+            for renaming in renamings(self._left[source], live)
+            if is_plausible((name, source, renaming))
         ]:
-            name, source, way = max(options, key=merit)
-            self._pair_model(name, source, way, list(unpaired.pop(name)))
+            name, source, renaming = max(options, key=merit)
+            self._pair_model(name, source, renaming, list(unpaired.pop(name)))
 
-    def _pair_model(self, name: str, source: str, way: Renaming, live_order: list[str]) -> None:
+    def _pair_model(self, name: str, source: str, renaming: Renaming, live_order: list[str]) -> None:
         weights = self._take(name, source)
         # What lies under the prefix and has no partner is kept, to be listed as a mismatch.
-        self._paired[name] = {way.names.get(key, key): value for key, value in weights.items() if way.covers(key)}
-        if rest := {key: value for key, value in weights.items() if not way.covers(key)}:
+        self._paired[name] = {
+            renaming.names.get(key, key): value for key, value in weights.items() if renaming.covers(key)
+        }
+        if rest := {key: value for key, value in weights.items() if not renaming.covers(key)}:
             self._left[source] = rest
-        if example := next(((old, new) for old, new in way.names.items() if old != new), None):
+        if example := next(((old, new) for old, new in renaming.names.items() if old != new), None):
             self._saved.notes.append(f"The names of {name} are adapted, as from {example[0]} to {example[1]}.")
-        saved_order = [way.names[key] for key in weights if key in way.names]
+        saved_order = [renaming.names[key] for key in weights if key in renaming.names]
         # Only a module's own state dict keeps the order of its layers.
         if isinstance(weights, OrderedDict) and len(saved_order) == len(live_order) and saved_order != live_order:
             self._reordered.add(name)
         self._parameter_names[name] = {
             spelling: f"{name}/{new}"
-            for old, new in way.names.items()
-            for spelling in (without_module(unwrapped(old).removeprefix(way.saved_prefix)), f"{source}/{old}", old)
+            for old, new in renaming.names.items()
+            for spelling in (without_module(unwrapped(old).removeprefix(renaming.saved_prefix)), f"{source}/{old}", old)
         }
 
     def _pair_leftover_weights(self) -> None:

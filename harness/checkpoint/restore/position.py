@@ -17,7 +17,7 @@ class UnknownPosition(CheckpointError):
 
 
 def known_position(saved: SavedState) -> SavedPosition | None:
-    """As far as it can be told without a trial, taking one batch for each step."""
+    """Return the position as far as it can be told without a trial, taking one batch for each step."""
     with contextlib.suppress(UnknownPosition):
         position = position_of(saved, aggregation_frequency=1, strides={})
         return None if position.source == _inferred([_SCHEDULER]) else position  # which may have counted epochs
@@ -25,7 +25,7 @@ def known_position(saved: SavedState) -> SavedPosition | None:
 
 
 def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[str, int | None]) -> SavedPosition:
-    """In batches. `strides` has each scheduler's batches per step (1 if absent), or None if it tells nothing."""
+    """Return the position in batches. `strides` has each scheduler's batches per step (default 1, None if unknown)."""
     if saved.position is not None:
         times = f", times {aggregation_frequency}" if saved.position.counts_steps and aggregation_frequency > 1 else ""
         return SavedPosition(saved.position.batches(aggregation_frequency), saved.position.source + times)
@@ -33,7 +33,7 @@ def position_of(saved: SavedState, aggregation_frequency: int, strides: Mapping[
     if counter := _confirmed_counter(saved.counters, evidence, aggregation_frequency):
         return counter
     evidence += [(c.source, c.batches(aggregation_frequency), 1) for c in saved.counters]
-    # Each allows the batches from its count up to its next step.
+    # Each piece of evidence allows the batches from its count up to its next step.
     lowest = max((batches for _, batches, _ in evidence), default=0)
     agrees = all(lowest < batches + stride for _, batches, stride in evidence)
     # BatchNorm alone also counts pretraining, and a coarse scheduler leaves a range.
@@ -53,7 +53,7 @@ def _inferred(sources: Iterable[str]) -> str:
 def _confirmed_counter(
     counters: list[SavedPosition], evidence: list[tuple[str, int, int]], aggregation_frequency: int
 ) -> SavedPosition | None:
-    """A key such as `step` may count within the epoch, or be a goal, so something else has to bear it out."""
+    """Return a counter that other evidence bears out. A key such as `step` may count within the epoch, or be a goal."""
     counts = [(c.batches(aggregation_frequency), c.source) for c in counters] + [(c.count, c.source) for c in counters]
     for name, batches, stride in evidence:
         # Savers count from 0 or from 1, and a scaler skips the odd step.

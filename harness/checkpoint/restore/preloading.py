@@ -20,13 +20,13 @@ _WORTH_HUGE_PAGES_BYTES = 1 << 20
 
 
 class PrefaultedBuffer:
-    """New memory for the optimizers' state. Touching it costs as much as reading, so that begins at once."""
+    """This is new memory for the optimizers' state. Touching it costs as much as reading, so that begins at once."""
 
     def __init__(self, saved: SavedState) -> None:
         slots = {leaf for _, leaf in leaves(saved.of_kind("optimizers")) if isinstance(leaf, StoredTensor)}
-        size = sum(_space_for(tensor) for tensor in slots if _is_worth_a_space(tensor))
+        size = sum(_aligned_size(tensor) for tensor in slots if _is_worth_huge_pages(tensor))
         self._pages = new_pages(size) if size else None
-        self._touching = threading.Thread(target=touch, args=[self._pages], name="room", daemon=True)
+        self._touching = threading.Thread(target=touch, args=[self._pages], name="prefault", daemon=True)
         if self._pages is not None:
             self._touching.start()
 
@@ -37,25 +37,27 @@ class PrefaultedBuffer:
         pages, self._pages = self._pages, None
         if pages is not None:
             self._touching.join()
-        return pages if pages is not None and len(pages) == size else new_pages(size) if size else None
+            if len(pages) == size:
+                return pages
+        return new_pages(size) if size else None
 
 
 def preload(
-    destinations: Destinations, everything: Iterable[StoredTensor], device: torch.device, room: PrefaultedBuffer
+    destinations: Destinations, everything: Iterable[StoredTensor], device: torch.device, buffer: PrefaultedBuffer
 ) -> None:
-    """Raises DamagedCheckpoint unless all of `everything` is intact."""
+    """Read tensors into their destinations. Raise DamagedCheckpoint unless all of `everything` is intact."""
     stored = [tensor for tensor in everything if tensor in destinations or not tensor.is_verified]
-    spaces = _spaces([t for t in stored if destinations.get(t, ()) is None and _is_worth_a_space(t)], room)
+    spaces = _allocate([t for t in stored if destinations.get(t, ()) is None and _is_worth_huge_pages(t)], buffer)
 
     def load(tensor: StoredTensor) -> None:
         if tensor not in destinations:
             for piece in tensor.pieces:
                 piece.verify()
         elif (live := destinations[tensor]) is not None:
-            if not _filled(tensor, live):
+            if not _try_to_fill(tensor, live):
                 tensor.read_into(live)
             tensor.loaded_at = live.data_ptr(), live.stride()
-        elif tensor in spaces and _filled(tensor, spaces[tensor]):
+        elif tensor in spaces and _try_to_fill(tensor, spaces[tensor]):
             tensor.preloaded = spaces[tensor]
         else:
             tensor.preloaded = tensor.read_onto(device)
@@ -67,17 +69,17 @@ def preload(
         load(tensor)
 
 
-def _lies_whole(tensor: StoredTensor) -> bool:
+def _is_one_plain_chunk(tensor: StoredTensor) -> bool:
     return len(tensor.pieces) == 1 and tensor.dim_order is None and tensor.pieces[0].fill is not None
 
 
 def _can_fill(tensor: StoredTensor, target: torch.Tensor | None) -> bool:
-    if target is None or not (_lies_whole(tensor) and target.is_cpu and target.is_contiguous()):
+    if target is None or not (_is_one_plain_chunk(tensor) and target.is_cpu and target.is_contiguous()):
         return False
     return target.dtype == tensor.dtype and not (target.is_conj() or target.is_neg())
 
 
-def _filled(tensor: StoredTensor, target: torch.Tensor) -> bool:
+def _try_to_fill(tensor: StoredTensor, target: torch.Tensor) -> bool:
     fill = tensor.pieces[0].fill if _can_fill(tensor, target) else None
     if fill is not None:
         fill(raw_bytes(target))
@@ -85,18 +87,18 @@ def _filled(tensor: StoredTensor, target: torch.Tensor) -> bool:
     return fill is not None
 
 
-def _is_worth_a_space(tensor: StoredTensor) -> bool:
-    return _lies_whole(tensor) and tensor.was_on_cpu and tensor.nbytes >= _WORTH_HUGE_PAGES_BYTES
+def _is_worth_huge_pages(tensor: StoredTensor) -> bool:
+    return _is_one_plain_chunk(tensor) and tensor.was_on_cpu and tensor.nbytes >= _WORTH_HUGE_PAGES_BYTES
 
 
-def _space_for(tensor: StoredTensor) -> int:
+def _aligned_size(tensor: StoredTensor) -> int:
     return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def _spaces(large: list[StoredTensor], room: PrefaultedBuffer) -> dict[StoredTensor, torch.Tensor]:
-    """In one mapping, each with a storage of its own."""
-    sizes = [_space_for(tensor) for tensor in large]
-    if (pages := room.take(sum(sizes))) is None:
+def _allocate(large: list[StoredTensor], buffer: PrefaultedBuffer) -> dict[StoredTensor, torch.Tensor]:
+    """Allocate the tensors in one mapping, each with a storage of its own."""
+    sizes = [_aligned_size(tensor) for tensor in large]
+    if (pages := buffer.take(sum(sizes))) is None:
         return {}
     spaces, start = {}, 0
     for tensor, size in zip(large, sizes, strict=True):

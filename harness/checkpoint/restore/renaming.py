@@ -27,17 +27,17 @@ class Renaming:
 
 
 def is_averaged(label: str) -> bool:
-    """Whether a name suggests a slow copy of a model, and not the one that is trained."""
+    """Return whether a name suggests a moving average of a model, and not the one that is trained."""
     return _AVERAGED.search(label) is not None
 
 
 def is_a_copy(label: str) -> bool:
-    """The same, or one from earlier in the training."""
+    """Return whether a name suggests a moving average of a model, or a copy from earlier in the training."""
     return is_averaged(label) or _EARLIER.search(label) is not None
 
 
 def unwrapped(name: str) -> str:
-    """Without the steps that only wrappers use. `module` stays, since it may be a real child."""
+    """Return the name without the steps that only wrappers use. `module` stays, since it may be a real child."""
     return ".".join(step for step in name.split(".") if step not in WRAPPER_CHILDREN)
 
 
@@ -46,7 +46,7 @@ def without_module(name: str) -> str:
 
 
 def renamings(saved: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[Renaming]:
-    """Each plausible way to pair the names, simplest first."""
+    """Yield each plausible way to pair the names, simplest first."""
     shared = os.path.commonprefix([name.split(".")[:-1] for name in live])  # noqa: RUF071 (lists of steps, not paths)
     for depth in range(len(shared) + 1):
         live_prefix = "".join(f"{step}." for step in shared[:depth])

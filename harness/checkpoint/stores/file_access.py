@@ -29,11 +29,11 @@ class FileAccess:
         write_durably(path, pieces)
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """Around all reads, on every rank."""
+        """Return the context that every rank enters around all of its reads."""
         return contextlib.nullcontext()
 
     def finish_writing(self) -> None:
-        """After its write, on every rank."""
+        """End a save's writes. Every rank calls this."""
 
     def read_bytes(self, path: Path, start: int, size: int) -> bytes:
         space = bytearray(size)
@@ -43,7 +43,7 @@ class FileAccess:
     def read_elements(
         self, path: Path, start: int, dtype: torch.dtype, shape: Sequence[int], rows: range | None = None
     ) -> torch.Tensor:
-        """A row-major tensor, or some of its rows. The caller has checked that the file is long enough."""
+        """Read a row-major tensor, or some of its rows. The caller has checked that the file is long enough."""
         if rows is not None:
             start += rows.start * math.prod(shape[1:]) * dtype.itemsize
             shape = [len(rows), *shape[1:]]

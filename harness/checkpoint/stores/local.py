@@ -28,7 +28,7 @@ class Storage:
 
     @contextlib.contextmanager
     def explaining(self) -> Iterator[None]:
-        """Around writes."""
+        """Turn an OSError from the block's writes into a StorageError that says what to do."""
         try:
             yield
         except OSError as error:
@@ -48,7 +48,7 @@ class Storage:
 
     @contextlib.contextmanager
     def creating(self, checkpoint_uuid: str) -> Iterator[Path]:
-        """A folder to fill with durable files. It gets its real name only if the block succeeds."""
+        """Yield a folder to fill with durable files. It gets its real name only if the block succeeds."""
         partial = self.partial_path_of(checkpoint_uuid)
         try:
             with self.explaining():
@@ -72,8 +72,10 @@ class Storage:
 
         No worker may be writing.
         """
+        if not self.folder.is_dir():
+            return []
         unknown = []
-        for entry in list(self.folder.iterdir()) if self.folder.is_dir() else ():
+        for entry in list(self.folder.iterdir()):
             name = entry.name.removesuffix(_PARTIAL)
             if not is_uuid(name) or entry.name in keep:
                 continue

@@ -25,7 +25,7 @@ _LONGEST_PAUSE_SECONDS = 15
 
 
 class StoreUnreachable(HarnessError):
-    """It may be back later."""
+    """The store does not answer, and may be back later."""
 
 
 class NotInStore(HarnessError):
@@ -37,7 +37,7 @@ def is_url(location: str) -> bool:
 
 
 class Remote(BaseModel):
-    """A folder on an object store."""
+    """This names a folder on an object store."""
 
     model_config = ConfigDict(frozen=True)
 

@@ -46,7 +46,7 @@ def check(store: Any, folder: str) -> None:
 
 
 def upload(store: Any, folder: str, local: str) -> None:
-    """The manifest goes last, so a folder that has one is whole."""
+    """Upload a folder. The manifest goes last, so a folder that has one is whole."""
     files = sorted((file for file in Path(local).rglob("*") if file.is_file()), key=Path(local, MANIFEST_FILE).__eq__)
     for file in files:
         target = f"{folder}/{file.relative_to(local).as_posix()}"
@@ -60,9 +60,10 @@ def download(store: Any, folder: str, local: str) -> None:
 
 
 def download_newest(store: Any, folder: str, local: str) -> None:
-    """Of a folder of steps, only the last ones."""
+    """Download a checkpoint, or only the last steps of a folder of them."""
     names = _objects(store, folder)
-    steps = {step for name in names if re.search(r"\d", step := name.rpartition("/")[0].partition("/")[0])}
+    subfolders = {name.partition("/")[0] for name in names if "/" in name}
+    steps = {name for name in subfolders if re.search(r"\d", name)}
     if any(name in (MANIFEST_FILE, "state_dict.pth") for name in names):
         steps = set()
 
@@ -78,7 +79,7 @@ def download_newest(store: Any, folder: str, local: str) -> None:
 
 
 def delete(store: Any, folder: str, *checkpoints: str) -> None:
-    """Those checkpoints, or with none named, the whole folder."""
+    """Delete these checkpoints, or the whole folder if none is named."""
     for doomed in [f"{folder}/{name}" for name in checkpoints] or [folder]:
         for path in sorted(store.find(doomed), key=lambda path: not path.endswith(MANIFEST_FILE)):
             store.rm_file(path)
@@ -100,7 +101,7 @@ def measure(store: Any, folder: str) -> None:
 
 
 def _abort_unfinished_uploads(store: Any, folder: str) -> None:
-    """S3 keeps their parts, unseen and billed."""
+    """Abort multipart uploads, whose parts S3 would keep, unseen and billed."""
     bucket, _, prefix = folder.partition("/")
     with contextlib.suppress(OSError):  # not every server or role allows it
         for each in store.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/").get("Uploads", ()):
@@ -108,7 +109,7 @@ def _abort_unfinished_uploads(store: Any, folder: str) -> None:
 
 
 def _objects(store: Any, folder: str) -> list[str]:
-    """Relative to the folder. An empty name means that it is a file itself."""
+    """List the objects, relative to the folder. An empty name means that the folder is itself a file."""
     try:
         paths = [path for path in store.find(folder) if not path.endswith("/")]
     except FileNotFoundError:

@@ -21,7 +21,7 @@ _BLOCK = 1 << 22
 
 
 def differences(a: SavedState, b: SavedState, only: Sequence[str] = ()) -> Iterator[Difference]:
-    """`only` picks parts by their name or its beginning, such as `models`."""
+    """Yield each difference. `only` picks parts by their name or its beginning, such as `models`."""
     first, second = _contents(a, b), _contents(b, a)
     if unknown := [chosen for chosen in only if not any(_is_within(name, chosen) for name in first | second)]:
         raise CheckpointError(f"Neither checkpoint has a part {unknown[0]}. They have: {', '.join(first | second)}.")
@@ -33,15 +33,14 @@ def differences(a: SavedState, b: SavedState, only: Sequence[str] = ()) -> Itera
             continue
         left, right = first[name], second[name]
         if name.startswith("models/"):
-            way = max(renamings(right, left), key=lambda each: each.score)
-            right = {way.names.get(key, key): value for key, value in right.items()}
+            renaming = max(renamings(right, left), key=lambda each: each.score)
+            right = {renaming.names.get(key, key): value for key, value in right.items()}
         elif has_torchs_shape(left) and has_torchs_shape(right):
             left, right = _keyed_alike(left, right)
         yield from _compare(flattened(left, name), flattened(right, name))
 
 
 def are_equal(one: Any, other: Any) -> bool:
-    """Whether two saved parts hold the same."""
     return next(_compare(flattened(one, ""), flattened(other, "")), None) is None
 
 

@@ -27,7 +27,7 @@ _TORCH_KEYS = {"models": "model", "optimizers": "optimizer", "lr_schedulers": "l
 
 
 def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool) -> list[str]:
-    """Returns the names of what that format has no place for. `out` appears only once it is whole."""
+    """Write `out`, which appears only once it is whole. Return the names of what the format has no place for."""
     parts = tidy_parts(saved)
     partial = out.with_name(f"export-{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -74,8 +74,10 @@ def _write_torch(saved: SavedState, parts: dict[str, Any], path: Path, loader: L
         labels = [saved.labels.get(name, "") for name in names]
         if len(set(labels) - {""}) == len(items) > 1:  # the saver's names say which is which
             state |= dict(zip(labels, items, strict=True))
-            continue
-        state |= {key: items[0]} if len(items) == 1 else {f"{key}s": items} if items else {}
+        elif len(items) == 1:
+            state[key] = items[0]
+        elif items:
+            state[f"{key}s"] = items
     left_out = []
     for name, value in hidden.items():
         if name.startswith("objects/") and name.partition("/")[2] not in state | view:

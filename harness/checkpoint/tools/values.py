@@ -18,7 +18,7 @@ _LONGEST_LIST = 1024  # NumPy's generator state is saved as an array by some and
 
 
 def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
-    """Without wrappers' prefixes. With no live model to ask, a `module.` that starts every name is taken for DDP's."""
+    """Strip wrappers' prefixes. With no live model to ask, a `module.` that starts every name is taken for DDP's."""
     weights = {unwrapped(key): value for key, value in saved.parts[name].items()}
     while saved.manifest is None and weights and all(key.startswith("module.") for key in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
@@ -26,7 +26,7 @@ def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
 
 
 def models_in_order(saved: SavedState) -> dict[str, str]:
-    """From each model's number, with copies last, to the part that it is."""
+    """Number the models anew, with copies last. Return each one's saved part by its new name."""
     names = sorted(saved.of_kind("models"), key=lambda name: is_a_copy(saved.labels.get(name, "")))
     return {f"models/{index}": name for index, name in enumerate(names)}
 
@@ -40,15 +40,12 @@ def by_position(optimizer: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """A tensor, or else something that JSON can hold. A step count is a number, whether or not it is a tensor."""
+    """Return a tensor, or else something that JSON can hold. A scalar, such as a step count, becomes a number."""
     if isinstance(value, np.ndarray) and value.ndim == 1 and value.size <= _LONGEST_LIST:
         value = value.tolist()
     if isinstance(value, np.ndarray) and value.ndim:
-        return (
-            torch.from_numpy(value.astype(value.dtype.newbyteorder("=")))
-            if value.dtype.kind in "biufc"
-            else repr(value)
-        )
+        is_numeric = value.dtype.kind in "biufc"
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="))) if is_numeric else repr(value)
     if isinstance(value, AnyTensor | np.generic | np.ndarray):
         if value.ndim:
             return value

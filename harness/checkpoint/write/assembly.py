@@ -1,4 +1,4 @@
-"""One manifest from what each rank has written."""
+"""Assembles one manifest from what each rank has written."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ class Contribution:
     pickled: list[str]
     layouts: dict[str, TensorEntry]  # without their chunks
     chunks: dict[str, Chunk]
-    twins: dict[str, str]  # from a tensor that is not in this rank's file to an equal one in another's
+    duplicates: dict[str, str]  # from a tensor that is not in this rank's file to an equal one in another's
     files: dict[str, FileEntry]
 
 
@@ -28,7 +28,7 @@ def assemble(description: Description, ranks: Sequence[Contribution], others: Ma
         for name, chunk in rank.chunks.items():
             chunks.setdefault(name, {}).setdefault(tuple(chunk.offsets), chunk)
     tensors = {
-        name: (layout, list(chunks.get(rank.twins.get(name, name), {}).values()))
+        name: (layout, list(chunks.get(rank.duplicates.get(name, name), {}).values()))
         for rank in ranks
         for name, layout in rank.layouts.items()
     }

@@ -25,7 +25,7 @@ class GpuCopy:
         self._overlaps = True
 
     def pin(self, buffer: torch.Tensor) -> None:
-        """In place, since torch's pinned allocator would round its size up to a power of two."""
+        """Pin the buffer in place, since torch's pinned allocator would round its size up to a power of two."""
         self.unpin()
         runtime: Any = torch.cuda.cudart()
 
@@ -45,7 +45,10 @@ class GpuCopy:
             self._pinned = None
 
     def begin(self, pairs: Sequence[_Pair], only_stepped: Set[int]) -> list[_Pair]:
-        """`only_stepped` has the addresses of what only an optimizer should write. Returns the pairs that are left."""
+        """Start the copies from this GPU, and return the other pairs.
+
+        `only_stepped` has the addresses of the tensors that only an optimizer should write.
+        """
         training = torch.cuda.current_stream(self._device)
         own = [pair for pair in pairs if pair[1].device == self._device]
         goes_aside = [
@@ -64,12 +67,12 @@ class GpuCopy:
         return [pair for pair in pairs if pair[1].device != self._device]
 
     def hold_back_training(self, *_: object) -> None:
-        """An optimizer's pre-step hook. Only the device waits."""
+        """Make the device, but not the host, wait for the copy. This is an optimizer's pre-step hook."""
         for event in self._events:
             torch.cuda.current_stream(self._device).wait_event(event)
 
     def finish(self) -> bool:
-        """On the writer's thread. Returns whether the copy is of one moment. After one that is not, all are."""
+        """Wait for the copy, on the writer's thread. Return whether it is consistent; if not, stop overlapping."""
         for event in self._events:
             event.synchronize()
         (aside, self._aside), self._events = (self._aside, []), []
@@ -83,7 +86,7 @@ def _can_be_summed(tensor: torch.Tensor) -> bool:
 
 
 def sums_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Of their bits as integers, so that every device gets the same.
+    """Sum each tensor's bits as integers, so that every device gets the same result.
 
     With each sum goes a sample, since a change to all elements alike may leave the sum as it was.
     """

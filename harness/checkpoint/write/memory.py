@@ -20,9 +20,11 @@ def has_room_for(size: int) -> bool:
 
 
 def _cgroup_headrooms() -> Iterator[int]:
-    """A container or a batch job is killed at its own limit, however much the machine has free."""
+    """Yield the bytes left under each limit. A container or a job is killed there, whatever the machine has free."""
     membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue

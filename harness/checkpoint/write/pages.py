@@ -13,7 +13,7 @@ _WORTH_A_THREAD_BYTES = 32 << 20
 
 
 def new_pages(size: int) -> mmap.mmap | None:
-    """Huge ones where there are any, since touching fresh small pages costs several times a copy."""
+    """Map memory, in huge pages if possible, since touching fresh small pages costs several times a copy."""
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError:
@@ -24,12 +24,12 @@ def new_pages(size: int) -> mmap.mmap | None:
 
 
 def touch(pages: mmap.mmap) -> None:
-    """Has the kernel back them now. Other threads run meanwhile."""
+    """Have the kernel back the pages now. Other threads run meanwhile."""
     ctypes.memset(ctypes.addressof(ctypes.c_char.from_buffer(pages)), 0, len(pages))
 
 
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], total_bytes: int) -> None:
-    """With a second thread if that pays. Training waits for this, and one core cannot use all of the memory's speed."""
+    """Do the work, on two threads if that pays. Training waits, and one core cannot use all of the memory's speed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     remaining = iter(list(items))
 
@@ -39,7 +39,7 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], total_byte
 
     if total_bytes < _WORTH_A_THREAD_BYTES or cores < 2:
         return work_through()
-    with ThreadPoolExecutor(1, thread_name_prefix="second-hand") as thread:
+    with ThreadPoolExecutor(1, thread_name_prefix="copy-helper") as thread:
         helping = thread.submit(work_through)
         work_through()
         return helping.result()

@@ -28,7 +28,7 @@ class PreCloseSnapshot:
         self._copies = {name: t.to("cpu", copy=True) for name, t in held.items() if everything or t.nbytes < 1 << 16}
 
     def changed_parts(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """A collective. The old state of each part that differs on any rank, sharing the unchanged tensors."""
+        """Return the old state of each part that differs on any rank, sharing unchanged tensors. All ranks call it."""
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
         same = {n: t for n, t in encoder.tensors.items() if self._digests.get(n) == _digest(shards.local_part(t)[0])}

@@ -14,6 +14,7 @@ import torch
 import xxhash
 
 from harness.checkpoint.format.encoding import dtype_name
+from harness.checkpoint.format.integrity import fault_in_file
 from harness.checkpoint.format.manifest import Chunk, FileEntry, Manifest
 from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
 
@@ -22,7 +23,6 @@ _SMALLEST_TENSOR = 1 << 10
 _SMALLEST_FILE = 1 << 19
 _LEAST_SHARE = 0.1  # of the rank's bytes. Below it, checkpoints are better off sharing no file
 _MOST_FILES = 32  # of all ranks together. One tensor that changes has only its own file rewritten
-_BLOCK_BYTES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,17 @@ class TensorFile:
     chunks: dict[str, Chunk]
     dtypes: dict[str, str]
 
+    def holds(self, key: str, tensor: torch.Tensor) -> bool:
+        is_alike = (dtype_name(tensor.dtype), list(tensor.shape)) == (self.dtypes[key], self.chunks[key].shape)
+        return is_alike and xxhash.xxh3_64_hexdigest(raw_bytes(tensor)) == self.chunks[key].xxh3
 
-class Reuse:
+
+class FileReuse:
     def __init__(self, rank: int, ranks: int) -> None:
         self._prefix = f"rank-{rank}.unchanged-"
         self._most_files = max(_MOST_FILES // ranks, 1)
         self._samples: dict[str, str] = {}
-        self._restless: set[str] = set()  # they changed where the sample does not look
+        self._volatile: set[str] = set()  # tensors that changed where the sample does not look
         self._folder: Path | None = None
         self._earlier: Sequence[Path] = ()
         self._files: dict[str, TensorFile] = {}
@@ -46,13 +50,12 @@ class Reuse:
         self._samples = _samples_of(tensors)
 
     def inherit(self, folder: Path, manifest: Manifest, others: Sequence[Path]) -> None:
-        """From the checkpoint that a trial resumes. `others` may hold the second copies."""
-        files = {
-            name: TensorFile(each, {}, {}) for name, each in manifest.files.items() if name.startswith(self._prefix)
-        }
+        """Take over the files of the checkpoint that a trial resumes. `others` may hold their second copies."""
+        files = {n: TensorFile(entry, {}, {}) for n, entry in manifest.files.items() if n.startswith(self._prefix)}
         for tensor in manifest.tensors.values():
-            for chunk in (chunk for chunk in tensor.chunks if chunk.file in files):
-                files[chunk.file].chunks[chunk.key], files[chunk.file].dtypes[chunk.key] = chunk, tensor.dtype
+            for chunk in tensor.chunks:
+                if chunk.file in files:
+                    files[chunk.file].chunks[chunk.key], files[chunk.file].dtypes[chunk.key] = chunk, tensor.dtype
         self._folder, self._earlier, self._files = folder, others, files
 
     def note_saved(self, folder: Path, files: Mapping[str, TensorFile]) -> None:
@@ -60,23 +63,21 @@ class Reuse:
         self._files = {name: each for name, each in files.items() if name.startswith(self._prefix)}
 
     def lacks_a_second_copy(self, name: str, file: TensorFile) -> bool:
-        """Of a file that has just been written."""
         return name.startswith(self._prefix) and self._files.get(name) != file
 
     def link(self, tensors: Mapping[str, torch.Tensor], folder: Path) -> dict[str, TensorFile]:
-        """Into `folder`, those of the last save's files that hold just what `tensors` do."""
+        """Link into `folder` those of the last save's files that hold just what `tensors` do, and return them."""
         linked = {}
         for name, file in self._files.items():
-            changed = {
-                key for key in file.chunks if not _is_stored(tensors.get(key), file.chunks[key], file.dtypes[key])
-            }
-            self._restless |= changed & tensors.keys()
-            if not changed and any(_is_intact(old, file) and link(old, folder / name) for old in self._copies(name)):
+            changed = {key for key in file.chunks if key not in tensors or not file.holds(key, tensors[key])}
+            self._volatile |= changed & tensors.keys()
+            copies = self._independent_copies(name)
+            if not changed and any(_is_intact(old, file) and link(old, folder / name) for old in copies):
                 linked[name] = file
         return linked
 
-    def _copies(self, name: str) -> Iterator[Path]:
-        """Those that the last checkpoint does not rest on."""
+    def _independent_copies(self, name: str) -> Iterator[Path]:
+        """Yield the copies of a file that the last checkpoint does not rest on."""
         assert self._folder is not None
         for path in (self._folder / f"{name}{SPARE}", *(folder / name for folder in self._earlier)):
             with contextlib.suppress(OSError):
@@ -84,18 +85,18 @@ class Reuse:
                     yield path
 
     def set_apart(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, list[str]]:
-        """Of those that have to be written: new files, each with the names of tensors that seem not to change."""
+        """Group the tensors that seem not to change into new files. Return the tensors' names by file."""
         earlier, self._samples = self._samples, self._samples | _samples_of(tensors)
-        still = [n for n in tensors if n in earlier and earlier[n] == self._samples[n] and n not in self._restless]
-        size = sum(tensors[name].nbytes for name in still)
+        unchanged = {
+            name: tensor.nbytes
+            for name, tensor in tensors.items()
+            if name in earlier and earlier[name] == self._samples[name] and name not in self._volatile
+        }
+        size = sum(unchanged.values())
         if size < max(_SMALLEST_FILE, _LEAST_SHARE * sum(tensor.nbytes for tensor in tensors.values())):
             return {}
-        groups = _in_groups(
-            {name: tensors[name].nbytes for name in still}, max(size / self._most_files, _SMALLEST_FILE)
-        )
-        return {
-            f"{self._prefix}{xxhash.xxh3_64_hexdigest(repr(names).encode())}.safetensors": names for names in groups
-        }
+        groups = _in_groups(unchanged, max(size / self._most_files, _SMALLEST_FILE))
+        return {f"{self._prefix}{xxhash.xxh3_64_hexdigest(repr(each).encode())}.safetensors": each for each in groups}
 
 
 def link(old: Path, new: Path) -> bool:
@@ -114,34 +115,17 @@ def _in_groups(sizes: Mapping[str, int], least: float) -> Iterator[list[str]]:
     group, total = [], 0
     for name, size in sizes.items():
         group.append(name)
-        if (total := total + size) >= least:
+        total += size
+        if total >= least:
             yield group
             group, total = [], 0
-    yield from [group] if group else []
-
-
-def _is_stored(tensor: torch.Tensor | None, chunk: Chunk, dtype: str) -> bool:
-    is_alike = tensor is not None and (dtype_name(tensor.dtype), list(tensor.shape)) == (dtype, chunk.shape)
-    return is_alike and tensor is not None and xxhash.xxh3_64_hexdigest(raw_bytes(tensor)) == chunk.xxh3
+    if group:
+        yield group
 
 
 def _is_intact(path: Path, file: TensorFile) -> bool:
-    """Or its damage would pass into every later checkpoint."""
-    spans = [
-        (0, file.entry.head_size, file.entry.head_xxh3),
-        *((c.start, c.size, c.xxh3) for c in file.chunks.values()),
-    ]
-    space = memoryview(bytearray(min(file.entry.size, _BLOCK_BYTES)))
+    """Verify a file before linking it, since its damage would pass into every later checkpoint."""
     try:
-        with path.open("rb", buffering=0) as stream:
-            for start, size, checksum in spans:
-                stream.seek(start)
-                digest = xxhash.xxh3_64()
-                while size and (count := stream.readinto(space[:size])):
-                    digest.update(space[:count])
-                    size -= count
-                if digest.hexdigest() != checksum:
-                    return False
-        return path.stat().st_size == file.entry.size
+        return fault_in_file(path, file.entry, file.chunks.values()) is None
     except OSError:
         return False

@@ -17,7 +17,7 @@ _ROOM_TO_GROW = 4  # an optimizer's state comes later. Pages that are never touc
 
 
 class Staging:
-    """One buffer, reused by every save, since touching fresh pages costs more than the copy."""
+    """Every save reuses one buffer, since touching fresh pages costs more than the copy."""
 
     def __init__(self, ranks_on_this_machine: int, device: torch.device) -> None:
         self._ranks = ranks_on_this_machine
@@ -26,7 +26,7 @@ class Staging:
         self.gpu = GpuCopy(device) if device.type == "cuda" else None
 
     def prepare(self, size: int) -> bool:
-        """Returns whether there is memory for that much."""
+        """Make that many bytes ready, and return whether there was memory for them."""
         if size <= self._touched and self._buffer is not None:
             return True
         size += _SPARE_BYTES
@@ -34,22 +34,23 @@ class Staging:
             self.release()
             self._buffer = _allocate(size * _ROOM_TO_GROW)
             self._buffer = _allocate(size) if self._buffer is None else self._buffer
-        # They all ask at once, so each sees the memory that the others are about to take.
+        # All ranks ask at once, so each counts the memory that the others are about to take.
         if self._buffer is None or not has_room_for((size - self._touched) * self._ranks):
             self.release()
             return False
-        ctypes.memset(self._buffer.data_ptr() + self._touched, 0, size - self._touched)  # which frees the GIL
+        ctypes.memset(self._buffer.data_ptr() + self._touched, 0, size - self._touched)  # this releases the GIL
         self._touched = size
         if self.gpu is not None:
             self.gpu.pin(self._buffer[:size])
         return True
 
     def copy(self, tensors: Mapping[str, torch.Tensor], only_stepped: Set[int]) -> dict[str, torch.Tensor] | None:
-        """Copies that last until the next call, or None if there is no memory for them.
+        """Return copies that last until the next call, or None if there is no memory for them.
 
-        Those from a GPU are whole only after `gpu.finish`. `only_stepped` is for that too.
+        Those from a GPU are complete only after `gpu.finish`. `GpuCopy.begin` explains `only_stepped`.
         """
-        if not self.prepare(size := sum(tensor.nbytes for tensor in tensors.values())):
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if not self.prepare(size):
             return None
         assert self._buffer is not None
         copies, start = {}, 0

@@ -30,7 +30,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class EncodedState:
-    """One rank's view of the state."""
+    """This is one rank's view of the state, as JSON trees and the tensors that they name."""
 
     shared: dict[str, Json]
     own: dict[str, Json]
@@ -42,7 +42,7 @@ class EncodedState:
 
 
 def deal(sizes: Mapping[_Item, int], loads: Sequence[int]) -> dict[_Item, int]:
-    """A rank for each item: the largest first, to whichever has least so far."""
+    """Assign each item a rank: the largest item first, to the rank that has the least load so far."""
     heap = sorted((load, rank) for rank, load in enumerate(loads))
     ranks = {}
     for item in sorted(sizes, key=sizes.__getitem__, reverse=True):
@@ -54,9 +54,9 @@ def deal(sizes: Mapping[_Item, int], loads: Sequence[int]) -> dict[_Item, int]:
 def own_share(
     state: EncodedState, ranks: Ranks, writers: Sequence[int], thorough: bool
 ) -> tuple[dict[str, torch.Tensor], list[str]]:
-    """A collective. The tensors for this rank's file, and the names of shared state that is not alike on all ranks.
+    """Return the tensors for this rank's file, and the names of shared state that is not alike on all ranks.
 
-    Where they differ, rank 0's is saved. Only a sample of each tensor is compared, unless `thorough`.
+    This is a collective. Where ranks differ, rank 0's is saved. Only samples are compared, unless `thorough`.
     """
     if ranks.size == 1:
         return state.tensors, []
@@ -78,16 +78,15 @@ def own_share(
     return share, list(differing)
 
 
-def twins(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, str]:
-    """A collective. For those of this rank's own tensors that another rank writes too, that rank's name for it.
+def find_duplicates(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, str]:
+    """Map each of this rank's own tensors that another rank writes to that rank's name for it. This is a collective.
 
     An average of the weights is such a tensor: a part of each rank's own, and the same on all.
     """
     if ranks.size == 1:
         return {}
-    large = {
-        name: t for name, t in tensors.items() if name != without_rank(name) and t.nbytes >= _WORTH_COMPARING_BYTES
-    }
+    own = {name: tensor for name, tensor in tensors.items() if name != without_rank(name)}
+    large = {name: tensor for name, tensor in own.items() if tensor.nbytes >= _WORTH_COMPARING_BYTES}
     holders: dict[tuple[str, str], list[str]] = {}
     for names in ranks.allgather({name: _digest(tensor) for name, tensor in large.items()}):
         for name, digest in names.items():

@@ -19,9 +19,9 @@ from harness.checkpoint.format.tensor_file import write_tensor_file
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.write.assembly import Contribution, assemble
-from harness.checkpoint.write.reuse import SPARE, Reuse, TensorFile, link
+from harness.checkpoint.write.reuse import SPARE, FileReuse, TensorFile, link
 from harness.checkpoint.write.staging import Staging
-from harness.checkpoint.write.write_plan import EncodedState, Placement, twins
+from harness.checkpoint.write.write_plan import EncodedState, Placement, find_duplicates
 from harness.files import write_durably
 from harness.ranks import Ranks
 
@@ -31,8 +31,6 @@ _CODE_WORTH_LINKING_BYTES = 1 << 19
 
 @dataclass(frozen=True)
 class SaveGroup:
-    """The ranks that save together."""
-
     ranks: Ranks = dataclasses.field(default_factory=Ranks)  # a group that nothing else uses during a save
     committer: int = 0
     files: FileAccess = DIRECT
@@ -53,27 +51,25 @@ class CheckpointWriter:
         self,
         storage: Storage,
         code_archive: Path,
-        crew: SaveGroup | None = None,
+        group: SaveGroup | None = None,
         device: torch.device | None = None,
         reuses: bool = True,
     ) -> None:
         self._storage = storage
         self._code_archive = code_archive
-        self._crew = crew or SaveGroup()
-        self._staging = Staging(self._crew.ranks.local_size, device or torch.device("cpu"))
+        self._group = group = group or SaveGroup()
+        self._staging = Staging(group.ranks.local_size, device or torch.device("cpu"))
         self.gpu = self._staging.gpu
-        self.reuse = (
-            Reuse(self._crew.ranks.rank, self._crew.ranks.size) if reuses and self._crew.files is DIRECT else None
-        )
+        self.reuse = FileReuse(group.ranks.rank, group.ranks.size) if reuses and group.files is DIRECT else None
         self.seconds_writing = 0.0  # of the last save
         self._preparing: Future[bool] | None = None
-        self._codes: list[Path] = []  # of the last two saves
+        self._code_files: list[Path] = []  # of the last two saves
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
         self._in_flight: Future[object] | None = None
         self._said_no_memory = False
 
     def prepare(self, size: int) -> None:
-        """In the background, the memory for a copy of about that size, so that the first save stops no longer."""
+        """Reserve memory for a copy of about that size in the background, so that the first save is no slower."""
         if self._in_flight is None:
             self._preparing = self._thread.submit(self._staging.prepare, size)
 
@@ -89,8 +85,7 @@ class CheckpointWriter:
         then: Callable[[Path | None], object],
         only_stepped: Set[int] = frozenset(),
     ) -> None:
-        """Return once the tensors are copied. `then` gets the committed folder on another thread, or None if the
-        trial spoilt a GPU's copy."""
+        """Return once the tensors are copied. `then` gets the committed folder, or None if a GPU's copy was torn."""
         self.wait()
         job = _job(description, state)
         copies = self._staging.copy(job.state.tensors, only_stepped)
@@ -98,16 +93,17 @@ class CheckpointWriter:
             if not self._said_no_memory:
                 _log.warning("There is no memory for a copy of the state, so training waits for each save.")
                 self._said_no_memory = True
-            then(self._write(job) if self._copies_are_whole() else None)
+            then(self._write_unless_torn(job))
             return
         job = dataclasses.replace(job, state=dataclasses.replace(state, tensors=copies))
-        self._in_flight = self._thread.submit(lambda: then(self._write(job) if self._copies_are_whole() else None))
+        self._in_flight = self._thread.submit(lambda: then(self._write_unless_torn(job)))
 
-    def _copies_are_whole(self) -> bool:
-        return self.gpu is None or all(self._crew.ranks.allgather(self.gpu.finish()))
+    def _write_unless_torn(self, job: _Job) -> Path | None:
+        is_whole = self.gpu is None or all(self._group.ranks.allgather(self.gpu.finish()))
+        return self._write(job) if is_whole else None
 
     def is_busy(self) -> bool:
-        """Whether a save is in flight. Raises the error of one that has failed."""
+        """Return whether a save is in flight. Raise the error of one that has failed."""
         if self._in_flight is not None and self._in_flight.done():
             self.wait()
         return self._in_flight is not None
@@ -125,43 +121,41 @@ class CheckpointWriter:
         self._staging.release()
 
     def _write(self, job: _Job) -> Path:
-        ranks, uuid, began = self._crew.ranks, job.description.uuid, time.monotonic()
-        commits = ranks.rank == self._crew.committer
+        ranks, uuid, began = self._group.ranks, job.description.uuid, time.monotonic()
+        commits = ranks.rank == self._group.committer
         with self._storage.creating(uuid) if commits else contextlib.nullcontext():
             folder = self._storage.partial_path_of(uuid)
-            written_elsewhere = twins(job.state.tensors, ranks)  # also waits until the folder is there
+            duplicates = find_duplicates(job.state.tensors, ranks)  # also waits until the folder is there
             with self._storage.explaining():
-                files = self._write_own_files(job, folder, written_elsewhere)
-                self._crew.files.finish_writing()
-            contributions = ranks.gather(
-                _contribution(job, files, written_elsewhere, ranks.rank), to=self._crew.committer
-            )
+                files = self._write_own_files(job, folder, duplicates)
+                self._group.files.finish_writing()
+            contributions = ranks.gather(_contribution(job, files, duplicates, ranks.rank), to=self._group.committer)
             if contributions is not None:
                 manifest = assemble(job.description, contributions, {CODE_FILE: self._write_code(folder / CODE_FILE)})
                 write_durably(folder / MANIFEST_FILE, [manifest.to_bytes()])
         ranks.allgather(None)  # it counts on no rank before it is committed
         if self.reuse is not None:
             self.reuse.note_saved(self._storage.path_of(uuid), files)
-        self._codes = [*self._codes[-1:], self._storage.path_of(uuid) / CODE_FILE]
+        self._code_files = [*self._code_files[-1:], self._storage.path_of(uuid) / CODE_FILE]
         self.seconds_writing = time.monotonic() - began
         return self._storage.path_of(uuid)
 
     def _write_code(self, path: Path) -> FileEntry:
         code = self._code_archive.read_bytes()
-        before_last = self._codes[0] if len(self._codes) == 2 else None  # neighbours share no file
+        before_last = self._code_files[0] if len(self._code_files) == 2 else None  # neighbours share no file
         is_large = self.reuse is not None and len(code) > _CODE_WORTH_LINKING_BYTES
         if not (is_large and before_last and link(before_last, path) and path.read_bytes() == code):
             path.unlink(missing_ok=True)
             write_durably(path, [code])
         return FileEntry(size=len(code), head_size=len(code), head_xxh3=xxhash.xxh3_64_hexdigest(code))
 
-    def _write_own_files(self, job: _Job, folder: Path, written_elsewhere: Mapping[str, str]) -> dict[str, TensorFile]:
-        left = {name: tensor for name, tensor in job.state.tensors.items() if name not in written_elsewhere}
+    def _write_own_files(self, job: _Job, folder: Path, duplicates: Mapping[str, str]) -> dict[str, TensorFile]:
+        left = {name: tensor for name, tensor in job.state.tensors.items() if name not in duplicates}
         files = self.reuse.link(left, folder) if self.reuse else {}
         left = {name: each for name, each in left.items() if not any(name in file.chunks for file in files.values())}
         apart = self.reuse.set_apart(left) if self.reuse else {}
         contents = {file: {name: left.pop(name) for name in names} for file, names in apart.items()}
-        for file, tensors in {f"rank-{self._crew.ranks.rank}.safetensors": left, **contents}.items():
+        for file, tensors in {f"rank-{self._group.ranks.rank}.safetensors": left, **contents}.items():
             entry, chunks = write_tensor_file(folder / file, tensors, write=self._write_file)
             files[file] = TensorFile(entry, chunks, {name: dtype_name(each.dtype) for name, each in tensors.items()})
             if self.reuse and not job.is_last and self.reuse.lacks_a_second_copy(file, files[file]):
@@ -171,14 +165,14 @@ class CheckpointWriter:
     def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         def reported() -> Iterator[bytes | memoryview]:
             for piece in pieces:
-                self._crew.on_progress()
+                self._group.on_progress()
                 yield piece
                 del piece
 
-        self._crew.files.write(path, reported())
+        self._group.files.write(path, reported())
 
 
-def _contribution(job: _Job, files: Mapping[str, TensorFile], twins_: Mapping[str, str], rank: int) -> Contribution:
+def _contribution(job: _Job, files: Mapping[str, TensorFile], duplicates: Mapping[str, str], rank: int) -> Contribution:
     chunks = {name: chunk for file in files.values() for name, chunk in file.chunks.items()}
     return Contribution(
         shared={} if rank else job.state.shared,
@@ -187,7 +181,7 @@ def _contribution(job: _Job, files: Mapping[str, TensorFile], twins_: Mapping[st
         pickled=job.state.pickled,
         layouts=job.layouts,
         chunks={name: chunk.model_copy(update={"offsets": job.corners[name]}) for name, chunk in chunks.items()},
-        twins=dict(twins_),
+        duplicates=dict(duplicates),
         files={name: file.entry for name, file in files.items()},
     )
 
@@ -195,13 +189,13 @@ def _contribution(job: _Job, files: Mapping[str, TensorFile], twins_: Mapping[st
 def _job(description: Description, state: EncodedState) -> _Job:
     layouts, held, corners = {}, {}, {}
     for name, tensor in state.tensors.items():
-        whereabouts = state.whereabouts.get(name) or Placement.of(tensor)
+        placement = state.whereabouts.get(name) or Placement.of(tensor)
         layouts[name] = TensorEntry.model_construct(
             dtype=dtype_name(tensor.dtype),
             shape=list(tensor.shape),
-            device=whereabouts.device,
+            device=placement.device,
             dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else list(tensor.dim_order()),
-            sharding=whereabouts.sharding,
+            sharding=placement.sharding,
             chunks=[],
         )
         local, corner = shards.local_part(tensor)

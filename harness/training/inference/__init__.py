@@ -1,0 +1,1 @@
+"""Rebuilds a trial from its checkpoint, outside any experiment."""

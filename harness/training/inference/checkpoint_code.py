@@ -10,7 +10,7 @@ from types import ModuleType
 
 @contextlib.contextmanager
 def importing_from(folder: Path, for_later_imports: bool = True) -> Iterator[None]:
-    """Two checkpoints, or the caller, may each have a `model_def`. None of them gets another's."""
+    """Import from `folder` in isolation: two checkpoints, or the caller, may each have a `model_def`."""
     provided = {path.stem for path in folder.glob("*.py")}
     packages = [entry for entry in folder.iterdir() if not entry.is_symlink() and any(entry.glob("*.py"))]
     # A folder without __init__.py never shadows an installed package, so that package stays loaded.
@@ -27,7 +27,8 @@ def importing_from(folder: Path, for_later_imports: bool = True) -> Iterator[Non
         yield
     finally:
         sys.path.remove(str(folder))
-        sys.path += [str(folder)] if for_later_imports else []  # those inside the trial's methods
+        if for_later_imports:  # such as those inside the trial's methods
+            sys.path.append(str(folder))
         take_out()
         sys.modules.update(callers)
 

@@ -38,7 +38,10 @@ def restore_trial(
     trust_pickle: bool,
     trial_kwargs: Mapping[str, Any],
 ) -> PyTorchTrial:
-    """Without `trial_class`, this runs the checkpoint's code. `own_folders` have the files that its archive lacks."""
+    """Build and restore the trial. Without `trial_class`, this runs the checkpoint's code.
+
+    `own_folders` have the files that the checkpoint's archive of code lacks.
+    """
     manifest = saved.manifest
     assert manifest is not None
     config = ExperimentConfig.model_validate(manifest.trial.config)
@@ -80,7 +83,7 @@ def scratch_folder() -> Path:
 
 
 def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorchTrial]:
-    """The folder is the current one, and the first to import from, until `stack` is closed."""
+    """Import a trial class from `code`, which is the current folder and first on the path until `stack` is closed."""
     folder, _, entrypoint = name.rpartition("/")
     is_outside = Path(folder).is_absolute() or ".." in Path(folder).parts
     if entrypoint.startswith(":") or "<locals>" in entrypoint or is_outside:
@@ -96,18 +99,20 @@ def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorch
 def build_trial(
     trial_class: Callable[..., PyTorchTrial], new_context: Callable[[], PyTorchTrialContext], kwargs: Mapping[str, Any]
 ) -> tuple[PyTorchTrial, PyTorchTrialContext]:
+    context = new_context()
     try:
-        return trial_class(context := new_context(), **kwargs), context
+        return trial_class(context, **kwargs), context
     except (ValueError, RuntimeError) as error:
         if not lacks_a_process_group(error):
             raise
-    start_group_of_one((context := new_context()).device)  # it stays in the caller's process, so only when needed
+    context = new_context()
+    start_group_of_one(context.device)  # it stays in the caller's process, so it is started only when needed
     return trial_class(context, **kwargs), context
 
 
 def _restore(saved: SavedState, state: StateMap, loader: Loader) -> None:
     parts = {}
-    for name in (name for name in saved.parts if name in state.parts):
+    for name in [name for name in saved.parts if name in state.parts]:
         try:
             parts[name] = state.parts[name].load(saved.parts[name], loader)
         except UntrustedPickle as error:
@@ -125,23 +130,19 @@ def _unpack_code(checkpoint: Path, own_folders: Sequence[Path], folder: Path) ->
     with zipfile.ZipFile(checkpoint / CODE_FILE) as archive:
         archive.extractall(folder)
     folder.mkdir(exist_ok=True)
+    # Files that the archive leaves out are looked for where the trial ran, and then where the caller is.
     for original in own_folders:
-        _link_the_rest(original, folder, with_sources=True)
-    _link_the_rest(Path.cwd(), folder, with_sources=False)
+        _link_missing_files(original, folder, with_sources=True)
+    _link_missing_files(Path.cwd(), folder, with_sources=False)
     return folder
 
 
-def _link_the_rest(original: Path, folder: Path, with_sources: bool) -> None:
-    """Files that the archive leaves out are looked for where the trial ran, and then where the caller is."""
+def _link_missing_files(original: Path, folder: Path, with_sources: bool) -> None:
     with contextlib.suppress(OSError):
         for entry in original.iterdir():
             here = folder / entry.name
+            is_wanted = entry.name != "__pycache__" and (with_sources or entry.suffix != ".py")
             if here.is_dir():
-                _link_the_rest(entry, here, with_sources)
-            elif (
-                entry.exists()
-                and not here.exists()
-                and entry.name != "__pycache__"
-                and (with_sources or entry.suffix != ".py")
-            ):
+                _link_missing_files(entry, here, with_sources)
+            elif is_wanted and entry.exists() and not here.exists():
                 here.symlink_to(entry)

@@ -1,0 +1,1 @@
+"""What a running trial tells the scheduler and the user: events, metrics, rungs and failures."""

@@ -15,7 +15,7 @@ from harness.protocol.exits import tells_of_a_lost_peer
 from harness.protocol.rank_folder import RankEnding
 from trial_api import InvalidHP, TrialError
 
-_PLUMBING = (
+_FRAMEWORK_PATHS = (
     "<frozen ",
     contextlib.__file__,
     *(f"{Path(package.__file__ or '').parent}/" for package in (harness, trial_api, torch, importlib)),
@@ -64,9 +64,9 @@ def _hint(error: BaseException) -> str:
 
 
 def users_traceback(error: BaseException) -> str:
-    """The traceback from the trial's first frame on. Empty for our own errors, unless the trial's code met them."""
+    """Return the traceback from the trial's first frame on. Our own errors have none, unless its code met them."""
     summary = traceback.TracebackException.from_exception(error)
-    theirs = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(_PLUMBING)]
+    theirs = [i for i, frame in enumerate(summary.stack) if not frame.filename.startswith(_FRAMEWORK_PATHS)]
     is_ours = isinstance(error, HarnessError | TrialError | InvalidHP)
     if isinstance(error, HarnessError | InvalidHP) or (is_ours and not theirs):
         # A failed save may have come on top of the trial's own exception.

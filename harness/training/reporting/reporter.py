@@ -43,7 +43,7 @@ class Reporter:
                 if isinstance(value, int | float):
                     self._run.open_tensorboard().add_scalar(f"{group}/{name}", value, batches)
 
-    def keep_each_batch(self, batches: int, each: list[dict[str, Any]]) -> None:
+    def record_batch_metrics(self, batches: int, each: list[dict[str, Any]]) -> None:
         if self._attempt.rank == 0:
             batch_metrics.append(self._attempt.folder, batches, as_columns(each))
 

@@ -14,13 +14,13 @@ _SECONDS_FOR_A_PASSING_SAVE = 60  # the next save waits for this one, and will m
 
 
 def check(spec: AttemptSpec) -> None:
-    """A cluster's nodes often lack the login node's way out."""
+    """Check that this machine reaches the store. A cluster's nodes often lack the login node's network access."""
     assert spec.upload_to is not None
     _transfer("check", spec.upload_to, None, spec.config.checkpoint_storage.retry_seconds, lambda: None)
 
 
 def upload(spec: AttemptSpec, folder: Path, is_last: bool, on_progress: Callable[[], None]) -> bool:
-    """Returns whether the store has it. The trial's last save has to arrive. Either way the folder is gone."""
+    """Move the folder to the store, and return whether it arrived. Only an attempt's last save has to."""
     assert spec.upload_to is not None
     patience = spec.config.checkpoint_storage.retry_seconds
     patience = patience if is_last else min(patience, _SECONDS_FOR_A_PASSING_SAVE)
@@ -37,7 +37,7 @@ def upload(spec: AttemptSpec, folder: Path, is_last: bool, on_progress: Callable
 
 
 def download(spec: AttemptSpec, folder: Path, ranks: Ranks, on_progress: Callable[[], None]) -> str | None:
-    """A collective. Returns a fault if the store has lost it. An outage is no damage, so that is raised."""
+    """Fetch a checkpoint, and return a fault if the store has lost it. An outage raises. This is a collective."""
     fault, patience = None, spec.config.checkpoint_storage.retry_seconds
     if ranks.rank == 0 and folder.name in spec.downloads:
         try:
@@ -50,11 +50,11 @@ def download(spec: AttemptSpec, folder: Path, ranks: Ranks, on_progress: Callabl
 def _transfer(
     action: Action, remote: Remote, folder: Path | None, patience: float, on_progress: Callable[[], None]
 ) -> None:
-    def say(cause: str) -> None:
+    def warn(cause: str) -> None:
         _log.warning("Cannot %s %s: %s. Trying again for up to %g seconds.", action, remote, cause, patience)
 
     arguments = [str(folder)] if folder else []
     try:
-        Runner().run(action, remote, *arguments, retry_seconds=patience, on_progress=on_progress, on_first_failure=say)
+        Runner().run(action, remote, *arguments, retry_seconds=patience, on_progress=on_progress, on_first_failure=warn)
     except StoreUnreachable as error:
         raise StoreUnreachable(f"{error}. To wait longer, raise checkpoint_storage.retry_seconds.") from None

@@ -32,7 +32,7 @@ _TIED_TO_THE_POSITION = (
 @dataclass(frozen=True)
 class ResumePoint:
     saved: SavedState
-    start: InitialCheckpoint | None  # None for the trial's own
+    start: InitialCheckpoint | None  # None for the trial's own checkpoint
     buffer: PrefaultedBuffer | None = None  # set if its tensors are to be verified only as they are restored
 
     @property

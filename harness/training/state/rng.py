@@ -62,7 +62,7 @@ class GlobalRng:
 
     @contextlib.contextmanager
     def preserved(self, seed: int | None = None) -> Iterator[None]:
-        """Whatever the block draws, from `seed` if one is given, leaves no trace."""
+        """Put the generators back after the block, which draws from `seed` if one is given."""
         state = self.state_dict()
         try:
             if seed is not None:
@@ -88,9 +88,8 @@ class RngState(Part):
             if key in saved and self._accepts(key, saved[key]):
                 state[key] = saved[key]
             else:
-                report.missing.append(
-                    f"{name}/{key}" + (" (saved in a form that is not usable here)" if key in saved else "")
-                )
+                reason = " (saved in a form that is not usable here)" if key in saved else ""
+                report.missing.append(f"{name}/{key}{reason}")
         return lambda: self._rng.load_state_dict(state)
 
     def _accepts(self, key: str, value: Any) -> bool:
@@ -103,7 +102,7 @@ class RngState(Part):
 
 
 class PrivateRng:
-    """A stream of its own that stands in for the global generators, and goes on where it left off."""
+    """This random stream stands in for the global generators while in use, and goes on where it left off."""
 
     def __init__(self, seed: int) -> None:
         self._global = GlobalRng()

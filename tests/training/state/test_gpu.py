@@ -15,7 +15,8 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_sums_tell_a_change_to_one_element_or_to_all(dtype):
     weights = torch.rand(64, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    (nudged := weights.clone())[5, 7] = torch.nextafter(weights[5, 7], torch.tensor(2, dtype=dtype))
+    nudged = weights.clone()
+    nudged[5, 7] = torch.nextafter(weights[5, 7], torch.tensor(2, dtype=dtype))
     assert torch.equal(sums_of([weights]), sums_of([weights.clone()]))
     for changed in (nudged, weights * 0.5, -weights, weights.roll(2)):
         assert not torch.equal(sums_of([weights]), sums_of([changed]))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.checkpoint.foreign.file_readers.safe_pickle import Function, Record, parsing, unpickle
+from harness.checkpoint.foreign.file_readers.safe_pickle import Function, StandIn, parsing, unpickle
 from harness.checkpoint.foreign.file_readers.torch_file import read_torch_file
 from harness.checkpoint.format.boxes import tiles
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor
 
 METADATA_FILE = ".metadata"
 
-_RECORD_MODULES = (
+_DATA_CLASS_MODULES = (
     "torch.distributed.checkpoint.metadata",
     "torch.distributed.checkpoint.filesystem",
     "torch.distributed._shard.sharded_tensor.metadata",
@@ -23,23 +23,25 @@ _RECORD_MODULES = (
 
 
 class _Branch(dict[Any, Any]):
-    """A level that the planner flattened, unlike a dict that was saved whole."""
+    """This marks a level that the planner flattened, unlike a dict that was saved whole."""
 
 
 def _stand_in(name: str) -> Any:
     if name == "torch.serialization._get_layout":
         return Function(str)
-    return Record if name.rpartition(".")[0] in _RECORD_MODULES else None
+    return StandIn if name.rpartition(".")[0] in _DATA_CLASS_MODULES else None
 
 
 def read_dcp_folder(folder: Path, trust_pickle: bool) -> dict[str, Any]:
     path = folder / METADATA_FILE
     with parsing(path, "the index of a distributed checkpoint"):
-        metadata = unpickle(path.read_bytes(), path, _stand_in, keep_records=True).state
+        metadata = unpickle(path.read_bytes(), path, _stand_in, keep_stand_ins=True).state
         places = {}
         for index, place in metadata["storage_data"].items():
             offsets = index.state.get("offset")
-            places[index.state["fqn"], None if offsets is None else tuple(offsets)] = _checked(folder, place.state)
+            places[index.state["fqn"], None if offsets is None else tuple(offsets)] = _checked_location(
+                folder, place.state
+            )
         tree = _Branch()
         for name, entry in metadata["state_dict_metadata"].items():
             if type(entry).__name__ == "BytesStorageMetadata":
@@ -56,7 +58,7 @@ def read_dcp_folder(folder: Path, trust_pickle: bool) -> dict[str, Any]:
         return dict(_with_lists(tree))
 
 
-def _checked(folder: Path, place: dict[str, Any]) -> tuple[Path, int, int]:
+def _checked_location(folder: Path, place: dict[str, Any]) -> tuple[Path, int, int]:
     name, start, length = str(place["relative_path"]), place["offset"], place["length"]
     if Path(name).name != name or not all(type(number) is int and number >= 0 for number in (start, length)):
         raise ValueError(f"it points outside its folder, to {name}")
@@ -96,7 +98,7 @@ def _read_shard(
 
 
 def _with_lists(node: Any) -> Any:
-    """The planner writes a list's indices as integers, and a dict's keys as text."""
+    """Turn branches back into lists. The planner writes a list's indices as integers, and a dict's keys as text."""
     if not isinstance(node, _Branch):
         return node
     if node and all(type(key) is int for key in node) and sorted(node) == list(range(len(node))):

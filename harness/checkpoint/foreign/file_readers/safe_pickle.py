@@ -27,7 +27,7 @@ _EXTENSION_OPCODES = {"EXT1", "EXT2", "EXT4"}  # they reach a global without nam
 
 @contextlib.contextmanager
 def parsing(path: Path, what: str) -> Iterator[None]:
-    """A parser given arbitrary bytes fails in arbitrary ways, and all of them mean the same."""
+    """Report any failure of the block as damage to `path`. A parser given arbitrary bytes fails in arbitrary ways."""
     try:
         yield
     except HarnessError:
@@ -43,7 +43,7 @@ def parsing(path: Path, what: str) -> Iterator[None]:
 
 
 class Function:
-    """What a pickle gets for an allowed name. It can be called, and not altered."""
+    """A pickle gets this for an allowed name. It can be called, and not altered."""
 
     __slots__ = ("_call",)
 
@@ -57,13 +57,13 @@ class Function:
         raise ValueError("it tries to alter a function")
 
 
-class Record:
-    """Stands in for an instance of a class that only holds data."""
+class StandIn:
+    """A pickle gets this in place of a class that only holds data."""
 
-    def __new__(cls, *args: Any) -> "Record":
-        record = super().__new__(cls)
-        record.state = args
-        return record
+    def __new__(cls, *args: Any) -> "StandIn":
+        stand_in = super().__new__(cls)
+        stand_in.state = args
+        return stand_in
 
     def __setstate__(self, state: Any) -> None:
         self.state: Any = state
@@ -129,10 +129,10 @@ _SINCE_PYTHON_3 = {"long": "int", "xrange": "range"}
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, raw: bytes, path: Path, also: Callable[[str], Any]) -> None:
+    def __init__(self, raw: bytes, path: Path, find_more: Callable[[str], Any]) -> None:
         super().__init__(io.BytesIO(raw), encoding="latin-1")
         self._path = path
-        self._also = also
+        self._find_more = find_more
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{'builtins' if module == '__builtin__' else module}.{_SINCE_PYTHON_3.get(name, name)}"
@@ -142,15 +142,15 @@ class _Unpickler(pickle.Unpickler):
             return str
         if name in _DICTS and "lightning" in module:
             return collections.OrderedDict
-        found = Record if full in _NAMESPACES else self._also(full)
+        found = StandIn if full in _NAMESPACES else self._find_more(full)
         if found is None:
             raise UntrustedPickle(str(self._path), full)
         # A class of its own for each use, since a pickle can set attributes on whatever it is given.
-        return type(name, (Record,), {}) if found is Record else found
+        return type(name, (StandIn,), {}) if found is StandIn else found
 
 
 def end_of_pickle(stream: Any) -> int:
-    """Checks the sizes that the next pickle claims, without building anything, and returns where it ends."""
+    """Check the sizes that the next pickle claims, without building anything, and return where it ends."""
     start = stream.tell()
     for opcode, argument, position in pickletools.genops(stream):
         if opcode.name in _MARK_OPCODES and int(argument or 0) > int(position or 0) - start + 1:
@@ -163,25 +163,25 @@ def end_of_pickle(stream: Any) -> int:
 def unpickle(
     raw: bytes,
     path: Path,
-    also: Callable[[str], Any] = lambda _: None,
+    find_more: Callable[[str], Any] = lambda _: None,
     persistent_load: Callable[[Any], Any] | None = None,
-    keep_records: bool = False,
+    keep_stand_ins: bool = False,
 ) -> Any:
-    """`also` gives what a further allowed name stands for. Call this inside `parsing`."""
+    """Return the pickle's plain data. `find_more` resolves further allowed names. Call this inside `parsing`."""
     end_of_pickle(io.BytesIO(raw))
-    unpickler = _Unpickler(raw, path, also)
+    unpickler = _Unpickler(raw, path, find_more)
     if persistent_load is not None:
         unpickler.persistent_load = persistent_load  # type: ignore[method-assign]
     value = unpickler.load()
     _check_size(value, limit=_LEAVES_PER_BYTE * len(raw))
-    return value if keep_records else map_leaves(value, _plain)
+    return value if keep_stand_ins else map_leaves(value, _plain)
 
 
 def _check_size(value: Any, limit: int) -> None:
     pending, count = [value], 0
     while pending:
         item = pending.pop()
-        if isinstance(item, Record):
+        if isinstance(item, StandIn):
             children = [item.state]
         elif isinstance(item, dict):
             if getattr(item, "__dict__", {}).keys() - {"_metadata"}:
@@ -200,13 +200,12 @@ def _plain(leaf: Any) -> Any:
         return leaf.array
     if isinstance(leaf, _Dtype):
         return leaf.dtype
-    if isinstance(leaf, Record):
+    if isinstance(leaf, StandIn):
         return map_leaves(leaf.state if isinstance(leaf.state, Mapping) else {}, _plain)
     return None if isinstance(leaf, Function | type) else leaf
 
 
 def read_pickle(path: Path, trust_pickle: bool) -> Any:
-    """A file that is one plain pickle."""
     with parsing(path, "a pickle"):
         try:
             return unpickle(path.read_bytes(), path)

@@ -3,7 +3,6 @@
 `torch.load` either runs the file's code or refuses older pickles, and allocates whatever size a file claims.
 """
 
-import contextlib
 import functools
 import io
 import math
@@ -11,7 +10,7 @@ import mmap
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +26,7 @@ _WHAT = "a file from torch.save"
 _ZIP_MAGIC = b"PK\x03\x04"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _BLOCK_BYTES = 1 << 20
+_BEST_DEFLATE_RATIO = 1032
 _MOST_ELEMENTS_REPEATED = 1 << 24  # in an expanded tensor, whose size its storage does not vouch for
 _STORAGE_DTYPES = {
     "Float": torch.float32,
@@ -52,8 +52,9 @@ def looks_like_torch_file(path: Path) -> bool:
 
 
 def read_torch_file(path: Path, trust_pickle: bool, start: int = 0, length: int | None = None) -> Any:
-    """The saved object, with its tensors left on disk. `start` and `length` pick out a part of the file."""
-    with parsing(path, _WHAT), _window(path, start, length) as stream:
+    """Return the saved object, with its tensors left on disk. `start` and `length` pick out a part of the file."""
+    with parsing(path, _WHAT), path.open("rb") as file:
+        stream = file if length is None else io.BufferedReader(_Slice(file, start, length))
         try:
             return _Contents(path, start).read(stream)
         except UntrustedPickle:
@@ -64,12 +65,6 @@ def read_torch_file(path: Path, trust_pickle: bool, start: int = 0, length: int 
             return torch.load(stream, map_location="cpu", weights_only=False)
         except (ImportError, AttributeError) as error:
             raise CheckpointError(f"{path} needs a class that cannot be imported here: {error}.") from None
-
-
-@contextlib.contextmanager
-def _window(path: Path, start: int, length: int | None) -> Iterator[Any]:
-    with path.open("rb") as file:
-        yield file if length is None else io.BufferedReader(_Slice(file, start, length))
 
 
 class _Slice(io.RawIOBase):
@@ -99,7 +94,7 @@ class _Storage:
     size: int  # in bytes
     was_on_cpu: bool
     start: int = -1  # in the file
-    crc: int = 0  # none, or already checked
+    crc: int = 0  # 0 if there is none, or it has been checked
     inflate: Callable[[], bytes] | None = None
 
     def read(self, dtype: torch.dtype, offset: int, count: int) -> torch.Tensor:
@@ -168,12 +163,11 @@ class _Contents:
             magic, name_size, extra_size = struct.unpack("<4s22xHH", stream.read(30))
             start = entry.header_offset + 30 + name_size + extra_size
             is_stored = entry.compress_type == zipfile.ZIP_STORED
-            if magic != _ZIP_MAGIC or entry.file_size != storage.size or (is_stored and start + storage.size > size):
+            available = size - start if is_stored else _BEST_DEFLATE_RATIO * entry.compress_size
+            if magic != _ZIP_MAGIC or entry.file_size != storage.size or storage.size > available:
                 raise ValueError(f"storage {key} claims {storage.size:,} bytes that are not there")
             storage.start, storage.crc = self._start + start, entry.CRC
             if not is_stored:  # someone has unpacked it and zipped it again
-                if storage.size > 1032 * entry.compress_size:  # deflate's greatest ratio
-                    raise ValueError(f"storage {key} claims {storage.size:,} bytes that are not there")
                 storage.inflate = functools.partial(_inflate, self._path, entry.filename)
         return value
 
@@ -230,9 +224,8 @@ class _Contents:
         torch.empty(shape, dtype=dtype, device="meta")  # torch has limits of its own on a shape
 
         def read(rows: range | None = None) -> torch.Tensor:
-            first, sizes = (
-                (offset, shape) if rows is None else (offset + rows.start * strides[0], (len(rows), *shape[1:]))
-            )
+            first = offset if rows is None else offset + rows.start * strides[0]
+            sizes = shape if rows is None else (len(rows), *shape[1:])
             if not (count := _span(sizes, strides)):
                 return torch.empty(sizes, dtype=dtype, device="cpu")
             values: torch.Tensor = storage.read(dtype, first, count).as_strided(sizes, strides)
@@ -243,7 +236,7 @@ class _Contents:
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """The elements of a storage from a tensor's first to its last."""
+    """Count the elements of a storage from a tensor's first to its last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
