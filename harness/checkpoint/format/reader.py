@@ -1,4 +1,4 @@
-"""The checkpoints that `harness.checkpoint.write.writer` saves."""
+"""Reads the checkpoints that `harness.checkpoint.write.writer` saves."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.encoding import Decoder, dtype_named
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor
 from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry, TensorEntry, parse_manifest
-from harness.checkpoint.format.saved_state import Position, SavedState
+from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.format.tensor_file import raw_bytes
 from harness.checkpoint.stores.file_access import FileAccess
 
@@ -47,7 +47,7 @@ def read(source: Source) -> SavedState:
         folder,
         "trial-harness",
         parts=decode(manifest.state | manifest.rank_state[0]),
-        position=Position(manifest.progress.batches, f"{MANIFEST_FILE}: progress"),
+        position=SavedPosition(manifest.progress.batches, f"{MANIFEST_FILE}: progress"),
         manifest=manifest,
         hyperparameters=manifest.hyperparameters,
         own_parts=[functools.partial(decode, trees) for trees in manifest.rank_state],
@@ -66,10 +66,10 @@ def _tensor(source: Source, name: str, entry: TensorEntry) -> StoredTensor:
     dtype = dtype_named(entry.dtype)
     if any(chunk.size != math.prod(chunk.shape) * dtype.itemsize for chunk in entry.chunks):
         raise ValueError(f"{name} has a size that its shape denies")
-    readers = [_ChunkReader(source.files, source.path / chunk.file, chunk, dtype) for chunk in entry.chunks]
-    pieces = [
-        Piece(each.chunk.offsets, each.chunk.shape, each.read, each.read, each.check, each.fill) for each in readers
-    ]
+    pieces = []
+    for chunk in entry.chunks:
+        reader = _ChunkReader(source.files, source.path / chunk.file, chunk, dtype)
+        pieces.append(Piece(chunk.offsets, chunk.shape, reader.read, reader.read, reader.check, reader.fill))
     return StoredTensor(dtype, tuple(entry.shape), pieces, entry.device == "cpu", entry.dim_order, entry.sharding)
 
 
