@@ -12,9 +12,11 @@ from trial_api._backend import PartitionSpec
 from trial_api._batches import to_device
 from trial_api._errors import TrialError
 from trial_api._lr_scheduler import LRScheduler
+from trial_api._optimizers import parameters_of
 from trial_api._reducers import FunctionReducer, MetricReducer, WrappedReducer, merge_metrics
 from trial_api._run import Run
 from trial_api._stateful import has_state_dict, is_stateful
+from trial_api._torch_internals import check_torch
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard.writer import SummaryWriter
@@ -60,6 +62,7 @@ class PyTorchTrialContext:
     """A trial's link to the runtime, which builds it and passes it to `__init__`."""
 
     def __init__(self, run: Run) -> None:
+        check_torch()
         self._run = run
         self._warned_types: set[type] = set()
         self.device = run.backend.device
@@ -242,11 +245,11 @@ class PyTorchTrialContext:
         def clip() -> None:
             assert clip_grads is not None
             with run.backend.clipping():
-                clip_grads(_parameters_of(optimizer))
+                clip_grads(parameters_of(optimizer))
 
         with run.precision.without_autocast(), run.backend.stepping(optimizer):
             if batches > 1 and run.averaging_by_optimizer.get(id(optimizer), run.average_aggregated_gradients):
-                for parameter in _parameters_of(optimizer):
+                for parameter in parameters_of(optimizer):
                     if parameter.grad is not None:
                         parameter.grad.detach().div_(batches)
             run.precision.step(optimizer, None if clip_grads is None else clip, scaler)
@@ -382,10 +385,5 @@ def _zero_gradients(optimizer: torch.optim.Optimizer) -> None:
     if getattr(optimizer.zero_grad, "__func__", None) is not _TORCHS_ZERO_GRAD:
         optimizer.zero_grad()
         return
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            parameter.grad = None
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters_of(optimizer):
+        parameter.grad = None

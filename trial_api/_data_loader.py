@@ -29,7 +29,9 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
                 "get_data_loader can repeat, shard and skip only batches of indices. "
                 "Return this loader as it is, and the runtime resumes it."
             )
-        return rebuilt(self, batch_sampler=adapt_batch_sampler(self.batch_sampler, repeat, skip, num_replicas, rank))
+        return rebuild_loader(
+            self, batch_sampler=adapt_batch_sampler(self.batch_sampler, repeat, skip, num_replicas, rank)
+        )
 
 
 def adapt_batch_sampler(
@@ -39,7 +41,7 @@ def adapt_batch_sampler(
     return samplers.SkipBatchSampler(samplers.DistributedBatchSampler(batches, num_replicas, rank), skip)
 
 
-def rebuilt(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
+def rebuild_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
     """A plain torch loader that fetches as `loader` does. `changes` say what it samples."""
     kept = (
         "dataset",

@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from trial_api._apex.base import ApexAmp
 from trial_api._errors import TrialError
+from trial_api._optimizers import parameters_of
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _AS_IT_IS = contextlib.nullcontext()
@@ -107,7 +108,7 @@ class Precision:
             else:
                 scaler.step(optimizer)
             return
-        if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+        if all(parameter.grad is None for parameter in parameters_of(optimizer)):
             return  # the scaler refuses an optimizer that has nothing to do
         if not self._has_scaled:
             raise TrialError("In fp16 the loss has to be scaled. Call context.backward(loss), not loss.backward().")

@@ -9,6 +9,8 @@ import torch
 
 from trial_api._apex.masters import Masters
 from trial_api._apex.options import ApexOptions
+from trial_api._optimizers import has_step_hooks, parameters_of
+from trial_api._torch_internals import step_pre_hooks
 
 GROWTH_INTERVAL = 2000
 AmpState = dict[str, dict[str, Any]]  # as `apex.amp.state_dict()` gives it
@@ -37,12 +39,10 @@ class ApexAmp(abc.ABC):
         self._is_stepping = False
         self._masters: dict[torch.optim.Optimizer, Masters] = {}
         self._overflowed: set[int] = set()  # the optimizers whose next step is to be skipped
-        for optimizer in optimizers:
-            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
-                handle = optimizer.register_step_pre_hook(self._before_direct_step)
-                hooks: Any = optimizer._optimizer_step_pre_hooks
-                hooks.move_to_end(handle.id, last=False)  # before ZeRO narrows it
-                optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped))
+        for optimizer in filter(has_step_hooks, optimizers):  # the trial may step an optimizer directly
+            handle = optimizer.register_step_pre_hook(self._before_direct_step)
+            step_pre_hooks(optimizer).move_to_end(handle.id, last=False)  # ZeRO's hook hides other ranks' parameters
+            optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped))
 
     def _before_direct_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not self._is_stepping:
@@ -54,7 +54,7 @@ class ApexAmp(abc.ABC):
         self._is_stepping = True
         optimizer.step()
         self._is_stepping = False
-        if not hasattr(optimizer, "_optimizer_step_pre_hooks"):  # one that wraps another
+        if not has_step_hooks(optimizer):
             self._after_step(optimizer)
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -89,7 +89,7 @@ class ApexAmp(abc.ABC):
         if index not in self._overflowed:
             return True
         self._overflowed.remove(index)
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+        for parameter in parameters_of(optimizer):
             parameter.grad = None
         return False
 

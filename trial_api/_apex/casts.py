@@ -6,23 +6,21 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from trial_api._apex.options import ApexOptions
+from trial_api._torch_internals import BatchNorm, own_buffers
 
 
 def cast_model(model: Module, options: ApexOptions) -> None:
     dtype = options.cast_model_type
-    for layer in (layer for layer in model.modules() if dtype is not None and not _stays_fp32(layer, options)):
-        layer._buffers.update({name: _cast(buffer, dtype) for name, buffer in layer._buffers.items()})
+    for layer in model.modules():
+        if dtype is None or (options.keeps_batchnorm_fp32 and isinstance(layer, BatchNorm)):
+            continue
+        own_buffers(layer).update({name: _cast(buffer, dtype) for name, buffer in own_buffers(layer).items()})
         for parameter in layer.parameters(recurse=False):
             parameter.data = _cast(parameter.data, dtype)
     if dtype or options.cast_model_outputs:
         model.forward = _WithCastEnds(model.forward, dtype, options.cast_model_outputs or torch.float32)
-
-
-def _stays_fp32(layer: Module, options: ApexOptions) -> bool:
-    return options.keeps_batchnorm_fp32 and isinstance(layer, _BatchNorm)
 
 
 def _cast(value: Any, dtype: torch.dtype | None) -> Any:

@@ -25,13 +25,13 @@ def link(weight: torch.Tensor, master: torch.Tensor) -> None:
 
 def save_masters_of(models: Iterable[Module]) -> None:
     for layer in {layer for model in models for layer in model.modules()}:
-        layer._register_state_dict_hook(_save)
-        layer._register_load_state_dict_pre_hook(_load, with_module=True)
+        layer.register_state_dict_post_hook(_save)
+        layer.register_load_state_dict_pre_hook(_load)
 
 
 def _linked(layer: Module, prefix: str) -> dict[str, torch.Tensor]:
-    weights = layer._parameters.items()
-    return {prefix + name: weight for name, weight in weights if weight is not None and master_of(weight) is not weight}
+    weights = layer.named_parameters(recurse=False, remove_duplicate=False)
+    return {prefix + name: weight for name, weight in weights if master_of(weight) is not weight}
 
 
 def _save(layer: Module, state: dict[str, Any], prefix: str, _: object) -> None:

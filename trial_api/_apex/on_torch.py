@@ -16,6 +16,8 @@ from trial_api._apex.casts import cast_model
 from trial_api._apex.masters import Masters, originals_of, save_masters_of
 from trial_api._apex.options import ApexOptions
 from trial_api._backend import Backend
+from trial_api._optimizers import match_state_to_parameters, parameters_of
+from trial_api._torch_internals import sparse_values, unscale_and_find_overflow
 
 _log = logging.getLogger("trial_api")
 _FIRST_SCALE = 2.0**16
@@ -46,8 +48,7 @@ class ApexOnTorch(ApexAmp):
             self._masters = {optimizer: Masters(optimizer, originals) for optimizer in optimizers}
             save_masters_of(models)
         for optimizer in optimizers:
-            if getattr(optimizer, "state", None):  # Adagrad's, which follows its parameters' type on loading
-                optimizer.load_state_dict(optimizer.state_dict())
+            match_state_to_parameters(optimizer)
 
     @contextlib.contextmanager
     def _scaling(self, loss: torch.Tensor, loss_id: int) -> Iterator[torch.Tensor]:
@@ -63,16 +64,15 @@ class ApexOnTorch(ApexAmp):
             self._update(loss_id, overflowed=any(self._backend.distributed.allgather(bool(found.item()))))
 
     def _gradients(self) -> list[torch.Tensor]:
-        trained = (p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"])
-        gradients = self._backend.gradients(list(dict.fromkeys(trained)))
-        return [(gradient._values() if gradient.is_sparse else gradient).detach() for gradient in gradients]
+        gradients = self._backend.gradients(list(dict.fromkeys(parameters_of(*self._optimizers))))
+        return [(sparse_values(gradient) if gradient.is_sparse else gradient).detach() for gradient in gradients]
 
     def _unscale(self, scale: float) -> torch.Tensor:
         """Returns 1 if any gradient is not finite."""
         found, inverse = (torch.tensor([value], device=self._backend.device) for value in (0.0, 1 / scale))
         gradients = [gradient for gradient in self._gradients() if gradient.numel()]
         for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
-            torch._amp_foreach_non_finite_check_and_unscale_([g for g in gradients if g.dtype == dtype], found, inverse)
+            unscale_and_find_overflow([g for g in gradients if g.dtype == dtype], found, inverse)
         return found
 
     def _update(self, loss_id: int, overflowed: bool) -> None:

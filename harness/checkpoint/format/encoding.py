@@ -20,6 +20,7 @@ import torch
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import AnyTensor, Pickled, Reference, References, loaded
+from trial_api._runtime import torch_internals
 
 Json = Any
 
@@ -90,7 +91,7 @@ class Encoder:
             return {"$": "tensor", "name": self._add(shards.summed_up(value), without_rank(path))}
         if type(value) in (torch.Tensor, torch.nn.Parameter):
             if value.layout is torch.sparse_coo:
-                items = self._items((value._indices(), value._values()), path)
+                items = self._items((torch_internals.sparse_indices(value), torch_internals.sparse_values(value)), path)
                 return {"$": "sparse", "items": items, "shape": list(value.shape), "coalesced": value.is_coalesced()}
             if value.layout is torch.strided and not (value.is_quantized or value.is_nested or value.is_meta):
                 return {"$": "tensor", "name": self._add(value, path)}
@@ -112,8 +113,8 @@ class Encoder:
             node = {"$": _TAGS[kind]}
         else:
             return None
-        if hasattr(value, "_metadata"):  # the versions of a module's layers
-            node["metadata"] = self._encode(value._metadata, path)
+        if hasattr(value, torch_internals.layer_versions.name):
+            node["metadata"] = self._encode(torch_internals.layer_versions(value), path)
         return node | {
             "keys": self._items(value, path),
             "items": [self._encode(v, f"{path}/{k}") for k, v in value.items()],
@@ -204,7 +205,7 @@ class Decoder:
         for key, item in zip(self.decode(node["keys"]), self.decode(node["items"]), strict=True):
             mapping[key] = item
         if "metadata" in node:
-            mapping._metadata = self.decode(node["metadata"])
+            setattr(mapping, torch_internals.layer_versions.name, self.decode(node["metadata"]))
         return mapping
 
     def _named(self, tag: str, name: str) -> Any:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from trial_api._runtime import torch_internals
+
 
 def is_sharded(value: object) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and until it is there are none
@@ -23,7 +25,7 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, list[int]]:
     """What this rank holds of any tensor, in the same memory, and the index of its first element."""
     if not is_sharded(tensor):
         return tensor, [0] * tensor.ndim
-    (chunk,) = tensor.__create_chunk_list__()
+    (chunk,) = torch_internals.list_shard_chunks(tensor)()
     return tensor.detach().to_local(), list(chunk.offsets)
 
 

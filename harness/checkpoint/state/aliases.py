@@ -11,6 +11,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
 from harness.checkpoint.format.tensor_file import raw_bytes
 from harness.checkpoint.state.names import bare_name
+from trial_api._runtime import torch_internals
 
 
 class ModuleTensors(NamedTuple):
@@ -63,18 +64,19 @@ def _slots(roots: Iterable[Module]) -> Iterator[_Slot]:
     seen: set[Module] = set()
     for root in roots:
         for prefix, layer in root.named_modules(memo=seen):
-            for key, tensor in (*layer._parameters.items(), *layer._buffers.items()):
+            parameters, buffers = torch_internals.own_parameters(layer), torch_internals.own_buffers(layer)
+            for key, tensor in (*parameters.items(), *buffers.items()):
                 if tensor is not None and not shards.is_sharded(tensor):
                     yield _Slot(root, prefix, layer, key, tensor)
 
 
 def _can_be_separated(slot: _Slot, first: _Slot) -> bool:
     """One parameter under two names is a tie, which the optimizer knows as one."""
-    return slot.key in slot.layer._buffers or slot.tensor is not first.tensor
+    return slot.key in torch_internals.own_buffers(slot.layer) or slot.tensor is not first.tensor
 
 
 def _separate(slot: _Slot) -> None:
-    if slot.key in slot.layer._buffers:
-        slot.layer._buffers[slot.key] = slot.tensor.clone()
+    if slot.key in torch_internals.own_buffers(slot.layer):
+        torch_internals.own_buffers(slot.layer)[slot.key] = slot.tensor.clone()
     else:
         slot.tensor.data = slot.tensor.data.clone()

@@ -17,6 +17,7 @@ from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.state.aliases import ModuleTensors, are_same, memory_of
 from harness.checkpoint.state.names import bare_name, by_bare_name
 from harness.checkpoint.state.part import Apply, Part
+from trial_api._runtime import torch_internals
 
 NamedTensors = Callable[[], dict[str, torch.Tensor]]
 
@@ -82,15 +83,12 @@ class ModelWeights(Part):
         return ModuleTensors(self._model, saved)
 
     def destinations(self, saved: Any) -> Destinations:
+        if any(map(_customizes_state_dict, self._model.modules())):
+            return {}
         live = by_bare_name(self._model, [*self._model.named_parameters(), *self._model.named_buffers()])
-        has_plain_state = not any(layer._state_dict_hooks for layer in self._model.modules()) and all(
-            type(layer).state_dict is Module.state_dict
-            and type(layer)._save_to_state_dict is Module._save_to_state_dict
-            for layer in self._model.modules()
-        )
         return {
             saved[key]: tensor.detach()
-            for key, tensor in (live.items() if has_plain_state else ())
+            for key, tensor in live.items()
             if isinstance(saved.get(key), StoredTensor)
             and not shards.is_sharded(tensor)
             and memory_of(tensor)
@@ -109,7 +107,8 @@ class ModelWeights(Part):
                 state[key] = value.read_into(target.detach())
             else:
                 state[key] = map_leaves(value, functools.partial(loaded_like, target))
-        state._metadata = getattr(current, "_metadata", None)
+        versions = torch_internals.layer_versions.name
+        setattr(state, versions, getattr(current, versions, None))
         model.load_state_dict(state)
 
 
@@ -122,7 +121,7 @@ class RankBuffers(Part):
         self._model = model
 
     def capture(self) -> dict[str, Any]:
-        buffers = {name: owner._buffers[key] for name, (owner, key) in _buffer_slots(self._model, True).items()}
+        buffers = _buffers(self._model, persistent=True)
         # Copies, or they would be taken for the tensors that the ranks share.
         return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
 
@@ -140,13 +139,11 @@ class ModelModes(Part):
 
     def capture(self) -> dict[str, Any]:
         model = self._model
-        slots = _buffer_slots(model, persistent=False)
+        layers, parameters = by_bare_name(model, model.named_modules()), by_bare_name(model, model.named_parameters())
         return {
-            "eval": [name for name, layer in by_bare_name(model, model.named_modules()).items() if not layer.training],
-            "frozen": [
-                name for name, p in by_bare_name(model, model.named_parameters()).items() if not p.requires_grad
-            ],
-            "buffers": {name: owner._buffers[key] for name, (owner, key) in slots.items()},
+            "eval": [name for name, layer in layers.items() if not layer.training],
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "buffers": _buffers(model, persistent=False),
         }
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
@@ -208,6 +205,14 @@ class Gradients(Part):
         return apply
 
 
+def _customizes_state_dict(layer: Module) -> bool:
+    return (
+        bool(torch_internals.state_dict_hooks(layer))
+        or type(layer).state_dict is not Module.state_dict
+        or torch_internals.save_to_state_dict(type(layer)) is not torch_internals.save_to_state_dict(Module)
+    )
+
+
 def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], report: RestoreReport) -> None:
     def note(fault: Fault, key: str) -> None:
         shown = (str(shape_of(side[key]) or []) if key in side else "-" for side in (saved, live))
@@ -252,16 +257,21 @@ def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, st
     return {
         bare_name(model, f"{prefix}.{key}".lstrip(".")): (layer, key)
         for prefix, layer in model.named_modules()
-        for key, buffer in layer._buffers.items()
-        if (key not in layer._non_persistent_buffers_set) == persistent and not is_lazy(buffer)
+        for key, buffer in torch_internals.own_buffers(layer).items()
+        if (key not in torch_internals.non_persistent_buffer_names(layer)) == persistent and not is_lazy(buffer)
     }
+
+
+def _buffers(model: Module, persistent: bool) -> dict[str, Any]:
+    slots = _buffer_slots(model, persistent)
+    return {name: torch_internals.own_buffers(owner)[key] for name, (owner, key) in slots.items()}
 
 
 def _restore_buffers(model: Module, saved: Mapping[str, Any], persistent: bool) -> None:
     slots = _buffer_slots(model, persistent)
     for key in saved.keys() & slots.keys():
         (owner, leaf), value = slots[key], saved[key]
-        buffer = owner._buffers[leaf]
+        buffer = torch_internals.own_buffers(owner)[leaf]
         if buffer is None or shape_of(buffer) != shape_of(value) or buffer.dtype != value.dtype:
             _replace_buffer(owner, leaf, value, _device_of(model))
         elif not torch.equal(buffer, value.to(buffer.device)):  # a constant may be an unwritable view
@@ -269,7 +279,7 @@ def _restore_buffers(model: Module, saved: Mapping[str, Any], persistent: bool) 
 
 
 def _replace_buffer(owner: Module, key: str, value: torch.Tensor | None, device: torch.device) -> None:
-    old = owner._buffers[key]
+    old = torch_internals.own_buffers(owner)[key]
     setattr(owner, key, None if value is None else value.to(device if old is None else old.device, copy=True))
 
 

@@ -6,30 +6,32 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
-from trial_api._apex.masters import master_of
+from trial_api._runtime import master_of, parameters_of, torch_internals
 
 _Value = TypeVar("_Value")
-WRAPPER_CHILDREN = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+# torch's wrappers add these steps to the keys of a state dict, so stored checkpoints have them too.
+WRAPPER_CHILDREN = (torch_internals.COMPILED_CHILD, "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 def bare_name(model: Module, name: str) -> str:
     """`name` without the steps that wrappers add. It is read off the live model, where `module` may be real."""
     kept = []
+    children = torch_internals.own_children
     module: Module | None = model
     for step in name.split("."):
         # Some wrappers already hide their step from `state_dict`.
-        while module is not None and step not in module._modules and (inner := _wrapped_child(module)):
-            module = module._modules[inner]
+        while module is not None and step not in children(module) and (inner := _wrapped_child(module)):
+            module = children(module)[inner]
         if module is None or step != _wrapped_child(module):
             kept.append(step)
-        module = module._modules[step] if module is not None and step in module._modules else None
+        module = children(module)[step] if module is not None and step in children(module) else None
     return ".".join(kept)
 
 
 def _wrapped_child(module: Module) -> str | None:
     if isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         return "module"
-    return next((name for name in WRAPPER_CHILDREN if name in module._modules), None)
+    return next((name for name in WRAPPER_CHILDREN if name in torch_internals.own_children(module)), None)
 
 
 def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str, _Value]:
@@ -38,14 +40,9 @@ def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str
 
 def loose_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
     """What the optimizers train outside any wrapped model, such as a learned temperature."""
-    seen = {id(master_of(parameter)) for model in models for parameter in model.parameters()}
-    loose: dict[str, torch.Tensor] = {}
-    for optimizer in optimizers:
-        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-            if id(parameter) not in seen:
-                seen.add(id(parameter))
-                loose[f"loose_parameters/{len(loose)}"] = parameter
-    return loose
+    in_models = {master_of(parameter) for model in models for parameter in model.parameters()}
+    loose = dict.fromkeys(parameter for parameter in parameters_of(*optimizers) if parameter not in in_models)
+    return {f"loose_parameters/{index}": parameter for index, parameter in enumerate(loose)}
 
 
 def named_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:

@@ -16,7 +16,7 @@ from harness.checkpoint.state.aliases import ModuleTensors
 from harness.checkpoint.state.hook_view import AMP_STATE
 from harness.checkpoint.state.models import ModelWeights
 from harness.checkpoint.state.part import Apply, Part
-from trial_api._stateful import get_state, set_state
+from trial_api._runtime import get_state, set_state
 
 _TELLING_SETTINGS = {
     *("T_max", "T_0", "total_steps", "total_iters", "t_initial", "milestones", "step_size", "gamma", "lr_lambdas"),

@@ -12,6 +12,7 @@ from harness.checkpoint.restore.preloading import Destinations
 from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.state.models import NamedTensors, loaded_like, shape_of, some
 from harness.checkpoint.state.part import Apply, Part
+from trial_api._runtime import torch_internals
 
 SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 # How a step is computed. That suits a machine and a torch version, and is no part of the state.
@@ -235,7 +236,9 @@ class ZeroRedundancyState(OptimizerState):
 
     def __init__(self, optimizer: Any, parameters: NamedTensors) -> None:
         self._local: torch.optim.Optimizer = optimizer.optim
-        super().__init__(optimizer, parameters, lambda parameter: optimizer._param_to_rank[parameter] == optimizer.rank)
+        owners = torch_internals.zero_owners
+        owners(optimizer)  # if torch has renamed it, fail now and not at a resume
+        super().__init__(optimizer, parameters, lambda parameter: owners(optimizer)[parameter] == optimizer.rank)
 
     def _state_dict(self) -> Any:
         return torch.optim.Optimizer.state_dict(self._stand_in())

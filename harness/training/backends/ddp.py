@@ -25,7 +25,7 @@ from harness.training.backends.support.sharded_math import SplitMixedLists, Whol
 from harness.training.backends.support.sharded_modules import PendingGradients, ShardedModules
 from harness.training.distributed.process_groups import ProcessGroups
 from trial_api import TrialError
-from trial_api._run import Run
+from trial_api._runtime import Run, has_step_hooks, parameters_of
 
 
 class Ddp(SingleProcess):
@@ -58,9 +58,9 @@ class Ddp(SingleProcess):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         if fp16_compression is not None:
-            self._averager.set_compression(_parameters_of(optimizer), fp16_compression)
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # for a trial that steps it directly
-            optimizer.register_step_pre_hook(lambda *_: self._ensure_averaged(_parameters_of(optimizer)))
+            self._averager.set_compression(parameters_of(optimizer), fp16_compression)
+        if has_step_hooks(optimizer):  # the trial may step it directly
+            optimizer.register_step_pre_hook(lambda *_: self._ensure_averaged(parameters_of(optimizer)))
 
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
@@ -75,7 +75,7 @@ class Ddp(SingleProcess):
             self._sharded.reduce_pending()
 
     def stepping(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
-        parameters = _parameters_of(optimizer)
+        parameters = parameters_of(optimizer)
         self._ensure_averaged(parameters)
         is_mixed = self._sharded and len(set(map(shards.is_sharded, parameters))) > 1
         return SplitMixedLists() if is_mixed else NOTHING_TO_DO
@@ -145,7 +145,3 @@ class Ddp(SingleProcess):
 def is_torchs_zero(optimizer: object) -> bool:
     module = sys.modules.get("torch.distributed.optim")  # importing it prints warnings
     return module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer)
-
-
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -25,7 +25,7 @@ from harness.training.backends.ddp import Ddp
 from harness.training.backends.support.sharded_modules import ShardedModules
 from harness.training.distributed.process_groups import ProcessGroups
 from trial_api import TrialError
-from trial_api._run import Run
+from trial_api._runtime import Run, torch_internals
 
 _log = logging.getLogger("harness")
 _SMALLEST_BLOCK = 100_000  # parameters. Gathering fewer by themselves costs more time than it saves memory
@@ -165,7 +165,7 @@ class Fsdp(Ddp):
             ours.requires_grad = theirs.requires_grad
         for layer, original in zip(twin.modules(), model.modules(), strict=True):
             layer.training = original.training
-            layer._buffers.update(copy.deepcopy(original._buffers))
+            torch_internals.own_buffers(layer).update(copy.deepcopy(torch_internals.own_buffers(original)))
         return twin
 
 
@@ -186,8 +186,8 @@ def _is_callable(layer: Module) -> bool:
 
 def _roots(model: Module) -> Iterator[Module]:
     """The modules that the trial calls."""
-    if "_orig_mod" in model._modules:  # compiled
-        yield from _roots(model.get_submodule("_orig_mod"))
+    if torch_internals.COMPILED_CHILD in torch_internals.own_children(model):
+        yield from _roots(model.get_submodule(torch_internals.COMPILED_CHILD))
     elif isinstance(model, ModuleList | ModuleDict) and not _is_callable(model):
         yield from (root for child in model.children() for root in _roots(child))
     else:
@@ -209,4 +209,5 @@ def _skeleton(model: Module) -> Module | None:
 
 def _without_views(layer: Module, inputs: Any, output: Any) -> Any:
     """An in-place op on a view drops the hook by which FSDP gathers the weights for the backward pass."""
-    return output.clone() if isinstance(output, torch.Tensor) and output.requires_grad and output._is_view() else None
+    is_view = isinstance(output, torch.Tensor) and output.requires_grad and torch_internals.is_view(output)
+    return output.clone() if is_view else None

@@ -23,7 +23,7 @@ from harness.training.backends.ddp import Ddp
 from harness.training.backends.support import horovod_rendezvous
 from harness.training.backends.support.averaging import GradientAverager
 from harness.training.distributed.process_groups import ProcessGroups
-from trial_api._run import Run
+from trial_api._runtime import Run, parameters_of
 
 _log = logging.getLogger("harness")
 _MEBIBYTE = 1 << 20
@@ -87,9 +87,6 @@ class _Countdown:
     passes: int
     made: int = 0  # since its last step
 
-    def parameters(self) -> set[torch.Tensor]:
-        return {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
-
     def state_dict(self) -> dict[str, int]:
         return {"made": self.made} if self.made else {}
 
@@ -123,14 +120,18 @@ class _HorovodAverager(GradientAverager):
 
     def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
         super().ensure_averaged(parameters)
-        for countdown in (each for each in self.countdowns if not each.parameters().isdisjoint(parameters)):
-            countdown.made = 0
+        for countdown in self.countdowns:
+            if not set(parameters_of(countdown.optimizer)).isdisjoint(parameters):
+                countdown.made = 0
 
     def _due_in_this_pass(self) -> list[torch.Tensor]:
+        if not self._communicates:
+            return []
         waiting: set[torch.Tensor] = set()
-        for countdown in self.countdowns if self._communicates else ():
+        for countdown in self.countdowns:
             countdown.made += 1
-            waiting |= countdown.parameters() if countdown.made < countdown.passes else set()
+            if countdown.made < countdown.passes:
+                waiting.update(parameters_of(countdown.optimizer))
         return [parameter for parameter in super()._due_in_this_pass() if parameter not in waiting]
 
     def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:

@@ -13,8 +13,7 @@ from harness.checkpoint.state.part import Part
 from harness.checkpoint.write.write_plan import EncodedState
 from harness.config.experiment import ExperimentConfig
 from harness.training.distributed.process_groups import ProcessGroups
-from trial_api._backend import PartitionSpec
-from trial_api._run import Run
+from trial_api._runtime import PartitionSpec, Run
 
 NOTHING_TO_DO = contextlib.nullcontext()
 

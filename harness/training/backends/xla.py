@@ -19,7 +19,7 @@ from harness.training.backends.support.averaging import GradientAverager
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.state import rng
 from trial_api import TrialError
-from trial_api._run import Run
+from trial_api._runtime import Run, match_state_to_parameters, parameters_of, torch_internals
 
 _log = logging.getLogger("harness")
 
@@ -53,7 +53,7 @@ class Xla(Ddp):
             raise TrialError("XLA cannot hold lazy layers. Call the model once, under no_grad, before wrap_model.")
         for layer in model.modules():  # a parameter can be swapped only if nothing else holds it
             if isinstance(layer, torch.nn.RNNBase):
-                layer._flat_weight_refs = []  # `to` makes them anew
+                torch_internals.rnn_weight_references.replace(layer, [])  # `to` makes them anew
             derived = {name: value for name, value in vars(layer).items() if getattr(value, "grad_fn", None)}
             vars(layer).update({name: derived.pop(name).detach() for name in list(derived)})  # as by `weight_norm`
         self._move(model.parameters())
@@ -63,7 +63,8 @@ class Xla(Ddp):
         for parameter in (parameter for parameter in parameters if parameter.device != self.device):
             moved = Parameter(parameter.detach().to(self.device), parameter.requires_grad)
             vars(moved).update(vars(parameter))
-            hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+            hooks = torch_internals.backward_hooks(parameter)
+            late_hooks = torch_internals.post_accumulate_grad_hooks(parameter)
             try:
                 torch.utils.swap_tensors(parameter, moved)
             except RuntimeError:
@@ -71,21 +72,20 @@ class Xla(Ddp):
                     f"A parameter of shape {list(parameter.shape)} cannot move to XLA, since a view or a result of it "
                     "is still held. Wrap the model before using it, or use it under no_grad."
                 ) from None
-            for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):  # they stayed with the old values
-                setattr(parameter, kind, None)
+            torch_internals.backward_hooks.replace(parameter, None)  # the hooks stayed with the old values
+            torch_internals.post_accumulate_grad_hooks.replace(parameter, None)
             for hook in (hooks or {}).values():
                 parameter.register_hook(hook)
             for hook in (late_hooks or {}).values():
                 parameter.register_post_accumulate_grad_hook(hook)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
-        self._move(parameter for group in optimizer.param_groups for parameter in group["params"])
+        self._move(parameters_of(optimizer))
         super().prepare_optimizer(optimizer, fp16_compression, passes)
 
     def adopt(self, run: Run) -> None:
         for optimizer in run.optimizers:
-            if getattr(optimizer, "state", None):  # Adagrad makes its state at once, maybe before the move
-                optimizer.load_state_dict(optimizer.state_dict())
+            match_state_to_parameters(optimizer)
         super().adopt(run)
         if run.precision.scaler is not None and run.precision.scaler.is_enabled():
             _log.info("A loss scaler waits for the device in every step. runtime.precision bf16 needs none.")

@@ -17,7 +17,7 @@ from harness.training.backends.support import xla_shards
 from harness.training.backends.xla import Xla
 from harness.training.distributed.process_groups import ProcessGroups
 from trial_api import TrialError
-from trial_api._backend import PartitionSpec
+from trial_api._runtime import PartitionSpec
 
 _BATCH_AXIS = "data"
 

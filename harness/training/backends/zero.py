@@ -16,6 +16,7 @@ from harness.training.backends.ddp import Ddp, is_torchs_zero
 from harness.training.backends.support import replicas
 from harness.training.distributed.process_groups import ProcessGroups
 from trial_api import TrialError
+from trial_api._runtime import has_step_hooks, parameters_of
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -29,10 +30,9 @@ class Zero(Ddp):
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         super().prepare_optimizer(optimizer, fp16_compression, passes)
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        if is_torchs_zero(optimizer) or any(map(shards.is_sharded, parameters)):
+        if is_torchs_zero(optimizer) or any(map(shards.is_sharded, parameters_of(optimizer))):
             return
-        is_plain = hasattr(optimizer, "_optimizer_step_pre_hooks") and not inner_optimizers(optimizer)
+        is_plain = has_step_hooks(optimizer) and not inner_optimizers(optimizer)
         if not is_plain or isinstance(optimizer, torch.optim.LBFGS):
             raise TrialError(
                 f"runtime.backend zero cannot divide a {type(optimizer).__name__} among the ranks: it needs a torch "
@@ -70,7 +70,7 @@ class _Partition:
 
     def _owner(self, parameter: torch.Tensor) -> int:
         if parameter not in self._owners:
-            new = [p for group in self._optimizer.param_groups for p in group["params"] if p not in self._owners]
+            new = [p for p in parameters_of(self._optimizer) if p not in self._owners]
             for trains, loads in self._loads.items():  # frozen ones have no state, until they thaw
                 sizes = {p: 0 if torch.nn.parameter.is_lazy(p) else p.numel() for p in new if p.requires_grad == trains}
                 for each, rank in deal(sizes, loads).items():

@@ -13,7 +13,7 @@ import xxhash
 
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.tensor_file import raw_bytes, sample_of
-from trial_api._stateful import GENERATORS, get_state
+from trial_api._runtime import GENERATORS, get_state
 
 # Long sequences are sampled, and the walk is cut short, so that a dataset's size does not matter.
 _SAMPLE = 1024

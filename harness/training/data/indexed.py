@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from harness.ranks import Ranks
@@ -16,8 +15,7 @@ from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
 from harness.training.data.stream import TrainingStream, length_of, tell_pass, warn_data_differs
 from harness.training.state.rng import GlobalRng, PrivateRng
-from trial_api._data_loader import rebuilt
-from trial_api._stateful import get_state, has_state_dict, is_stateful, set_state
+from trial_api._runtime import get_state, has_state_dict, is_stateful, rebuild_loader, set_state, torch_internals
 
 _log = logging.getLogger("harness")
 _END = object()
@@ -81,7 +79,7 @@ class IndexedStream(TrainingStream):
         self._read_ahead = _READ_AHEAD if all_torch and not self._stateful else 1
         self._feed = _Feed()
         sampling = {"batch_sampler": self._feed} if self._is_batched else {"sampler": self._feed, "batch_size": None}
-        self._loader = rebuilt(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
+        self._loader = rebuild_loader(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
         self._batches: Iterator[Any] | None = None
         self._requested: deque[tuple[int, int, Any]] = deque()  # after each batch: records, batches drawn, last index
         self._records = 0  # of this pass, up to this rank's last batch, whichever rank they went to
@@ -174,7 +172,8 @@ class IndexedStream(TrainingStream):
         return [*self._samplers, *(getattr(sampler, "generator", None) for sampler in self._samplers)]
 
     def close(self) -> None:
-        self._batches = self._loader._iterator = None
+        self._batches = None
+        torch_internals.persistent_iterator.replace(self._loader, None)
 
     def _check_order(self) -> None:
         """A collective, after the first batch of a fresh start."""
@@ -270,10 +269,7 @@ class IndexedStream(TrainingStream):
         self._loader.generator = worker_seeds(self._seed, self._pass, self._loader.persistent_workers)
         self._drawn = self._consumed = 0
         self._feed.items = self._requests(indices, rng)
-        batches = iter(self._loader)
-        # Its `__next__` only adds a profiler's label, which costs as much as a small batch does.
-        is_bare = not self._loader.num_workers and not torch._C._autograd._profiler_enabled()
-        return itertools.starmap(batches._next_data, itertools.repeat(())) if is_bare else batches
+        return iter(self._loader)
 
     def _requests(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
         records, wait = self._records, self._wait

@@ -17,8 +17,8 @@ from harness.seeds import derive_seed
 from harness.training.data.fingerprint import fingerprint
 from harness.training.data.stream import tell_pass
 from harness.training.state.rng import GlobalRng
-from trial_api._batches import data_length
-from trial_api._stateful import has_state_dict
+from trial_api import data_length
+from trial_api._runtime import has_state_dict
 
 
 class Signal(enum.Enum):

@@ -14,7 +14,7 @@ from harness.training.data.iterable_reader import Header, IterableReader, Positi
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
 from harness.training.data.stream import TrainingStream, is_plain_loader, length_of, warn_data_differs
 from trial_api import TrialError
-from trial_api._data_loader import rebuilt
+from trial_api._runtime import rebuild_loader, torch_internals
 
 _log = logging.getLogger("harness")
 
@@ -54,7 +54,7 @@ class IteratedStream(TrainingStream):
             self._reader = IterableReader(
                 dataset, loader.batch_size, loader.drop_last, loader.collate_fn, seed, device, outlives
             )
-            self._source = rebuilt(
+            self._source = rebuild_loader(
                 loader,
                 dataset=self._reader,
                 batch_size=None,
@@ -179,7 +179,7 @@ class IteratedStream(TrainingStream):
     def close(self) -> None:
         self._messages = None
         if is_plain_loader(self._source):
-            self._source._iterator = None
+            torch_internals.persistent_iterator.replace(self._source, None)
 
     def _begin_pass(self) -> Iterator[int]:
         """Start the workers and wait until each is in place, yielding the count of batches replayed."""

@@ -20,8 +20,7 @@ from harness.training.data.sharding import is_left_untouched, shards_itself, sha
 from harness.training.data.stream import TrainingStream, is_plain_loader, length_of
 from harness.training.state.rng import PrivateRng
 from trial_api import PyTorchTrial, TrialError
-from trial_api._run import Run
-from trial_api._stateful import has_state_dict
+from trial_api._runtime import Run, has_state_dict
 from trial_api.samplers import SkipSampler
 
 _log = logging.getLogger("harness")

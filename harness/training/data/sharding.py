@@ -11,8 +11,7 @@ from harness.training.data.fingerprint import fingerprint
 from harness.training.data.indexed import sampler_chain
 from harness.training.data.stream import is_plain_loader, length_of
 from trial_api import DataLoader, samplers
-from trial_api._data_loader import rebuilt
-from trial_api._run import Run
+from trial_api._runtime import Run, rebuild_loader
 
 
 def shards_itself(loader: Iterable[Any], run: Run, ranks: Ranks) -> bool:
@@ -41,10 +40,12 @@ def share_of(loader: Iterable[Any], ranks: Ranks) -> Iterable[Any]:
     if not is_plain_loader(loader) or isinstance(loader.dataset, IterableDataset):
         return _share_of_iterable(iter(loader), ranks)
     if loader.batch_sampler is None:
-        return rebuilt(
+        return rebuild_loader(
             loader, batch_size=None, sampler=samplers.DistributedSampler(loader.sampler, ranks.size, ranks.rank)
         )
-    return rebuilt(loader, batch_sampler=samplers.DistributedBatchSampler(loader.batch_sampler, ranks.size, ranks.rank))
+    return rebuild_loader(
+        loader, batch_sampler=samplers.DistributedBatchSampler(loader.batch_sampler, ranks.size, ranks.rank)
+    )
 
 
 def _share_of_iterable(batches: Iterator[Any], ranks: Ranks) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 from harness.ranks import Ranks
 from trial_api import TrialError
+from trial_api._runtime import torch_internals
 
 _log = logging.getLogger("harness")
 
@@ -68,11 +69,9 @@ class TrainingStream(abc.ABC):
 def is_plain_loader(loader: Any) -> TypeGuard[DataLoader[Any]]:
     """Whether torch's own code iterates it, so that an equal loader can be built from its attributes."""
     kind = type(loader)
-    return (
-        issubclass(kind, DataLoader)
-        and kind.__iter__ is DataLoader.__iter__
-        and kind._get_iterator is DataLoader._get_iterator
-    )
+    if not issubclass(kind, DataLoader) or kind.__iter__ is not DataLoader.__iter__:
+        return False
+    return torch_internals.loader_iterator_factory(kind) is torch_internals.loader_iterator_factory(DataLoader)
 
 
 def length_of(loader: Any) -> int | None:

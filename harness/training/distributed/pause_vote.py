@@ -8,7 +8,7 @@ import torch.distributed as dist
 from harness.ranks import Ranks
 from harness.training.distributed.process_groups import GroupRanks
 from harness.training.sequencer import Requests
-from trial_api._run import Run
+from trial_api._runtime import Run
 
 
 class PauseVote:

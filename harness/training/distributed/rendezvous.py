@@ -9,6 +9,7 @@ from torch.distributed import FileStore, PrefixStore, Store, TCPStore, rendezvou
 
 from harness.ranks import RankInfo
 from harness.training.distributed.network import announced, own_address
+from trial_api._runtime import torch_internals
 
 _CONNECTING = timedelta(minutes=10)
 
@@ -34,5 +35,5 @@ def network_store(notice: Path, place: RankInfo) -> Store:
 def launchers_store() -> Store:
     """For ranks that torchrun, or the like, has started."""
     if dist.is_initialized():
-        return PrefixStore("harness", dist.distributed_c10d._get_default_store())
+        return PrefixStore("harness", torch_internals.default_store())
     return PrefixStore("harness", next(rendezvous("env://"))[0])

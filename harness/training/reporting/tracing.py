@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.training.data.fingerprint import fingerprint
 from harness.training.live_trial import LiveTrial
-from trial_api._stateful import get_state, is_stateful
+from trial_api._runtime import get_state, is_stateful
 
 
 class Tracer:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from harness.training.settings.records import Change, plain
-from trial_api._stateful import has_state_dict
+from trial_api._runtime import has_state_dict
 
 
 class Constants:

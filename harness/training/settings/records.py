@@ -9,7 +9,7 @@ import torch
 
 from harness.checkpoint.state.optimizers import IMPLEMENTATION_KEYS, SCHEDULER_KEYS
 from harness.training.data.fingerprint import fingerprint
-from trial_api._stateful import has_state_dict
+from trial_api._runtime import has_state_dict
 
 _LONGEST_LIST = 64  # a longer one, such as a rate for every step, is recorded by its fingerprint
 # These say where a scheduler is, and not how it was built.

@@ -11,7 +11,7 @@ from harness.training.settings.constants import Constants
 from harness.training.settings.records import Change
 from harness.training.settings.schedules import ScheduledOptimizer
 from trial_api import LRScheduler
-from trial_api._stateful import has_state_dict
+from trial_api._runtime import has_state_dict
 
 SETTINGS = "settings"  # the name of its part of the state
 _CONSTANTS = "constants"

@@ -17,7 +17,7 @@ from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loaders import Loaders
 from harness.training.live_trial import LiveTrial
 from trial_api import LRScheduler, PyTorchCallback
-from trial_api._stateful import GENERATORS, has_state_dict, is_stateful
+from trial_api._runtime import GENERATORS, has_state_dict, is_stateful, torch_internals
 
 _log = logging.getLogger("harness")
 _ITEMS_SEARCHED = 16
@@ -140,7 +140,7 @@ def _is_unsaved(thing: Any, saved: set[int]) -> bool:
         return id(thing._scheduler) not in saved
     if isinstance(thing, torch.nn.Module):
         # A loss's class weights and the like are constants.
-        is_loss = isinstance(thing, torch.nn.modules.loss._Loss) and not list(thing.parameters())
+        is_loss = isinstance(thing, torch_internals.Loss) and not list(thing.parameters())
         return not is_loss and any(id(tensor) not in saved for tensor in _tensors_of(thing))
     if isinstance(thing, GradScaler):
         return thing.is_enabled()

@@ -15,7 +15,7 @@ from torch import nn
 
 from harness.ranks import Ranks
 from harness.training.backends.support import replicas
-from trial_api._apex.masters import master_of
+from trial_api._runtime import master_of, parameters_of, torch_internals
 
 
 class GradientAverager(abc.ABC):
@@ -84,8 +84,7 @@ class GradientAverager(abc.ABC):
         return parameter.grad is None or (averaged is not None and averaged() is parameter.grad)
 
     def _parameters(self) -> list[torch.Tensor]:
-        trained = (p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"])
-        candidates = dict.fromkeys((*self._in_models, *trained))
+        candidates = dict.fromkeys((*self._in_models, *parameters_of(*self._optimizers)))
         return [p for p in candidates if replicas.is_replica(p) and (p.is_floating_point() or p.is_complex())]
 
     def _due_in_this_pass(self) -> list[torch.Tensor]:
@@ -120,7 +119,7 @@ class GradientAverager(abc.ABC):
     def _on_gradient(self, parameter: torch.Tensor) -> None:
         if not (self._is_busy or self._is_queued):  # the trial has called `loss.backward()` itself
             self._is_queued = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._after_direct_backward)
+            torch_internals.autograd_engine.queue_callback(self._after_direct_backward)
 
     def _after_direct_backward(self) -> None:
         self._is_queued = False

@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness.ranks import Ranks
 from harness.training.backends.support.averaging import GradientAverager
+from trial_api._runtime import torch_internals
 
 _ENGINES_KEPT = 4  # a GAN thaws one network and then the other in every batch
 
@@ -110,7 +111,8 @@ class _Listing(nn.Module):
             self.sparse_layers[-1].weight = weight
         sparse = set(self.parameters())
         self.dense = nn.Module()
-        self.dense._parameters.update({str(i): p for i, p in enumerate(parameters) if p not in sparse})  # type: ignore[misc]
+        dense = {str(index): parameter for index, parameter in enumerate(parameters) if parameter not in sparse}
+        torch_internals.own_parameters(self.dense).update(dense)
         self.spare = nn.Parameter(parameters[0].new_zeros(1))  # never used, or DDP warns that it has found none such
 
     def forward(self) -> torch.Tensor:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from trial_api._runtime import torch_internals
+
 
 def with_module_attribute(model: Module) -> Module:
     """A second handle on the model's own attributes. Setting `module` on the model would make unwrapping endless."""
-    has_its_own_machinery = isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule) or hasattr(
-        model, "_orig_mod"
-    )
-    if "determined.pytorch" not in sys.modules or hasattr(model, "module") or has_its_own_machinery:
+    is_traced = isinstance(model, torch.jit.ScriptModule | torch.fx.GraphModule)
+    is_compiled = hasattr(model, torch_internals.COMPILED_CHILD)
+    if "determined.pytorch" not in sys.modules or hasattr(model, "module") or is_traced or is_compiled:
         return model
     return _sharing(_empty_handle(type(model)), model)
 

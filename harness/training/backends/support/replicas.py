@@ -10,6 +10,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.tensor_file import spot_digest
 from harness.ranks import Ranks
 from trial_api import TrialError
+from trial_api._runtime import torch_internals
 
 _BUNDLE_BYTES = 1 << 22  # smaller tensors travel together
 
@@ -23,8 +24,8 @@ def persistent_buffers(models: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
         id(buffer): buffer
         for model in models
         for layer in model.modules()
-        for name, buffer in layer._buffers.items()
-        if buffer is not None and name not in layer._non_persistent_buffers_set and is_replica(buffer)
+        for name, buffer in torch_internals.own_buffers(layer).items()
+        if buffer is not None and name not in torch_internals.non_persistent_buffer_names(layer) and is_replica(buffer)
     }
     return [buffer for buffer in found.values() if 0 not in buffer.stride()]  # an expanded view is a constant
 

@@ -9,15 +9,14 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.overrides import TorchFunctionMode
 
 from harness.checkpoint.format import shards
-
-_TAKE_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
+from trial_api._runtime import torch_internals
 
 
 class WholeReductions(TorchFunctionMode):
     """Without this, `p.grad.norm().item()` is the norm of one shard, and nothing says so."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch._foreach_norm and not kwargs:
+        if func is torch_internals.foreach_norm and not kwargs:
             return _norms(*args)
         result = func(*args, **(kwargs or {}))
         is_new = isinstance(result, DTensor) and not any(result is argument for argument in args)
@@ -28,8 +27,9 @@ def _norms(tensors: Sequence[torch.Tensor], order: float = 2) -> list[torch.Tens
     """With one collective for all, and for shards that are empty too."""
     is_max = order == math.inf
     held = [shards.local_part(tensor)[0] for tensor in tensors]
-    filled = iter(torch._foreach_norm([t for t in held if t.numel()], order) if any(t.numel() for t in held) else ())
-    norms = [next(filled) if tensor.numel() else tensor.new_zeros(()) for tensor in held]
+    filled = [tensor for tensor in held if tensor.numel()]
+    filled_norms = iter(torch_internals.foreach_norm(filled, order) if filled else ())
+    norms = [next(filled_norms) if tensor.numel() else tensor.new_zeros(()) for tensor in held]
     alike: dict[tuple[Any, ...], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if isinstance(tensor, DTensor):
@@ -48,7 +48,8 @@ class SplitMixedLists(TorchFunctionMode):
     """torch's optimizers and scaler work on lists of tensors, and refuse one that is sharded only in part."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first = args[0] if args and getattr(func, "__name__", "").startswith(_TAKE_LISTS) else ()
+        takes_lists = getattr(func, "__name__", "").startswith(torch_internals.LIST_OPERATION_PREFIXES)
+        first = args[0] if args and takes_lists else ()
         kinds = list(map(shards.is_sharded, first)) if isinstance(first, list | tuple) else []
         if len(set(kinds)) < 2:
             return func(*args, **(kwargs or {}))

@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-import types
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn import Module
 
 from harness.checkpoint.format import shards
@@ -17,6 +17,7 @@ from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.models import NamedTensors
 from harness.checkpoint.state.part import Apply, Part
 from harness.ranks import Ranks
+from trial_api._runtime import torch_internals
 
 
 @dataclass(frozen=True)
@@ -31,16 +32,18 @@ class _Unit:
 
     @property
     def is_gathered(self) -> bool:
-        return self.owner._parameters[self.key] is not self.shard
+        return torch_internals.own_parameters(self.owner)[self.key] is not self.shard
 
 
 class ShardedModules:
     def __init__(self, roots: Sequence[Module], ranks: Ranks) -> None:
         self._ranks = ranks
         self._depths: dict[Any, int] = {}
-        for path, layer in (named for root in roots for named in root.named_modules()):
-            if isinstance(layer, FSDPModule):
-                self._depths[layer] = max(self._depths.get(layer, 0), path.count(".") + bool(path))
+        for root in roots:
+            for path, layer in root.named_modules():
+                if isinstance(layer, FSDPModule):
+                    torch_internals.check_fsdp(layer)
+                    self._depths[layer] = max(self._depths.get(layer, 0), path.count(".") + bool(path))
         self._roots = roots
         self._has_tensors = bool(self.parameters())
 
@@ -59,30 +62,22 @@ class ShardedModules:
         for module in self._depths:
             module.set_requires_gradient_sync(communicates, recurse=False)
 
-    def parameter_states(self) -> Iterator[Any]:
-        """FSDP's own record of each parameter. It has no public way to gradients that are not yet reduced."""
-        return (state for group in self._groups() for state in group.fsdp_params)
-
-    def _groups(self) -> Iterator[Any]:
-        for state in dict.fromkeys(module._get_fsdp_state() for module in self._depths):
-            groups = getattr(state, "_fsdp_param_groups", None)
-            yield from filter(None, [state._fsdp_param_group] if groups is None else groups)
+    def fsdp_parameters(self) -> dict[torch.Tensor, torch_internals.FsdpParameter]:
+        return {each.sharded: each for module in self._depths for each in torch_internals.fsdp_parameters(module)}
 
     def pending_gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         wanted = set(parameters)
-        pending = (_pending_gradient(state) for state in self.parameter_states() if state.sharded_param in wanted)
+        pending = (each.pending_gradient() for each in self.fsdp_parameters().values() if each.sharded in wanted)
         return [gradient for gradient in pending if gradient is not None]
 
     @torch.no_grad()
     def reduce_pending(self) -> None:
         """A collective. FSDP reduces a model's accumulated gradients only in that model's own backward pass."""
-        for state in self.parameter_states():
-            if (pending := _pending_gradient(state)) is None:
+        for parameter, record in self.fsdp_parameters().items():
+            if (pending := record.pending_gradient()) is None:
                 continue
-            state.unsharded_accumulated_grad = None
-            if hasattr(state, "_unsharded_param"):
-                state._unsharded_param.grad = None
-            mean, parameter = shards.whole(pending).float() / self._ranks.size, state.sharded_param
+            record.set_pending_gradient(None)
+            mean = shards.whole(pending).float() / self._ranks.size
             dist.all_reduce(mean)
             gradient = shards.sharded_like(parameter, mean.to(parameter.dtype))
             parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
@@ -105,9 +100,8 @@ class ShardedModules:
         self.reshard()
         self._take_turns(units, None)
         # The next backward pass would gather ahead what was called last, which differs between the ranks.
-        for group in self._groups():
-            group._post_forward_indices.clear()
-            getattr(group.comm_ctx, "post_forward_order", []).clear()
+        for module in self._depths:
+            torch_internals.forget_fsdp_forward_order(module)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _take_turns(self, units: Sequence[_Unit], wanted: int | None) -> None:
@@ -123,17 +117,11 @@ class ShardedModules:
             units[turn].module.reshard()
 
 
-def _pending_gradient(state: Any) -> torch.Tensor | None:
-    gathered = getattr(state, "_unsharded_param", None)
-    candidates = state.unsharded_accumulated_grad, None if gathered is None else gathered.grad
-    return next((gradient for gradient in candidates if gradient is not None), None)
-
-
 def _unit(module: Module, depth: int) -> _Unit | None:
     pending = [module]
     while pending:
         layer = pending.pop()
-        for key, parameter in layer._parameters.items():
+        for key, parameter in torch_internals.own_parameters(layer).items():
             if parameter is not None and shards.is_sharded(parameter):
                 return _Unit(module, depth, layer, key, parameter)
         pending += [child for child in layer.children() if not isinstance(child, FSDPModule)]
@@ -151,10 +139,16 @@ def _around_calls(module: Any, before: Callable[[], None], stack: contextlib.Exi
         module.reshard()
         return result
 
-    for name, method in list(vars(module).items()):  # as `register_fsdp_forward_method` leaves them
-        if isinstance(method, types.MethodType) and "_get_fsdp_state" in method.__func__.__code__.co_names:
+    for name, method in list(vars(module).items()):
+        if is_fsdp_forward_method(method):
             stack.callback(setattr, module, name, method)
             setattr(module, name, functools.partial(call, method))
+
+
+def is_fsdp_forward_method(method: object) -> bool:
+    """Return whether `register_fsdp_forward_method` made the method, going by the file that defines its function."""
+    function = method.__func__ if inspect.ismethod(method) else None
+    return inspect.isfunction(function) and inspect.getfile(function) == inspect.getfile(register_fsdp_forward_method)
 
 
 class PendingGradients(Part):
@@ -166,20 +160,20 @@ class PendingGradients(Part):
         self._modules = modules
         self._parameters = parameters
 
-    def _states(self) -> dict[str, Any]:
+    def _records(self) -> dict[str, torch_internals.FsdpParameter]:
         names = {parameter: name for name, parameter in self._parameters().items()}
-        return {names[s.sharded_param]: s for s in self._modules.parameter_states() if s.sharded_param in names}
+        return {names[each.sharded]: each for each in self._modules.fsdp_parameters().values() if each.sharded in names}
 
     def capture(self) -> dict[str, torch.Tensor]:
-        pending = {name: _pending_gradient(state) for name, state in self._states().items()}
+        pending = {name: record.pending_gradient() for name, record in self._records().items()}
         return {name: gradient for name, gradient in pending.items() if gradient is not None}
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
-        states = self._states()
-        report.unused += [f"{name}/{key}" for key in saved if key not in states]
+        records = self._records()
+        report.unused += [f"{name}/{key}" for key in saved if key not in records]
 
         def apply() -> None:
-            for key in saved.keys() & states.keys():
-                states[key].unsharded_accumulated_grad = saved[key].to(states[key].device)
+            for key in saved.keys() & records.keys():
+                records[key].set_pending_gradient(saved[key])
 
         return apply
