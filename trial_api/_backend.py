@@ -40,8 +40,7 @@ class Backend(Protocol):
     def distributed(self) -> Distributed: ...
 
     def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
-        """The model that the trial is to call, on its device."""
-        ...
+        """Return the model that the trial is to call, on its device."""
 
     def prepare_optimizer(
         self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int
@@ -52,15 +51,12 @@ class Backend(Protocol):
     ) -> None: ...
 
     def stepping(self, optimizer: torch.optim.Optimizer) -> AbstractContextManager[Any]:
-        """Around an optimizer step. Inside, its gradients are the average over the ranks."""
-        ...
+        """Wrap an optimizer step. Inside, the optimizer's gradients are the average over the ranks."""
 
     def clipping(self) -> AbstractContextManager[Any]:
-        """Around the trial's own function on the gradients. Inside, a reduction is of the whole gradient."""
-        ...
+        """Wrap the trial's `clip_grads`. Inside, a reduction covers the whole gradient, even a sharded one."""
 
     def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """All that this rank holds of their gradients, as plain tensors that may be changed in place."""
-        ...
+        """Return what this rank holds of the parameters' gradients, as plain tensors that may be changed in place."""
 
     def mark_sharding(self, tensor: torch.Tensor, partition_spec: PartitionSpec) -> None: ...

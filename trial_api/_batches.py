@@ -25,7 +25,7 @@ def data_length(data: Any) -> int:
         fields = list(data.values() if isinstance(data, Mapping) else data)
         for field in fields:
             if isinstance(field, Mapping | list | tuple) or len(getattr(field, "shape", ())) > 0:
-                return data_length(list(field) if isinstance(field, tuple) else field)  # as texts are collated
+                return data_length(list(field) if isinstance(field, tuple) else field)  # texts collate to a tuple
         return 1 if isinstance(data, Mapping | tuple) else len(fields)
     if isinstance(data, Sized):
         return len(data)
@@ -33,7 +33,7 @@ def data_length(data: Any) -> int:
 
 
 def to_device(data: Any, device: torch.device, warned_types: set[type] | None = None) -> Any:
-    """`data` in the same structure, with its tensors and numeric arrays on `device`."""
+    """Return `data` in the same structure, with its tensors and numeric arrays on `device`."""
     if isinstance(data, torch.Tensor):
         return data if data.is_cpu and device == _CPU else data.to(device)
     warned_types = set() if warned_types is None else warned_types

@@ -139,7 +139,7 @@ class PyTorchTrialContext:
         min_loss_scale: float | None = None,
         max_loss_scale: float = 2.0**24,
     ) -> tuple[_Models, _Optimizers]:
-        """Mixed precision as Apex defines it, for one or a list of wrapped models and optimizers, which it returns."""
+        """Set up Apex's mixed precision for wrapped models and optimizers, one or a list of each, and return them."""
         if enabled:
             overrides = {
                 "cast_model_type": cast_model_type,
@@ -149,7 +149,7 @@ class PyTorchTrialContext:
                 "loss_scale": loss_scale,
             }
             bounds = min_loss_scale, max_loss_scale
-            options = ApexOptions.chosen(opt_level, overrides, cast_model_outputs, num_losses, bounds, verbosity)
+            options = ApexOptions(opt_level, overrides, cast_model_outputs, num_losses, bounds, verbosity)
             configure_apex(self._run, models, optimizers, options)
         return models, optimizers
 
@@ -227,7 +227,7 @@ class PyTorchTrialContext:
         auto_zero_grads: bool = True,
         scaler: Any = None,
     ) -> None:
-        """On every `aggregation_frequency`-th batch: average, unscale, clip, step and zero the gradients."""
+        """Average, unscale, clip, step and zero the gradients, on every `aggregation_frequency`-th batch."""
         run = self._run
         batches = run.aggregation_frequency
         if optimizer not in self.optimizers:
@@ -257,7 +257,7 @@ class PyTorchTrialContext:
             _zero_gradients(optimizer)
 
     def to_device(self, data: Any) -> Any:
-        """`data` with its tensors and arrays on this trial's device."""
+        """Return `data` with its tensors and arrays on this trial's device."""
         return to_device(data, self.device, self._warned_types)
 
     def autocast_forward_pass(self, to_wrap: _Model) -> _Model:
@@ -312,7 +312,7 @@ class PyTorchTrialContext:
         return self._run.ends_epoch(self._run.current_batch("is_epoch_end"))
 
     def get_initial_batch(self) -> int:
-        """The index of the first batch that this process trains."""
+        """Return the index of the first batch that this process trains."""
         self._run.confirm_initial_batch()
         self._run.initial_batch_was_read = True
         return self._run.initial_batch
@@ -331,7 +331,7 @@ class PyTorchTrialContext:
             wrapped.reducer.reset()
 
     def reduce_metrics(self, for_training: bool) -> dict[str, Any]:
-        """The current values of the wrapped reducers."""
+        """Return the current values of the wrapped reducers."""
         chosen = [w for w in self._run.reducers if (w.for_training if for_training else w.for_validation)]
         return merge_metrics(wrapped.reduce(self.distributed) for wrapped in chosen)
 
@@ -345,7 +345,7 @@ class PyTorchTrialContext:
         return self._run.logs_to_tensorboard
 
     def set_enable_tensorboard_logging(self, enable_tensorboard_logging: bool) -> None:
-        """Whether reported metrics also go to TensorBoard."""
+        """Choose whether reported metrics also go to TensorBoard."""
         self._run.logs_to_tensorboard = enable_tensorboard_logging
 
     def set_profiler(self, *args: Any, **kwargs: Any) -> None:
@@ -357,7 +357,7 @@ class PyTorchTrialContext:
     def profiler(self) -> torch.profiler.profile | None:
         return self._run.profiler
 
-    # Private in Determined, but published trials read them.
+    # These are private in Determined, but published trials read them.
 
     @property
     def _epoch_len(self) -> int | None:
@@ -381,7 +381,7 @@ class PyTorchTrialContext:
 
 
 def _zero_gradients(optimizer: torch.optim.Optimizer) -> None:
-    """torch's own method does no more, inside wrappers that take longer than that."""
+    """Drop the gradients. Unless it is overridden, skip `zero_grad`, whose wrappers take longer than its work."""
     if getattr(optimizer.zero_grad, "__func__", None) is not _TORCHS_ZERO_GRAD:
         optimizer.zero_grad()
         return

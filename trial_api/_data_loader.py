@@ -13,7 +13,7 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
     """torch's `DataLoader`, with the same arguments, plus Determined's `get_data_loader`."""
 
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        # Trials written for older torch pass its then default, which torch now refuses without workers.
+        # Old trials pass what was torch's default `prefetch_factor`, which torch now refuses without workers.
         if not kwargs.get("num_workers", args[4] if len(args) > 4 else 0):
             kwargs.pop("prefetch_factor", None)
         super().__init__(dataset, *args, **kwargs)
@@ -21,7 +21,7 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
     def get_data_loader(
         self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
     ) -> torch.utils.data.DataLoader[_Record]:
-        """A loader over these batches: repeated, then shared out among ranks, then skipped."""
+        """Return a loader over these batches: repeated, then sharded among the ranks, then skipped."""
         if not repeat and not skip and num_replicas == 1:
             return self
         if isinstance(self.dataset, torch.utils.data.IterableDataset) or self.batch_sampler is None:
@@ -42,7 +42,7 @@ def adapt_batch_sampler(
 
 
 def rebuild_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
-    """A plain torch loader that fetches as `loader` does. `changes` say what it samples."""
+    """Return a plain torch loader that fetches as `loader` does. `changes` says what it samples."""
     kept = (
         "dataset",
         "num_workers",

@@ -43,7 +43,7 @@ class LRScheduler:
         self._scheduler.load_state_dict(state_dict)
 
     def _steps_due(self, batch_idx: int, aggregation_frequency: int, epoch_length: int | None) -> int:
-        """How often to step after the optimizer step that batch `batch_idx` ended with."""
+        """Return how often to step after the optimizer step that ended batch `batch_idx`."""
         done = batch_idx + 1
         match self._step_mode:
             case LRScheduler.StepMode.STEP_EVERY_BATCH:
@@ -51,7 +51,7 @@ class LRScheduler:
             case LRScheduler.StepMode.STEP_EVERY_OPTIMIZER_STEP:
                 before, after = done // aggregation_frequency - 1, done // aggregation_frequency
             case LRScheduler.StepMode.STEP_EVERY_EPOCH if epoch_length:
-                # Looks ahead: the epoch's last optimizer step may come before its last batch.
+                # Look ahead, since the epoch's last optimizer step may come before its last batch.
                 before, after = batch_idx // epoch_length, (batch_idx + aggregation_frequency) // epoch_length
             case _:
                 return 0

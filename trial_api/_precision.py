@@ -12,7 +12,7 @@ from trial_api._errors import TrialError
 from trial_api._optimizers import parameters_of
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-_AS_IT_IS = contextlib.nullcontext()
+_NULL_CONTEXT = contextlib.nullcontext()
 _NOT_WITH_APEX = "configure_apex_amp cannot be combined with runtime.precision, use_amp() or wrap_scaler(). Keep one."
 
 
@@ -38,7 +38,7 @@ class Precision:
         self._dtype = _DTYPES[name]
         self._has_scaled = False
         self._stepping = False
-        self._stepped: set[int] = set()  # the optimizers, in this batch
+        self._stepped: set[int] = set()  # the ids of the optimizers that have stepped in this batch
         if self._dtype is torch.float16:
             self._start_scaling()
 
@@ -77,17 +77,17 @@ class Precision:
             module.forward = _AutocastForward(module.forward, self._device_type, self._dtype or torch.float16)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        """Around a whole batch, for `runtime.precision`."""
+        """Wrap a whole batch in the autocast that `runtime.precision` asks for."""
         if self._dtype is None:
-            return _AS_IT_IS
+            return _NULL_CONTEXT
         # Cached casts would go stale when an optimizer steps in mid-batch, as a GAN's does.
         return torch.autocast(self._device_type, self._dtype, cache_enabled=False)
 
     def without_autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return _AS_IT_IS if self._dtype is None else torch.autocast(self._device_type, enabled=False)
+        return _NULL_CONTEXT if self._dtype is None else torch.autocast(self._device_type, enabled=False)
 
     def scaling(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
-        """Around a backward pass, which begins at the loss that this gives."""
+        """Wrap a backward pass, and yield the loss at which it is to begin."""
         if self.apex is not None:
             return self.apex.scaling(loss)
         if self.scaler is None or not self.scales_automatically:
@@ -96,7 +96,7 @@ class Precision:
         return contextlib.nullcontext(self.scaler.scale(loss))
 
     def step(self, optimizer: torch.optim.Optimizer, clip: Callable[[], object] | None, scaler: Any) -> None:
-        """Unscale where that is our job, clip, and step."""
+        """Unscale the gradients unless the trial drives its own scaler, then clip and step."""
         if self.apex is not None:
             self.apex.step(optimizer, clip)
             return
@@ -126,7 +126,7 @@ class Precision:
         self._stepped.add(id(optimizer))
 
     def refuse_direct_step(self, *_: Any) -> None:
-        """An optimizer's pre-step hook: stepping past the scaler would apply scaled gradients."""
+        """Refuse, as a pre-step hook, a step that bypasses the scaler: it would apply scaled gradients."""
         if self.scales_automatically and not self._stepping:
             raise TrialError(
                 "optimizer.step() was called directly while the loss is scaled for fp16. "

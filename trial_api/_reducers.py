@@ -23,15 +23,15 @@ class MetricReducer(abc.ABC):
 
     @abc.abstractmethod
     def reset(self) -> None:
-        """Forget what was fed. Called before each training workload and each validation."""
+        """Forget what was fed. The runtime calls this before each training workload and each validation."""
 
     @abc.abstractmethod
     def per_slot_reduce(self) -> Any:
-        """This rank's share of the result."""
+        """Return this rank's share of the result."""
 
     @abc.abstractmethod
     def cross_slot_reduce(self, per_slot_metrics: list[Any]) -> Any:
-        """The metric from every rank's share: one value if the reducer has a name, else a dict."""
+        """Combine every rank's share into one value if the reducer has a name, or else into a dict of metrics."""
 
 
 class FunctionReducer(MetricReducer):

@@ -50,9 +50,15 @@ class Run:
     logs_to_tensorboard: bool = True
     reproducibility_checks: bool = True
     initial_batch_was_read: bool = False
-    confirm_initial_batch: Callable[[], object] = lambda: None  # which a damaged checkpoint may yet change
+    confirm_initial_batch: Callable[[], object] = lambda: None  # a damaged checkpoint may yet change it
     profiler: torch.profiler.profile | None = None
     tensorboard_writer: "SummaryWriter | None" = None
+
+    def saved_objects(self) -> list[Any]:
+        """Return everything that the trial has wrapped, and the scaler."""
+        schedulers = [wrapper._scheduler for wrapper in self.lr_schedulers]
+        reducers = [wrapped.reducer for wrapped in self.reducers]
+        return [*self.models, *self.optimizers, *schedulers, *reducers, *self.objects.values(), self.precision.scaler]
 
     def epoch_of(self, batch_idx: int) -> int:
         return batch_idx // self.epoch_length if self.epoch_length else 0
@@ -66,15 +72,15 @@ class Run:
     def ends_accumulation(self, batch_idx: int) -> bool:
         return (batch_idx + 1) % self.aggregation_frequency == 0
 
-    def current_batch(self, asker: str) -> int:
+    def current_batch(self, caller: str) -> int:
         if self.batch_idx is None:
-            raise TrialError(f"{asker}() was called before the first batch. Call it from train_batch or later.")
+            raise TrialError(f"{caller}() was called before the first batch. Call it from train_batch or later.")
         return self.batch_idx
 
-    def check_can_wrap(self, asker: str) -> None:
+    def check_can_wrap(self, caller: str) -> None:
         if self.wrapping_is_over:
             raise TrialError(
-                f"{asker}() was called after training began, so a resume would have nothing to restore into. "
+                f"{caller}() was called after training began, so a resume would have nothing to restore into. "
                 "Call it in the trial's __init__."
             )
 

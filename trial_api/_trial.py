@@ -11,7 +11,7 @@ from trial_api._reducers import Reducer
 
 
 class PyTorchTrial(abc.ABC):
-    """What to train. Define the abstract methods, and one of the two `evaluate_` methods."""
+    """The base class of a trial. Define the abstract methods, and one of the two `evaluate_` methods."""
 
     @abc.abstractmethod
     def __init__(self, context: PyTorchTrialContext) -> None:
@@ -26,28 +26,28 @@ class PyTorchTrial(abc.ABC):
 
     @abc.abstractmethod
     def build_training_data_loader(self) -> Iterable[Any]:
-        """A `DataLoader`, ours or torch's, or anything else that yields batches afresh on each pass."""
+        """Return a `DataLoader`, ours or torch's, or anything else that yields batches afresh on each pass."""
 
     @abc.abstractmethod
     def build_validation_data_loader(self) -> Iterable[Any]:
-        """The loader that each validation reads to its end."""
+        """Return the loader that each validation reads to its end."""
 
     def evaluate_batch(self, batch: Any, batch_idx: int) -> Mapping[str, Any]:
-        """One validation batch's metrics. An override may leave out `batch_idx`."""
+        """Return one validation batch's metrics. An override may leave out `batch_idx`."""
         raise NotImplementedError
 
     def evaluate_full_dataset(self, data_loader: Any) -> Mapping[str, Any]:
-        """The metrics of the whole validation set. Move its batches with `context.to_device`."""
+        """Return the metrics of the whole validation set. Move its batches with `context.to_device`."""
         raise NotImplementedError
 
     def evaluation_reducer(self) -> Reducer | Mapping[str, Reducer]:
-        """How to combine the results of `evaluate_batch`: one reducer, or one for each metric."""
+        """Return how to combine the results of `evaluate_batch`: one reducer, or one for each metric."""
         return Reducer.AVG
 
     def build_callbacks(self) -> Mapping[str, PyTorchCallback]:
-        """Callbacks in the order that they run. Their state is saved under these names."""
+        """Return the callbacks in the order that they run. Their state is saved under these names."""
         return {}
 
     def get_batch_length(self, batch: Any) -> int:
-        """The number of records in a batch, by which validation weighs it. Left out, the loader's count is used."""
+        """Return a batch's number of records, its weight in a validation. By default the loader's count is used."""
         return data_length(batch)

@@ -46,7 +46,7 @@ class RepeatSampler(_Adapter[_Item]):
 
 
 class DistributedSampler(_Adapter[_Item]):
-    """Every `num_workers`-th item, starting with item `rank`. Nothing is padded."""
+    """Yields every `num_workers`-th item, starting with item `rank`. Nothing is padded."""
 
     def __init__(self, sampler: Iterable[_Item], num_workers: int, rank: int) -> None:
         if not 0 <= rank < num_workers:
@@ -63,7 +63,7 @@ class DistributedSampler(_Adapter[_Item]):
 
 
 class SkipSampler(_Adapter[_Item]):
-    """All but the first `skip` items. Its length stays that of `sampler`, so epochs keep theirs."""
+    """Yields all but the first `skip` items. Its length stays that of `sampler`, so epochs keep theirs."""
 
     def __init__(self, sampler: Iterable[_Item], skip: int) -> None:
         super().__init__(sampler)
@@ -74,7 +74,7 @@ class SkipSampler(_Adapter[_Item]):
 
 
 class ReproducibleShuffleSampler(_Adapter[_Item]):
-    """A new order on each pass, from one generator seeded with `seed`."""
+    """Yields a new order on each pass, from one generator seeded with `seed`."""
 
     def __init__(self, sampler: Iterable[_Item], seed: int) -> None:
         super().__init__(sampler)

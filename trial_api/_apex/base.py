@@ -1,4 +1,4 @@
-"""What both ways of running Apex's opt levels offer, and the state that they share with torch's scaler."""
+"""The base of both implementations of Apex's opt levels, and the state that they share with torch's scaler."""
 
 import abc
 import contextlib
@@ -17,7 +17,7 @@ AmpState = dict[str, dict[str, Any]]  # as `apex.amp.state_dict()` gives it
 
 
 def as_scaler_state(amp_state: AmpState) -> dict[str, Any]:
-    """What `GradScaler.load_state_dict` takes, for the first loss. It ignores the key that keeps them all."""
+    """Return the first loss's scale as a `GradScaler` state. The scaler ignores `amp_state`, which keeps all scales."""
     first = amp_state["loss_scaler0"]
     return {
         "scale": float(first["loss_scale"]),
@@ -63,7 +63,7 @@ class ApexAmp(abc.ABC):
 
     @abc.abstractmethod
     def _scaling(self, loss: torch.Tensor, loss_id: int) -> contextlib.AbstractContextManager[torch.Tensor]:
-        """On leaving it, the gradients are unscaled."""
+        """Yield the scaled loss, and unscale the gradients on exit."""
 
     @abc.abstractmethod
     def _amp_state(self) -> AmpState: ...
@@ -72,7 +72,7 @@ class ApexAmp(abc.ABC):
     def _load_amp_state(self, state: AmpState) -> None: ...
 
     def scaling(self, loss: torch.Tensor) -> contextlib.AbstractContextManager[torch.Tensor]:
-        """A batch's backward passes take the losses' scales in turn."""
+        """Wrap a backward pass. A batch's backward passes take the losses' scales in turn."""
         for masters in self._masters.values():
             masters.before_backward()
         self._passes += 1
@@ -82,7 +82,7 @@ class ApexAmp(abc.ABC):
         self._passes = 0
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether the step counts. After an overflow the gradients are dropped, so that it changes nothing."""
+        """Return whether the step counts. After an overflow, drop the gradients so that the step changes nothing."""
         if optimizer in self._masters:
             self._masters[optimizer].before_step()
         index = self._optimizers.index(optimizer) if optimizer in self._optimizers else None
@@ -94,8 +94,7 @@ class ApexAmp(abc.ABC):
         return False
 
     def state_dict(self) -> dict[str, Any]:
-        """A static scale has none, like a scaler that is disabled."""
-        if self._options.static_scale is not None:
+        if self._options.static_scale is not None:  # a static scale has no state, like a disabled scaler
             return {}
         return as_scaler_state(self._amp_state()) | {"overflowed": sorted(self._overflowed)}
 

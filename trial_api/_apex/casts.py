@@ -1,4 +1,4 @@
-"""The casts of O2 and O3: of a model's weights, and of what goes into it and comes out."""
+"""The casts that O2 and O3 apply to a model's weights, inputs and outputs."""
 
 import copy
 from collections.abc import Callable, MutableMapping

@@ -1,4 +1,4 @@
-"""Checks what `configure_apex_amp` was given, and chooses what runs it."""
+"""Checks the arguments of `configure_apex_amp`, and chooses its implementation."""
 
 import logging
 from typing import Any
@@ -17,7 +17,8 @@ _log = logging.getLogger("trial_api")
 def configure_apex(run: Run, models: Any, optimizers: Any, options: ApexOptions) -> None:
     run.check_can_wrap("configure_apex_amp")
     run.precision.check_apex_is_alone()
-    models, optimizers = _wrapped(models, run.models, "model"), _wrapped(optimizers, run.optimizers, "optimizer")
+    models = _check_wrapped(models, run.models, "model")
+    optimizers = _check_wrapped(optimizers, run.optimizers, "optimizer")
     if options.cast_model_type not in (None, torch.float32):
         _check_can_be_cast(models, run.optimizers, options.opt_level)
     amp = installed_amp() if run.backend.device.type == "cuda" else None
@@ -28,13 +29,13 @@ def configure_apex(run: Run, models: Any, optimizers: Any, options: ApexOptions)
         return
     reason = "is not available" if amp is None else "cannot share out these gradients"
     _log.info("apex.amp %s, so opt_level %s runs on torch's own mixed precision.", reason, options.opt_level)
-    run.precision.use_apex(ApexOnTorch(options, models, run.optimizers, run.backend))  # the scale reaches them all
+    run.precision.use_apex(ApexOnTorch(options, models, run.optimizers, run.backend))  # scaling affects all optimizers
 
 
 def _check_can_be_cast(models: list[Any], optimizers: list[Any], opt_level: str) -> None:
     weights = [weight for model in models for weight in model.parameters()]
-    divides_itself = any(type(optimizer).__name__ == "ZeroRedundancyOptimizer" for optimizer in optimizers)
-    if divides_itself or any(hasattr(weight, "to_local") for weight in weights):
+    is_zero = any(type(optimizer).__name__ == "ZeroRedundancyOptimizer" for optimizer in optimizers)
+    if is_zero or any(hasattr(weight, "to_local") for weight in weights):
         raise TrialError(
             f"opt_level {opt_level} cannot cast weights that FSDP or a ZeroRedundancyOptimizer has divided. "
             "Choose O1, or runtime.backend zero."
@@ -43,7 +44,7 @@ def _check_can_be_cast(models: list[Any], optimizers: list[Any], opt_level: str)
         raise TrialError(f"opt_level {opt_level} cannot cast lazy layers. Call the model once before it.")
 
 
-def _wrapped(given: Any, wrapped: list[Any], kind: str) -> list[Any]:
+def _check_wrapped(given: Any, wrapped: list[Any], kind: str) -> list[Any]:
     things = list(given) if isinstance(given, list | tuple) else [given]
     for thing in things:
         if not any(thing is each for each in wrapped):

@@ -58,7 +58,7 @@ class ApexOnApex(ApexAmp):
 
 
 def _link_masters(optimizer: Any, originals: masters.Originals) -> None:
-    """Apex makes them at the first backward pass, and saves none. Here they stand in for their weights throughout."""
+    """Create Apex's masters now, and link them. Apex would wait for the first backward pass, and never save them."""
     optimizer._amp_lazy_init()
     stash = optimizer._amp_stash
     for weight, master in zip(stash.all_fp16_params, stash.all_fp32_from_fp16_params, strict=True):

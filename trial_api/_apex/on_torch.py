@@ -40,7 +40,7 @@ class ApexOnTorch(ApexAmp):
         super().__init__(options, optimizers)
         self.autocast_dtype = torch.float16 if options.autocasts else None
         self._backend = backend
-        self._scales = [_Scale(options.static_scale or self._bounded(_FIRST_SCALE)) for _ in range(options.num_losses)]
+        self._scales = [_Scale(options.static_scale or self._clamp(_FIRST_SCALE)) for _ in range(options.num_losses)]
         originals = originals_of(models if options.has_master_weights else ())
         for model in models:
             cast_model(model, options)
@@ -56,7 +56,7 @@ class ApexOnTorch(ApexAmp):
         if self._options.static_scale == 1:
             yield loss.float()
             return
-        for earlier in self._gradients():  # they are about to be unscaled with the new ones
+        for earlier in self._gradients():  # accumulated gradients are about to be unscaled again, with the new ones
             earlier.mul_(scale.loss_scale)
         yield loss.float() * scale.loss_scale
         found = self._unscale(scale.loss_scale)
@@ -68,7 +68,7 @@ class ApexOnTorch(ApexAmp):
         return [(sparse_values(gradient) if gradient.is_sparse else gradient).detach() for gradient in gradients]
 
     def _unscale(self, scale: float) -> torch.Tensor:
-        """Returns 1 if any gradient is not finite."""
+        """Unscale the gradients in place, and return 1 if any is not finite."""
         found, inverse = (torch.tensor([value], device=self._backend.device) for value in (0.0, 1 / scale))
         gradients = [gradient for gradient in self._gradients() if gradient.numel()]
         for dtype in dict.fromkeys(gradient.dtype for gradient in gradients):
@@ -78,22 +78,22 @@ class ApexOnTorch(ApexAmp):
     def _update(self, loss_id: int, overflowed: bool) -> None:
         scale = self._scales[loss_id]
         if overflowed:
-            scale.loss_scale, scale.unskipped = self._bounded(scale.loss_scale / 2), 0
+            scale.loss_scale, scale.unskipped = self._clamp(scale.loss_scale / 2), 0
             self._overflowed = set(range(len(self._optimizers)))
-            for gradient in self._gradients():  # or the next loss would be taken to overflow as well
+            for gradient in self._gradients():  # otherwise the next loss would seem to overflow too
                 gradient.zero_()
             if self._options.verbosity:
                 _log.info("Loss %d overflowed, so a step is skipped. Its scale is now %g.", loss_id, scale.loss_scale)
         elif scale.unskipped + 1 >= GROWTH_INTERVAL:
-            scale.loss_scale, scale.unskipped = self._bounded(scale.loss_scale * 2), 0
+            scale.loss_scale, scale.unskipped = self._clamp(scale.loss_scale * 2), 0
         else:
             scale.unskipped += 1
 
-    def _bounded(self, scale: float) -> float:
+    def _clamp(self, scale: float) -> float:
         return min(max(scale, self._options.min_loss_scale or 0), self._options.max_loss_scale)
 
     def _amp_state(self) -> AmpState:
         return {f"loss_scaler{index}": dict(vars(scale)) for index, scale in enumerate(self._scales)}
 
     def _load_amp_state(self, state: AmpState) -> None:
-        self._scales = [_Scale(self._bounded(float(s["loss_scale"])), int(s["unskipped"])) for s in state.values()]
+        self._scales = [_Scale(self._clamp(float(s["loss_scale"])), int(s["unskipped"])) for s in state.values()]

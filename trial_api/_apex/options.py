@@ -1,8 +1,7 @@
 """What each of Apex's opt levels means, and the arguments that override it."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -17,31 +16,16 @@ _LEVELS = {
 }
 
 
-@dataclass(frozen=True)
 class ApexOptions:
-    opt_level: str
-    overrides: dict[str, Any]  # as they were given
-    cast_model_type: torch.dtype | None
-    autocasts: bool
-    keeps_batchnorm_fp32: bool
-    has_master_weights: bool
-    static_scale: float | None
-    cast_model_outputs: torch.dtype | None
-    num_losses: int
-    min_loss_scale: float | None
-    max_loss_scale: float
-    verbosity: int
-
-    @classmethod
-    def chosen(
-        cls,
+    def __init__(
+        self,
         opt_level: str,
         overrides: dict[str, Any],
         cast_model_outputs: torch.dtype | None,
         num_losses: int,
         bounds: tuple[float | None, float],
         verbosity: int,
-    ) -> Self:
+    ) -> None:
         if opt_level not in _LEVELS:
             raise TrialError(f"opt_level is {opt_level!r}. Choose O0, O1, O2 or O3, each with the letter O.")
         given = {name: value for name, value in overrides.items() if value is not None}
@@ -53,20 +37,18 @@ class ApexOptions:
         if low is not None and low > high:
             raise TrialError(f"min_loss_scale {low} is above max_loss_scale {high}. Swap them.")
         values: dict[str, Any] = dict(zip(_PROPERTIES, _LEVELS[opt_level], strict=True)) | given
-        return cls(
-            opt_level,
-            given,
-            cast_model_type=values["cast_model_type"] or None,
-            autocasts=bool(values["patch_torch_functions"]),
-            keeps_batchnorm_fp32=values["keep_batchnorm_fp32"] in (True, "True"),
-            has_master_weights=bool(values["master_weights"]),
-            static_scale=None if values["loss_scale"] == "dynamic" else _scale("loss_scale", values["loss_scale"]),
-            cast_model_outputs=cast_model_outputs,
-            num_losses=num_losses,
-            min_loss_scale=low,
-            max_loss_scale=high,
-            verbosity=verbosity,
-        )
+        self.opt_level = opt_level
+        self.overrides = given
+        self.cast_model_type: torch.dtype | None = values["cast_model_type"] or None
+        self.autocasts = bool(values["patch_torch_functions"])
+        self.keeps_batchnorm_fp32 = values["keep_batchnorm_fp32"] in (True, "True")
+        self.has_master_weights = bool(values["master_weights"])
+        self.static_scale = None if values["loss_scale"] == "dynamic" else _scale("loss_scale", values["loss_scale"])
+        self.cast_model_outputs = cast_model_outputs
+        self.num_losses = num_losses
+        self.min_loss_scale = low
+        self.max_loss_scale = high
+        self.verbosity = verbosity
 
 
 def _check_suits_level(opt_level: str, given: dict[str, Any]) -> None:
@@ -76,8 +58,8 @@ def _check_suits_level(opt_level: str, given: dict[str, Any]) -> None:
         raise TrialError(f"cast_model_type is {given['cast_model_type']!r}. Give a dtype, such as torch.float16.")
     if opt_level != "O1" and given.get("patch_torch_functions"):
         raise TrialError(f"patch_torch_functions=True cannot be used with {opt_level}. Choose O1.")
-    for name in ("cast_model_type", "keep_batchnorm_fp32", "master_weights") if opt_level == "O1" else ():
-        if given.get(name, False) not in (False, torch.float32):
+    for name in ("cast_model_type", "keep_batchnorm_fp32", "master_weights"):
+        if opt_level == "O1" and given.get(name, False) not in (False, torch.float32):
             raise TrialError(f"{name}={given[name]} cannot be used with O1, whose weights stay fp32. Choose O2.")
 
 

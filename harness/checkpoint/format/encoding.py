@@ -1,4 +1,4 @@
-"""Any state to JSON plus named tensors, and back with the same types and bits.
+"""Encodes any state as JSON plus named tensors, and decodes it with the same types and bits.
 
 What JSON lacks is written as an object with a `$` key, such as `{"$": "tuple", "items": [...]}`.
 """
@@ -33,7 +33,7 @@ _TAGS = {kind: tag for tag, kind in (_COLLECTIONS | _MAPPINGS).items()}
 
 
 def without_rank(name: str) -> str:
-    """The tensors of a rank's own parts are named `ranks/N/PART/...`."""
+    """Strip the prefix from `ranks/N/PART/...`, which names a tensor of a rank's own part."""
     return _RANK_PREFIX.sub("", name)
 
 
@@ -108,17 +108,16 @@ class Encoder:
         if kind is collections.deque:
             return {"$": "deque", "items": self._items(value, path), "maxlen": value.maxlen}
         if kind is collections.defaultdict and value.default_factory in _FACTORIES.values():
-            node = {"$": "default_dict", "factory": value.default_factory.__name__}
+            node: Json = {"$": "default_dict", "factory": value.default_factory.__name__}
         elif kind in _MAPPINGS.values():
             node = {"$": _TAGS[kind]}
         else:
             return None
         if hasattr(value, torch_internals.layer_versions.name):
             node["metadata"] = self._encode(torch_internals.layer_versions(value), path)
-        return node | {
-            "keys": self._items(value, path),
-            "items": [self._encode(v, f"{path}/{k}") for k, v in value.items()],
-        }
+        node["keys"] = self._items(value, path)
+        node["items"] = [self._encode(item, f"{path}/{key}") for key, item in value.items()]
+        return node
 
     def _simple(self, value: Any, path: str) -> Json:
         kind = type(value)
@@ -161,9 +160,10 @@ class Encoder:
         return {"tensor": self._add(torch.from_numpy(np.require(raw, requirements="W")), path)}
 
     def _add(self, tensor: torch.Tensor, path: str) -> str:
-        # Addresses, or else identities, tell tied tensors. Neither is reused while the tensor is held.
+        # Tied tensors are recognized by address, or else by identity. Neither is reused while the tensor is held.
         self._held.append(tensor)
-        place = ("object", id(tensor)) if (address := shards.address_of(tensor)) is None else address
+        address = shards.address_of(tensor)
+        place = ("object", id(tensor)) if address is None else address
         view = (tensor.device, place, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
         if view not in self._names_by_view:
             name = path.encode(errors="replace").decode()
@@ -175,7 +175,7 @@ class Encoder:
 
 
 class Decoder:
-    """Gives back the tree, with tensors as `tensors` has them and with references and pickles still to be loaded."""
+    """Rebuilds the state. Tensors stay as `tensors` has them, and references and pickles are not yet loaded."""
 
     def __init__(self, tensors: Mapping[str, AnyTensor]) -> None:
         self._tensors = tensors

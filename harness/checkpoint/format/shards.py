@@ -10,19 +10,19 @@ from trial_api._runtime import torch_internals
 
 
 def is_sharded(value: object) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and until it is there are none
+    module = sys.modules.get("torch.distributed.tensor")  # it is slow to import, and no DTensor exists before it is
     return module is not None and isinstance(value, module.DTensor)
 
 
 def address_of(tensor: torch.Tensor) -> int | None:
-    """None for a sharded tensor, and for one on a device that hides its memory."""
+    """Return the tensor's address, or None if it is sharded or its device hides its memory."""
     if is_sharded(tensor) or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
         return None
     return tensor.data_ptr() if tensor.data_ptr() or not tensor.numel() else None
 
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, list[int]]:
-    """What this rank holds of any tensor, in the same memory, and the index of its first element."""
+    """Return a view of what this rank holds of any tensor, and the index of its first element."""
     if not is_sharded(tensor):
         return tensor, [0] * tensor.ndim
     (chunk,) = torch_internals.list_shard_chunks(tensor)()
@@ -30,13 +30,13 @@ def local_part(tensor: Any) -> tuple[torch.Tensor, list[int]]:
 
 
 def is_first_replica(tensor: Any) -> bool:
-    """Of the ranks that hold the same shard, this is true on one."""
+    """Return True on exactly one of the ranks that hold the same shard."""
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(index for placement, index in places if placement.is_replicate())
 
 
 def summed_up(tensor: Any) -> Any:
-    """A reduction leaves each rank with a term of the result, which this collective puts together."""
+    """Sum, as a collective, the partial results that a reduction has left on the ranks."""
     from torch.distributed.tensor import Replicate
 
     if not any(placement.is_partial() for placement in tensor.placements):
@@ -45,35 +45,35 @@ def summed_up(tensor: Any) -> Any:
 
 
 def whole(value: Any) -> Any:
-    """A collective, for a sharded tensor. Anything else is returned as it is."""
+    """Gather a sharded tensor, as a collective. Return anything else as it is."""
     return value.full_tensor() if is_sharded(value) else value
 
 
-def empty_like(model: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """Sharded as `model` is, along the dimensions that the two have in common."""
+def empty_like(template: Any, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Return an empty tensor that is sharded as `template` is, along the dimensions that the two have in common."""
     from torch.distributed.tensor import Replicate, empty
 
     def suits(placement: Any) -> bool:
         dim = getattr(placement, "dim", None)
-        return dim is not None and len(shape) == model.ndim and shape[dim] == model.shape[dim]
+        return dim is not None and len(shape) == template.ndim and shape[dim] == template.shape[dim]
 
-    placements = [placement if suits(placement) else Replicate() for placement in model.placements]
-    return empty(tuple(shape), dtype=dtype, device_mesh=model.device_mesh, placements=placements)
+    placements = [placement if suits(placement) else Replicate() for placement in template.placements]
+    return empty(tuple(shape), dtype=dtype, device_mesh=template.device_mesh, placements=placements)
 
 
-def sharded_like(model: Any, values: torch.Tensor) -> torch.Tensor:
-    """`values`, which every rank has whole, sharded as `model` is."""
-    result = empty_like(model, values.shape, values.dtype)
-    local, corner = local_part(result)
-    local.copy_(values[tuple(slice(start, start + size) for start, size in zip(corner, local.shape, strict=True))])
+def sharded_like(template: Any, values: torch.Tensor) -> torch.Tensor:
+    """Return `values`, which every rank has whole, sharded as `template` is."""
+    result = empty_like(template, values.shape, values.dtype)
+    local, offsets = local_part(result)
+    local.copy_(values[tuple(slice(start, start + size) for start, size in zip(offsets, local.shape, strict=True))])
     return result
 
 
-def with_local_part(model: Any, local: torch.Tensor) -> torch.Tensor:
-    """`model` with other values on this rank."""
-    if not is_sharded(model):
+def with_local_part(template: Any, local: torch.Tensor) -> torch.Tensor:
+    """Return a tensor like `template` that holds `local` on this rank."""
+    if not is_sharded(template):
         return local
-    made: torch.Tensor = type(model).from_local(
-        local, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    made: torch.Tensor = type(template).from_local(
+        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
     )
     return made

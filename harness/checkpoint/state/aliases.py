@@ -1,4 +1,4 @@
-"""Tensors that share memory as a trial is built, and have gone their own ways by the time it is saved."""
+"""Separates tensors that share memory when a trial is built, but had different values when it was saved."""
 
 import collections
 from collections.abc import Iterable, Iterator, Mapping
@@ -38,16 +38,18 @@ def are_same(one: AnyTensor, other: AnyTensor) -> bool:
     return one is other or raw_bytes(loaded(one)) == raw_bytes(loaded(other))
 
 
-def separate_aliases(holdings: Iterable[ModuleTensors]) -> list[str]:
-    """Gives memory of its own to each that was saved with other values, and returns their names."""
+def separate_aliases(modules: Iterable[ModuleTensors]) -> list[str]:
+    """Give its own memory to each aliased tensor that was saved with other values, and return their names."""
     saved: dict[Module, dict[str, Any]] = collections.defaultdict(dict)
-    for holding in holdings:
-        saved[holding.module].update(holding.saved)
+    for module, tensors in modules:
+        saved[module].update(tensors)
     sharers = collections.defaultdict(list)
     for slot in _slots(saved):
         sharers[memory_of(slot.tensor)].append(slot)
     separated = []
-    for slots in (slots for memory, slots in sharers.items() if memory is not None and len(slots) > 1):
+    for memory, slots in sharers.items():
+        if memory is None or len(slots) == 1:
+            continue
         first: tuple[_Slot, AnyTensor] | None = None
         for slot in slots:
             name = f"{slot.prefix}.{slot.key}".lstrip(".")
@@ -71,7 +73,7 @@ def _slots(roots: Iterable[Module]) -> Iterator[_Slot]:
 
 
 def _can_be_separated(slot: _Slot, first: _Slot) -> bool:
-    """One parameter under two names is a tie, which the optimizer knows as one."""
+    """Return False for one parameter under two names: that is a tie, and the optimizer knows it as one."""
     return slot.key in torch_internals.own_buffers(slot.layer) or slot.tensor is not first.tensor
 
 

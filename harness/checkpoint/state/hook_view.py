@@ -16,16 +16,16 @@ _SINGLE_KEYS = {"rng": "rng_state", "scaler": "scaler_state_dict"}
 
 
 def view_of_parts(parts: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The view, with optimizers keyed by position, and the parts that it has no place for."""
+    """Return the view, with optimizers keyed by position, and the parts that it has no place for."""
     hidden = dict(parts)
     view: dict[str, Any] = dict(hidden.pop(EXTRAS, {}))
     for kind, key in LIST_KEYS.items():
-        view[key] = list(_take(hidden, kind).values())
+        view[key] = list(_pop_kind(hidden, kind).values())
     view[LIST_KEYS["optimizers"]] = [
         rekeyed(each, range(len(parameter_keys(each)))) if has_torchs_shape(each) else each
         for each in view[LIST_KEYS["optimizers"]]
     ]
-    view["callbacks"] = _take(hidden, "callbacks")
+    view["callbacks"] = _pop_kind(hidden, "callbacks")
     view |= {key: hidden.pop(name) for name, key in _SINGLE_KEYS.items() if name in hidden}
     if AMP_STATE in view.get(_SINGLE_KEYS["scaler"], ()):
         view[AMP_STATE] = view[_SINGLE_KEYS["scaler"]][AMP_STATE]
@@ -39,10 +39,11 @@ def parts_of_view(view: Mapping[str, Any]) -> dict[str, Any]:
     }
     if isinstance(rest.get("callbacks"), Mapping):
         parts |= {f"callbacks/{name}": value for name, value in rest.pop("callbacks").items()}
-    parts |= {name: value for name, key in _SINGLE_KEYS.items() if (value := rest.pop(key, None)) is not None}
+    singles = {name: rest.pop(key, None) for name, key in _SINGLE_KEYS.items()}
+    parts |= {name: value for name, value in singles.items() if value is not None}
     if rest.get(AMP_STATE) and isinstance(parts.get("scaler"), Mapping):
         parts["scaler"] = {**parts["scaler"], AMP_STATE: rest.pop(AMP_STATE)}
-    return parts | ({EXTRAS: rest} if rest else {})
+    return parts | {EXTRAS: rest} if rest else parts
 
 
 def edit_through_hook_view(parts: Mapping[str, Any], hooks: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
@@ -57,6 +58,6 @@ def edit_through_hook_view(parts: Mapping[str, Any], hooks: Callable[[dict[str, 
     return edited | hidden
 
 
-def _take(parts: dict[str, Any], kind: str) -> dict[str, Any]:
+def _pop_kind(parts: dict[str, Any], kind: str) -> dict[str, Any]:
     prefix = f"{kind}/"
     return {name.removeprefix(prefix): parts.pop(name) for name in list(parts) if name.startswith(prefix)}

@@ -17,6 +17,7 @@ from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.state.aliases import ModuleTensors, are_same, memory_of
 from harness.checkpoint.state.names import bare_name, by_bare_name
 from harness.checkpoint.state.part import Apply, Part
+from harness.text import abbreviate
 from trial_api._runtime import torch_internals
 
 NamedTensors = Callable[[], dict[str, torch.Tensor]]
@@ -40,7 +41,7 @@ class ModelWeights(Part):
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         live = self.capture()
-        saved = self._completed(name, saved, live, report)
+        saved = self._complete(name, saved, live, report)
         # A buffer may be filled in or grow as training goes, so it takes the saved shape.
         slots = _buffer_slots(self._model, persistent=True)
         reshaped = [
@@ -61,25 +62,29 @@ class ModelWeights(Part):
 
         return apply
 
-    def _completed(self, name: str, saved: Any, live: Mapping[str, Any], report: RestoreReport) -> dict[str, Any]:
-        """With a tied tensor under each of its names, and without buffers that this model no longer saves."""
+    def _complete(self, name: str, saved: Any, live: Mapping[str, Any], report: RestoreReport) -> dict[str, Any]:
+        """Return `saved` with a tied tensor under each of its names, and without buffers that are no longer saved."""
         dropped = saved.keys() & _buffer_slots(self._model, persistent=False).keys()
         report.unused += [f"{name}/{key}" for key in sorted(dropped)]
         completed = {key: value for key, value in saved.items() if key not in dropped}
         tied: dict[int, list[str]] = collections.defaultdict(list)
         for key, parameter in by_bare_name(self._model, self._model.named_parameters(remove_duplicate=False)).items():
-            tied[id(parameter)] += [key] if key in live else []
+            if key in live:
+                tied[id(parameter)].append(key)
         for keys in tied.values():
             present = [key for key in keys if key in completed]
-            for key in keys if present else ():
-                first, value = completed[present[0]], completed.setdefault(key, completed[present[0]])
+            if not present:
+                continue
+            first = completed[present[0]]
+            for key in keys:
+                value = completed.setdefault(key, first)
                 if value is not first and shape_of(value) == shape_of(first) and not are_same(value, first):
                     cause = "the trial ties weights that were trained apart. Untie them."
                     shown = "its own values", f"tied to {present[0]}"
                     report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
         return completed
 
-    def holding(self, saved: Any) -> ModuleTensors:
+    def module_tensors(self, saved: Any) -> ModuleTensors:
         return ModuleTensors(self._model, saved)
 
     def destinations(self, saved: Any) -> Destinations:
@@ -96,7 +101,7 @@ class ModelWeights(Part):
         }
 
     def _load(self, saved: Mapping[str, Any]) -> None:
-        """Tensor by tensor. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""
+        """Load one tensor at a time. `load_state_dict` still runs, on the live tensors, for hooks and extra state."""
         model = self._model
         own = {memory_of(tensor) for tensor in (*model.parameters(), *model.buffers())} - {None}
         current = model.state_dict()
@@ -122,7 +127,7 @@ class RankBuffers(Part):
 
     def capture(self) -> dict[str, Any]:
         buffers = _buffers(self._model, persistent=True)
-        # Copies, or they would be taken for the tensors that the ranks share.
+        # Copy them, or they would be taken for the tensors that the ranks share.
         return {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()}
 
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
@@ -152,7 +157,9 @@ class ModelModes(Part):
         slots = _buffer_slots(model, persistent=False)
         report.unused += [f"{name}/{key}" for key in saved["buffers"] if key not in slots]
         if changed := sorted(frozen.symmetric_difference(self.capture()["frozen"])):
-            report.adapted.append(f"requires_grad is set as it was saved, not as it was built, for {some(changed)}.")
+            report.adapted.append(
+                f"requires_grad is set as it was saved, not as it was built, for {abbreviate(changed, 4)}."
+            )
 
         def apply() -> None:
             for key, layer in model.named_modules():
@@ -163,7 +170,7 @@ class ModelModes(Part):
 
         return apply
 
-    def holding(self, saved: Any) -> ModuleTensors:
+    def module_tensors(self, saved: Any) -> ModuleTensors:
         return ModuleTensors(self._model, saved["buffers"])
 
 
@@ -184,7 +191,7 @@ class LooseParameters(Part):
 
 
 class Gradients(Part):
-    """Those that are set: between the batches of one optimizer step, or kept by the trial."""
+    """The gradients that are set, between the batches of one optimizer step or because the trial keeps them."""
 
     per_rank = is_bookkeeping = loads_its_own_tensors = True
 
@@ -231,7 +238,7 @@ def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], repor
             report.recast.add(f"{name}/{key}")
             recast.append(f"{key} ({dtype_name(saved[key].dtype)} to {dtype_name(current.dtype)})")
     if recast:
-        report.adapted.append(f"Converted to the types that {name} has: {some(recast)}.")
+        report.adapted.append(f"Converted to the types that {name} has: {abbreviate(recast, 4)}.")
 
 
 def shape_of(value: Any) -> list[int] | None:
@@ -241,7 +248,7 @@ def shape_of(value: Any) -> list[int] | None:
 
 
 def loaded_like(live: Any, saved: Any) -> Any:
-    """A saved leaf in memory. If it goes with a sharded tensor, only this rank's shard is."""
+    """Read a saved leaf into memory. If `live` is sharded, read only this rank's shard."""
     if isinstance(saved, StoredTensor):
         return saved.read_like(live)
     is_whole = isinstance(saved, torch.Tensor) and saved.ndim and not shards.is_sharded(saved)
@@ -253,7 +260,7 @@ def some(names: list[str]) -> str:
 
 
 def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, str]]:
-    """Each buffer's owner and own name, including buffers that are None for now."""
+    """Return each buffer's layer and its name there, including buffers that are None for now."""
     return {
         bare_name(model, f"{prefix}.{key}".lstrip(".")): (layer, key)
         for prefix, layer in model.named_modules()

@@ -14,7 +14,7 @@ WRAPPER_CHILDREN = (torch_internals.COMPILED_CHILD, "_fsdp_wrapped_module", "_ch
 
 
 def bare_name(model: Module, name: str) -> str:
-    """`name` without the steps that wrappers add. It is read off the live model, where `module` may be real."""
+    """Return `name` without the steps that wrappers add. Only the live model tells whether `module` is one."""
     kept = []
     children = torch_internals.own_children
     module: Module | None = model
@@ -39,14 +39,14 @@ def by_bare_name(model: Module, items: Iterable[tuple[str, _Value]]) -> dict[str
 
 
 def loose_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
-    """What the optimizers train outside any wrapped model, such as a learned temperature."""
+    """Return what the optimizers train outside any wrapped model, such as a learned temperature."""
     in_models = {master_of(parameter) for model in models for parameter in model.parameters()}
     loose = dict.fromkeys(parameter for parameter in parameters_of(*optimizers) if parameter not in in_models)
     return {f"loose_parameters/{index}": parameter for index, parameter in enumerate(loose)}
 
 
 def named_parameters(models: Sequence[Module], optimizers: Sequence[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
-    """Every parameter of a trial, once, under the first name that it has."""
+    """Return every parameter of a trial once, under the first name that it has."""
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for index, model in enumerate(models):
         for name, parameter in model.named_parameters():

@@ -18,7 +18,7 @@ from harness.checkpoint.state.models import ModelWeights
 from harness.checkpoint.state.part import Apply, Part
 from trial_api._runtime import get_state, set_state
 
-_TELLING_SETTINGS = {
+_IDENTIFYING_SETTINGS = {
     *("T_max", "T_0", "total_steps", "total_iters", "t_initial", "milestones", "step_size", "gamma", "lr_lambdas"),
     *("patience", "power", "start_factor"),
 }
@@ -41,13 +41,13 @@ class ObjectState(Part):
         typed = _with_keys_like(self.capture(), saved)
         return lambda: set_state(self.thing, typed)
 
-    def holding(self, saved: Any) -> ModuleTensors | None:
+    def module_tensors(self, saved: Any) -> ModuleTensors | None:
         is_a_module = isinstance(self.thing, torch.nn.Module) and isinstance(saved, Mapping)
         return ModuleTensors(self.thing, saved) if is_a_module else None
 
 
 def _with_keys_like(live: Any, saved: Any) -> Any:
-    """Sharded savers turn integer keys into text, which would leave a MultiStepLR without milestones."""
+    """Restore the integer keys that sharded savers turn into text. A MultiStepLR would lose its milestones."""
     if isinstance(live, list) and isinstance(saved, list) and len(live) == len(saved):
         return list(map(_with_keys_like, live, saved))
     if not (isinstance(live, Mapping) and type(saved) is dict):
@@ -68,11 +68,11 @@ class ShardableState(ObjectState):
     def load(self, saved: Any, loader: Loader) -> Any:
         live = {path: leaf for path, leaf in leaves(self.capture()) if isinstance(leaf, torch.Tensor)}
         by_shape = {tuple(parameter.shape): parameter for parameter in self._sharded_parameters()}
-        models: dict[StoredTensor, Any] = {}
+        templates: dict[StoredTensor, Any] = {}
         for path, leaf in leaves(saved):
             if isinstance(leaf, StoredTensor):  # a fresh object may not have made its tensors yet
-                models[leaf] = live.get(path, by_shape.get(leaf.shape) if leaf.sharding else None)
-        return loader.load(saved, models={leaf: model for leaf, model in models.items() if shards.is_sharded(model)})
+                templates[leaf] = live.get(path, by_shape.get(leaf.shape) if leaf.sharding else None)
+        return loader.load(saved, models={leaf: each for leaf, each in templates.items() if shards.is_sharded(each)})
 
 
 class ScalerState(ObjectState):
@@ -105,8 +105,8 @@ class SchedulerState(ObjectState):
 
 
 def _signature(scheduler: Mapping[str, Any], prefix: str = "") -> set[str]:
-    """The settings that tell torch's schedulers apart, and that every version of each one has."""
-    own = {prefix + key for key in scheduler.keys() & _TELLING_SETTINGS}
+    """Return the settings that tell torch's schedulers apart, and that every version of each one has."""
+    own = {prefix + key for key in scheduler.keys() & _IDENTIFYING_SETTINGS}
     inner = enumerate(scheduler.get("_schedulers") or ())
     return own.union(*(_signature(each, f"{prefix}{index}/") for index, each in inner if isinstance(each, Mapping)))
 

@@ -10,18 +10,19 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import Loader, StoredTensor, leaves, map_leaves
 from harness.checkpoint.restore.preloading import Destinations
 from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
-from harness.checkpoint.state.models import NamedTensors, loaded_like, shape_of, some
+from harness.checkpoint.state.models import NamedTensors, loaded_like, shape_of
 from harness.checkpoint.state.part import Apply, Part
+from harness.text import abbreviate
 from trial_api._runtime import torch_internals
 
 SCHEDULER_KEYS = {"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
-# How a step is computed. That suits a machine and a torch version, and is no part of the state.
+# These say how a step is computed, which depends on the machine and on torch. They are no part of the state.
 IMPLEMENTATION_KEYS = {"foreach", "fused", "capturable", "differentiable", "param_names"}
 _DECOUPLED = "decoupled_weight_decay"
 _LATER_KEYS = {"amsgrad", "maximize", _DECOUPLED}  # older torch lacks them
 _SHAPED_LIKE_THE_PARAMETER = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg", "sum"}
-# For torch's optimizers that share their settings.
-_SLOT_THAT_TELLS = {
+# These optimizers have the same settings, so only a slot of their state tells them apart.
+_IDENTIFYING_SLOT = {
     "Adamax": "exp_inf",
     "NAdam": "mu_product",
     **dict.fromkeys(("Adam", "AdamW", "RAdam"), "exp_avg_sq"),
@@ -31,7 +32,7 @@ _OTHER_GROUPS = "the optimizer was built on other parameters, groups or order. B
 
 
 def has_torchs_shape(state: Any) -> bool:
-    """Whether it can be keyed by parameter. An optimizer that combines others may have a state of any shape."""
+    """Return whether the state can be keyed by parameter. An optimizer that combines others may save any shape."""
     groups = state.get("param_groups") if isinstance(state, Mapping) else None
     if not (isinstance(groups, list | tuple) and isinstance(state.get("state"), Mapping)):
         return False
@@ -40,7 +41,7 @@ def has_torchs_shape(state: Any) -> bool:
 
 
 def inner_optimizers(optimizer: object) -> dict[str, torch.optim.Optimizer]:
-    """Those that it steps, as SAM and Lookahead do, by attribute."""
+    """Return the optimizers that this one wraps, as SAM and Lookahead do, by attribute name."""
     return {name: inner for name, inner in vars(optimizer).items() if isinstance(inner, torch.optim.Optimizer)}
 
 
@@ -49,7 +50,7 @@ def parameter_keys(state: Mapping[str, Any]) -> list[Any]:
 
 
 def rekeyed(state: Mapping[str, Any], new_keys: list[Any] | range) -> dict[str, Any]:
-    """An optimizer's state dict with its parameters, in order, called `new_keys`."""
+    """Return an optimizer's state dict with its parameters, in order, called `new_keys`."""
     new = dict(zip(parameter_keys(state), new_keys, strict=True))
     return {
         **state,
@@ -65,7 +66,7 @@ class OptimizerState(Part):
         parameters: NamedTensors,
         keeps_state_of: Callable[[torch.Tensor], bool] | None = None,
     ) -> None:
-        """`keeps_state_of` is for an optimizer whose parameters are divided among the ranks."""
+        """Pass `keeps_state_of` for an optimizer whose state is divided among the ranks."""
         self.optimizer = optimizer
         self.is_scattered = keeps_state_of is not None
         self._parameters = parameters
@@ -108,16 +109,15 @@ class OptimizerState(Part):
         return lambda: self._apply({**regrouped, "param_groups": groups}, report)
 
     def _match_grouping(self, name: str, saved: dict[str, Any], report: RestoreReport) -> dict[str, Any] | None:
-        """`saved`, keyed by live names and grouped as the optimizer is to be, or None if that cannot be done."""
+        """Return `saved` keyed by live names and grouped as the optimizer is to be, or None if that cannot be done."""
         live, groups = self.names_by_group(), [list(group["params"]) for group in saved["param_groups"]]
         keys, known = parameter_keys(saved), self._parameters()
         if not all(isinstance(key, str) for key in keys):
             if list(map(len, groups)) == list(map(len, live)):
                 return rekeyed(saved, [key for group in live for key in group])
         elif unknown := [key for key in keys if key not in known]:
-            report.mismatches += [
-                Mismatch(Fault.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS) for key in unknown
-            ]
+            for key in unknown:
+                report.mismatches.append(Mismatch(Fault.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS))
             return None
         elif report.is_same_trial and len(groups) >= len(live):
             if list(map(set, groups)) != list(map(set, live)):
@@ -133,32 +133,31 @@ class OptimizerState(Part):
         return None
 
     def _match_shapes(self, name: str, state: Mapping[Any, Any], report: RestoreReport) -> None:
-        needed = _SLOT_THAT_TELLS.get(type(self.optimizer).__name__)
+        needed = _IDENTIFYING_SLOT.get(type(self.optimizer).__name__)
         if needed and any(isinstance(slots, Mapping) and slots and needed not in slots for slots in state.values()):
             report.mismatches.append(Mismatch(Fault.MISSING, f"{name}/*/{needed}", "-", "state", _OTHER_KIND))
+        if report.is_same_trial:
+            return
         already_listed = {mismatch.name for mismatch in report.mismatches}
-        trained = [key for group in self.names_by_group() for key in group]
         for key, parameter in self._parameters().items():
             slots = state.get(key)
-            for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER if isinstance(slots, Mapping) else ():
-                saved, live = shape_of(state[key][slot]), shape_of(parameter)
-                if (
-                    None not in (saved, live)
-                    and saved != live
-                    and not report.is_same_trial
-                    and key not in already_listed
-                ):
+            if key in already_listed or not isinstance(slots, Mapping):
+                continue
+            for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER:
+                saved, live = shape_of(slots[slot]), shape_of(parameter)
+                if None not in (saved, live) and saved != live:
                     found = Mismatch(Fault.MISSHAPEN, f"{name}/{key}/{slot}", str(saved), str(live), _OTHER_GROUPS)
                     report.mismatches.append(found)
-        if not report.is_same_trial and state and (fresh := [key for key in trained if key not in state]):
-            report.adapted.append(f"{name} has no saved state for {some(fresh)}.")
+        fresh = [key for group in self.names_by_group() for key in group if key not in state]
+        if state and fresh:
+            report.adapted.append(f"{name} has no saved state for {abbreviate(fresh, 4)}.")
 
     def _match_settings(
         self, name: str, saved: dict[str, Any], live: dict[str, Any], report: RestoreReport
     ) -> dict[str, Any]:
-        passing = SCHEDULER_KEYS | IMPLEMENTATION_KEYS | _LATER_KEYS
-        only_saved = sorted(map(str, saved.keys() - live.keys() - passing))
-        only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - passing)
+        ignored = SCHEDULER_KEYS | IMPLEMENTATION_KEYS | _LATER_KEYS
+        only_saved = sorted(map(str, saved.keys() - live.keys() - ignored))
+        only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - ignored)
         if only_saved and only_live:
             report.mismatches.append(
                 Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
@@ -202,9 +201,11 @@ class OptimizerState(Part):
         groups = optimizer.param_groups
         saved = {**saved, "state": self._own_state(saved["state"], parameters)}
         state = self._load_state_dict(rekeyed(saved, range(len(parameter_keys(saved)))))
-        _move_back_into(groups, optimizer)
+        _keep_group_objects(groups, optimizer)
+        if not report.is_same_trial:
+            return
         # torch casts all state to the parameter's dtype, and mangles text. Put those back.
-        for key in (saved["state"].keys() & parameters.keys()) - report.recast if report.is_same_trial else ():
+        for key in (saved["state"].keys() & parameters.keys()) - report.recast:
             slots, loaded = saved["state"][key], state.get(parameters[key])
             if not (isinstance(slots, dict) and isinstance(loaded, dict)):
                 continue
@@ -226,7 +227,7 @@ class OptimizerState(Part):
         return self.optimizer.state_dict()
 
     def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
-        """Returns the live state, by parameter."""
+        """Load the state dict, and return the live state by parameter."""
         self.optimizer.load_state_dict(state_dict)
         return getattr(self.optimizer, "state", {})
 
@@ -241,23 +242,23 @@ class ZeroRedundancyState(OptimizerState):
         super().__init__(optimizer, parameters, lambda parameter: owners(optimizer)[parameter] == optimizer.rank)
 
     def _state_dict(self) -> Any:
-        return torch.optim.Optimizer.state_dict(self._stand_in())
+        return torch.optim.Optimizer.state_dict(self._unpartitioned())
 
     def _load_state_dict(self, state_dict: dict[str, Any]) -> Mapping[Any, Any]:
-        stand_in = self._stand_in()
-        stand_in.load_state_dict(state_dict)
-        self._local.state, self.optimizer.param_groups = stand_in.state, stand_in.param_groups
-        return stand_in.state
+        whole = self._unpartitioned()
+        whole.load_state_dict(state_dict)
+        self._local.state, self.optimizer.param_groups = whole.state, whole.param_groups
+        return whole.state
 
-    def _stand_in(self) -> torch.optim.Optimizer:
-        """This rank's optimizer, but listing all the parameters."""
-        stand_in = object.__new__(type(self._local))
-        vars(stand_in).update(vars(self._local), param_groups=self.optimizer.param_groups)
-        return stand_in
+    def _unpartitioned(self) -> torch.optim.Optimizer:
+        """Return a shallow copy of this rank's optimizer that lists all the parameters."""
+        whole = object.__new__(type(self._local))
+        vars(whole).update(vars(self._local), param_groups=self.optimizer.param_groups)
+        return whole
 
 
-def _move_back_into(groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
-    """torch replaces the groups, while the trial may hold one of them, or a tensor that is its learning rate."""
+def _keep_group_objects(groups: list[dict[str, Any]], optimizer: torch.optim.Optimizer) -> None:
+    """Put the loaded settings into the original groups, since the trial may hold a group or a learning rate tensor."""
     replacements = optimizer.param_groups
     for group, replacement in zip(groups, replacements, strict=True):
         for key, value in replacement.items():

@@ -16,28 +16,28 @@ class Part(abc.ABC):
     per_rank = False
     is_scattered = False  # whether each rank has only some of the entries under its key `state`
     required = False  # whether the same trial's checkpoint is a mismatch without it
-    is_bookkeeping = False  # whether other tools never save it, so that its absence is no news
-    loads_its_own_tensors = False  # one at a time, straight into the live ones
+    is_bookkeeping = False  # whether other tools never save it, so that its absence is not reported
+    loads_its_own_tensors = False  # whether it reads them one at a time, straight into the live ones
     applies_last = False
 
     @abc.abstractmethod
     def capture(self) -> Any:
-        """The state now. Its tensors may be the live ones."""
+        """Return the current state. Its tensors may be the live ones."""
 
     @abc.abstractmethod
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         """Note how `saved` differs from the live object, changing nothing, and return what would restore it."""
 
     def load(self, saved: Any, loader: Loader) -> Any:
-        """`saved` as `match` takes it."""
+        """Return `saved` in the form that `match` takes."""
         return loader.load(saved, self.loads_its_own_tensors)
 
-    def holding(self, saved: Any) -> ModuleTensors | None:
-        """The module whose tensors it restores, if any."""
+    def module_tensors(self, saved: Any) -> ModuleTensors | None:
+        """Return the module whose tensors this part restores, with their saved values."""
         return None
 
     def destinations(self, saved: Any) -> Destinations:
-        """Where the tensors that `load` has left on disk are to go. It has been matched."""
+        """Return where to read the tensors that `load` has left on disk. Call it after `match`."""
         return {}
 
     def fits(self, saved: Any) -> bool:

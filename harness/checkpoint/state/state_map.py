@@ -11,9 +11,9 @@ from harness.checkpoint.format.lazy_tensor import Loader, References
 from harness.checkpoint.restore.preloading import Destinations
 from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
 from harness.checkpoint.state.aliases import separate_aliases
-from harness.checkpoint.state.models import some
 from harness.checkpoint.state.part import Apply, Part
 from harness.checkpoint.write.write_plan import EncodedState
+from harness.text import abbreviate
 
 # A part under this prefix is as it was before the report and validation that only the trial's end called for.
 BEFORE_CLOSING = "before_closing/"
@@ -44,11 +44,9 @@ class StateMap:
         return {name: part.capture() for name, part in self.parts.items()}
 
     def encode(self, state: Mapping[str, Any], rank: int) -> EncodedState:
-        def part_of(name: str) -> Part | None:
-            return self.parts.get(name.removeprefix(BEFORE_CLOSING))
-
-        own = [name for name in state if (part := part_of(name)) and part.per_rank]
-        scattered = [name for name in state if (part := part_of(name)) and part.is_scattered]
+        parts = {name: self.parts.get(name.removeprefix(BEFORE_CLOSING)) for name in state}
+        own = [name for name, part in parts.items() if part and part.per_rank]
+        scattered = [name for name, part in parts.items() if part and part.is_scattered]
         encoder = Encoder(self.references)
         # Shared parts first, so that a tensor which is also in a rank's own keeps the name that all ranks know.
         shared = {name: encoder.encode(value, name) for name, value in state.items() if name not in own + scattered}
@@ -65,13 +63,14 @@ class StateMap:
     def match(
         self, saved: Mapping[str, Any], loader: Loader, path: Path, is_same_trial: bool, is_a_warm_start: bool = False
     ) -> Plan:
-        """Changes no value. Raises one error with every mismatch."""
+        """Plan a restore without changing any value, or raise one error that lists every mismatch."""
         unused = [name for name, value in saved.items() if name not in self.parts and not _is_empty(value)]
         report, steps = RestoreReport(is_same_trial, is_a_warm_start, unused=unused), []
         taken: list[tuple[Part, Any]] = []
         for name, part in sorted(self.parts.items(), key=lambda item: item[1].applies_last):
             if name in saved:
-                report.restored += [] if part.is_bookkeeping else [name]
+                if not part.is_bookkeeping:
+                    report.restored.append(name)
                 taken.append((part, part.load(saved[name], loader)))
                 steps.append(part.match(name, taken[-1][1], report))
             elif part.required and is_same_trial:
@@ -79,9 +78,10 @@ class StateMap:
             elif not part.is_bookkeeping:
                 report.missing.append(name)
         report.raise_mismatches(path)
-        separated = separate_aliases(filter(None, (part.holding(value) for part, value in taken)))
+        separated = separate_aliases(filter(None, (part.module_tensors(value) for part, value in taken)))
         if separated and not is_same_trial:
-            report.adapted.append(f"These were saved with values of their own, so share no memory: {some(separated)}.")
+            names = abbreviate(separated, 4)
+            report.adapted.append(f"These were saved with values of their own, so share no memory: {names}.")
         return Plan(steps, report, lambda: {k: v for part, value in taken for k, v in part.destinations(value).items()})
 
 

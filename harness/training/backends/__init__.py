@@ -16,7 +16,7 @@ _NEED_NO_LIBRARY = (None, "ddp", "zero", "fsdp")
 
 def start_library(config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device) -> torch.device:
     name = config.runtime.backend
-    chosen: type[SingleProcess] = SingleProcess if name is None else _class_of(name)
+    chosen: type[SingleProcess] = SingleProcess if name is None else _import_backend(name)
     return chosen.start_library(config, process_groups, device)
 
 
@@ -28,11 +28,11 @@ def open_backend(
         if name is None and (saved is None or saved.runtime.backend == SingleProcess.name):
             return SingleProcess(device, process_groups)
         start_group_of_one(device)  # a trial that has had a process group may rely on one
-        name = "ddp" if name in _NEED_NO_LIBRARY else name  # there is nothing to share out
-    backend: SingleProcess = _class_of(name or "ddp")(device, process_groups, config)
+        name = "ddp" if name in _NEED_NO_LIBRARY else name  # one rank has nothing to shard
+    backend: SingleProcess = _import_backend(name or "ddp")(device, process_groups, config)
     return backend
 
 
-def _class_of(name: str) -> Any:
-    """Imported late, since torch's sharding takes a second to load, and the other libraries may not be there."""
+def _import_backend(name: str) -> Any:
+    """Import a backend on demand: torch's sharding takes a second to load, and other libraries may be missing."""
     return getattr(importlib.import_module(f"{__name__}.{name}"), _CLASSES[name])

@@ -16,7 +16,7 @@ from harness.checkpoint.state.objects import ObjectState, ShardableState
 from harness.checkpoint.state.optimizers import OptimizerState, ZeroRedundancyState
 from harness.checkpoint.state.part import Part
 from harness.config.experiment import ExperimentConfig
-from harness.training.backends.single import NOTHING_TO_DO, SingleProcess
+from harness.training.backends.single import NULL_CONTEXT, SingleProcess
 from harness.training.backends.support import replicas
 from harness.training.backends.support.averaging import GradientAverager
 from harness.training.backends.support.ddp_averaging import DdpAverager
@@ -35,24 +35,24 @@ class Ddp(SingleProcess):
         super().__init__(device, process_groups)
         self._config = config
         self._averager = self._new_averager()
-        self._sharded = ShardedModules([], process_groups.runtime)
+        self._sharded = ShardedModules([], self._ranks)
         self._models: list[Module] = []
         self._saved_modules: list[Module] = []
         self._ends_accumulation = False
 
     def _new_averager(self) -> GradientAverager:
-        return DdpAverager(self.process_groups.runtime, self._config.optimizations.gradient_compression)
+        return DdpAverager(self._ranks, self._config.optimizations.gradient_compression)
 
     def prepare_model(self, model: Module) -> Module:
         if any(isinstance(layer, DistributedDataParallel) for layer in model.modules()):
             raise TrialError("wrap_model averages gradients over the ranks. Pass it the module, not a DDP around it.")
-        replicas.make_equal([*model.parameters(), *model.buffers()], self.process_groups.runtime)
-        placed = self._placed(model)
+        replicas.make_equal([*model.parameters(), *model.buffers()], self._ranks)
+        placed = self._place_model(model)
         is_replicated = self.distributed.size > 1 and not any(map(shards.is_sharded, placed.parameters()))
         self._models.append(with_module_attribute(placed) if is_replicated and self.name == "ddp" else placed)
         return self._models[-1]
 
-    def _placed(self, model: Module) -> Module:
+    def _place_model(self, model: Module) -> Module:
         # A model that the trial has sharded may be offloaded on purpose.
         return model if any(map(shards.is_sharded, model.parameters())) else model.to(self.device)
 
@@ -78,10 +78,10 @@ class Ddp(SingleProcess):
         parameters = parameters_of(optimizer)
         self._ensure_averaged(parameters)
         is_mixed = self._sharded and len(set(map(shards.is_sharded, parameters))) > 1
-        return SplitMixedLists() if is_mixed else NOTHING_TO_DO
+        return SplitMixedLists() if is_mixed else NULL_CONTEXT
 
     def clipping(self) -> contextlib.AbstractContextManager[Any]:
-        return WholeReductions() if self._sharded else NOTHING_TO_DO
+        return WholeReductions() if self._sharded else NULL_CONTEXT
 
     def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         held = [shards.local_part(gradient)[0] for gradient in super().gradients(parameters)]
@@ -89,23 +89,23 @@ class Ddp(SingleProcess):
 
     def adopt(self, run: Run) -> None:
         self._saved_modules = [thing for thing in (*run.models, *run.objects.values()) if isinstance(thing, Module)]
-        self._sharded = ShardedModules(self._saved_modules, self.process_groups.runtime)
+        self._sharded = ShardedModules(self._saved_modules, self._ranks)
         self._sharded.reshard()
         self._averager.adopt(run.models, run.optimizers, may_overlap=not self._sharded)
-        replicas.make_equal(named_parameters([], run.optimizers).values(), self.process_groups.runtime)
+        replicas.make_equal(named_parameters([], run.optimizers).values(), self._ranks)
 
     def begin_batch(self, batch_idx: int) -> None:
         batches = self._config.optimizations.aggregation_frequency
         if batch_idx % batches == 0:
-            self._share_buffers()
+            self._broadcast_buffers()
         communicates = (batch_idx + 1) % batches == 0
         self._averager.begin_batch(communicates)
         if batches > 1:
             self._sharded.set_communicates(communicates)
             self._ends_accumulation = communicates
 
-    def _share_buffers(self) -> None:
-        replicas.broadcast(replicas.persistent_buffers(self._models), self.process_groups.runtime, self.device)
+    def _broadcast_buffers(self) -> None:
+        replicas.broadcast(replicas.persistent_buffers(self._models), self._ranks, self.device)
 
     def end_batch(self) -> None:
         self._averager.end_batch()
@@ -116,7 +116,7 @@ class Ddp(SingleProcess):
     def validating(self) -> Iterator[None]:
         buffers = replicas.persistent_buffers(self._models)
         own = [(buffer, buffer.clone()) for buffer in buffers] if self.distributed.rank else []
-        replicas.broadcast(buffers, self.process_groups.runtime, self.device)
+        replicas.broadcast(buffers, self._ranks, self.device)
         yield
         for buffer, values in own:
             buffer.data.copy_(values)

@@ -28,7 +28,7 @@ from trial_api import TrialError
 from trial_api._runtime import Run, torch_internals
 
 _log = logging.getLogger("harness")
-_SMALLEST_BLOCK = 100_000  # parameters. Gathering fewer by themselves costs more time than it saves memory
+_SMALLEST_BLOCK = 100_000  # in parameters; gathering a smaller block costs more time than it saves memory
 
 
 class Fsdp(Ddp):
@@ -38,14 +38,14 @@ class Fsdp(Ddp):
         super().__init__(device, process_groups, config)
         self._mesh = init_device_mesh(device.type, (process_groups.runtime.size,))
         if device.type == "cpu":
-            _give_back_freed_memory()
+            _release_freed_memory()
         self._patterns = config.runtime.fsdp_blocks
         self._matched: set[str] = set()
         self._replacements: Any = WeakIdKeyDictionary()  # from each whole parameter to its sharded successor
         self._optimizers: list[torch.optim.Optimizer] = []
         self._copies: list[weakref.ref[Module]] = []
 
-    def _placed(self, model: Module) -> Module:
+    def _place_model(self, model: Module) -> Module:
         if any(map(is_lazy, model.parameters())):
             raise TrialError("runtime.backend fsdp cannot shard lazy layers. Call the model once before wrap_model.")
         before = dict(model.named_parameters(remove_duplicate=False))
@@ -56,25 +56,25 @@ class Fsdp(Ddp):
                 "Put both in one nn.ModuleDict, and wrap that."
             )
         holders = Counter(parameter for root in _roots(model) for parameter in root.parameters())
-        if (blocks := self._shard(model, {p for p, count in holders.items() if count > 1})) is not None:
+        blocks = self._shard(model, {parameter for parameter, count in holders.items() if count > 1})
+        if blocks is not None:
             _log.info("FSDP gathers the weights of %s in %d parts.", kind, blocks + 1)
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if parameter is not before[name]:
                 self._replacements[before[name]] = parameter
         for optimizer in self._optimizers:
-            self._follow_replacements(optimizer)
+            self._replace_parameters(optimizer)
         return model
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         self._optimizers.append(optimizer)
-        self._follow_replacements(optimizer)
+        self._replace_parameters(optimizer)
         super().prepare_optimizer(optimizer, fp16_compression, passes)
 
     def adopt(self, run: Run) -> None:
         if unmatched := [pattern for pattern in self._patterns or () if pattern not in self._matched]:
-            kinds = sorted(
-                {type(layer).__name__.removeprefix("FSDP") for model in run.models for layer in model.modules()}
-            )
+            layers = [layer for model in run.models for layer in model.modules()]
+            kinds = sorted({type(layer).__name__.removeprefix("FSDP") for layer in layers})
             meant = nearest(unmatched[0], [kind.lower() for kind in kinds])
             raise TrialError(
                 f"runtime.fsdp_blocks has {unmatched[0]!r}, which is neither the class nor the path of a layer with "
@@ -85,49 +85,50 @@ class Fsdp(Ddp):
     def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
         if not self._copies:
             return super().evaluating_unevenly()
-        copies = {index: twin for index, reference in enumerate(self._copies) if (twin := reference()) is not None}
-        everywhere = set.intersection(
-            *self.process_groups.runtime.allgather(set(copies))
-        )  # garbage goes at different times
-        modules = [*self._saved_modules, *(copies[index] for index in sorted(everywhere))]
-        return ShardedModules(modules, self.process_groups.runtime).gathering_on_demand()
+        copies = {index: reference() for index, reference in enumerate(self._copies)}
+        alive = {index: twin for index, twin in copies.items() if twin is not None}
+        everywhere = set.intersection(*self._ranks.allgather(set(alive)))  # ranks collect garbage at different times
+        modules = [*self._saved_modules, *(alive[index] for index in sorted(everywhere))]
+        return ShardedModules(modules, self._ranks).gathering_on_demand()
 
     def _shard(self, model: Module, kept_whole: Container[torch.Tensor]) -> int | None:
-        """Returns the number of blocks, or None if the trial has done it all."""
+        """Shard the model, and return the number of blocks, or None if the trial has sharded it already."""
         roots = [root for root in _roots(model) if not isinstance(root, FSDPModule)]
         blocks = 0
         for root in roots:
-            skeleton = _skeleton(root)
-            for parameter in (p for p in root.parameters() if p.ndim and not p.is_contiguous()):
-                parameter.data = parameter.data.contiguous()
+            meta_copy = _meta_copy(root)
+            for parameter in root.parameters():
+                if not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
             for block in self._blocks(root):
                 self._shard_one(block, kept_whole)
                 blocks += 1
             self._shard_one(root, kept_whole)
-            if skeleton is not None:  # `fully_shard` refuses to be copied, and an average of the weights begins so
-                vars(root)["__deepcopy__"] = lambda _, root=root, skeleton=skeleton: self._copy(root, skeleton)
+            if meta_copy is not None:  # `fully_shard` forbids deepcopy, which a trial needs to average its weights
+                vars(root)["__deepcopy__"] = lambda _, root=root, meta_copy=meta_copy: self._copy(root, meta_copy)
         return blocks if roots else None
 
     def _shard_one(self, module: Module, kept_whole: Container[torch.Tensor]) -> None:
-        """Scalars have no row to shard, and a weight of two roots no one place. Both are averaged as under DDP."""
+        """Shard one module. Scalars, and weights that two roots share, stay whole and are averaged as under DDP."""
         whole = {parameter for parameter in module.parameters() if not parameter.ndim or parameter in kept_whole}
-        for parameter in (parameter for parameter in whole if not parameter.is_meta):
-            parameter.data = parameter.data.to(self.device)
-        module.register_forward_hook(_without_views)
+        for parameter in whole:
+            if not parameter.is_meta:
+                parameter.data = parameter.data.to(self.device)
+        module.register_forward_hook(_clone_view)
         compresses = self._config.optimizations.gradient_compression
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float16 if compresses else None)
         fully_shard(module, mesh=self._mesh, reshard_after_forward=True, mp_policy=policy, ignored_params=whole)
 
     def _blocks(self, root: Module) -> list[Module]:
-        """Inner ones first. A layer whose weights are tied to another's stays with the layer that holds both."""
+        """Return the blocks, inner ones first. Layers with tied weights stay in the block that holds them all."""
         uses: dict[int, list[str]] = {}
         for name, parameter in root.named_parameters(remove_duplicate=False):
             uses.setdefault(id(parameter), []).append(name)
         chosen: dict[str, Module] = {}
         for path, layer in list(root.named_modules())[1:]:
             whole = [p for p in layer.parameters() if not shards.is_sharded(p)]
-            is_closed = all(name.startswith(f"{path}.") for p in whole for name in uses[id(p)])
-            if whole and is_closed and _is_callable(layer) and self._is_block(root, path, layer, chosen):
+            is_self_contained = all(name.startswith(f"{path}.") for p in whole for name in uses[id(p)])
+            if whole and is_self_contained and _is_callable(layer) and self._is_block(root, path, layer, chosen):
                 chosen[path] = layer
         return list(reversed(chosen.values()))
 
@@ -142,20 +143,20 @@ class Fsdp(Ddp):
         is_listed = isinstance(root.get_submodule(path.rpartition(".")[0]), ModuleList | Sequential)
         return is_listed and sum(parameter.numel() for parameter in layer.parameters()) >= _SMALLEST_BLOCK
 
-    def _follow_replacements(self, optimizer: torch.optim.Optimizer) -> None:
-        """For an optimizer that was built before its model was wrapped."""
-        for parameters in (group["params"] for group in optimizer.param_groups):
-            for index, old in enumerate(parameters):
+    def _replace_parameters(self, optimizer: torch.optim.Optimizer) -> None:
+        """Put the sharded parameters into an optimizer that was built before its model was wrapped."""
+        for group in optimizer.param_groups:
+            for index, old in enumerate(group["params"]):
                 if old in self._replacements:
-                    parameters[index] = new = self._replacements[old]
+                    group["params"][index] = new = self._replacements[old]
                     if slots := optimizer.state.pop(old, None):
                         optimizer.state[new] = {
                             name: shards.sharded_like(new, value) if getattr(value, "ndim", 0) else value
                             for name, value in slots.items()
                         }
 
-    def _copy(self, model: Module, skeleton: Module) -> Module:
-        twin = copy.deepcopy(skeleton)
+    def _copy(self, model: Module, meta_copy: Module) -> Module:
+        twin = copy.deepcopy(meta_copy)
         pairs = zip(twin.parameters(), model.parameters(), strict=True)
         self._shard(twin, {ours for ours, theirs in pairs if not shards.is_sharded(theirs)})
         self._copies.append(weakref.ref(twin))
@@ -169,15 +170,15 @@ class Fsdp(Ddp):
         return twin
 
 
-def _give_back_freed_memory() -> None:
-    """glibc would keep the gathered weights that FSDP frees, scattered so that a rank needs thrice the memory."""
+def _release_freed_memory() -> None:
+    """Make glibc release the gathered weights that FSDP frees. Fragmentation would triple a rank's memory."""
     mmap_threshold = -3
     with contextlib.suppress(AttributeError):  # another C library
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 22)
 
 
 def _matches(name: str, pattern: str) -> bool:
-    return name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)  # `*` is one step
+    return name.count(".") == pattern.count(".") and fnmatch.fnmatchcase(name, pattern)  # `*` matches no dot
 
 
 def _is_callable(layer: Module) -> bool:
@@ -185,7 +186,7 @@ def _is_callable(layer: Module) -> bool:
 
 
 def _roots(model: Module) -> Iterator[Module]:
-    """The modules that the trial calls."""
+    """Yield the outermost modules that the trial calls."""
     if torch_internals.COMPILED_CHILD in torch_internals.own_children(model):
         yield from _roots(model.get_submodule(torch_internals.COMPILED_CHILD))
     elif isinstance(model, ModuleList | ModuleDict) and not _is_callable(model):
@@ -194,20 +195,18 @@ def _roots(model: Module) -> Iterator[Module]:
         yield model
 
 
-def _skeleton(model: Module) -> Module | None:
-    """A copy whose weights and buffers take no memory, if the model can be copied at all."""
-    stand_ins: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
-    stand_ins |= {
-        id(p): Parameter(torch.empty(p.shape, dtype=p.dtype, device="meta"), p.requires_grad)
-        for p in model.parameters()
-    }
+def _meta_copy(model: Module) -> Module | None:
+    """Return a copy whose weights and buffers are on the meta device, or None if the model cannot be copied."""
+    memo: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    for weight in model.parameters():
+        memo[id(weight)] = Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)
     try:
-        return copy.deepcopy(model, stand_ins)
+        return copy.deepcopy(model, memo)
     except Exception:
         return None
 
 
-def _without_views(layer: Module, inputs: Any, output: Any) -> Any:
-    """An in-place op on a view drops the hook by which FSDP gathers the weights for the backward pass."""
+def _clone_view(layer: Module, inputs: Any, output: Any) -> Any:
+    """Clone an output that is a view: an in-place op on it would drop FSDP's hook for the backward pass."""
     is_view = isinstance(output, torch.Tensor) and output.requires_grad and torch_internals.is_view(output)
     return output.clone() if is_view else None

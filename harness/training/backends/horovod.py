@@ -28,7 +28,7 @@ from trial_api._runtime import Run, parameters_of
 _log = logging.getLogger("harness")
 _MEBIBYTE = 1 << 20
 # Horovod has none of these types.
-_WIDENED = {torch.bfloat16: torch.float32, torch.complex64: torch.float32, torch.complex128: torch.float64}
+_SENT_AS = {torch.bfloat16: torch.float32, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
 class Horovod(Ddp):
@@ -40,36 +40,38 @@ class Horovod(Ddp):
         cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
     ) -> torch.device:
         ranks = process_groups.runtime
-        if not hvd.is_initialized():  # as a script may have done
+        if not hvd.is_initialized():  # a script may have initialized it
             place, nodes = RankInfo.of(ranks), ranks.allgather(ranks.cross_rank)
             server = ranks.broadcast(horovod_rendezvous.serve(place) if ranks.rank == 0 else "")
             counts = [nodes.count(node) for node in range(ranks.cross_size)]
-            os.environ.update(_tuning(config.optimizations) | horovod_rendezvous.variables(place, counts, server))
+            os.environ.update(_fusion_variables(config.optimizations))
+            os.environ.update(horovod_rendezvous.variables(place, counts, server))
         hvd.init()
         if config.optimizations.auto_tune_tensor_fusion and ranks.size > 2 and ranks.rank == 0:
             _log.warning("auto_tune_tensor_fusion orders sums by timing, so on %d ranks no run repeats.", ranks.size)
         return device
 
     def _new_averager(self) -> GradientAverager:
-        return _HorovodAverager(self.process_groups.runtime, self._config.optimizations)
+        return _HorovodAverager(self._ranks, self._config.optimizations)
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, fp16_compression: bool | None, passes: int) -> None:
         super().prepare_optimizer(optimizer, fp16_compression, passes)
         if passes > 1:
-            self._averager.countdowns.append(_Countdown(optimizer, passes))
+            self._averager.pass_counters.append(_PassCounter(optimizer, passes))
 
     def adopt(self, run: Run) -> None:
         super().adopt(run)
         if run.precision.scaler is not None and not run.precision.scales_automatically:
-            self._averager.countdowns.clear()  # the trial looks for overflows itself, and all ranks must find the same
+            self._averager.pass_counters.clear()  # the trial checks for overflows itself, and the ranks must agree
 
     def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
-        countdowns = enumerate(self._averager.countdowns)
-        passes = {f"backward_passes/{index}": ObjectState(each, is_bookkeeping=True) for index, each in countdowns}
-        return super().own_parts(parameters) | passes
+        parts = super().own_parts(parameters)
+        for index, counter in enumerate(self._averager.pass_counters):
+            parts[f"backward_passes/{index}"] = ObjectState(counter, is_bookkeeping=True)
+        return parts
 
 
-def _tuning(settings: Optimizations) -> dict[str, str]:
+def _fusion_variables(settings: Optimizations) -> dict[str, str]:
     if settings.auto_tune_tensor_fusion:
         return {"HOROVOD_AUTOTUNE": "1"}  # it tunes only what is not set
     return {
@@ -80,8 +82,8 @@ def _tuning(settings: Optimizations) -> dict[str, str]:
 
 
 @dataclass
-class _Countdown:
-    """An optimizer's `backward_passes_per_step`. Its gradients are not sent before the last of them."""
+class _PassCounter:
+    """Counts up to an optimizer's `backward_passes_per_step`. Its gradients are sent only in the last pass."""
 
     optimizer: torch.optim.Optimizer
     passes: int
@@ -95,11 +97,11 @@ class _Countdown:
 
 
 @dataclass(eq=False)
-class _Group:
-    """Gradients that are fused into one message. Each is in the same group and place in every run."""
+class _Bucket:
+    """Gradients that are fused into one message. Each is in the same bucket and place in every run."""
 
     name: str
-    dtype: torch.dtype  # in which they travel
+    dtype: torch.dtype  # the dtype in which they are sent
     parameters: list[torch.Tensor] = field(default_factory=list)
     size: int = 0
     arrived: set[torch.Tensor] = field(default_factory=set)
@@ -114,73 +116,78 @@ class _Group:
 class _HorovodAverager(GradientAverager):
     def __init__(self, ranks: Ranks, settings: Optimizations) -> None:
         super().__init__(ranks, settings.gradient_compression)
-        self.countdowns: list[_Countdown] = []
+        self.pass_counters: list[_PassCounter] = []
         self._threshold = settings.tensor_fusion_threshold * _MEBIBYTE
-        self._group_of: dict[torch.Tensor, _Group] = {}  # during an exchange
+        self._bucket_of: dict[torch.Tensor, _Bucket] = {}  # during an exchange
 
     def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
         super().ensure_averaged(parameters)
-        for countdown in self.countdowns:
-            if not set(parameters_of(countdown.optimizer)).isdisjoint(parameters):
-                countdown.made = 0
+        for counter in self.pass_counters:
+            if not set(parameters_of(counter.optimizer)).isdisjoint(parameters):
+                counter.made = 0
 
     def _due_in_this_pass(self) -> list[torch.Tensor]:
         if not self._communicates:
             return []
         waiting: set[torch.Tensor] = set()
-        for countdown in self.countdowns:
-            countdown.made += 1
-            if countdown.made < countdown.passes:
-                waiting.update(parameters_of(countdown.optimizer))
+        for counter in self.pass_counters:
+            counter.made += 1
+            if counter.made < counter.passes:
+                waiting.update(parameters_of(counter.optimizer))
         return [parameter for parameter in super()._due_in_this_pass() if parameter not in waiting]
 
     def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
-        self._group_of = self._grouped(due) if self._may_overlap else {}
+        self._bucket_of = self._assign_buckets(due) if self._may_overlap else {}
         super()._backward(due, loss, *options)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
-        if (group := self._group_of.get(parameter)) is not None:
-            group.arrived.add(parameter)
-            if group.handle is not None:  # reentrant activation checkpointing comes by twice
-                group.is_stale = True
-            elif len(group.arrived) == len(group.parameters):
-                group.send()
+        if (bucket := self._bucket_of.get(parameter)) is not None:
+            bucket.arrived.add(parameter)
+            if bucket.handle is not None:  # reentrant activation checkpointing delivers a gradient twice
+                bucket.is_stale = True
+            elif len(bucket.arrived) == len(bucket.parameters):
+                bucket.send()
         super()._on_gradient(parameter)
 
     def _exchange(self, parameters: list[torch.Tensor]) -> None:
-        group_of, self._group_of = self._group_of or self._grouped(parameters), {}
-        groups = list(dict.fromkeys(group_of.values()))
-        for group in (group for group in groups if group.handle is None):
-            group.send()
-        flags = [group.is_stale for group in groups] + [parameter.grad is not None for parameter in parameters]
+        bucket_of, self._bucket_of = self._bucket_of or self._assign_buckets(parameters), {}
+        buckets = list(dict.fromkeys(bucket_of.values()))
+        for bucket in buckets:
+            if bucket.handle is None:
+                bucket.send()
+        flags = [bucket.is_stale for bucket in buckets] + [parameter.grad is not None for parameter in parameters]
         counts = hvd.allreduce(torch.tensor(flags, dtype=torch.int32, device="cpu"), name="flags", op=hvd.Sum).tolist()
-        used = {parameter for parameter, count in zip(parameters, counts[len(groups) :], strict=True) if count}
-        for group, is_stale in zip(groups, counts, strict=False):
-            means = hvd.synchronize(group.handle)
+        used = {parameter for parameter, count in zip(parameters, counts[len(buckets) :], strict=True) if count}
+        for bucket, is_stale in zip(buckets, counts, strict=False):
+            means = hvd.synchronize(bucket.handle)
             if is_stale:
-                group.send()
-                means = hvd.synchronize(group.handle)
-            for parameter, mean in zip(group.parameters, means, strict=True):
+                bucket.send()
+                means = hvd.synchronize(bucket.handle)
+            for parameter, mean in zip(bucket.parameters, means, strict=True):
                 if parameter in used:
                     _set_gradient(parameter, mean)
-        for parameter in (p for p in parameters if p in used and p not in group_of):
-            own = torch.zeros_like(parameter).to_sparse(1) if parameter.grad is None else parameter.grad
-            parameter.grad = _sparse_mean(own.coalesce())
+        for parameter in parameters:
+            if parameter in used and parameter not in bucket_of:
+                own = torch.zeros_like(parameter).to_sparse(1) if parameter.grad is None else parameter.grad
+                parameter.grad = _sparse_mean(own.coalesce())
 
-    def _grouped(self, parameters: list[torch.Tensor]) -> dict[torch.Tensor, _Group]:
-        """Last layers first, as a backward pass reaches them. Sparse gradients are in no group."""
+    def _assign_buckets(self, parameters: list[torch.Tensor]) -> dict[torch.Tensor, _Bucket]:
+        """Fill buckets from the last layer on, as a backward pass goes. Sparse gradients are in no bucket."""
         sparse = set(self._sparse_weights())
-        filling: dict[tuple[torch.dtype, torch.device], _Group] = {}
-        group_of: dict[torch.Tensor, _Group] = {}
-        for parameter in (parameter for parameter in reversed(parameters) if parameter not in sparse):
-            dtype = torch.float16 if self._compresses(parameter) else _WIDENED.get(parameter.dtype, parameter.dtype)
-            size, kind = parameter.numel() * dtype.itemsize * (1 + parameter.is_complex()), (dtype, parameter.device)
+        filling: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
+        bucket_of: dict[torch.Tensor, _Bucket] = {}
+        for parameter in reversed(parameters):
+            if parameter in sparse:
+                continue
+            dtype = torch.float16 if self._compresses(parameter) else _SENT_AS.get(parameter.dtype, parameter.dtype)
+            size = parameter.numel() * dtype.itemsize * (2 if parameter.is_complex() else 1)
+            kind = dtype, parameter.device
             if kind not in filling or filling[kind].size + size > self._threshold:
-                filling[kind] = _Group(f"gradients.{len(group_of)}", dtype)
-            group_of[parameter] = group = filling[kind]
-            group.parameters.append(parameter)
-            group.size += size
-        return group_of
+                filling[kind] = _Bucket(f"gradients.{len(bucket_of)}", dtype)
+            bucket_of[parameter] = bucket = filling[kind]
+            bucket.parameters.append(parameter)
+            bucket.size += size
+        return bucket_of
 
 
 def _as_message(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -198,5 +205,5 @@ def _set_gradient(parameter: torch.Tensor, mean: torch.Tensor) -> None:
 
 def _sparse_mean(own: torch.Tensor) -> torch.Tensor:
     rows = hvd.allgather(own.indices()[0], name="rows")
-    values = hvd.allgather(own.values().to(_WIDENED.get(own.dtype, own.dtype)), name="values") / hvd.size()
+    values = hvd.allgather(own.values().to(_SENT_AS.get(own.dtype, own.dtype)), name="values") / hvd.size()
     return torch.sparse_coo_tensor(rows[None], values.to(own.dtype), own.shape, check_invariants=False).coalesce()

@@ -15,7 +15,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.training.distributed.process_groups import ProcessGroups
 from trial_api._runtime import PartitionSpec, Run
 
-NOTHING_TO_DO = contextlib.nullcontext()
+NULL_CONTEXT = contextlib.nullcontext()
 
 
 class SingleProcess:
@@ -25,15 +25,16 @@ class SingleProcess:
         self.device = device
         self.process_groups = process_groups
         self.distributed = process_groups.trial
+        self._ranks = process_groups.runtime
 
     @classmethod
     def start_library(
         cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
     ) -> torch.device:
-        """A collective, before the trial's module is imported. Returns the device to train on."""
+        """Start the backend's library and return the device. Every rank calls this before importing the trial."""
         return device
 
-    # For the context: `trial_api._backend.Backend`
+    # For the context, whose `Backend` protocol describes these
 
     def prepare_model(self, model: torch.nn.Module) -> torch.nn.Module:
         return model.to(self.device)
@@ -47,10 +48,10 @@ class SingleProcess:
         loss.backward(gradient, retain_graph, create_graph)
 
     def stepping(self, optimizer: torch.optim.Optimizer) -> contextlib.AbstractContextManager[Any]:
-        return NOTHING_TO_DO
+        return NULL_CONTEXT
 
     def clipping(self) -> contextlib.AbstractContextManager[Any]:
-        return NOTHING_TO_DO
+        return NULL_CONTEXT
 
     def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
@@ -61,7 +62,7 @@ class SingleProcess:
     # For the controller
 
     def adopt(self, run: Run) -> None:
-        """Once the trial has wrapped everything."""
+        """Take charge of the trial's models and optimizers, once it has wrapped them all."""
 
     def begin_batch(self, batch_idx: int) -> None:
         pass
@@ -70,18 +71,18 @@ class SingleProcess:
         pass
 
     def spread(self, batch: Any) -> None:
-        """For a batch that has been moved to the device."""
+        """Shard a batch that is on the device over the devices of this process."""
 
     def mark_step(self) -> None:
-        """After each unit of work. A device that only records operations runs them now."""
+        """End a unit of work. A device that only records operations runs them now."""
 
     def validating(self) -> contextlib.AbstractContextManager[Any]:
-        """Around a validation, on every rank. Inside, each evaluates the model that a checkpoint would hold."""
-        return NOTHING_TO_DO
+        """Wrap a validation on every rank. Inside, each rank evaluates the model that a checkpoint would hold."""
+        return NULL_CONTEXT
 
     def evaluating_unevenly(self) -> contextlib.AbstractContextManager[Any]:
-        """On every rank. Inside, each may call the models as often as it likes."""
-        return NOTHING_TO_DO
+        """Let each rank call the models as often as it likes. Every rank has to enter this context."""
+        return NULL_CONTEXT
 
     # For checkpoints
 
@@ -98,5 +99,5 @@ class SingleProcess:
         return parts
 
     def own_parts(self, parameters: NamedTensors) -> dict[str, Part]:
-        """State that only this backend has."""
+        """Return the state that only this backend has."""
         return {}

@@ -31,7 +31,7 @@ class Xla(Ddp):
     def start_library(
         cls, config: ExperimentConfig, process_groups: ProcessGroups, device: torch.device
     ) -> torch.device:
-        if process_groups.runtime.size > 1 and not _is_on_the_cpu():
+        if process_groups.runtime.size > 1 and not _is_on_cpu():
             from torch_xla._internal import pjrt  # what `torch_xla.launch` calls in each of its processes
 
             pjrt.initialize_multiprocess(process_groups.runtime.local_rank, process_groups.runtime.local_size)
@@ -45,22 +45,24 @@ class Xla(Ddp):
         return chosen
 
     def _new_averager(self) -> GradientAverager:
-        return _XlaAverager(self.process_groups.runtime, self._config.optimizations.gradient_compression)
+        return _XlaAverager(self._ranks, self._config.optimizations.gradient_compression)
 
-    def _placed(self, model: Module) -> Module:
-        """`to` would make new parameters, which unties weights and leaves an earlier optimizer with the old ones."""
+    def _place_model(self, model: Module) -> Module:
+        """Move parameters in place. `to` makes new ones, which unties weights and strands an earlier optimizer."""
         if any(map(is_lazy, model.parameters())):
             raise TrialError("XLA cannot hold lazy layers. Call the model once, under no_grad, before wrap_model.")
         for layer in model.modules():  # a parameter can be swapped only if nothing else holds it
             if isinstance(layer, torch.nn.RNNBase):
                 torch_internals.rnn_weight_references.replace(layer, [])  # `to` makes them anew
             derived = {name: value for name, value in vars(layer).items() if getattr(value, "grad_fn", None)}
-            vars(layer).update({name: derived.pop(name).detach() for name in list(derived)})  # as by `weight_norm`
+            vars(layer).update({name: derived.pop(name).detach() for name in list(derived)})  # e.g. `weight_norm`'s
         self._move(model.parameters())
         return model.to(self.device)
 
     def _move(self, parameters: Iterable[torch.Tensor]) -> None:
-        for parameter in (parameter for parameter in parameters if parameter.device != self.device):
+        for parameter in parameters:
+            if parameter.device == self.device:
+                continue
             moved = Parameter(parameter.detach().to(self.device), parameter.requires_grad)
             vars(moved).update(vars(parameter))
             hooks = torch_internals.backward_hooks(parameter)
@@ -90,8 +92,8 @@ class Xla(Ddp):
         if run.precision.scaler is not None and run.precision.scaler.is_enabled():
             _log.info("A loss scaler waits for the device in every step. runtime.precision bf16 needs none.")
 
-    def _share_buffers(self) -> None:
-        """It would take them through the host in every step. Validation still uses rank 0's."""
+    def _broadcast_buffers(self) -> None:
+        """Do nothing, since buffers would pass through the host in every step. Validation still uses rank 0's."""
 
     def mark_step(self) -> None:
         torch_xla.sync()
@@ -105,11 +107,11 @@ class Xla(Ddp):
         )
 
     def _fetch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:
-        """Its values on the host, and its sharding."""
+        """Return the tensor's values on the host, and its sharding."""
         return tensor.cpu(), None
 
 
-def _is_on_the_cpu() -> bool:
+def _is_on_cpu() -> bool:
     return bool(xr.device_type() == "CPU")
 
 
@@ -131,17 +133,17 @@ class _XlaAverager(GradientAverager):
                 parameter.grad = torch.zeros_like(parameter)
             term = parameter.grad.detach() / self._ranks.size
             terms.append(term.half() if self._compresses(parameter) else term)
-        if _is_on_the_cpu():
-            terms = _summed_on_the_host(terms)
+        if _is_on_cpu():
+            terms = _sum_on_host(terms)
         elif terms:
-            xm.all_reduce(xm.REDUCE_SUM, terms)  # a part of the graph
+            xm.all_reduce(xm.REDUCE_SUM, terms)  # becomes a part of the graph
         for parameter, mean in zip(used, terms, strict=True):
             assert parameter.grad is not None
             parameter.grad.detach().copy_(mean)
 
 
-def _summed_on_the_host(terms: list[torch.Tensor]) -> list[torch.Tensor]:
-    """XLA's CPU devices have no collectives between processes."""
+def _sum_on_host(terms: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Sum over the ranks with gloo, since XLA's CPU devices have no collectives between processes."""
     torch_xla.sync()
     sums = [term.cpu() for term in terms]
     for work in [dist.all_reduce(each, async_op=True) for each in sums]:

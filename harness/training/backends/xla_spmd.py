@@ -1,6 +1,7 @@
 """torch_xla's SPMD mode: one process drives a mesh of devices, and XLA divides the graph among them."""
 
 import functools
+import itertools
 import math
 import os
 import warnings
@@ -56,7 +57,7 @@ class XlaSpmd(Xla):
             raise TrialError(
                 f"mark_sharding was given a tensor on {tensor.device}. Call it after wrap_model or to_device."
             )
-        for axis in (axis for entry in partition_spec for axis in (entry if isinstance(entry, tuple) else [entry])):
+        for axis in itertools.chain(*(entry if isinstance(entry, tuple) else [entry] for entry in partition_spec)):
             if axis is not None and axis not in self._mesh.axis_names:
                 raise TrialError(
                     f"mark_sharding names the axis {axis!r}, and runtime.mesh has {', '.join(self._mesh.axis_names)}. "
@@ -67,7 +68,9 @@ class XlaSpmd(Xla):
         xs.mark_sharding(tensor, self._mesh, tuple(partition_spec))
 
     def spread(self, batch: Any) -> None:
-        for _, leaf in leaves(batch) if _BATCH_AXIS in self._mesh.axis_names else ():
+        if _BATCH_AXIS not in self._mesh.axis_names:
+            return
+        for _, leaf in leaves(batch):
             if isinstance(leaf, torch.Tensor) and leaf.ndim and leaf.device == self.device:
                 self.mark_sharding(leaf, (_BATCH_AXIS, *[None] * (leaf.ndim - 1)))
 
@@ -76,7 +79,7 @@ class XlaSpmd(Xla):
         return xla_shards.fetch(tensor), f"{self._label} {sharding}" if sharding else None
 
     def for_restoring(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """XLA also shards what the trial has not marked. Its sums repeat only if all of that comes back alike."""
+        """Give each tensor its saved sharding. XLA shards unmarked tensors too, and its sums depend on how."""
         made: dict[Any, StoredTensor] = {}  # what was one tensor stays one
 
         def convert(leaf: Any, is_a_weight: bool) -> Any:

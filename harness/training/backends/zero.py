@@ -38,7 +38,7 @@ class Zero(Ddp):
                 f"runtime.backend zero cannot divide a {type(optimizer).__name__} among the ranks: it needs a torch "
                 "optimizer that updates each parameter by itself. Use runtime.backend ddp."
             )
-        self._partitions[id(optimizer)] = _Partition(optimizer, self.process_groups.runtime, self.device)
+        self._partitions[id(optimizer)] = _Partition(optimizer, self._ranks, self.device)
 
     def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
         if partition := self._partitions.get(id(optimizer)):
@@ -62,8 +62,8 @@ class _Partition:
         self._depth = 0  # a subclass's `step` may call its parent's, and both run the hooks
         for parameter in [parameter for parameter in optimizer.state if not self.is_ours(parameter)]:
             del optimizer.state[parameter]  # Adagrad makes its state at once
-        optimizer.register_step_pre_hook(self._narrow)
-        optimizer.register_step_post_hook(self._widen)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
 
     def is_ours(self, parameter: torch.Tensor) -> bool:
         return self._owner(parameter) == self._ranks.rank
@@ -71,47 +71,50 @@ class _Partition:
     def _owner(self, parameter: torch.Tensor) -> int:
         if parameter not in self._owners:
             new = [p for p in parameters_of(self._optimizer) if p not in self._owners]
-            for trains, loads in self._loads.items():  # frozen ones have no state, until they thaw
+            for trains, loads in self._loads.items():  # frozen parameters have no state yet, so balance them apart
                 sizes = {p: 0 if torch.nn.parameter.is_lazy(p) else p.numel() for p in new if p.requires_grad == trains}
                 for each, rank in deal(sizes, loads).items():
                     self._owners[each] = rank
                     loads[rank] += sizes[each]
         return self._owners[parameter]
 
-    def _narrow(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
+    def _before_step(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments:
         self._depth += 1
         if self._depth > 1:
             return args, kwargs
         ours = [list(filter(self.is_ours, group["params"])) for group in self._optimizer.param_groups]
-        self._whole_groups = self._show(ours)
+        self._whole_groups = self._swap_parameters(ours)
 
-        def widened(argument: Any) -> Any:
+        def with_all_parameters(argument: Any) -> Any:
             return functools.partial(self._call_closure, argument) if callable(argument) else argument
 
-        return (args[0], *map(widened, args[1:])), {key: widened(value) for key, value in kwargs.items()}
+        return (args[0], *map(with_all_parameters, args[1:])), {
+            key: with_all_parameters(value) for key, value in kwargs.items()
+        }
 
     def _call_closure(self, closure: Callable[[], Any]) -> Any:
-        """Its `zero_grad` has to reach every parameter."""
-        ours = self._show(self._whole_groups)
+        """Call a step's closure with all parameters in the optimizer, so that its `zero_grad` reaches them."""
+        ours = self._swap_parameters(self._whole_groups)
         loss = closure()
-        self._show(ours)
+        self._swap_parameters(ours)
         return loss
 
-    def _show(self, parameters: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
-        """Puts them in the optimizer's groups, and returns those that were there."""
+    def _swap_parameters(self, parameters: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """Put these parameters in the optimizer's groups, and return those that were there."""
         groups = self._optimizer.param_groups
         before = [group["params"] for group in groups]
-        for group, shown in zip(groups, parameters, strict=True):
-            group["params"] = shown
+        for group, replacement in zip(groups, parameters, strict=True):
+            group["params"] = replacement
         return before
 
-    def _widen(self, *_: object) -> None:
+    def _after_step(self, *_: object) -> None:
         self._depth -= 1
         if self._depth:
             return
         updated: list[list[torch.Tensor]] = [[] for _ in range(self._ranks.size)]
-        self._show(self._whole_groups)
-        for parameter in (p for group in self._whole_groups for p in group if p.grad is not None):
-            updated[self._owners[parameter]].append(parameter)
+        self._swap_parameters(self._whole_groups)
+        for parameter in parameters_of(self._optimizer):
+            if parameter.grad is not None:
+                updated[self._owners[parameter]].append(parameter)
         for owner, parameters in enumerate(updated):
             replicas.broadcast(parameters, self._ranks, self._device, source=owner)

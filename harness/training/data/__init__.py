@@ -1,1 +1,1 @@
-"""From a trial's loaders to batches that a resume can pick up exactly."""
+"""Reads a trial's loaders so that a resume continues at exactly the next batch."""

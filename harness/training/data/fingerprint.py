@@ -13,11 +13,12 @@ import xxhash
 
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.tensor_file import raw_bytes, sample_of
+from harness.ranks import Ranks
 from trial_api._runtime import GENERATORS, get_state
 
 # Long sequences are sampled, and the walk is cut short, so that a dataset's size does not matter.
 _SAMPLE = 1024
-_MOST_OBJECTS = 20_000
+_MAX_OBJECTS = 20_000
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -25,7 +26,7 @@ def fingerprint(value: Any, ignoring: Iterable[object] = ()) -> str:
     digest = xxhash.xxh3_64()
     seen = {id(thing): thing for thing in ignoring}  # holding them keeps their ids from being reused
     queue = deque([value])
-    for _ in range(_MOST_OBJECTS):
+    for _ in range(_MAX_OBJECTS):
         if not queue:
             break
         thing = queue.popleft()
@@ -33,13 +34,17 @@ def fingerprint(value: Any, ignoring: Iterable[object] = ()) -> str:
             digest.update(repr(thing).encode())
         elif id(thing) not in seen:
             seen[id(thing)] = thing
-            summary, children = _look_at(thing)
+            summary, children = _summarize(thing)
             digest.update(summary)
-            queue.extend(children[: _MOST_OBJECTS - len(queue)])
+            queue.extend(children[: _MAX_OBJECTS - len(queue)])
     return digest.hexdigest()
 
 
-def _look_at(thing: Any) -> tuple[bytes, list[Any]]:
+def is_same_on_all_ranks(value: Any, ranks: Ranks) -> bool:
+    return len(set(ranks.allgather(fingerprint(value)))) == 1
+
+
+def _summarize(thing: Any) -> tuple[bytes, list[Any]]:
     if shards.is_sharded(thing):
         return b"sharded", [shards.local_part(thing)[0]]
     if isinstance(thing, torch.Generator):

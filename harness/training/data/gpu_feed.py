@@ -11,7 +11,7 @@ class GpuFeed:
         self._stream = torch.cuda.Stream(device)
 
     def moved(self, batch: Any) -> Any:
-        """Its plain tensors. Whatever else it holds is left to `to_device`."""
+        """Return the batch with its plain tensors on the GPU. Whatever else it holds is left to `to_device`."""
         training = torch.cuda.current_stream(self._device)
 
         def move(item: Any) -> Any:
@@ -21,7 +21,7 @@ class GpuFeed:
                 return {key: move(value) for key, value in item.items()}
             if not (type(item) is torch.Tensor and item.is_cpu and item.layout is torch.strided) or item.requires_grad:
                 return item
-            # Always a copy, since a loader may refill its own pinned buffer before the transfer has run.
+            # Always copy, since a loader may refill its own pinned buffer before the transfer has run.
             pinned = torch.empty_like(item, pin_memory=True).copy_(item)
             with torch.cuda.stream(self._stream):
                 arriving = pinned.to(self._device, non_blocking=True)

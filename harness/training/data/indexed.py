@@ -13,9 +13,9 @@ from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
-from harness.training.data.stream import TrainingStream, length_of, tell_pass, warn_data_differs
+from harness.training.data.stream import TrainingStream, length_of, set_epoch, warn_data_differs
 from harness.training.state.rng import GlobalRng, PrivateRng
-from trial_api._runtime import get_state, has_state_dict, is_stateful, rebuild_loader, set_state, torch_internals
+from trial_api._runtime import Run, get_state, has_state_dict, is_stateful, rebuild_loader, set_state, torch_internals
 
 _log = logging.getLogger("harness")
 _END = object()
@@ -24,7 +24,7 @@ _READ_AHEAD = 256
 
 
 def sampler_chain(loader: DataLoader[Any]) -> list[Any]:
-    """The loader's sampler and those that it wraps, outermost first."""
+    """Return the loader's sampler and those that it wraps, outermost first."""
     chain = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     while True:
         inner = getattr(chain[-1], "batch_sampler", None)
@@ -52,7 +52,7 @@ class _SeededIndices:
         return _seed_and_return, self._arguments
 
 
-class _Feed:
+class _SwappableSampler:
     """The sampler that torch sees. Swapping its contents lets persistent workers outlive a pass."""
 
     items: Iterator[Any] = iter(())
@@ -63,12 +63,12 @@ class _Feed:
 
 class IndexedStream(TrainingStream):
     def __init__(
-        self, loader: DataLoader[Any], seed: int, positions_itself: bool, ranks: Ranks, shards_itself: bool
+        self, loader: DataLoader[Any], run: Run, ranks: Ranks, positions_itself: bool, shards_itself: bool
     ) -> None:
-        super().__init__(seed, positions_itself, ranks, shards_itself)
-        self._hands = 1 if shards_itself else ranks.size
-        self._wait = ranks.rank % self._hands  # the other ranks' batches before this one's next
-        self._checks_order = self.is_staggered = self._hands > 1
+        super().__init__(run.seed, ranks, positions_itself, shards_itself)
+        self._stride = 1 if shards_itself else ranks.size  # the number of ranks that take the batches in turn
+        self._wait = ranks.rank % self._stride  # the number of other ranks' batches before this rank's next
+        self._checks_order = self.is_staggered = self._stride > 1
         self._first_drawn: Any = None
         self._length = length_of(loader)
         self._samplers = sampler_chain(loader)
@@ -77,19 +77,21 @@ class IndexedStream(TrainingStream):
         # Swapping generators costs more than a small batch. Only torch's stateless samplers may run ahead.
         all_torch = all(type(sampler).__module__.startswith("torch.") for sampler in self._samplers)
         self._read_ahead = _READ_AHEAD if all_torch and not self._stateful else 1
-        self._feed = _Feed()
-        sampling = {"batch_sampler": self._feed} if self._is_batched else {"sampler": self._feed, "batch_size": None}
+        self._sampler = _SwappableSampler()
+        sampling = (
+            {"batch_sampler": self._sampler} if self._is_batched else {"sampler": self._sampler, "batch_size": None}
+        )
         self._loader = rebuild_loader(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
         self._batches: Iterator[Any] | None = None
         self._requested: deque[tuple[int, int, Any]] = deque()  # after each batch: records, batches drawn, last index
         self._records = 0  # of this pass, up to this rank's last batch, whichever rank they went to
         self._drawn = self._consumed = 0
-        self._end_of_pass = 0, 0  # its records, and the wait that carries over
+        self._end_of_pass = 0, 0  # the pass's records, and the wait that carries over
         self._last_index: Any = None
         self._saved_last_index: str | None = None
         self._pass_start: dict[str, Any] = {}
         self._is_drained = False  # whether the sampler has reached the end of this pass
-        self._saved_lead: dict[str, Any] | None = None
+        self._saved_read_ahead: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
         while True:
@@ -99,7 +101,7 @@ class IndexedStream(TrainingStream):
             batch = next(self._batches, _END)
             if batch is not _END:
                 self._records, self._consumed, self._last_index = self._requested.popleft()
-                self._wait, self._saved_last_index, self._saved_lead = self._hands - 1, None, None
+                self._wait, self._saved_last_index, self._saved_read_ahead = self._stride - 1, None, None
                 if self._checks_order:
                     self._check_order()
                 return batch
@@ -107,38 +109,39 @@ class IndexedStream(TrainingStream):
             self._next_pass()
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state = {
             "kind": "indexed",
             "pass": self._pass,
             "records": self._records,
             "pass_start": self._pass_start,
-            "lead": self._saved_lead or self._lead(),
+            "lead": self._saved_read_ahead or self._read_ahead_state(),
             "last_index": self._saved_last_index or fingerprint(self._last_index),
-        } | ({"wait": self._wait} if self._hands > 1 else {})
+        }
+        return state | {"wait": self._wait} if self._stride > 1 else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass = state["pass"]
         if state["kind"] != "indexed":
-            self._restart_pass("The checkpoint was saved with an iterable dataset")
+            self._warn_pass_restarts("The checkpoint was saved with an iterable dataset")
             return
         self._records, self._pass_start = state["records"], state["pass_start"]
-        self._saved_last_index, self._saved_lead = state["last_index"], state["lead"]
-        self._wait = state.get("wait", self._wait) % self._hands
+        self._saved_last_index, self._saved_read_ahead = state["last_index"], state["lead"]
+        self._wait = state.get("wait", self._wait) % self._stride
 
     def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
         state = states[-1]  # the last rank had the last batch
         if state["kind"] != "indexed":
             return state
-        was_dealt = len(states) == 1 or "wait" in state
+        was_round_robin = len(states) == 1 or "wait" in state
         state = state | {"wait": self._wait}
         if state["lead"] and (state["lead"]["batches"] or state["lead"]["is_drained"]):
             state["lead"] = None  # it counts batches of the old size
             if any(map(has_state_dict, self._stateful)):
                 notes.append("The sampler goes on from its state at the start of this pass, without later updates.")
-        shares = self._ranks.size // self._hands
-        if was_dealt and shares == 1:
+        shares = self._ranks.size // self._stride
+        if was_round_robin and shares == 1:
             return state
-        total = state["records"] if was_dealt else sum(each["records"] for each in states)
+        total = state["records"] if was_round_robin else sum(each["records"] for each in states)
         again = f", and {total % shares} records are read again" if total % shares else ""
         notes.append(
             f"The loader shards itself, so each rank goes on at record {total // shares} of its share{again}. That is "
@@ -147,13 +150,13 @@ class IndexedStream(TrainingStream):
         return state | {"records": total // shares, "last_index": _UNKNOWN_INDEX, "lead": None}
 
     def catch_up(self) -> Iterator[str]:
-        if self._batches_to_pass_over:
-            yield from self._count_out_batches()
+        if self._batches_to_skip:
+            yield from self._skip_batches()
             return
         if self._records == 0 or self._positions_itself:
             return
         saved_start = self._pass_start
-        self._tell_pass(self._pass)
+        self._set_epoch(self._pass)
         if self._sampler_fingerprint() != saved_start["fingerprint"]:
             # The sampler remembers earlier passes, as one that shuffles a list in place does.
             for earlier in range(self._pass):
@@ -165,7 +168,7 @@ class IndexedStream(TrainingStream):
             set_state(sampler, state)
         indices, rng = self._begin_pass(self._pass)
         with rng.in_use():
-            indices = self._regain_lead(self._skip(indices))
+            indices = self._restore_read_ahead(self._skip_records(indices))
         self._batches = self._fetch(indices, rng)
 
     def owned(self) -> list[object]:
@@ -176,7 +179,7 @@ class IndexedStream(TrainingStream):
         torch_internals.persistent_iterator.replace(self._loader, None)
 
     def _check_order(self) -> None:
-        """A collective, after the first batch of a fresh start."""
+        """Warn if the ranks' samplers differ. This is a collective, after the first batch of a fresh start."""
         self._checks_order = False
         orders = self._ranks.allgather(self._first_drawn)
         if None not in orders and len(set(orders)) > 1:
@@ -185,15 +188,15 @@ class IndexedStream(TrainingStream):
                 "alike on all ranks, or, if it shards the data, call context.experimental.disable_auto_sharding()."
             )
 
-    def _tell_pass(self, pass_index: int) -> None:
+    def _set_epoch(self, pass_index: int) -> None:
         for sampler in self._samplers:
-            tell_pass(sampler, pass_index)
+            set_epoch(sampler, pass_index)
 
     def _sampler_fingerprint(self) -> str:
         return fingerprint(self._samplers, ignoring=[self._loader.dataset, *self._stateful])
 
     def _begin_pass(self, pass_index: int) -> tuple[Iterator[Any], PrivateRng]:
-        self._tell_pass(pass_index)
+        self._set_epoch(pass_index)
         self._pass_start = {
             "fingerprint": None if self._positions_itself else self._sampler_fingerprint(),
             "samplers": [copy.deepcopy(get_state(sampler)) for sampler in self._stateful],
@@ -203,7 +206,7 @@ class IndexedStream(TrainingStream):
         with rng.in_use():
             return iter(self._samplers[0]), rng
 
-    def _skip(self, indices: Iterator[Any]) -> Iterator[Any]:
+    def _skip_records(self, indices: Iterator[Any]) -> Iterator[Any]:
         remaining, batcher = self._records, self._samplers[0]
         is_torchs = type(batcher) is BatchSampler
         if is_torchs and remaining % batcher.batch_size and remaining < (length_of(batcher.sampler) or 0):
@@ -224,8 +227,8 @@ class IndexedStream(TrainingStream):
         if self._saved_last_index not in (_UNKNOWN_INDEX, fingerprint(index)):
             warn_data_differs("sampler")
 
-    def _count_out_batches(self) -> Iterator[str]:
-        remaining = self._batches_to_pass_over * self._hands
+    def _skip_batches(self) -> Iterator[str]:
+        remaining = self._batches_to_skip * self._stride
         if self._read_ahead > 1 and self._length:  # torch's samplers forget each pass
             self._pass = (remaining - 1) // self._length
             remaining -= self._pass * self._length
@@ -246,18 +249,18 @@ class IndexedStream(TrainingStream):
 
     def _next_pass(self) -> None:
         if self._records == 0:
-            raise self._ran_dry()
+            raise self._no_batch_error()
         self._pass, self._records, self._batches = self._pass + 1, 0, None
 
-    def _lead(self) -> dict[str, Any] | None:
-        """Where stateful samplers are now. Workers keep them ahead of training, and the trial may update them."""
+    def _read_ahead_state(self) -> dict[str, Any] | None:
+        """Return the stateful samplers' state now. Workers keep them ahead of training, and the trial may edit them."""
         if not self._stateful:
             return None
         states = [get_state(sampler) for sampler in self._stateful]
         return {"batches": self._drawn - self._consumed, "is_drained": self._is_drained, "samplers": states}
 
-    def _regain_lead(self, indices: Iterator[Any]) -> Iterator[Any]:
-        lead = self._saved_lead
+    def _restore_read_ahead(self, indices: Iterator[Any]) -> Iterator[Any]:
+        lead = self._saved_read_ahead
         if lead is None:
             return indices
         ahead = list(itertools.islice(indices, lead["batches"] + lead["is_drained"]))
@@ -268,7 +271,7 @@ class IndexedStream(TrainingStream):
     def _fetch(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
         self._loader.generator = worker_seeds(self._seed, self._pass, self._loader.persistent_workers)
         self._drawn = self._consumed = 0
-        self._feed.items = self._requests(indices, rng)
+        self._sampler.items = self._requests(indices, rng)
         return iter(self._loader)
 
     def _requests(self, indices: Iterator[Any], rng: PrivateRng) -> Iterator[Any]:
@@ -284,7 +287,7 @@ class IndexedStream(TrainingStream):
                 if not wait:
                     self._requested.append((records + size, self._drawn, last))
                     yield self._seeded(batch, records)
-                records, wait = records + size, (wait - 1) % self._hands
+                records, wait = records + size, (wait - 1) % self._stride
             if len(drawn) < self._read_ahead:
                 self._is_drained, self._end_of_pass = True, (records, wait)
                 return

@@ -5,21 +5,20 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch.utils.data import get_worker_info
 
 from harness.ranks import Ranks
-from harness.training.data.fingerprint import fingerprint
-from harness.training.data.iterable_reader import Header, IterableReader, Position, Signal
+from harness.training.data.fingerprint import is_same_on_all_ranks
+from harness.training.data.iterable_reader import Header, IterableReader, MessageKind, WorkerProgress
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
 from harness.training.data.stream import TrainingStream, is_plain_loader, length_of, warn_data_differs
 from trial_api import TrialError
-from trial_api._runtime import rebuild_loader, torch_internals
+from trial_api._runtime import Run, rebuild_loader, torch_internals
 
 _log = logging.getLogger("harness")
 
 
-def _unchanged(item: Any) -> Any:
+def _identity(item: Any) -> Any:
     return item
 
 
@@ -33,16 +32,12 @@ class _ReaderInit(WorkerInit):
 
 class IteratedStream(TrainingStream):
     def __init__(
-        self,
-        loader: Iterable[Any],
-        seed: int,
-        positions_itself: bool,
-        ranks: Ranks,
-        shards_itself: bool,
-        device: torch.device,
+        self, loader: Iterable[Any], run: Run, ranks: Ranks, positions_itself: bool, shards_itself: bool
     ) -> None:
-        super().__init__(seed, positions_itself, ranks, shards_itself)
-        self._is_dealt = False if shards_itself or ranks.size == 1 else None  # None until the first batch tells
+        super().__init__(run.seed, ranks, positions_itself, shards_itself)
+        seed, device = run.seed, run.backend.device
+        # Whether every rank reads all batches and keeps its share. It is None until the first batch tells.
+        self._is_round_robin = False if shards_itself or ranks.size == 1 else None
         self._checks_sharding = shards_itself
         self._has_length = length_of(loader) is not None
         self._is_inherited = False
@@ -58,39 +53,42 @@ class IteratedStream(TrainingStream):
                 loader,
                 dataset=self._reader,
                 batch_size=None,
-                collate_fn=_unchanged,
+                collate_fn=_identity,
                 worker_init_fn=_ReaderInit(loader.worker_init_fn),
             )
         else:
             self._workers = 0
-            self._source = self._reader = IterableReader(loader, None, False, _unchanged, seed, device, True)
+            self._source = self._reader = IterableReader(loader, None, False, _identity, seed, device, True)
         self._messages: Iterator[Any] | None = None
         self._inboxes: list[deque[Any]] = [deque() for _ in range(self._workers or 1)]
         self._turns: deque[int] = deque()  # the workers with batches left, next one first
-        self._positions: dict[int, Position] = {}
+        self._progress: dict[int, WorkerProgress] = {}
         self._saved: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
         batch = self._read()
         if self._checks_sharding:
             self._check_sharding(batch)
-        if self._is_dealt is None:
-            self._is_dealt = self._is_the_same_on_all_ranks(batch)
-        for rank in range(1, self._ranks.size if self._is_dealt else 1):
-            theirs = self._read()
-            batch = theirs if rank == self._ranks.rank else batch
+        if self._is_round_robin is None:
+            self._is_round_robin = self._detect_round_robin(batch)
+        if not self._is_round_robin:
+            return batch
+        for rank in range(1, self._ranks.size):
+            later = self._read()
+            if rank == self._ranks.rank:
+                batch = later
         return batch
 
     def _check_sharding(self, batch: Any) -> None:
         self._checks_sharding = False
-        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+        if is_same_on_all_ranks(batch, self._ranks):
             _log.warning(
                 "The trial says that its iterable dataset shards itself, but every rank got the same batch. An "
                 "iterable draws the same random numbers on all ranks, so have it use context.distributed.rank."
             )
 
-    def _is_the_same_on_all_ranks(self, batch: Any) -> bool:
-        if len(set(self._ranks.allgather(fingerprint(batch)))) == 1:
+    def _detect_round_robin(self, batch: Any) -> bool:
+        if is_same_on_all_ranks(batch, self._ranks):
             _log.info("Each rank reads the whole iterable dataset and keeps its share. Sharding it by rank is faster.")
             return True
         if self._has_length:
@@ -110,15 +108,15 @@ class IteratedStream(TrainingStream):
                 deque(self._begin_pass(), maxlen=0)
             while self._turns:
                 header, batch = self._receive(self._turns[0])
-                self._positions[header.worker] = header.position
-                if header.signal is Signal.BATCH:
+                self._progress[header.worker] = header.progress
+                if header.kind is MessageKind.BATCH:
                     self._turns.rotate(-1)
                     return batch
                 self._turns.popleft()
             assert self._messages is not None
             deque(self._messages, maxlen=0)  # lets torch end the pass
-            if not any(position.batches for position in self._positions.values()):
-                raise self._ran_dry()
+            if not any(progress.batches for progress in self._progress.values()):
+                raise self._no_batch_error()
             self._pass, self._messages = self._pass + 1, None
 
     def state_dict(self) -> dict[str, Any]:
@@ -127,20 +125,22 @@ class IteratedStream(TrainingStream):
             "pass": self._pass,
             "workers": self._workers,
             "batch_size": self._reader.batch_size,
-            "is_dealt": self._is_dealt,
+            "is_dealt": self._is_round_robin,
             "turns": list(self._turns),
-            "positions": [position.as_dict() for _, position in sorted(self._positions.items())],
+            "positions": [progress.as_dict() for _, progress in sorted(self._progress.items())],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pass = state["pass"]
         if state["kind"] != "iterated":
-            self._restart_pass("The checkpoint was saved with an indexed dataset")
+            self._warn_pass_restarts("The checkpoint was saved with an indexed dataset")
         elif len(state["positions"]) not in (0, len(self._inboxes)):
-            self._restart_pass(f"The iterable dataset was read by {state['workers']} workers, not {self._workers}")
+            self._warn_pass_restarts(
+                f"The iterable dataset was read by {state['workers']} workers, not {self._workers}"
+            )
         elif state["positions"] and not self._positions_itself:
-            self._saved = self._at_todays_batch_size(state)
-            self._is_dealt = state.get("is_dealt") if self._is_dealt is None else self._is_dealt
+            self._saved = self._with_current_batch_size(state)
+            self._is_round_robin = state.get("is_dealt") if self._is_round_robin is None else self._is_round_robin
 
     def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
         state, ranks = states[0], self._ranks.size
@@ -153,8 +153,8 @@ class IteratedStream(TrainingStream):
         at_one_global_size = self._reader.batch_size and self._reader.batch_size * ranks // len(states)
         return {"batch_size": at_one_global_size} | state | {"is_dealt": None}
 
-    def _at_todays_batch_size(self, state: dict[str, Any]) -> dict[str, Any]:
-        """A replay has to form the batches as they were, to draw as it did and to end at the same record."""
+    def _with_current_batch_size(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Record the saved batch size: a replay must form the same batches to draw alike and end at the same record."""
         before, now = state.get("batch_size"), self._reader.batch_size
         if not (before and now) or before == now:
             return state
@@ -164,9 +164,9 @@ class IteratedStream(TrainingStream):
         return state | {"batch_size": now, "positions": positions}
 
     def catch_up(self) -> Iterator[str]:
-        for done in range(1, self._batches_to_pass_over + 1):
+        for done in range(1, self._batches_to_skip + 1):
             self.next_batch()
-            yield f"Replaying the iterable dataset: {done:,} of {self._batches_to_pass_over:,} batches."
+            yield f"Replaying the iterable dataset: {done:,} of {self._batches_to_skip:,} batches."
         if self._saved is not None:
             total = sum(position["batches"] for position in self._saved["positions"])
             for replayed in self._begin_pass():
@@ -191,11 +191,11 @@ class IteratedStream(TrainingStream):
         waiting, replayed = deque(range(len(self._inboxes))), 0
         while waiting:
             header, _ = self._receive(waiting.popleft())
-            if header.signal is Signal.READY:
-                self._positions[header.worker] = header.position
+            if header.kind is MessageKind.READY:
+                self._progress[header.worker] = header.progress
                 continue
             waiting.append(header.worker)
-            if header.signal is Signal.DIFFERS:
+            if header.kind is MessageKind.DIFFERS:
                 warn_data_differs("iterable dataset")
             else:
                 replayed += 1
@@ -204,7 +204,7 @@ class IteratedStream(TrainingStream):
         if self._saved:
             ended = [worker for worker in self._turns if worker not in self._saved["turns"]]
             for worker in ended:
-                while self._receive(worker)[0].signal is not Signal.END:
+                while self._receive(worker)[0].kind is not MessageKind.END:
                     pass
             self._turns, self._saved = deque(self._saved["turns"]), None
 

@@ -11,7 +11,7 @@ from harness.seeds import derive_seed
 
 
 def worker_seeds(seed: int, pass_index: int, persistent: bool) -> torch.Generator:
-    """The source of `get_worker_info().seed`. Without it, starting a pass would draw from training's generator."""
+    """Return a generator for the workers' seeds, so that starting a pass does not draw from training's."""
     return torch.Generator().manual_seed(derive_seed(seed, "workers", 0 if persistent else pass_index))
 
 
@@ -19,20 +19,20 @@ def worker_seeds(seed: int, pass_index: int, persistent: bool) -> torch.Generato
 class WorkerInit:
     """A `worker_init_fn` that keeps the worker alive through a pause, and then calls the trial's own."""
 
-    trials_own: Callable[[int], None] | None
+    trial_init: Callable[[int], None] | None
 
     def __call__(self, worker_id: int) -> None:
         # A shutdown signals every process at once, and the trial needs its batches until it has saved.
-        # A handler, because programs that the worker starts would inherit SIG_IGN.
+        # Use a handler, because programs that the worker starts would inherit SIG_IGN.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: None)
             signal.siginterrupt(number, False)
-        if self.trials_own is not None:
-            self.trials_own(worker_id)
+        if self.trial_init is not None:
+            self.trial_init(worker_id)
 
 
 def end_leftover_workers() -> None:
-    """At exit, Python would send them SIGTERM and wait for ever."""
+    """Kill the loaders' workers. At exit Python would send them SIGTERM, which they ignore, and wait for ever."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would raise on their deaths
     for child in multiprocessing.active_children():
         if child.daemon:

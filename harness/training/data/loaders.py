@@ -16,7 +16,7 @@ from harness.seeds import derive_seed
 from harness.training.data.indexed import IndexedStream, sampler_chain
 from harness.training.data.iterated import IteratedStream
 from harness.training.data.loader_workers import WorkerInit
-from harness.training.data.sharding import is_left_untouched, shards_itself, share_of
+from harness.training.data.sharding import is_self_managed, shards_itself, share_of
 from harness.training.data.stream import TrainingStream, is_plain_loader, length_of
 from harness.training.state.rng import PrivateRng
 from trial_api import PyTorchTrial, TrialError
@@ -32,29 +32,29 @@ class CountedBatch(NamedTuple):
 
 
 def _collate_and_count(collate: Callable[[Any], Any], records: Any) -> CountedBatch | Any:
-    """A dataset that fetches a batch at once may give it in any form, and then only a list is a list of records."""
+    """Collate, and count the records if they are a list. `__getitems__` may return any other form."""
     count = len(records) if isinstance(records, list) else None  # before `collate` can empty it
     return collate(records) if count is None else CountedBatch(collate(records), count)
 
 
 class Loaders:
     def __init__(self, trial: PyTorchTrial, run: Run, ranks: Ranks) -> None:
-        training = _checked(trial.build_training_data_loader(), "build_training_data_loader")
+        training = _check_iterable(trial.build_training_data_loader(), "build_training_data_loader")
         is_sharded, length = shards_itself(training, run, ranks), ranks.broadcast(length_of(training))
-        self.epoch_length = length if is_sharded or not length else -(-length // ranks.size)
-        self.stream = _stream(training, run, ranks, is_sharded)
-        # An iterable's whole state is the stream's business. These are fetched by index.
+        self.epoch_length = length if is_sharded or not length else (length + ranks.size - 1) // ranks.size
+        self.stream = _open_stream(training, run, ranks, is_sharded)
+        # The stream saves an iterable's whole state, so these attributes concern only an indexed dataset.
         indexed = training if isinstance(self.stream, IndexedStream) else None
         self.indexed_dataset = getattr(indexed, "dataset", None)
         self.collate_fn = getattr(indexed, "collate_fn", None)
         self.fetches_in_workers = bool(getattr(indexed, "num_workers", 0))
         self.dataset_is_saved = has_state_dict(self.indexed_dataset) and not self.fetches_in_workers
-        self._validation = _checked(trial.build_validation_data_loader(), "build_validation_data_loader")
+        self._validation = _check_iterable(trial.build_validation_data_loader(), "build_validation_data_loader")
         self._ranks = ranks
-        self._deals_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
+        self._shards_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
 
     def validation_share(self, loader: Iterable[Any], seed: int) -> Iterable[Any]:
-        """A collective: this rank's batches of what `validation` gave, each a `CountedBatch` if the loader collates."""
+        """Return this rank's batches, as a collective. Each is a `CountedBatch` if the loader collates."""
         if is_plain_loader(loader) and loader.batch_sampler is not None:
             loader = copy.copy(loader)
             loader.collate_fn = functools.partial(_collate_and_count, loader.collate_fn)
@@ -62,11 +62,11 @@ class Loaders:
             return loader
         rng = PrivateRng(derive_seed(seed, "order"))  # the ranks have to shuffle alike, whatever else each draws
         with rng.in_use():
-            return _drawing_from(rng, iter(share_of(loader, self._ranks) if self._deals_validation else loader))
+            return _drawing_from(rng, iter(share_of(loader, self._ranks) if self._shards_validation else loader))
 
     @contextlib.contextmanager
     def validation(self) -> Iterator[Iterable[Any]]:
-        """The validation loader, carrying nothing over from earlier validations, which a resume would lose."""
+        """Yield the validation loader, with no state from earlier validations, which a resume would lose."""
         loader = self._validation
         if not is_plain_loader(loader):
             yield loader
@@ -89,18 +89,18 @@ def _drawing_from(rng: PrivateRng, batches: Iterator[Any]) -> Iterator[Any]:
         yield drawn[0]
 
 
-def _checked(loader: Any, method: str) -> Iterable[Any]:
+def _check_iterable(loader: Any, method: str) -> Iterable[Any]:
     if not isinstance(loader, Iterable):
         raise TrialError(f"{method} returned a {type(loader).__name__}. Return a DataLoader.")
     return loader
 
 
-def _stream(loader: Iterable[Any], run: Run, ranks: Ranks, is_sharded: bool) -> TrainingStream:
+def _open_stream(loader: Iterable[Any], run: Run, ranks: Ranks, is_sharded: bool) -> TrainingStream:
     skips = is_plain_loader(loader) and any(isinstance(sampler, SkipSampler) for sampler in sampler_chain(loader))
     # Determined's trials do their own skipping this way. Skipping for them as well would lose data.
-    positions_itself = run.initial_batch_was_read and (skips or is_left_untouched(loader, run))
+    positions_itself = run.initial_batch_was_read and (skips or is_self_managed(loader, run))
     if positions_itself and run.initial_batch:
         _log.info("The trial asked for get_initial_batch(), so its training loader is left to skip by itself.")
     if is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset):
-        return IndexedStream(loader, run.seed, positions_itself, ranks, is_sharded)
-    return IteratedStream(loader, run.seed, positions_itself, ranks, is_sharded, run.backend.device)
+        return IndexedStream(loader, run, ranks, positions_itself, is_sharded)
+    return IteratedStream(loader, run, ranks, positions_itself, is_sharded)

@@ -13,48 +13,50 @@ _log = logging.getLogger("harness")
 
 
 class TrainingStream(abc.ABC):
-    """A loader's batches, pass after pass. Nothing of a pass is read before the last one has been trained on."""
+    """Yields a loader's batches, pass after pass. A pass begins only once the one before has been trained on.
 
-    def __init__(self, seed: int, positions_itself: bool, ranks: Ranks, shards_itself: bool) -> None:
-        """Unless the loader shards itself, its batches are dealt to the ranks in turn, from one pass into the next."""
+    Unless the loader shards itself, the ranks take its batches in turn, and the turns carry over into the next pass.
+    """
+
+    def __init__(self, seed: int, ranks: Ranks, positions_itself: bool, shards_itself: bool) -> None:
         self._ranks = ranks
         self._shards_itself = shards_itself
         self._seed = seed
         self._positions_itself = positions_itself
         self.is_staggered = False  # whether each rank's position is that of its own last batch
         self._pass = 0
-        self._batches_to_pass_over = 0
+        self._batches_to_skip = 0
 
     def start_after(self, batches: int) -> None:
-        """For a checkpoint that has a count of batches and no position of ours. `catch_up` gets there."""
-        self._batches_to_pass_over = 0 if self._positions_itself else batches
+        """Make `catch_up` skip that many batches, for a checkpoint that has a count but no state of this stream."""
+        self._batches_to_skip = 0 if self._positions_itself else batches
 
     @abc.abstractmethod
     def next_batch(self) -> Any: ...
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch handed out, however far workers have read ahead."""
+        """Return the position after the last batch handed out, however far workers have read ahead."""
 
     @abc.abstractmethod
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
     @abc.abstractmethod
     def inherit(self, states: Sequence[dict[str, Any]], notes: list[str]) -> dict[str, Any]:
-        """This rank's state, from those of another number of ranks."""
+        """Return this rank's state, derived from the states that another number of ranks saved."""
 
     @abc.abstractmethod
     def catch_up(self) -> Iterator[str]:
-        """Move to the loaded position, saying now and then how far that has got."""
+        """Move to the loaded position, and yield progress messages on the way."""
 
     @abc.abstractmethod
     def owned(self) -> list[object]:
-        """The trial's objects whose state this stream looks after."""
+        """Return the trial's objects whose state this stream saves."""
 
     @abc.abstractmethod
     def close(self) -> None: ...
 
-    def _ran_dry(self) -> TrialError:
+    def _no_batch_error(self) -> TrialError:
         if self._pass == 0:
             return TrialError("The training loader yields no batch. Check its dataset, batch size and drop_last.")
         return TrialError(
@@ -62,12 +64,12 @@ class TrainingStream(abc.ABC):
             "Return something that can be iterated again and again, not a generator."
         )
 
-    def _restart_pass(self, reason: str) -> None:
+    def _warn_pass_restarts(self, reason: str) -> None:
         _log.warning("%s, so the data starts again from the beginning of its pass.", reason)
 
 
 def is_plain_loader(loader: Any) -> TypeGuard[DataLoader[Any]]:
-    """Whether torch's own code iterates it, so that an equal loader can be built from its attributes."""
+    """Return whether torch's own code iterates it, so that an equal loader can be built from its attributes."""
     kind = type(loader)
     if not issubclass(kind, DataLoader) or kind.__iter__ is not DataLoader.__iter__:
         return False
@@ -89,6 +91,6 @@ def warn_data_differs(culprit: str) -> None:
     )
 
 
-def tell_pass(thing: Any, pass_index: int) -> None:
+def set_epoch(thing: Any, pass_index: int) -> None:
     if callable(getattr(thing, "set_epoch", None)):
         thing.set_epoch(pass_index)

@@ -1,1 +1,1 @@
-"""Several processes as one trial: starting them, connecting them, and ending them together."""
+"""Connects the ranks of one trial: their addresses, their process groups, and what they agree on."""

@@ -19,11 +19,11 @@ _POLL_SECONDS = 0.1
 
 
 def settle_on_node(addresses: Sequence[str], node: int) -> None:
-    """Chooses the address by which this node reaches another. Its own name often resolves to loopback."""
+    """Record this node's index and its address on the route to another. Its host name often resolves to loopback."""
     address = LOOPBACK
     if len(addresses) > 1:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((addresses[0 if node else 1], 9))  # which only looks up the route
+            probe.connect((addresses[0 if node else 1], 9))  # this sends nothing, and only looks up the route
             address = probe.getsockname()[0]
     os.environ.update({_ADDRESS_VARIABLE: address, _NODE_VARIABLE: str(node)})
 
@@ -41,14 +41,12 @@ def ranks_by_node(spec: AttemptSpec) -> list[int]:
 
 
 def places_on(node: int, counts: Sequence[int]) -> list[RankInfo]:
-    first = sum(counts[:node])
-    return [
-        RankInfo(first + index, sum(counts), index, counts[node], node, len(counts)) for index in range(counts[node])
-    ]
+    first, local_size = sum(counts[:node]), counts[node]
+    return [RankInfo(first + index, sum(counts), index, local_size, node, len(counts)) for index in range(local_size)]
 
 
 def interface_variables(place: RankInfo) -> dict[str, str]:
-    """The ranks of one machine stay off the network. Across several, the user's own choice of interface stands."""
+    """Return the variables that keep one machine's ranks on loopback. Across machines, the user's choice stands."""
     address, interfaces = own_address(place), psutil.net_if_addrs().items()
     name = next((name for name, listed in interfaces if any(each.address == address for each in listed)), None)
     if place.cross_size == 1:
@@ -58,7 +56,7 @@ def interface_variables(place: RankInfo) -> dict[str, str]:
 
 
 def announced(file: Path, text: str | None) -> str:
-    """One process gives the text, and the others wait for it."""
+    """Publish `text` in the file and return it. Given None, wait for another process to publish it."""
     if text is not None:
         return write_once(file, text)
     while not is_there(file):

@@ -20,21 +20,21 @@ class PauseVote:
         self._vote: tuple[torch.Tensor, Any] | None = None
 
     def after_step(self) -> None:
-        """Casts a vote, and counts the last step's, which has had a whole step to arrive. So no rank waits."""
+        """Count the previous step's vote and cast a new one. A vote has a whole step to arrive, so no rank waits."""
         if self._group is not None:
             if self._vote is not None:
                 self._count()
             self._cast()
 
     def settle(self) -> None:
-        """A collective, between workloads, where the ranks wait for each other anyway."""
+        """Vote and wait for the result. Call it between workloads, where the ranks wait for each other anyway."""
         if self._group is not None:
             self.after_step()
             self._run.stop_requested = self._count()
 
     def _cast(self) -> None:
-        wishes = self._asked.pause, self._asked.safety_checkpoint, self._run.stop_requested
-        ballot = torch.tensor(wishes, dtype=torch.uint8, device="cpu")
+        flags = self._asked.pause, self._asked.safety_checkpoint, self._run.stop_requested
+        ballot = torch.tensor(flags, dtype=torch.uint8, device="cpu")
         self._vote = ballot, dist.all_reduce(ballot, dist.ReduceOp.MAX, self._group, async_op=True)
 
     def _count(self) -> bool:

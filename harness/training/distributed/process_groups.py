@@ -19,7 +19,7 @@ from harness.training.distributed.network import interface_variables
 from harness.training.distributed.storage_relay import RelayedAccess
 
 _Value = TypeVar("_Value")
-# A rank may wait on another for as long as that one works. The supervisor tells when none does.
+# A rank may wait for another as long as that one makes progress. The supervisor detects hangs.
 _FOR_EVER = timedelta(days=365)
 
 
@@ -57,7 +57,7 @@ class ProcessGroups:
     store: Store | None = None
 
     def all_arrive(self, place: str, seconds: float) -> bool:
-        """Whether every rank calls this with the same `place` in time. No rank waits longer, and all agree."""
+        """Return whether every rank calls this with the same `place` in time. No rank waits longer, and all agree."""
         if self.store is None:
             return True
         verdict, deadline = f"{place}/verdict", time.monotonic() + seconds
@@ -68,7 +68,7 @@ class ProcessGroups:
 
 
 def join(store: Store, place: RankInfo, device: torch.device, saving_rank: int | None) -> ProcessGroups:
-    """A collective. It also sets up torch's default group, for the backend and for the trial, unless a script has."""
+    """Create the process groups, as a collective. Start torch's default group too, unless a script has."""
     os.environ.update(place.as_environment())
     store.set_timeout(_FOR_EVER)
     _start_default_group(store, place, device)
@@ -78,7 +78,7 @@ def join(store: Store, place: RankInfo, device: torch.device, saving_rank: int |
 
 
 def start_group_of_one(device: torch.device) -> None:
-    """For a trial that shards its own model or optimizer, which torch refuses without a process group."""
+    """Start a process group of one rank. Without one, torch refuses to shard a trial's model or optimizer."""
     _start_default_group(HashStore(), RankInfo(), device)
 
 
@@ -87,24 +87,24 @@ def _start_default_group(store: Store, place: RankInfo, device: torch.device) ->
         return
     os.environ.update(interface_variables(place))
     libraries = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    with _without_gloos_greeting():
+    with _silence_stdout():
         dist.init_process_group(libraries, store=store, rank=place.rank, world_size=place.size, timeout=_FOR_EVER)
 
 
 def _new_group() -> Any:
-    with _without_gloos_greeting():
+    with _silence_stdout():
         return dist.new_group(backend="gloo", timeout=_FOR_EVER)
 
 
 @contextlib.contextmanager
-def _without_gloos_greeting() -> Iterator[None]:
-    """Under torch 2.9 it prints a line for each rank of each group."""
+def _silence_stdout() -> Iterator[None]:
+    """Discard the process's stdout, where gloo in torch 2.9 prints a line for each rank of each group."""
     sys.stdout.flush()
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(nowhere, 1)
+    saved_stdout, devnull = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, 1)
     try:
         yield
     finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-        os.close(nowhere)
+        os.dup2(saved_stdout, 1)
+        os.close(saved_stdout)
+        os.close(devnull)

@@ -1,4 +1,4 @@
-"""For `save_on_rank`: the other ranks read and write their files through the one that can reach the storage."""
+"""Implements `save_on_rank`: the other ranks read and write files through the one that can reach the storage."""
 
 import contextlib
 import pickle
@@ -30,21 +30,22 @@ class RelayedAccess(FileAccess):
 
     def read_into(self, path: Path, start: int, space: memoryview) -> None:
         if self.is_direct:
-            return DIRECT.read_into(path, start, space)
+            DIRECT.read_into(path, start, space)
+            return
         for done in range(0, len(space), _BLOCK_BYTES):
             block = space[done : done + _BLOCK_BYTES]
             self._ask("read", path, start + done, len(block))
             dist.recv(torch.frombuffer(block, dtype=torch.uint8), self._server, self._group, _REST)
-        return None
 
     def write(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         if self.is_direct:
-            return DIRECT.write(path, pieces)
+            DIRECT.write(path, pieces)
+            return
         self._send(self._server, ("write", path), _FIRST)
         for piece in pieces:
             for done in range(0, len(piece), _BLOCK_BYTES):
                 self._send_bytes(self._server, memoryview(piece)[done : done + _BLOCK_BYTES], _REST)
-        return self._send_bytes(self._server, b"", _REST)
+        self._send_bytes(self._server, b"", _REST)
 
     def finish_writing(self) -> None:
         if self.is_direct:
@@ -78,19 +79,17 @@ class RelayedAccess(FileAccess):
         return answer
 
     def _serve(self) -> None:
-        """Until every other rank is done."""
-        for _ in range(dist.get_world_size() - 1):
-            while self._serve_one():
-                pass
-
-    def _serve_one(self) -> bool:
-        client, raw = self._receive_bytes(None, _FIRST)
-        kind, *arguments = pickle.loads(raw)
-        if kind == "write":
-            DIRECT.write(arguments[0], self._blocks_from(client))
-        elif kind != "done":
-            self._answer(client, kind, *arguments)
-        return bool(kind != "done")
+        """Serve requests until every other rank is done."""
+        clients_left = dist.get_world_size() - 1
+        while clients_left:
+            client, raw = self._receive_bytes(None, _FIRST)
+            kind, *arguments = pickle.loads(raw)
+            if kind == "done":
+                clients_left -= 1
+            elif kind == "write":
+                DIRECT.write(arguments[0], self._blocks_from(client))
+            else:
+                self._answer(client, kind, *arguments)
 
     def _answer(self, client: int, kind: str, path: Path, start: int = 0, size: int = 0) -> None:
         block = bytearray(size)

@@ -1,4 +1,4 @@
-"""For `harness check`: a record of what went into each batch, to tell afterwards where two runs parted."""
+"""Records what went into each batch, so that `harness check` can tell where two runs diverged."""
 
 import json
 from pathlib import Path
@@ -17,10 +17,8 @@ class Tracer:
     def before_batch(self, batch_idx: int, batch: Any) -> None:
         live, run = self._live, self._live.run
         callbacks = list(live.callbacks.by_name.values())
-        # Checkpoints speak for these.
-        saved = [live.trial, live.context, *callbacks, *run.models, *run.optimizers, *run.objects.values()]
-        saved += [run.precision.scaler, *run.lr_schedulers, *(wrapper._scheduler for wrapper in run.lr_schedulers)]
-        saved += [wrapped.reducer for wrapped in run.reducers]
+        # These are left out, since comparing the checkpoints covers them.
+        saved = [live.trial, live.context, *callbacks, *run.lr_schedulers, *run.saved_objects()]
         attributes, stateful = {}, []
         with live.rng.preserved():
             for owner in (live.trial, *callbacks):
@@ -28,8 +26,10 @@ class Tracer:
                     if any(value is thing for thing in saved):
                         continue
                     label = f"{type(owner).__name__}.{name}"
-                    stateful += [label] if is_stateful(value) else []
-                    attributes[label] = fingerprint(get_state(value) if is_stateful(value) else value, ignoring=saved)
+                    if is_stateful(value):
+                        stateful.append(label)
+                        value = get_state(value)
+                    attributes[label] = fingerprint(value, ignoring=saved)
         entry = {"batch": batch_idx, "data": fingerprint(batch), "attributes": attributes, "stateful": stateful}
         with self._path.open("a") as file:
             file.write(json.dumps(entry) + "\n")

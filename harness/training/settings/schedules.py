@@ -35,7 +35,7 @@ class ScheduledOptimizer:
     """An optimizer with the schedulers that drive it. It remembers how the trial built them."""
 
     def __init__(self, name: str, optimizer: Any, schedulers: Mapping[str, Any], shared: Sequence[object]) -> None:
-        """`shared` are the live objects that a copy of a scheduler's state must go on pointing to."""
+        """Record how they are built. A copy of a scheduler's state keeps pointing to the live objects in `shared`."""
         self.name = name
         self.schedulers = schedulers
         self._optimizer = optimizer
@@ -50,17 +50,18 @@ class ScheduledOptimizer:
 
     def start_afresh(self) -> None:
         """Put the schedulers back at their beginning, whichever object's state has moved them."""
-        self._put(self._fresh)
+        self._load(self._fresh)
         self._add_missing_slots()
 
-    def take_over(self, record: Mapping[str, Any]) -> Any:
+    def load_record(self, record: Mapping[str, Any]) -> Any:
         """Keep the base rates of a checkpoint's record, and return how its trial was built."""
         self._base_rates[: len(record["base_rates"])] = record["base_rates"]
         return record["built"]
 
     def infer(self, hyperparameters: Sequence[Change]) -> tuple[Any, list[Change]]:
         """Return how the saver built the restored state, and the trial's settings that its saved values overrule."""
-        saved = self._record_of(state := self._capture())
+        state = self._capture()
+        saved = self._record_of(state)
         built_before, overruled = inferred_record(saved, self._built, hyperparameters), []
         built_before["groups"] = []
         for index, (group, now) in enumerate(zip(saved["groups"], self._built["groups"], strict=False)):
@@ -106,11 +107,13 @@ class ScheduledOptimizer:
         groups = [dict(group) for group in saved.groups]  # training may have added some that were never built
         built = zip(groups, built_before["groups"], self._fresh.groups, strict=False)
         for index, (group, before, fresh) in enumerate(built):
-            rate = (now := self._built["groups"][index]).get("lr")
+            now = self._built["groups"][index]
+            rate = now.get("lr")
             group |= merged(group, fresh, before, now | {"lr": before.get("lr")})
             if before.get("lr", rate) != rate:
                 group["lr"] = _rescaled(plain(group["lr"]), self._base_rates[index], rate)
-                group |= {"initial_lr": rate} if "initial_lr" in group else {}
+                if "initial_lr" in group:
+                    group["initial_lr"] = rate
                 self._base_rates[index] = rate
         schedulers = dict(saved.schedulers)
         for name in schedulers.keys() & built_before["schedulers"].keys():
@@ -118,7 +121,7 @@ class ScheduledOptimizer:
             schedulers[name] = merged(schedulers[name], self._fresh.schedulers[name], *records)
             if "_last_lr" in schedulers[name] and _rates(saved) != [plain(group.get("lr")) for group in groups]:
                 schedulers[name] = schedulers[name] | {"_last_lr": [group["lr"] for group in groups]}
-        self._put(_State(groups, schedulers))
+        self._load(_State(groups, schedulers))
         self._add_missing_slots()
 
     def _steps_taken(self, saved: _State, steps_by_runtime: _StepCounter) -> dict[str, int] | None:
@@ -132,7 +135,8 @@ class ScheduledOptimizer:
             has_counted = isinstance(first, int) and isinstance(last, int)
             if _needs_an_argument(scheduler.step):
                 continue
-            if (count := last - first if has_counted else steps_by_runtime(name)) is None:
+            count = last - first if has_counted else steps_by_runtime(name)
+            if count is None:
                 return None
             steps[name] = count
         return steps if len(saved.groups) == len(self._fresh.groups) else None
@@ -144,15 +148,15 @@ class ScheduledOptimizer:
         """
         is_the_same_kind = self.schedulers.keys() == built_before["schedulers"].keys()
         was_overruled = self._base_rates != [group.get("lr") for group in built_before["groups"]]
-        holds_a_function = _holds_a_function(list(self.schedulers.values()))  # which may have been another
+        holds_a_function = _holds_a_function(list(self.schedulers.values()))  # the saver's may have differed
         if not (steps and is_the_same_kind and "first_rates" in built_before) or was_overruled or holds_a_function:
             return []
         groups = [group | {"lr": rate} for group, rate in zip(saved.groups, built_before["first_rates"], strict=False)]
         records = built_before["schedulers"], self._built["schedulers"]
-        self._put(_State(groups, merged(self._fresh.schedulers, saved.schedulers, *records)))
+        self._load(_State(groups, merged(self._fresh.schedulers, saved.schedulers, *records)))
         self._step(steps)
         replayed = _rates(self._capture())
-        self._put(saved)
+        self._load(saved)
         # A hook may have put the new rate into the checkpoint already.
         rates = zip(_rates(saved), replayed, self._built["groups"], strict=True)
         return [1 if rate == built.get("lr") else _ratio(rate, alone) for rate, alone, built in rates]
@@ -160,19 +164,20 @@ class ScheduledOptimizer:
     def _replay(self, steps: Mapping[str, int], factors: Sequence[float] = ()) -> None:
         """Step the schedulers as they are built now from their beginning, since most work from the previous rate."""
         kept = self._capture()
-        self._put(_State(self._fresh.groups, kept.schedulers | {name: self._fresh.schedulers[name] for name in steps}))
+        self._load(_State(self._fresh.groups, kept.schedulers | {name: self._fresh.schedulers[name] for name in steps}))
         self._step(steps)
         for group, fresh, earlier in zip(self._optimizer.param_groups, self._fresh.groups, kept.groups, strict=True):
             undriven = {key for key in fresh.keys() - {"lr", "initial_lr"} if plain(group[key]) == plain(fresh[key])}
             _set_settings(group, {key: value for key, value in earlier.items() if key in undriven})
         for group, factor in zip(self._optimizer.param_groups, factors, strict=False):
-            _set_settings(group, {"lr": plain(group["lr"]) * factor} if factor != 1 else {})
+            if factor != 1:
+                _set_settings(group, {"lr": plain(group["lr"]) * factor})
 
     def _step(self, steps: Mapping[str, int]) -> None:
-        # Each one's steps are spread evenly over the run, so that one by batch and one by epoch keep their order.
-        turns = [_turns(name, count) for name, count in steps.items()]
+        # Each scheduler's steps are spread evenly over the run, so that those by batch and by epoch keep their order.
+        times = [_step_times(name, count) for name, count in steps.items()]
         with warnings.catch_warnings(action="ignore"):  # torch warns of steps without the optimizer's
-            for _, name in heapq.merge(*turns):
+            for _, name in heapq.merge(*times):
                 try:
                     self.schedulers[name].step()
                 except (ValueError, LookupError, ArithmeticError) as error:
@@ -188,7 +193,7 @@ class ScheduledOptimizer:
             pairs = zip(state.get("_last_lr", ()), kept.schedulers[name].get("_last_lr", ()), strict=False)
             if not all(math.isclose(replayed, saved, rel_tol=1e-12) for replayed, saved in pairs):
                 return
-        self._put(kept)
+        self._load(kept)
 
     def _add_missing_slots(self) -> None:
         state = getattr(self._optimizer, "state", {})
@@ -210,7 +215,7 @@ class ScheduledOptimizer:
             del group["params"]
         return _State(groups, {name: self._copy(dict(each.state_dict())) for name, each in self.schedulers.items()})
 
-    def _put(self, state: _State) -> None:
+    def _load(self, state: _State) -> None:
         for name, scheduler in self.schedulers.items():
             scheduler.load_state_dict(self._copy(state.schedulers[name]))
         for group, settings in zip(self._optimizer.param_groups, state.groups, strict=False):
@@ -221,7 +226,7 @@ class ScheduledOptimizer:
         return {"groups": list(map(group_record, state.groups)), "schedulers": plain(state.schedulers)}
 
 
-def _turns(name: str, count: int) -> Iterator[tuple[float, str]]:
+def _step_times(name: str, count: int) -> Iterator[tuple[float, str]]:
     return ((step / count, name) for step in range(1, count + 1))
 
 
@@ -241,7 +246,7 @@ def _rescaled(rate: Any, base_before: Any, base: Any) -> Any:
 
 
 def _ratio(saved: Any, replayed: Any) -> float:
-    """A schedule that has reached 0 shows no factor."""
+    """Return the saved rate over the replayed one, or 1 if they agree or the schedule has reached 0."""
     are_numbers = all(isinstance(each, int | float) and each for each in (saved, replayed))
     return saved / replayed if are_numbers and not math.isclose(saved, replayed, rel_tol=1e-6) else 1
 

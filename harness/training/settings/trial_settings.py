@@ -62,7 +62,7 @@ class TrialSettings:
         """Give a warm start the trial's own settings, and yield lines for the log."""
         for optimizer in self._optimizers:
             optimizer.start_afresh()
-        yield from self._constants.follow((record or {}).get(_CONSTANTS, {}), hyperparameters)
+        yield from self._constants.reconcile((record or {}).get(_CONSTANTS, {}), hyperparameters)
 
     def reconcile(
         self, record: Mapping[str, Any] | None, hyperparameters: Sequence[Change], is_unchanged: bool
@@ -73,7 +73,7 @@ class TrialSettings:
         """
         for optimizer in self._optimizers:
             if record is not None and optimizer.name in record:
-                built_before = optimizer.take_over(record[optimizer.name])
+                built_before = optimizer.load_record(record[optimizer.name])
                 if is_unchanged and self._run.initial_batch_was_read:  # then each resume may build it differently
                     continue
             elif is_unchanged:
@@ -87,7 +87,7 @@ class TrialSettings:
                     )
             yield from optimizer.reconcile(built_before, self._steps_by_runtime, may_differ=not is_unchanged)
         if not is_unchanged:
-            yield from self._constants.follow((record or {}).get(_CONSTANTS, {}), hyperparameters)
+            yield from self._constants.reconcile((record or {}).get(_CONSTANTS, {}), hyperparameters)
 
     def _steps_by_runtime(self, name: str) -> int | None:
         """Return how often the runtime has stepped that scheduler, or None if the trial steps it."""
@@ -100,7 +100,7 @@ class TrialSettings:
 
 
 def _is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
-    """A hand-written one holds an optimizer and steps. Unlike a wrapper of that optimizer, it saves no tensors."""
+    """Return whether it is a scheduler. A hand-written one holds an optimizer and steps, but saves no tensors."""
     if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
         return True
     steps = has_state_dict(thing) and callable(getattr(thing, "step", None)) and not hasattr(thing, "param_groups")
@@ -111,6 +111,6 @@ def _is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
 
 
 def _drives(scheduler: Any, optimizer: Any) -> bool:
-    """Return whether it sets that optimizer's rates. One that names no optimizer is taken to drive the first."""
+    """Return whether the scheduler sets this optimizer's rates. One that names no optimizer drives the first."""
     driven = getattr(getattr(scheduler, "optimizer", optimizer), "param_groups", None)
     return driven is optimizer.param_groups

@@ -17,7 +17,7 @@ from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loaders import Loaders
 from harness.training.live_trial import LiveTrial
 from trial_api import LRScheduler, PyTorchCallback
-from trial_api._runtime import GENERATORS, has_state_dict, is_stateful, torch_internals
+from trial_api._runtime import GENERATORS, has_state_dict, is_stateful, parameters_of, torch_internals
 
 _log = logging.getLogger("harness")
 _ITEMS_SEARCHED = 16
@@ -36,10 +36,9 @@ class UnwrappedStateWarner:
         saved = self._saved_ids()
         self._check_trial(saved)
         self._check_data(saved)
-        for name in set(named_parameters(self._live.run.models, [])) ^ self._built_with:
-            self._say(
-                "built", f"The model's parameters are not those that __init__ built ({name}). A resume will fail."
-            )
+        if changed := set(named_parameters(self._live.run.models, [])) ^ self._built_with:
+            message = f"The model's parameters are not those that __init__ built ({min(changed)}). A resume will fail."
+            self._warn_once("built", message)
 
     def _check_trial(self, saved: set[int]) -> None:
         live = self._live
@@ -60,18 +59,22 @@ class UnwrappedStateWarner:
         if has_state_dict(loaders.indexed_dataset) and loaders.fetches_in_workers:
             self._warn("The training dataset", loaders.indexed_dataset, "Its state lies in workers; use num_workers=0.")
         for owner in (loaders.indexed_dataset, loaders.collate_fn):
-            for label, thing in () if has_state_dict(owner) else _reachable(owner, depth=5, stop_at=saved):
+            if has_state_dict(owner):
+                continue
+            for label, thing in _reachable(owner, depth=5, stop_at=saved):
                 if isinstance(thing, GENERATORS):
                     self._warn(label, thing, "Draw from the global generators, which are seeded for each batch.")
 
     @contextlib.contextmanager
     def watching_dataset(self) -> Iterator[None]:
-        """Around `on_training_epoch_start`, which a resume in mid-epoch does not repeat."""
+        """Warn if `on_training_epoch_start` changes the dataset, since a resume in mid-epoch does not repeat it."""
         dataset = self._loaders.indexed_dataset
-        watches = self._live.callbacks.any_overrides("on_training_epoch_start") and not has_state_dict(dataset)
-        before = _settings(dataset) if watches else {}
+        if has_state_dict(dataset) or not self._live.callbacks.any_overrides("on_training_epoch_start"):
+            yield
+            return
+        before = _settings(dataset)
         yield
-        for label, value in _settings(dataset).items() if watches else ():
+        for label, value in _settings(dataset).items():
             if before.get(label) != value and id(dataset) not in self._saved_ids():
                 self._warn(label, value, "An epoch hook sets it, so set it in on_training_start as well.")
 
@@ -80,26 +83,24 @@ class UnwrappedStateWarner:
         return self._first_seen.setdefault(label, now) != now
 
     def _warn(self, label: str, thing: Any, fix: str) -> None:
-        self._say(label, f"{label} ({type(thing).__name__}) is not saved, so a resume would reset it. {fix}")
+        self._warn_once(label, f"{label} ({type(thing).__name__}) is not saved, so a resume would reset it. {fix}")
 
-    def _say(self, topic: str, message: str) -> None:
+    def _warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             _log.warning("%s", message)
 
     def _saved_ids(self) -> set[int]:
         live, run = self._live, self._live.run
-        saved: list[Any] = [*run.models, *run.optimizers, *run.objects.values(), run.precision.scaler]
-        saved += [*live.callbacks.by_name.values(), *(wrapped.reducer for wrapped in run.reducers)]
+        saved = [*run.saved_objects(), *live.callbacks.by_name.values()]
         saved += [*self._loaders.stream.owned(), torch.default_generator]
-        saved += [wrapper._scheduler for wrapper in run.lr_schedulers]
         if self._loaders.dataset_is_saved:
             saved.append(self._loaders.indexed_dataset)
         # What a saved object holds is taken to be in its state, as a SequentialLR's schedulers are.
         saved += [inner for thing in saved if is_stateful(thing) for _, inner in _children(thing)]
         saved += [tensor for thing in saved if isinstance(thing, torch.nn.Module) for tensor in _tensors_of(thing)]
-        for group in (group for optimizer in run.optimizers for group in optimizer.param_groups):
-            saved += [*group["params"], *group.values()]
+        saved += parameters_of(*run.optimizers)
+        saved += [value for optimizer in run.optimizers for group in optimizer.param_groups for value in group.values()]
         return {id(thing) for thing in (*saved, live.trial, live.context)}
 
 
@@ -114,7 +115,7 @@ def _children(owner: object) -> Iterator[tuple[str, Any]]:
 
 
 def _reachable(root: object, depth: int, stop_at: Container[int]) -> Iterator[tuple[str, Any]]:
-    """Attributes, and theirs in turn, nearest first. What has a state of its own is not looked into."""
+    """Yield the attributes of `root` and theirs in turn, nearest first, without entering stateful objects."""
     pending = deque([(type(root).__name__, root, depth)])
     for _ in range(_OBJECTS_SEARCHED):
         if not pending:

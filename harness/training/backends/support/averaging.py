@@ -1,7 +1,7 @@
-"""When the gradients of replicated parameters are averaged over the ranks. Each backend brings its own how.
+"""Decides when the gradients of replicated parameters are averaged over the ranks. Each backend implements how.
 
-Every backward pass of a step's last batch averages all of them, whichever call of the trial gave them. Averaging twice
-changes nothing, which all this relies on.
+Every backward pass of a step's last batch averages all gradients, whichever call of the trial produced them. That is
+safe because averaging twice changes nothing.
 """
 
 import abc
@@ -26,13 +26,13 @@ class GradientAverager(abc.ABC):
         self._models: Sequence[nn.Module] = ()
         self._optimizers: Sequence[torch.optim.Optimizer] = ()
         self._in_models: list[torch.Tensor] = []
-        self._watched: set[torch.Tensor] = set()
+        self._hooked: set[torch.Tensor] = set()
         self._is_active = self._communicates = self._is_busy = self._is_queued = self._may_overlap = False
-        self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor] | None] = {}  # their gradients, in this batch
+        self._averaged: dict[torch.Tensor, weakref.ref[torch.Tensor] | None] = {}  # in this batch, with the result
 
     @abc.abstractmethod
     def _exchange(self, parameters: list[torch.Tensor]) -> None:
-        """A collective. Each gradient becomes the mean, and stays None only if no rank has one."""
+        """Average the gradients, as a collective. One stays None only if no rank has it."""
 
     def set_compression(self, parameters: Iterable[torch.Tensor], compresses: bool) -> None:
         self._compression |= dict.fromkeys(parameters, compresses)
@@ -47,15 +47,14 @@ class GradientAverager(abc.ABC):
         # A master's gradient does not come from autograd, so nothing tells when it is there.
         self._may_overlap = may_overlap and all(master_of(weight) is weight for weight in weights)
         for parameter in self._parameters():
-            self._watch(parameter)
+            self._add_hook(parameter)
 
     def begin_batch(self, communicates: bool) -> None:
         self._communicates = communicates and self._is_active
         self._averaged.clear()
 
     def end_batch(self) -> None:
-        """A backward pass in a validation or a hook is one rank's own business."""
-        self._communicates = False
+        self._communicates = False  # a backward pass in a validation or a hook is not averaged
 
     def backward(
         self, loss: torch.Tensor, gradient: torch.Tensor | None, retain_graph: bool, create_graph: bool
@@ -69,12 +68,12 @@ class GradientAverager(abc.ABC):
         self._average(due)
 
     def ensure_averaged(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Before a step, for gradients that no backward pass of this batch has averaged: those set by hand."""
+        """Average, before a step, the gradients that no backward pass has averaged, such as those set by hand."""
         if not self._is_active:
             return
         live = [p for p in parameters if (p.requires_grad or p.grad is not None) and replicas.is_replica(p)]
         if not all(self._is_averaged(parameter) for parameter in live):
-            with self._busy(), _thawed(live):
+            with self._busy(), _requiring_grad(live):
                 self._average(live)
 
     def _is_averaged(self, parameter: torch.Tensor) -> bool:
@@ -99,10 +98,10 @@ class GradientAverager(abc.ABC):
         return list(dict.fromkeys(master_of(table.weight) for table in tables if table.sparse))
 
     def _average(self, parameters: list[torch.Tensor]) -> None:
-        if late := [parameter for parameter in parameters if parameter not in self._watched]:
+        if late := [parameter for parameter in parameters if parameter not in self._hooked]:
             replicas.make_equal(late, self._ranks)  # lazy layers, which each rank has filled from its own generator
             for parameter in late:
-                self._watch(parameter)
+                self._add_hook(parameter)
         if parameters:
             self._exchange(parameters)
             self._note_averaged(parameters)
@@ -110,10 +109,10 @@ class GradientAverager(abc.ABC):
     def _note_averaged(self, parameters: list[torch.Tensor]) -> None:
         self._averaged |= {p: None if p.grad is None else weakref.ref(p.grad) for p in parameters}
 
-    def _watch(self, parameter: torch.Tensor) -> None:
-        self._watched.add(parameter)
+    def _add_hook(self, parameter: torch.Tensor) -> None:
+        self._hooked.add(parameter)
         if self._is_active:
-            with _thawed([parameter]):
+            with _requiring_grad([parameter]):
                 parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -136,7 +135,7 @@ class GradientAverager(abc.ABC):
 
 
 @contextlib.contextmanager
-def _thawed(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+def _requiring_grad(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
     for parameter in frozen:
         parameter.requires_grad = True

@@ -1,7 +1,7 @@
 """Averages gradients with torch's `DistributedDataParallel`.
 
 DDP is not put around the trial's model, where it would miss every gradient that does not come through one call of
-`forward`: a layer called directly, a thawed layer, a parameter outside the model. It goes around a module that only
+`forward`: a layer called directly, an unfrozen layer, a parameter outside the model. It goes around a module that only
 lists the parameters, and is armed for each backward pass.
 """
 
@@ -18,7 +18,7 @@ from harness.ranks import Ranks
 from harness.training.backends.support.averaging import GradientAverager
 from trial_api._runtime import torch_internals
 
-_ENGINES_KEPT = 4  # a GAN thaws one network and then the other in every batch
+_ENGINES_KEPT = 4  # a GAN unfreezes one network and then the other in every batch
 
 
 class DdpAverager(GradientAverager):
@@ -30,12 +30,12 @@ class DdpAverager(GradientAverager):
     def end_batch(self) -> None:
         super().end_batch()
         for engine in self._engines.values():
-            engine.has_seen_a_batch |= engine.was_watched
+            engine.has_seen_a_batch |= engine.has_seen_a_pass
 
     def _backward(self, due: list[torch.Tensor], loss: torch.Tensor, *options: Any) -> None:
         engine = self._engine(due) if due and self._may_overlap else None
         self._received.clear()
-        if engine is not None and engine.has_seen_a_batch and not engine.expects_a_gradient_that_is_gone():
+        if engine is not None and engine.has_seen_a_batch and not engine.has_stale_gradients():
             gradient, retain_graph, create_graph = options
             torch.autograd.backward([loss, engine.arm()], [gradient, None], retain_graph, create_graph)
             engine.seen.clear()
@@ -44,13 +44,13 @@ class DdpAverager(GradientAverager):
         visible = set() if engine is None else _leaves_of(loss)
         loss.backward(*options)
         if engine is not None:
-            # Reentrant activation checkpointing hides layers, and DDP would give them up for unused.
-            self._may_overlap, engine.was_watched = self._received <= visible, True
+            # Reentrant activation checkpointing hides layers from the graph, and DDP would take them for unused.
+            self._may_overlap, engine.has_seen_a_pass = self._received <= visible, True
         self._average(due)
 
     def _exchange(self, parameters: list[torch.Tensor]) -> None:
         engine = self._engine(parameters)
-        if engine.expects_a_gradient_that_is_gone():
+        if engine.has_stale_gradients():
             del self._engines[engine.key]
             engine = self._engine(parameters)
         with torch.enable_grad():
@@ -74,7 +74,7 @@ class DdpAverager(GradientAverager):
 
 
 class _Engine:
-    """DDP for one set of parameters."""
+    """A DDP instance for one set of parameters."""
 
     def __init__(
         self, parameters: list[torch.Tensor], sparse: list[torch.Tensor], compressed: set[torch.Tensor]
@@ -82,26 +82,26 @@ class _Engine:
         self.parameters = parameters
         self.members = set(parameters)
         self.key = tuple(map(id, parameters))
-        self.was_watched = self.has_seen_a_batch = False  # it overlaps with a pass once it has watched a batch's
+        self.has_seen_a_pass = self.has_seen_a_batch = False  # it overlaps backward passes only after a whole batch
         self.seen: set[torch.Tensor] = set()  # DDP notes the gradients of passes that it is not armed for, too
-        listing = _Listing(parameters, [weight for weight in sparse if weight in self.members])
+        holder = _ParameterHolder(parameters, [weight for weight in sparse if weight in self.members])
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That would
         # change the order of the sums, and a resume on three ranks would no longer be exact.
-        self._ddp = DistributedDataParallel(listing, init_sync=False, find_unused_parameters=True)
+        self._ddp = DistributedDataParallel(holder, init_sync=False, find_unused_parameters=True)
         if compressed:
-            self._ddp.register_comm_hook(compressed | {listing.spare}, _compressing_hook)
+            self._ddp.register_comm_hook(compressed | {holder.spare}, _compressing_hook)
 
-    def expects_a_gradient_that_is_gone(self) -> bool:
+    def has_stale_gradients(self) -> bool:
         return any(parameter.grad is None for parameter in self.seen)
 
     def arm(self) -> torch.Tensor:
-        """A root for the backward pass that is to average."""
+        """Return a tensor whose backward pass makes DDP average the gradients."""
         with torch.enable_grad():
             root: torch.Tensor = self._ddp()
         return root
 
 
-class _Listing(nn.Module):
+class _ParameterHolder(nn.Module):
     def __init__(self, parameters: list[torch.Tensor], sparse_weights: list[torch.Tensor]) -> None:
         super().__init__()
         self._listed = parameters
@@ -113,7 +113,7 @@ class _Listing(nn.Module):
         self.dense = nn.Module()
         dense = {str(index): parameter for index, parameter in enumerate(parameters) if parameter not in sparse}
         torch_internals.own_parameters(self.dense).update(dense)
-        self.spare = nn.Parameter(parameters[0].new_zeros(1))  # never used, or DDP warns that it has found none such
+        self.spare = nn.Parameter(parameters[0].new_zeros(1))  # unused, or else DDP warns that none is unused
 
     def forward(self) -> torch.Tensor:
         root: torch.Tensor = _Touch.apply(*self._listed)  # type: ignore[no-untyped-call]
@@ -141,7 +141,8 @@ def _compressing_hook(compressed: set[torch.Tensor], bucket: GradBucket) -> torc
 
 
 def _leaves_of(loss: torch.Tensor) -> set[torch.Tensor]:
-    seen, pending = {None, loss.grad_fn}, [loss.grad_fn] if loss.grad_fn else []
+    seen = {None, loss.grad_fn}
+    pending = [loss.grad_fn] if loss.grad_fn else []
     while pending:
         fresh = {node for node, _ in pending.pop().next_functions if node is not None and node not in seen}
         seen |= fresh

@@ -10,11 +10,11 @@ from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPSer
 from harness.ranks import RankInfo
 from harness.training.distributed.network import interface_variables, own_address
 
-_A_WEEK = 7 * 24 * 3600  # the supervisor tells when ranks hang
+_A_WEEK = 7 * 24 * 3600  # the supervisor detects hanging ranks
 
 
 def serve(place: RankInfo) -> str:
-    """Returns its address and port."""
+    """Start the rendezvous server, and return its address and port, separated by a space."""
     server = RendezvousHTTPServer((own_address(place), 0), RendezvousHandler, verbose=0)
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     return f"{own_address(place)} {server.server_port}"
@@ -26,7 +26,7 @@ def variables(place: RankInfo, ranks_by_node: Sequence[int], server: str) -> dic
     numbers = dataclasses.asdict(place) | {"cross_rank": across.index(place.cross_rank), "cross_size": len(across)}
     address, port = server.split()
     return {f"HOROVOD_{name.upper()}": str(value) for name, value in numbers.items()} | {
-        "HOROVOD_LOG_LEVEL": os.environ.get("HOROVOD_LOG_LEVEL", "fatal"),  # or each rank reports the death of another
+        "HOROVOD_LOG_LEVEL": os.environ.get("HOROVOD_LOG_LEVEL", "fatal"),  # quiet about the deaths of other ranks
         "HOROVOD_HOSTNAME": own_address(place),
         "HOROVOD_CONTROLLER": "gloo",
         "HOROVOD_CPU_OPERATIONS": "gloo",

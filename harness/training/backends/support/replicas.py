@@ -12,7 +12,7 @@ from harness.ranks import Ranks
 from trial_api import TrialError
 from trial_api._runtime import torch_internals
 
-_BUNDLE_BYTES = 1 << 22  # smaller tensors travel together
+_BUCKET_BYTES = 1 << 22  # smaller tensors are sent together
 
 
 def is_replica(tensor: torch.Tensor) -> bool:
@@ -31,7 +31,7 @@ def persistent_buffers(models: Iterable[torch.nn.Module]) -> list[torch.Tensor]:
 
 
 def make_equal(tensors: Iterable[torch.Tensor], ranks: Ranks) -> None:
-    """A collective. Ranks are seeded alike, so there is rarely anything to send."""
+    """Give every rank rank 0's values, as a collective. Ranks are seeded alike, so there is rarely anything to send."""
     if ranks.size == 1:
         return
     replicas = list(filter(is_replica, tensors))
@@ -45,26 +45,28 @@ def make_equal(tensors: Iterable[torch.Tensor], ranks: Ranks) -> None:
 
 
 def broadcast(tensors: Sequence[torch.Tensor], ranks: Ranks, device: torch.device, source: int = 0) -> None:
-    """A collective that overwrites `tensors` with rank `source`'s."""
-    device = device if device.type == "cuda" else torch.device("cpu")  # gloo passes over any other without a word
-    for bundle in _bundles(tensors) if ranks.size > 1 else ():
-        # As bytes, since the transports do not know every dtype.
-        parts = [tensor.data.to(device).contiguous().view(-1).view(torch.uint8) for tensor in bundle]
+    """Overwrite `tensors` with those of rank `source`, as a collective."""
+    if ranks.size == 1:
+        return
+    device = device if device.type == "cuda" else torch.device("cpu")  # gloo silently ignores any other device
+    for bucket in _buckets(tensors):
+        # Send bytes, since the transports do not know every dtype.
+        parts = [tensor.data.to(device).contiguous().view(-1).view(torch.uint8) for tensor in bucket]
         flat = parts[0] if len(parts) == 1 else torch.cat(parts)
         dist.broadcast(flat, source)
-        if ranks.rank != source and flat.data_ptr() != bundle[0].data_ptr():
-            for tensor, raw in zip(bundle, flat.split([part.numel() for part in parts]), strict=True):
+        if ranks.rank != source and flat.data_ptr() != bucket[0].data_ptr():
+            for tensor, raw in zip(bucket, flat.split([part.numel() for part in parts]), strict=True):
                 tensor.data.copy_(raw.view(tensor.dtype).view(tensor.shape))
 
 
-def _bundles(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    bundle: list[torch.Tensor] = []
+def _buckets(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    bucket: list[torch.Tensor] = []
     size = 0
     for tensor in sorted((t for t in tensors if t.numel()), key=lambda t: -t.element_size()):  # keeps each aligned
-        if bundle and size + tensor.nbytes > _BUNDLE_BYTES:
-            yield bundle
-            bundle, size = [], 0
-        bundle.append(tensor)
+        if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
         size += tensor.nbytes
-    if bundle:
-        yield bundle
+    if bucket:
+        yield bucket

@@ -13,7 +13,7 @@ from trial_api._runtime import torch_internals
 
 
 class WholeReductions(TorchFunctionMode):
-    """Without this, `p.grad.norm().item()` is the norm of one shard, and nothing says so."""
+    """Makes reductions cover all shards. Otherwise `p.grad.norm().item()` is silently the norm of one shard."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch_internals.foreach_norm and not kwargs:
@@ -24,7 +24,7 @@ class WholeReductions(TorchFunctionMode):
 
 
 def _norms(tensors: Sequence[torch.Tensor], order: float = 2) -> list[torch.Tensor]:
-    """With one collective for all, and for shards that are empty too."""
+    """Return the norms of the whole tensors with one collective, even where a shard is empty."""
     is_max = order == math.inf
     held = [shards.local_part(tensor)[0] for tensor in tensors]
     filled = [tensor for tensor in held if tensor.numel()]
@@ -45,7 +45,7 @@ def _norms(tensors: Sequence[torch.Tensor], order: float = 2) -> list[torch.Tens
 
 
 class SplitMixedLists(TorchFunctionMode):
-    """torch's optimizers and scaler work on lists of tensors, and refuse one that is sharded only in part."""
+    """Splits a list of sharded and plain tensors in two, since torch's optimizers and scaler refuse a mixed one."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         takes_lists = getattr(func, "__name__", "").startswith(torch_internals.LIST_OPERATION_PREFIXES)

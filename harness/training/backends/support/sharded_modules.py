@@ -26,7 +26,7 @@ class _Unit:
 
     module: Any
     depth: int
-    owner: Module  # of one of those weights
+    owner: Module  # the layer that holds one of those weights, under `key`
     key: str
     shard: torch.Tensor
 
@@ -54,7 +54,7 @@ class ShardedModules:
         return [parameter for root in self._roots for parameter in root.parameters() if shards.is_sharded(parameter)]
 
     def reshard(self) -> None:
-        """A module that had a forward pass and no backward one may still show its gathered weights."""
+        """Free the gathered weights, which a module may keep after a forward pass without a backward one."""
         for module in self._depths:
             module.reshard()
 
@@ -72,7 +72,7 @@ class ShardedModules:
 
     @torch.no_grad()
     def reduce_pending(self) -> None:
-        """A collective. FSDP reduces a model's accumulated gradients only in that model's own backward pass."""
+        """Reduce the accumulated gradients, as a collective. FSDP does so only in their model's own backward pass."""
         for parameter, record in self.fsdp_parameters().items():
             if (pending := record.pending_gradient()) is None:
                 continue
@@ -84,28 +84,28 @@ class ShardedModules:
 
     @contextlib.contextmanager
     def gathering_on_demand(self) -> Iterator[None]:
-        """Gathering weights takes every rank. Inside, one that needs them asks, and the others join in.
+        """Let the ranks call the modules unevenly. A rank that needs weights asks, and the others join in the gather.
 
-        So a rank with fewer batches evaluates no padding, and one that generates a longer text leaves none behind.
+        So a rank with fewer batches evaluates no padding, and one may generate a longer text than another.
         """
         self.reshard()
-        units = [unit for module, depth in self._depths.items() if (unit := _unit(module, depth))]
+        units = list(filter(None, (_unit(module, depth) for module, depth in self._depths.items())))
         if not units or self._ranks.size == 1:
             yield
             return
         with contextlib.ExitStack() as stack:
             for index, unit in enumerate(units):
-                _around_calls(unit.module, functools.partial(self._take_turns, units, index), stack)
+                _wrap_calls(unit.module, functools.partial(self._take_turns, units, index), stack)
             yield
         self.reshard()
         self._take_turns(units, None)
-        # The next backward pass would gather ahead what was called last, which differs between the ranks.
+        # The next backward pass would prefetch what was called last, which differs between the ranks.
         for module in self._depths:
             torch_internals.forget_fsdp_forward_order(module)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _take_turns(self, units: Sequence[_Unit], wanted: int | None) -> None:
-        """Returns when the next gather is of the unit `wanted`, or if that is None, when no rank wants any."""
+        """Join other ranks' gathers until it is the turn of unit `wanted`, or, for None, until no rank wants one."""
         if wanted is not None and units[wanted].is_gathered:
             return
         while asked := [index for index in self._ranks.allgather(wanted) if index is not None]:
@@ -128,8 +128,8 @@ def _unit(module: Module, depth: int) -> _Unit | None:
     return None
 
 
-def _around_calls(module: Any, before: Callable[[], None], stack: contextlib.ExitStack) -> None:
-    """Until `stack` is closed, `before` precedes each call that gathers the module, which is resharded after it."""
+def _wrap_calls(module: Any, before: Callable[[], None], stack: contextlib.ExitStack) -> None:
+    """Run `before` ahead of each call that gathers the module, and reshard after it, until `stack` is closed."""
     stack.enter_context(module.register_forward_pre_hook(lambda *_: before(), prepend=True))
     stack.enter_context(module.register_forward_hook(lambda *_: module.reshard()))
 
@@ -152,7 +152,7 @@ def is_fsdp_forward_method(method: object) -> bool:
 
 
 class PendingGradients(Part):
-    """Between the batches of one optimizer step, FSDP keeps each rank's whole gradients to itself."""
+    """The unreduced gradients that FSDP keeps on each rank between the batches of one optimizer step."""
 
     per_rank = is_bookkeeping = True
 

@@ -26,7 +26,7 @@ _TILED = re.compile(
 
 
 def sharding_of(tensor: torch.Tensor) -> str:
-    """In XLA's notation. Empty until it is marked or computed."""
+    """Return the sharding in XLA's notation. It is empty until the tensor is marked or computed."""
     return str(torch_xla._XLAC._get_xla_sharding_spec(tensor))
 
 
@@ -35,24 +35,27 @@ def fetch(tensor: torch.Tensor) -> torch.Tensor:
     planner.set_up_planner({_KEY: tensor}, is_coordinator=True)
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     boxes = {item.tensor_data.chunk.offsets: item for item in planner.create_local_plan().items}  # replicas coincide
-    for item in (item for item in boxes.values() if item.tensor_data.chunk.sizes.numel()):
-        whole[_box(item.tensor_data.chunk.offsets, item.tensor_data.chunk.sizes)] = planner.resolve_data(item).cpu()
+    for item in boxes.values():
+        chunk = item.tensor_data.chunk
+        if chunk.sizes.numel():
+            whole[_box(chunk.offsets, chunk.sizes)] = planner.resolve_data(item).cpu()
     return whole
 
 
 def send(values: torch.Tensor, sharding: str) -> torch.Tensor:
     is_replicated = device_grid(sharding) is None
     target = (values if is_replicated else torch.empty_like(values)).to(torch_xla.device())
-    torch_xla._XLAC._xla_mark_sharding(target, _parsed(sharding))
+    torch_xla._XLAC._xla_mark_sharding(target, _parse_sharding(sharding))
     if is_replicated:
         return target
     chunk = ChunkStorageMetadata(torch.Size([0] * values.ndim), values.shape)
     stored = TensorStorageMetadata(TensorProperties(values.dtype), values.shape, [chunk])
     planner = SPMDLoadPlanner()
     planner.set_up_planner({_KEY: target}, Metadata({_KEY: stored}), is_coordinator=True)
-    for item in (item for item in planner.create_local_plan().items if item.lengths.numel()):
-        shard = planner.resolve_tensor(item)
-        planner.commit_tensor(item, shard.copy_(values[_box(item.storage_offsets, item.lengths)]))
+    for item in planner.create_local_plan().items:
+        if item.lengths.numel():
+            shard = planner.resolve_tensor(item)
+            planner.commit_tensor(item, shard.copy_(values[_box(item.storage_offsets, item.lengths)]))
     return target
 
 
@@ -61,7 +64,7 @@ def _box(offsets: torch.Size, sizes: torch.Size) -> tuple[slice, ...]:
 
 
 def device_grid(sharding: str) -> "np.ndarray[Any, Any] | None":
-    """The device of each tile. torch_xla prints a sharding, and has nothing that reads one."""
+    """Return the device of each tile, or None if there are no tiles. torch_xla has no parser for its shardings."""
     if (found := _TILED.match(sharding)) is None:
         return None
     numbers = {name: [int(each) for each in text.split(",")] for name, text in found.groupdict().items() if text}
@@ -71,7 +74,7 @@ def device_grid(sharding: str) -> "np.ndarray[Any, Any] | None":
     return devices.transpose(numbers.get("order", range(devices.ndim))).reshape(numbers["tiles"])
 
 
-def _parsed(sharding: str) -> Any:
+def _parse_sharding(sharding: str) -> Any:
     build = torch_xla._XLAC.OpSharding
     if (devices := device_grid(sharding)) is None:
         return build([], [], [], xs.ShardingType.REPLICATED)
@@ -83,7 +86,7 @@ def _parsed(sharding: str) -> Any:
 
 
 def as_stored(leaf: Any) -> StoredTensor | None:
-    """A leaf that has yet to find its sharding. A hook may have loaded it, or made it."""
+    """Return a leaf that still needs a sharding as a `StoredTensor`, even if a hook has loaded or made it."""
     if not isinstance(leaf, torch.Tensor):
         return leaf if type(leaf) is StoredTensor else None
     is_on_cpu = leaf.device.type == "cpu"
