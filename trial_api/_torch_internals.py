@@ -1,4 +1,4 @@
-"""The private names of torch that this project relies on. No other module spells one out.
+"""The private names of torch that this project relies on, apart from the keys of stored state dicts.
 
 A name that torch has dropped raises an error which names it, so a rename never silently changes what a trial computes.
 Functions and classes are looked up on import, and attributes by `check_torch` and `check_fsdp` as a trial starts.
