@@ -100,7 +100,7 @@ def clone_file(source: Path, target: Path, accessed_at: float | None = None) -> 
     os.utime(target, ns=(status.st_atime_ns if accessed_at is None else int(accessed_at) * 10**9, status.st_mtime_ns))
 
 
-def is_there(path: Path) -> bool:
+def exists_uncached(path: Path) -> bool:
     """Return whether a file exists, even one that another machine has just made."""
     with contextlib.suppress(OSError):
         os.close(os.open(path.parent, os.O_RDONLY))  # NFS caches a file's absence until its folder is opened

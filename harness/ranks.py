@@ -42,7 +42,7 @@ class RankInfo:
         return {_VARIABLES[name]: str(value) for name, value in dataclasses.asdict(self).items()}
 
 
-def without_a_place(environment: dict[str, str]) -> dict[str, str]:
+def without_rank_variables(environment: dict[str, str]) -> dict[str, str]:
     """Remove the rank variables from a new trial's environment, since its submitter may itself be a rank."""
     return {key: value for key, value in environment.items() if key not in _VARIABLES.values()}
 

@@ -80,7 +80,7 @@ class Trainer:
         with contextlib.ExitStack() as stack:
             (self._fit_standalone if is_standalone else self._fit_in_an_experiment)(schedule, name, stack)
         session.attempt.heartbeat.stop()
-        return attempt.latest_saved or session.origin_path
+        return attempt.latest_saved or session.resume_path
 
     def _fit_in_an_experiment(self, schedule: Schedule, name: str | None, stack: contextlib.ExitStack) -> None:
         session, attempt = self._session, self._session.attempt
@@ -88,7 +88,7 @@ class Trainer:
             raise TrialError(
                 "fit() was called a second time, and a trial has one position. Use an experiment for each."
             )
-        if name is not None and session.origin_path is None and name != latest_of(attempt.spec):
+        if name is not None and session.resume_path is None and name != latest_of(attempt.spec):
             self._start_from(
                 stack.enter_context(resolve_checkpoint(name, attempt.spec, attempt.spec.storage)), resumes=False
             )
@@ -106,7 +106,7 @@ class Trainer:
         )
         stack.enter_context(attempt.pausing_on_signals())
         if not session.train(self._trial, schedule):
-            if saved := attempt.latest_saved or session.origin_path:
+            if saved := attempt.latest_saved or session.resume_path:
                 _log.info("Paused. To go on, give fit() latest_checkpoint=%r.", str(saved))
             raise SystemExit(128 + attempt.first_signal if attempt.first_signal else PAUSED_EXIT)
 
@@ -122,7 +122,7 @@ class Trainer:
             if resumes and (manifest := open_checkpoint(path, trusts).manifest):
                 changes["seed"] = session.context._run.seed = manifest.trial.seed  # which orders the data
         attempt.spec = attempt.spec.model_copy(update=changes)
-        session.choose_origin()
+        session.choose_resume_point()
 
 
 def _on_its_own(schedule: Schedule, test_mode: bool) -> Schedule:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from harness.files import is_there, replace_durably, write_once
+from harness.files import exists_uncached, replace_durably, write_once
 from harness.protocol.events import Event, read_events
 from harness.protocol.log_lines import notice_lines
 from harness.protocol.rank_folder import RankFolder
@@ -87,7 +87,7 @@ class AttemptFolder:
         return True
 
     def was_done(self, deed: str) -> bool:
-        return is_there(self._mark_of(deed))
+        return exists_uncached(self._mark_of(deed))
 
     def _mark_of(self, deed: str) -> Path:
         return self.path / f"did-{urllib.parse.quote_plus(deed, errors='replace')[:200]}"
@@ -96,7 +96,7 @@ class AttemptFolder:
         (self.path / "stop").touch()
 
     def stop_is_requested(self) -> bool:
-        return is_there(self.path / "stop")
+        return exists_uncached(self.path / "stop")
 
     @property
     def abort(self) -> Path:
@@ -106,10 +106,10 @@ class AttemptFolder:
     def fence(self) -> None:
         """Record the length of the events, so that nothing counts that a process considered dead reports later."""
         (self.path / "sealing").touch()  # first, so that whoever has not seen this has read no further than the fence
-        write_once(self.path / "sealed", str(self.events.stat().st_size if is_there(self.events) else 0))
+        write_once(self.path / "sealed", str(self.events.stat().st_size if exists_uncached(self.events) else 0))
 
     def is_fenced(self) -> bool:
-        return is_there(self.path / "sealing")
+        return exists_uncached(self.path / "sealing")
 
     def read_events(self, offset: int) -> tuple[list[Event], int]:
         """Return the events that count from `offset` on, and the offset after them."""
@@ -126,7 +126,7 @@ class AttemptFolder:
 
     def read_verdict(self) -> tuple[int, int]:
         try:
-            is_there(self.path / "verdict")
+            exists_uncached(self.path / "verdict")
             entered, cleared = map(int, (self.path / "verdict").read_text().split())
         except (OSError, ValueError):
             return 0, 0

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness.files import is_there, replace_durably
+from harness.files import exists_uncached, replace_durably
 from harness.protocol.events import Outcome
 
 
@@ -60,4 +60,4 @@ class RankFolder:
 
     def read_ending(self) -> RankEnding | None:
         file = self.path / "ending.json"
-        return RankEnding(**json.loads(file.read_text())) if is_there(file) else None
+        return RankEnding(**json.loads(file.read_text())) if exists_uncached(file) else None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from harness.determined_path import with_determined
 from harness.protocol.spec import AttemptSpec
-from harness.ranks import without_a_place
+from harness.ranks import without_rank_variables
 
 
 def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[str, str]:
@@ -13,7 +13,7 @@ def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[
     environment = {
         # With Python's random hashing, a vocabulary built from a set would differ after every resume.
         "PYTHONHASHSEED": "0",
-        **without_a_place(dict(inherited)),
+        **without_rank_variables(dict(inherited)),
         "PYTHONUNBUFFERED": "1",
         "PWD": str(spec.code),
         "MKL_NUM_THREADS": str(spec.threads),

@@ -33,9 +33,9 @@ from harness.training.state.resume_point import ResumePoint
 from harness.training.state.saver import Saver
 from harness.training.state.trial_restorer import TrialRestorer, position_in
 from harness.training.state.trial_state import save_hooks, training_state
-from harness.training.state.unsaved_state import UnwrappedStateWarner
+from harness.training.state.unsaved_state import UnsavedStateWarner
 from trial_api import InvalidHP, LRScheduler
-from trial_api._reducers import merge_metrics
+from trial_api._runtime import merge_metrics
 
 _log = logging.getLogger("harness")
 _PROGRESS_LINE_SECONDS = 5
@@ -71,7 +71,7 @@ class PyTorchTrialController:
         self._state = training_state(live, runtime_parts)
         trial_class = spec.config.entry.trial_class or name_of_class(type(live.trial), spec.code)
         self._saver = Saver(self._state, attempt, live.backend, save_hooks(live), trial_class)
-        self._unsaved_state = UnwrappedStateWarner(live, self._loaders)
+        self._unsaved_state = UnsavedStateWarner(live, self._loaders)
         self._tracer = Tracer(live, attempt.folder.trace) if spec.dry_run and attempt.rank == 0 else None
         self._next_poll = 0.0
         self._saves_on_the_way = False

@@ -18,7 +18,7 @@ from harness.training.data.loaders import CountedBatch, Loaders
 from harness.training.live_trial import LiveTrial
 from harness.training.metrics import BatchSize, all_on_host, detach_metrics, on_host, reduce_validation, reportable
 from trial_api import PyTorchTrial, TrialError
-from trial_api._reducers import merge_metrics
+from trial_api._runtime import merge_metrics
 
 
 def validate(
@@ -47,12 +47,12 @@ def searcher_metric(metrics: dict[str, Any], searcher: Searcher, experiment_id: 
     if (name := searcher.metric) not in metrics:
         meant = nearest(name, map(str, metrics), cutoff=0) or "NAME"
         raise TrialError(
-            f"{searcher.lack_of_its_metric} validation gives only {list(metrics)}. To go on with one of those: "
+            f"{searcher.missing_metric_prefix} validation gives only {list(metrics)}. To go on with one of those: "
             f"harness experiment continue {experiment_id} --config searcher.metric={one_line(meant)}"
         )
     value = reportable(metrics[name])
     if not isinstance(value, int | float):
-        raise TrialError(f"{searcher.lack_of_its_metric} validation gives {metrics[name]!r}. It must be one number.")
+        raise TrialError(f"{searcher.missing_metric_prefix} validation gives {metrics[name]!r}. It must be one number.")
     return value
 
 

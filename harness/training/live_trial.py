@@ -16,8 +16,7 @@ from harness.training.callbacks import Callbacks, overrides
 from harness.training.data.gpu_feed import GpuFeed
 from harness.training.state.rng import GlobalRng
 from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
-from trial_api._precision import Precision
-from trial_api._run import Run
+from trial_api._runtime import Precision, Run, has_step_hooks
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: Si
         raise TrialError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
     if run.precision.scales_automatically:
         for optimizer in run.optimizers:
-            if hasattr(optimizer, "_optimizer_step_pre_hooks"):  # optimizers that wrap another may lack them
+            if has_step_hooks(optimizer):
                 optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
     gpu_feed = GpuFeed(backend.device) if backend.device.type == "cuda" else None
     callbacks = Callbacks(trial.build_callbacks())

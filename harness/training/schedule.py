@@ -8,7 +8,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.sections.base import LARGEST_COUNT
 from harness.config.sections.length import Length
 from trial_api import TrialError
-from trial_api._run import Run
+from trial_api._runtime import Run
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.protocol.spec import AttemptSpec
 from harness.training.schedule import Cadence, Schedule, Setting
-from trial_api._run import Run
+from trial_api._runtime import Run
 
 _FURTHEST_LOOK = 100_000  # a container of points can only be asked about each batch in turn
 

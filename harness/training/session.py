@@ -48,7 +48,7 @@ class Session:
         attempt, spec, process_groups = self.attempt, self.attempt.spec, self.process_groups
         if process_groups.files.is_direct:
             Storage(spec.storage).check_writable()
-        self.choose_origin(verifies=process_groups.runtime.size > 1 or self._config.runtime.backend is not None)
+        self.choose_resume_point(verifies=process_groups.runtime.size > 1 or self._config.runtime.backend is not None)
         point = self._point
         self._first_batch = point.likely_batch(spec.config.optimizations.aggregation_frequency) if point else 0
         manifest = point.saved.manifest if point else None
@@ -70,7 +70,7 @@ class Session:
         self.context = PyTorchTrialContext(run)
         return self.context
 
-    def choose_origin(self, verifies: bool = True) -> None:
+    def choose_resume_point(self, verifies: bool = True) -> None:
         with self.process_groups.files.reading():
             self._point = find_resume_point(
                 self.attempt.spec, self.process_groups, self.attempt.heartbeat.beat, verifies
@@ -80,7 +80,7 @@ class Session:
         """Return an intact resume point. Call this before the trial is told of one, and after finding damage."""
         if (hoped_for := self._point) is not None and hoped_for.buffer is not None:
             hoped_for.buffer.release()
-            self.choose_origin()
+            self.choose_resume_point()
             assert self._point is not None
             run = self.context._run
             run.initial_batch = self._first_batch = position_in(self._point, run).count
@@ -89,7 +89,7 @@ class Session:
         return self._point
 
     @property
-    def origin_path(self) -> Path | None:
+    def resume_path(self) -> Path | None:
         return self._point.path if self._point else None
 
     def train(self, trial: PyTorchTrial, schedule: Schedule) -> bool:

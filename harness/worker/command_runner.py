@@ -32,7 +32,7 @@ _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FIL
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
-    ended = pass_over_damage(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+    ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
     if ended.message == _SIGNALLED and _is_always_signalled(folder, spec):  # it would be started again for ever
         return Ended(
             "broken",
@@ -94,7 +94,7 @@ def _write_pythons(folder: Path) -> Path:
     return folder
 
 
-def pass_over_damage(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
+def skip_damaged_checkpoints(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
     """Drop a script's newest checkpoints from the spec until one is intact. Return the outcome if none is."""
     faults = {}
     for path in spec.script_checkpoints:

@@ -43,7 +43,7 @@ class ForkedRanks(Supervisor):
                 for descriptor in (our_end, ranks_end, *pipes.values()):
                     os.close(descriptor)
                 answer_with_stacks(rank.folder)
-                hold_on_to(lifeline)
+                die_with_parent(lifeline)
                 return rank.number
             os.close(ranks_end)
             self._pids[rank.number] = pid
@@ -83,7 +83,7 @@ class ForkedRanks(Supervisor):
             time.sleep(_ANSWER_SECONDS)
 
 
-def hold_on_to(lifeline: int) -> None:
+def die_with_parent(lifeline: int) -> None:
     """Kill this process when its parent dies. `lifeline` is a pipe whose other end only the parent has."""
 
     def die_with_the_parent() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor, map_leaves
 from harness.checkpoint.format.manifest import Manifest
-from harness.checkpoint.write.write_plan import deal
+from harness.checkpoint.write.write_plan import balance_by_size
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class SavedState:
         sizes = {
             (t, i): math.prod(p.shape) * t.dtype.itemsize for t in self.stored_tensors() for i, p in enumerate(t.pieces)
         }
-        readers = deal(sizes, [0] * ranks)
+        readers = balance_by_size(sizes, [0] * ranks)
         return (tensor.pieces[index] for tensor, index in sizes if readers[tensor, index] == rank)
 
     def verify(self) -> None:

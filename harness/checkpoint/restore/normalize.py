@@ -7,7 +7,7 @@ from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.state.hook_view import AMP_STATE, LIST_KEYS, parts_of_view
 from harness.checkpoint.state.optimizers import has_torchs_shape, parameter_keys, rekeyed
-from trial_api._apex.base import as_scaler_state
+from trial_api._runtime import as_scaler_state
 
 SINGULAR_KEYS = {"models": "model_state_dict", "optimizers": "optimizer_state_dict", "lr_schedulers": "lr_scheduler"}
 

@@ -255,10 +255,6 @@ def loaded_like(live: Any, saved: Any) -> Any:
     return shards.sharded_like(live, saved) if is_whole and shards.is_sharded(live) else saved
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
 def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, str]]:
     """Return each buffer's layer and its name there, including buffers that are None for now."""
     return {

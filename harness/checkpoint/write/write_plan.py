@@ -38,10 +38,10 @@ class EncodedState:
     tensors: dict[str, torch.Tensor]  # still the live ones
     pickled: list[str]
     replicated: list[str] = field(default_factory=list)  # the tensors that every rank is taken to have
-    whereabouts: dict[str, Placement] = field(default_factory=dict)  # of those that are copies on the host
+    placements: dict[str, Placement] = field(default_factory=dict)  # of those that are copies on the host
 
 
-def deal(sizes: Mapping[_Item, int], loads: Sequence[int]) -> dict[_Item, int]:
+def balance_by_size(sizes: Mapping[_Item, int], loads: Sequence[int]) -> dict[_Item, int]:
     """Assign each item a rank: the largest item first, to the rank that has the least load so far."""
     heap = sorted((load, rank) for rank, load in enumerate(loads))
     ranks = {}
@@ -72,7 +72,7 @@ def own_share(
     load = sum(shards.local_part(tensor)[0].nbytes for tensor in share.values())
     answers = ranks.allgather((load, [name for name, digest in chiefs_digests.items() if digests.get(name) != digest]))
     differing = dict.fromkeys(name for _, names in answers for name in names)
-    for name, index in deal(sizes, [answers[rank][0] for rank in writers]).items():
+    for name, index in balance_by_size(sizes, [answers[rank][0] for rank in writers]).items():
         if ranks.rank == (0 if name in differing else writers[index]):
             share[name] = replicated[name]
     return share, list(differing)

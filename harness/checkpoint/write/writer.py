@@ -189,7 +189,7 @@ def _contribution(job: _Job, files: Mapping[str, TensorFile], duplicates: Mappin
 def _job(description: Description, state: EncodedState) -> _Job:
     layouts, held, corners = {}, {}, {}
     for name, tensor in state.tensors.items():
-        placement = state.whereabouts.get(name) or Placement.of(tensor)
+        placement = state.placements.get(name) or Placement.of(tensor)
         layouts[name] = TensorEntry.model_construct(
             dtype=dtype_name(tensor.dtype),
             shape=list(tensor.shape),

@@ -76,7 +76,7 @@ class Searcher(Section):
         return value if self.smaller_is_better else -value
 
     @property
-    def lack_of_its_metric(self) -> str:
+    def missing_metric_prefix(self) -> str:
         """The start of every message about a missing metric. It tells a search that its other trials would fail."""
         return f"searcher.metric is {self.metric!r}, but"
 

@@ -31,7 +31,7 @@ from harness.protocol.spec import AttemptSpec, Node
 from harness.protocol.worker_variables import worker_environment
 from harness.text import abbreviate
 from harness.worker.command_endings import explained
-from harness.worker.command_runner import pass_over_damage
+from harness.worker.command_runner import skip_damaged_checkpoints
 from harness.worker.preparation import prepare_working_folder
 
 _SECONDS_BETWEEN_TRIES = 5
@@ -110,7 +110,7 @@ class Job:
         spec.write(attempt.spec)
         attempt.note(f"Slurm job {self._id} runs on {abbreviate([node.name for node in nodes], most=8)}.")
         os.environ.update(spec.config.environment.variables(spec.on_gpu))  # an object store's credentials among them
-        if ended := prepare_working_folder(attempt, spec) or pass_over_damage(attempt, spec):
+        if ended := prepare_working_folder(attempt, spec) or skip_damaged_checkpoints(attempt, spec):
             return ended, False
         with attempt.log.open("a", errors="replace") as log:
             step = Step(attempt, spec, log, lambda: self._look_after(attempt))

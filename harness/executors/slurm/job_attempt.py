@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from harness.executors.slurm.job_folder import JobFolder
-from harness.files import is_there
+from harness.files import exists_uncached
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended
 
@@ -44,7 +44,7 @@ def note_signal(attempt: AttemptFolder) -> None:
 
 
 def was_signalled(attempt: AttemptFolder) -> bool:
-    return is_there(attempt.path / "signalled")
+    return exists_uncached(attempt.path / "signalled")
 
 
 def silent_ending(attempt: AttemptFolder) -> Ended:

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from harness.files import is_there, replace_durably, sync, write_once
+from harness.files import exists_uncached, replace_durably, sync, write_once
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.signals import PAUSE_SIGNALS
 
@@ -53,7 +53,7 @@ class JobFolder:
         return write_once(self.path / "id", job_id) == job_id
 
     def read_id(self) -> str | None:
-        return (self.path / "id").read_text() if is_there(self.path / "id") else None
+        return (self.path / "id").read_text() if exists_uncached(self.path / "id") else None
 
     def note_pruned(self, checkpoint_uuid: str) -> None:
         """Note a checkpoint before the job deletes it. It is no event, as another machine may be appending to those."""
@@ -62,7 +62,7 @@ class JobFolder:
         sync(self.path / "pruned")
 
     def pruned(self) -> set[str]:
-        return set((self.path / "pruned").read_text().split()) if is_there(self.path / "pruned") else set()
+        return set((self.path / "pruned").read_text().split()) if exists_uncached(self.path / "pruned") else set()
 
     def mark(self, mark: Mark) -> None:
         (self.path / mark).touch()
@@ -71,4 +71,4 @@ class JobFolder:
         (self.path / mark).unlink(missing_ok=True)
 
     def has(self, mark: Mark) -> bool:
-        return is_there(self.path / mark)
+        return exists_uncached(self.path / mark)

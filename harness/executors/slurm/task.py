@@ -18,7 +18,7 @@ from harness.executors.slurm.job_attempt import (
     stack_request,
 )
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS
-from harness.files import is_there
+from harness.files import exists_uncached
 from harness.garbage import importing_for_good
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.exits import describe_exit
@@ -29,7 +29,7 @@ from harness.training.distributed.network import places_on, ranks_by_node, settl
 from harness.training.state import object_store
 from harness.worker.command_runner import run_on_this_node
 from harness.worker.fast_exit import fast_exit
-from harness.worker.forking import hold_on_to
+from harness.worker.forking import die_with_parent
 from harness.worker.hangs import STACK_SIGNAL, answer_with_stacks
 
 CANNOT_SEE_THE_HOME = os.EX_CONFIG
@@ -58,14 +58,14 @@ def main(folder: AttemptFolder) -> int:
     signal.signal(signal.SIGUSR1, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR1])
     answer_with_stacks(own)
-    hold_on_to(lifeline)
+    die_with_parent(lifeline)
     own.write_ending(_work(folder, spec, task, node_name))
     return 0
 
 
 def _appears(path: Path) -> bool:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
-    while not is_there(path) and time.monotonic() < deadline:
+    while not exists_uncached(path) and time.monotonic() < deadline:
         time.sleep(0.2)
     return path.exists()
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from harness.files import is_there
+from harness.files import exists_uncached
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.ranks import RankInfo, Ranks
 from harness.store.home import Home
@@ -133,7 +133,7 @@ def _answer(notice: Path, host: str, callers: int) -> list[Connection]:
 def _call(notice: Path, rank: int) -> Connection:
     while True:
         with contextlib.suppress(FileNotFoundError, ConnectionError, AuthenticationError):  # not there yet, or stale
-            is_there(notice)
+            exists_uncached(notice)
             address, key = json.loads(notice.read_text())
             chief: Connection = Client(tuple(address), authkey=bytes.fromhex(key))
             _send(chief, rank)

@@ -95,7 +95,7 @@ class SearchProgress:
     def lacks_its_metric(self) -> bool:
         """Return whether a trial has failed for want of the searcher's metric, and none has come to rest with it."""
         messages = (trial.message or "" for trial in self.trials if trial.state is State.ERROR)
-        if not any(self._searcher.lack_of_its_metric in message for message in messages):
+        if not any(self._searcher.missing_metric_prefix in message for message in messages):
             return False
         valid = self._past.trials.total() - self._past.invalid.total()
         valid += sum(trial.state is State.COMPLETED and not trial.is_invalid for trial in self.trials)

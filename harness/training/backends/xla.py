@@ -103,7 +103,7 @@ class Xla(Ddp):
         return dataclasses.replace(
             state,
             tensors=state.tensors | {name: values for name, (values, _) in fetched.items()},
-            whereabouts={name: Placement(self.device.type, sharding) for name, (_, sharding) in fetched.items()},
+            placements={name: Placement(self.device.type, sharding) for name, (_, sharding) in fetched.items()},
         )
 
     def _fetch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:

@@ -9,7 +9,7 @@ import torch
 from harness.checkpoint.format import shards
 from harness.checkpoint.state.models import NamedTensors
 from harness.checkpoint.state.optimizers import OptimizerState, inner_optimizers
-from harness.checkpoint.write.write_plan import deal
+from harness.checkpoint.write.write_plan import balance_by_size
 from harness.config.experiment import ExperimentConfig
 from harness.ranks import Ranks
 from harness.training.backends.ddp import Ddp, is_torchs_zero
@@ -73,7 +73,7 @@ class _Partition:
             new = [p for p in parameters_of(self._optimizer) if p not in self._owners]
             for trains, loads in self._loads.items():  # frozen parameters have no state yet, so balance them apart
                 sizes = {p: 0 if torch.nn.parameter.is_lazy(p) else p.numel() for p in new if p.requires_grad == trains}
-                for each, rank in deal(sizes, loads).items():
+                for each, rank in balance_by_size(sizes, loads).items():
                     self._owners[each] = rank
                     loads[rank] += sizes[each]
         return self._owners[parameter]

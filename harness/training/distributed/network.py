@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from harness.files import is_there, write_once
+from harness.files import exists_uncached, write_once
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import RankInfo
 
@@ -59,6 +59,6 @@ def announced(file: Path, text: str | None) -> str:
     """Publish `text` in the file and return it. Given None, wait for another process to publish it."""
     if text is not None:
         return write_once(file, text)
-    while not is_there(file):
+    while not exists_uncached(file):
         time.sleep(_POLL_SECONDS)
     return file.read_text()

@@ -31,6 +31,7 @@ from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store, state_size
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
+from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")
 _SHORTEST_SAFETY_SECONDS = 120
@@ -77,7 +78,7 @@ class Saver:
             Storage(spec.storage), spec.code_archive, group, backend.device, reuses=spec.upload_to is None
         )
         self._prepared: set[bool] = set()  # the values of `has_stepped` that need no more preparing
-        self._hooked = [each for each in state_size.optimizers(state) if hasattr(each, "_optimizer_step_pre_hooks")]
+        self._hooked = [each for each in state_size.optimizers(state) if has_step_hooks(each)]
         if (gpu := self._writer.gpu) is not None:
             for optimizer in self._hooked:
                 optimizer.register_step_pre_hook(gpu.hold_back_training)

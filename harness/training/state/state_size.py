@@ -13,6 +13,7 @@ from harness.checkpoint.state.names import by_bare_name
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.state_map import StateMap
 from harness.ranks import Ranks
+from trial_api._runtime import parameters_of
 
 
 def _references(state: StateMap, kind: str) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def optimizer_tensors(stepping: Iterable[torch.optim.Optimizer]) -> list[torch.T
     """Return the parameters and the state of these optimizers."""
     found: list[object] = []
     for optimizer in stepping:
-        found += [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        found += parameters_of(optimizer)
         slots = getattr(optimizer, "state", {}).values()
         found += [value for each in slots if isinstance(each, dict) for value in each.values()]
     return list(_local_parts(found))

@@ -24,7 +24,7 @@ from harness.training.state.reshard import Resharder
 from harness.training.state.restorer import Restorer
 from harness.training.state.resume_point import ResumePoint
 from trial_api import LRScheduler
-from trial_api._run import Run
+from trial_api._runtime import Run
 
 _READ_BY_TRIALS = ("data", "optimizations")
 

@@ -18,8 +18,7 @@ from harness.training.live_trial import LiveTrial
 from harness.training.state.rng import RngState
 from harness.training.state.saver import SaveHooks
 from trial_api import PyTorchCallback, PyTorchTrial, PyTorchTrialContext
-from trial_api._run import Run
-from trial_api._stateful import has_state_dict
+from trial_api._runtime import Run, has_state_dict
 
 
 def references_of(trial: PyTorchTrial, context: PyTorchTrialContext, run: Run) -> References:

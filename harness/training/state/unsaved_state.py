@@ -24,7 +24,7 @@ _ITEMS_SEARCHED = 16
 _OBJECTS_SEARCHED = 2000
 
 
-class UnwrappedStateWarner:
+class UnsavedStateWarner:
     def __init__(self, live: LiveTrial, loaders: Loaders) -> None:
         self._live = live
         self._loaders = loaders

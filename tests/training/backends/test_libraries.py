@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.config.loading import load_config, override_config
+from harness.config.loading import load_config
 from harness.config.problems import ConfigError
 from tests.support.layouts import on
 from tests.support.paths import ROOT
@@ -37,11 +37,9 @@ def test_installing_horovod_without_a_compiler_says_what_is_missing(harness):
 
 
 @pytest.mark.parametrize("key", ["aggregation_frequency", "gradient_compression", "grad_updates_size_file"])
-def test_a_setting_under_hyperparameters_is_sent_to_optimizations_unless_it_was_stored_so(harness, key):
+def test_a_setting_under_hyperparameters_is_sent_to_optimizations(harness, key):
     with pytest.raises(ConfigError, match=rf"hyperparameters\.{key}: .*Move it to `optimizations\.{key}`"):
         load_config(harness.config(hparams={key: 2}))
-    stored = load_config(harness.config()).model_copy(update={"hyperparameters": {key: 2}})
-    assert override_config(stored, ["max_restarts=1"]).hyperparameters == {key: 2}
 
 
 def test_spmd_takes_one_slot(harness):

@@ -20,8 +20,7 @@ from trial_api import (
     data_length,
     to_device,
 )
-from trial_api._data_loader import adapt_batch_sampler
-from trial_api._reducers import FunctionReducer
+from trial_api._runtime import FunctionReducer, adapt_batch_sampler
 
 from .. import _absent
 from . import samplers
