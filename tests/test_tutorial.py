@@ -14,6 +14,22 @@ TUTORIAL = ROOT / "docs/tutorial.md"
 CTRL_C = "^C"
 
 
+def copy_tutorial(parent):
+    """Write the page's files into a new folder. Return that, and each command with the output that the page shows."""
+    folder = parent / "tutorial"
+    folder.mkdir()
+    steps = []
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text(), re.DOTALL | re.MULTILINE):
+        if language == "console":
+            for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+                command, *shown = step.splitlines()
+                steps.append((command, shown))
+        else:
+            name, text = block.removeprefix("# ").split("\n", 1)
+            (folder / name).write_text(text)
+    return folder, steps
+
+
 def outline(line):
     """Return the line without what varies between runs and machines: paths, numbers, curves and padding."""
     line = re.sub(r"\S*/\S*", "PATH", line)
@@ -23,7 +39,7 @@ def outline(line):
 
 
 def run(command, shown, folder, environment):
-    """Run a command of the page, press Ctrl-C where the page does, and return the lines that it printed."""
+    """Run a command, press Ctrl-C where the page does, check the output against the page's, and return it."""
     program, *arguments = shlex.split(command)
     interrupt_after = shown.index(CTRL_C) if CTRL_C in shown else None
     lines = []
@@ -41,6 +57,7 @@ def run(command, shown, folder, environment):
             if len(lines) == interrupt_after:
                 process.send_signal(signal.SIGINT)
     assert process.returncode == (0 if interrupt_after is None else 128 + signal.SIGINT), lines
+    assert set(map(outline, shown)) - {CTRL_C} <= set(map(outline, lines)), lines
     return lines
 
 
@@ -49,21 +66,16 @@ def accuracy_in(lines):
 
 
 @pytest.mark.slow
-def test_the_tutorial_does_what_it_says(harness):
-    folder = harness.folder / "tutorial"
-    folder.mkdir()
-    printed = {}
-    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", TUTORIAL.read_text(), re.DOTALL | re.MULTILINE):
-        if language != "console":
-            name, text = block.removeprefix("# ").split("\n", 1)
-            (folder / name).write_text(text)
-            continue
-        for step in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
-            command, *shown = step.splitlines()
-            printed[command] = run(command, shown, folder, harness.environment)
-            assert set(map(outline, shown)) - {CTRL_C} <= set(map(outline, printed[command])), printed[command]
+def test_the_tutorials_plain_loop_learns(harness):
+    folder, steps = copy_tutorial(harness.folder)
+    command, shown = steps[0]
+    assert accuracy_in(run(command, shown, folder, harness.environment)) > 0.95
 
-    assert accuracy_in(printed["python loop.py"]) > 0.95
+
+@pytest.mark.slow
+def test_the_tutorials_trial_does_what_the_page_says(harness):
+    folder, steps = copy_tutorial(harness.folder)
+    printed = {command: run(command, shown, folder, harness.environment) for command, shown in steps[1:]}
 
     straight, resumed = harness.trial(1), harness.trial(2)
     assert (straight["attempts"], resumed["attempts"], resumed["restarts"]) == (1, 2, 0)
