@@ -3,9 +3,12 @@
 import atexit
 import contextlib
 import gc
+import itertools
+import sys
 from collections.abc import Iterator
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_last_frozen_module = ""
 
 
 def collect_rarely() -> None:
@@ -17,9 +20,16 @@ def collect_rarely() -> None:
 @contextlib.contextmanager
 def importing_for_good() -> Iterator[None]:
     """Hide what the block imports from every later collection, which in a fork would also copy each of its pages."""
+    global _last_frozen_module
     gc.disable()
     try:
         yield
     finally:
+        _last_frozen_module = next(reversed(sys.modules))
         gc.freeze()
         gc.enable()
+
+
+def unfrozen_modules() -> list[str]:
+    """Return the modules imported since `importing_for_good`, without touching the pages of the thousands before."""
+    return list(itertools.takewhile(lambda name: name != _last_frozen_module, reversed(sys.modules)))

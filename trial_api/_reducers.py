@@ -10,7 +10,7 @@ from trial_api._errors import TrialError
 
 
 class Reducer(enum.Enum):
-    """How the values that `evaluate_batch` returns become one. `AVG` weighs all batches alike."""
+    """How the values that `evaluate_batch` returns become one. `AVG` weighs all records alike."""
 
     AVG = 1
     SUM = 2

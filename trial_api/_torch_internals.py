@@ -78,6 +78,7 @@ loader_iterator_factory = _Attribute[object]("_get_iterator", lambda: DataLoader
 persistent_iterator = _Attribute[object]("_iterator", lambda: DataLoader(torch.utils.data.Dataset()))
 rnn_weight_references = _Attribute[list[Any]]("_flat_weight_refs")
 zero_owners = _Attribute[dict[Tensor, int]]("_param_to_rank")
+tensorboard_file_writer = _Attribute[Callable[[], Any]]("_get_file_writer")  # which reopens a closed one
 list_shard_chunks = _Attribute[Callable[[], list[Any]]]("__create_chunk_list__")
 
 

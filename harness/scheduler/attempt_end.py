@@ -71,7 +71,7 @@ def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialReco
     }
     reported = "; ".join(f"{sorted(each)} for {group}" for group, each in names.items() if each) or "nothing"
     return (
-        f"{searcher.missing_metric_prefix} the script ended without a validation that has it as a number, so the search "
-        f"cannot rank it. It reported {reported}. Inside `with determined.core.init() as core:`, call "
+        f"{searcher.missing_metric_prefix} the script ended without a validation that has it as a number, so the "
+        f"search cannot rank it. It reported {reported}. Inside `with determined.core.init() as core:`, call "
         f"core.train.report_validation_metrics(step, {{{searcher.metric!r}: value}})."
     )

@@ -11,6 +11,8 @@ import threading
 from types import ModuleType
 from typing import NoReturn
 
+from harness.garbage import unfrozen_modules
+
 _LEFT_LOADED = {*sys.stdlib_module_names, "__main__", "harness", "trial_api", "torch"}
 
 
@@ -20,8 +22,9 @@ def fast_exit(code: int) -> NoReturn:
     atexit._run_exitfuncs()
     # This comes before the collection, which would close a file and the layers on it in any order.
     _finish_writing([thing for thing in gc.get_objects() if issubclass(type(thing), io.IOBase)])
-    for name in [name for name, module in list(sys.modules.items()) if _is_the_users(name, module)]:
-        del sys.modules[name]
+    for name in reversed(unfrozen_modules()):
+        if _is_the_users(name, sys.modules.get(name)):
+            del sys.modules[name]
     gc.collect()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):

@@ -31,5 +31,5 @@ def test_an_editor_accepts_the_example_and_flags_mistakes():
 
 
 def test_the_reference_names_every_key():
-    reference = (ROOT / "docs/config.md").read_text()
+    reference = (ROOT / "docs/reference/config.md").read_text()
     assert [key for key in _all_keys(ExperimentConfig) if f"{key[-1]}`" not in reference] == []

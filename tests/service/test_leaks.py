@@ -107,7 +107,8 @@ def test_no_checkpoint_download_or_output_holds_a_secret(harness, monkeypatch):
 
 
 def test_a_checkpoint_holds_only_files_that_its_code_may_lead_to(lab):
-    write(lab.code, {"uses.py": "from noisy import Noisy\nFILES = 'a.json', 'tokenizer'", "a.json": '"b.txt"'})
+    lab.write("uses.py", "from noisy import Noisy\nFILES = 'a.json', 'tokenizer'")
+    lab.write("a.json", '"b.txt"')
     write(lab.code, {"b.txt": "", "tokenizer/vocab.txt": "", "forgotten-login.txt": SECRET})
     names = unpacked(lab.run("uses:Noisy", 1).final / "code.zip")
     assert {name for name in names if not name.endswith(".py")} == {"a.json", "b.txt", "tokenizer/vocab.txt"}

@@ -1,4 +1,4 @@
-"""`manifest.json`, the index of a checkpoint. `docs/checkpoints.md` describes the format."""
+"""`manifest.json`, the index of a checkpoint. `docs/reference/checkpoint-format.md` describes the format."""
 
 import json
 from pathlib import Path

@@ -23,7 +23,7 @@ _INSTEAD = {
 
 def _message(name: str) -> tuple[str, bool]:
     instead = next((text for pattern, text in _INSTEAD.items() if re.search(pattern, name)), None)
-    fallback = "docs/migrating.md lists the names that it has."
+    fallback = "docs/reference/determined.md lists the names that it has."
     return f"trial-harness does not provide {name}. {instead or fallback}", instead is not None
 
 

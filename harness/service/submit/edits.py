@@ -144,7 +144,7 @@ class Edits:
         return {_kind_of(path) for path in reads if not self._mentions.may_lead_to(path.name)}
 
     def _is_a_log_or_the_config(self, name: str) -> bool:
-        """A config's values are compared, and its comments do not count."""
+        """Return whether no edit to the file counts. A config is compared by its values, and not as a file."""
         return name.endswith(_LOG_SUFFIXES) or str(self._code.original(name)) == self._experiment.config_path
 
     def _lies_among_data(self, name: str) -> bool:

@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import os
 import re
-import site
+import sys
 import sysconfig
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePosixPath
@@ -41,7 +41,11 @@ def changed_files(paths: Iterable[str], since: float, ignored: Collection[Path])
 
 def changed_modules(imports: Iterable[str], since: float, code_folder: Path) -> Iterator[str]:
     """Yield the changed sources of the user's own packages, which PYTHONPATH or an editable install brings in."""
-    installed = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), str(code_folder)]
+    installed = [
+        sysconfig.get_path("stdlib"),
+        str(code_folder),
+        *(each for each in sys.path if each.endswith("-packages")),
+    ]
     pending, seen = set(imports), set(_OURS)
     while pending := pending - seen:
         seen.add(name := pending.pop())
@@ -55,7 +59,7 @@ def changed_modules(imports: Iterable[str], since: float, code_folder: Path) -> 
 
 
 def _places_of(module: str) -> list[Path]:
-    """Finding a top-level module runs none of its code."""
+    """Return a top-level module's file or folders. Finding them runs none of its code."""
     try:
         spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):

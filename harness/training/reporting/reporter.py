@@ -11,7 +11,7 @@ from harness.protocol.events import MetricsReported
 from harness.protocol.log_lines import metrics_line
 from harness.training.metrics import as_columns, reportable
 from harness.training.reporting.attempt import Attempt
-from trial_api._runtime import Run
+from trial_api._runtime import Run, torch_internals
 
 
 def supersede_tensorboard(run: Run, from_batch: int) -> None:
@@ -19,9 +19,7 @@ def supersede_tensorboard(run: Run, from_batch: int) -> None:
     if run.backend.distributed.rank and not run.tensorboard_path.exists():
         return  # the other ranks have a folder only if the trial writes there
     marker = Event(session_log=SessionLog(status=SessionLog.START))
-    writer = run.open_tensorboard().file_writer
-    assert writer is not None, "a SummaryWriter has one until it is closed"
-    writer.add_event(marker, step=from_batch)
+    torch_internals.tensorboard_file_writer(run.open_tensorboard())().add_event(marker, step=from_batch)
 
 
 class Reporter:
