@@ -132,7 +132,7 @@ class AttemptRecord(Record):
     outcome: Outcome | None
     message: str | None
     asked_to_stop_at: float | None
-    started_at: str | None
+    started_at: str | None  # when it was handed to its executor, so before any wait in a cluster's queue
     ended_at: str | None
 
 

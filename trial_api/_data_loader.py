@@ -13,7 +13,7 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
     """torch's `DataLoader`, with the same arguments, plus Determined's `get_data_loader`."""
 
     def __init__(self, dataset: Any, *args: Any, **kwargs: Any) -> None:
-        # Old trials pass what was torch's default `prefetch_factor`, which torch now refuses without workers.
+        # Old trials pass `prefetch_factor` even without workers, which torch now refuses. args[4] is `num_workers`.
         if not kwargs.get("num_workers", args[4] if len(args) > 4 else 0):
             kwargs.pop("prefetch_factor", None)
         super().__init__(dataset, *args, **kwargs)
@@ -21,7 +21,7 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
     def get_data_loader(
         self, repeat: bool = False, skip: int = 0, num_replicas: int = 1, rank: int = 0
     ) -> torch.utils.data.DataLoader[_Record]:
-        """Return a loader over these batches: repeated, then sharded among the ranks, then skipped."""
+        """Return a loader that repeats these batches, shards them among the ranks, and then skips the first `skip`."""
         if not repeat and not skip and num_replicas == 1:
             return self
         if isinstance(self.dataset, torch.utils.data.IterableDataset) or self.batch_sampler is None:
@@ -29,7 +29,7 @@ class DataLoader(torch.utils.data.DataLoader[_Record]):
                 "get_data_loader can repeat, shard and skip only batches of indices. "
                 "Return this loader as it is, and the runtime resumes it."
             )
-        return rebuild_loader(
+        return plain_loader_like(
             self, batch_sampler=adapt_batch_sampler(self.batch_sampler, repeat, skip, num_replicas, rank)
         )
 
@@ -41,8 +41,8 @@ def adapt_batch_sampler(
     return samplers.SkipBatchSampler(samplers.DistributedBatchSampler(batches, num_replicas, rank), skip)
 
 
-def rebuild_loader(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
-    """Return a plain torch loader that fetches as `loader` does. `changes` says what it samples."""
+def plain_loader_like(loader: torch.utils.data.DataLoader[Any], **changes: Any) -> torch.utils.data.DataLoader[Any]:
+    """Return a plain torch loader that fetches as `loader` does. `changes` gives its sampling arguments."""
     kept = (
         "dataset",
         "num_workers",

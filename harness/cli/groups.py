@@ -37,7 +37,7 @@ class Group(click.Group):
         summaries: Mapping[str, str] | None = None,
         **kwargs: Any,
     ) -> None:
-        """`later` has commands' places in this package, as `module.name`. With `summaries`, help imports none."""
+        """`later` maps lazily imported commands to their `module.name`. `summaries` lets help avoid importing them."""
         super().__init__(*args, **kwargs)
         self._later = later or {}
         self._summaries = summaries

@@ -25,7 +25,12 @@ _SUMMARIES = {
     "python": "Run this Python with the `determined` names.",
     "install": "Build Horovod for this Python environment.",
 }
-_IN_OTHER_FILES = {"validate": "config.validate", "preview-search": "config.preview_search"}
+_IN_OTHER_FILES = {
+    "validate": "config.validate",
+    "preview-search": "config.preview_search",
+    "python": "environment.python",
+    "install": "environment.install",
+}
 
 
 @click.group(
@@ -34,7 +39,7 @@ _IN_OTHER_FILES = {"validate": "config.validate", "preview-search": "config.prev
     summaries=_SUMMARIES,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-@click.option("-m", "--master", expose_value=False, hidden=True)  # Determined's, which scripts pass
+@click.option("-m", "--master", expose_value=False, hidden=True)  # Scripts for Determined pass this option.
 @click.option("-u", "--user", expose_value=False, hidden=True)
 @click.version_option(harness.__version__, prog_name="harness")
 def cli() -> None:

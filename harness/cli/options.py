@@ -6,7 +6,7 @@ import click
 
 ID = click.IntRange(1, 2**63 - 1)
 ID.name = "id"
-PATH = click.Path(path_type=Path, readable=False)  # whoever opens it gives the better message
+PATH = click.Path(path_type=Path, readable=False)  # The code that opens the path gives a better error.
 
 experiment_id = click.argument("experiment_id", type=ID)
 trial_id = click.argument("trial_id", type=ID)

@@ -32,7 +32,7 @@ class _Signals:
         self.first: int | None = None
         self.was_repeated = self.gave_up = False
         self._first_at = 0.0
-        hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup
+        hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it.
         for number in (signal.SIGINT, signal.SIGTERM, *hang_up, *others):
             signal.signal(number, self._note)
 

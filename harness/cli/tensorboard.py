@@ -25,10 +25,10 @@ def tensorboard(experiment_ids: tuple[int, ...], port: int | None, host: str) ->
     """Serve TensorBoard for all trials of these experiments, until Ctrl-C."""
     connection = connect()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # Links, since an experiment's own folder also holds its code and data.
+    # TensorBoard gets a folder of links, since an experiment's own folder also holds its code and data.
     with tempfile.TemporaryDirectory(prefix="harness-tensorboard-") as folder:
         _link_trials(connection, experiment_ids, Path(folder))
-        # Only the loader in Python honours the marks by which a resume drops what a dead attempt wrote.
+        # Only TensorBoard's Python loader honours the marks by which a resume drops what a dead attempt wrote.
         flags = [f"--logdir={folder}", f"--host={host}", "--load_fast=false"]
         if port is not None:
             flags.append(f"--port={port}")

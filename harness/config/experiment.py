@@ -33,7 +33,7 @@ class Optimizations(Section):
     tensor_fusion_threshold: Count = 64
     """For Horovod: the most MiB of gradients in one message."""
     tensor_fusion_cycle_time: Count = 1
-    """For Horovod: milliseconds between its looks for messages to send."""
+    """For Horovod: how many milliseconds it waits between checks for messages to send."""
     auto_tune_tensor_fusion: bool = False
     """Let Horovod tune the fusion threshold and cycle time. Runs on three or more ranks then do not repeat exactly."""
     grad_updates_size_file: str | None = None
@@ -159,11 +159,11 @@ class ExperimentConfig(Section):
     optimizations: Optimizations = Optimizations()
     reproducibility: Reproducibility = Reproducibility()
     max_restarts: Count = 5
-    """How often a crashed trial is restarted."""
+    """How many times a crashed trial is restarted, in total."""
     preemption_timeout: float = Field(default=3600.0, gt=0, allow_inf_nan=False)
     """Seconds after which a trial that was asked to pause or stop is killed."""
     records_per_epoch: Count = 0
-    """For the trial to read. An epoch is always the length of the training loader."""
+    """Only the trial's own code reads this. An epoch is always the length of the training loader."""
     resources: Resources = Resources()
     environment: Environment = Environment()
     runtime: Runtime = Runtime()

@@ -32,14 +32,14 @@ class Foreground:
     """What `harness run` does for an executor while it follows an experiment. By default that is nothing."""
 
     is_redundant = False  # another copy of this command does the work
-    warning_signals: tuple[int, ...] = ()  # that announce a time limit
+    warning_signals: tuple[int, ...] = ()  # These signals announce a time limit.
 
     @property
     def is_out_of_time(self) -> bool:
         return False
 
     def yields_to(self, running: Launch) -> bool:
-        """Return whether an experiment that another `harness run` is following keeps that one's launch."""
+        """Return whether to leave in place the launch of another `harness run` that follows the same experiment."""
         return running.allocation is not None
 
     def look_after(self, experiment: ExperimentRecord, attempts: Callable[[], Sequence[AttemptFolder]]) -> None:
@@ -52,10 +52,10 @@ class Foreground:
 
 class Executor(abc.ABC):
     name: ClassVar[str]
-    # Its attempts run in batch jobs, which wait in a queue before and after them, and go on without a scheduler.
+    # This is true if attempts run in batch jobs, which may wait in a queue, be requeued, and go on without a scheduler.
     runs_jobs: ClassVar[bool] = False
 
-    # Any process may ask these. They need no scheduler.
+    # Any process may call the class methods below. They need no scheduler.
 
     @classmethod
     @abc.abstractmethod

@@ -12,5 +12,5 @@ EXECUTORS: dict[str, type[Executor]] = {kind.name: kind for kind in (SlurmExecut
 
 
 def open_executors(local: LocalExecutor, launch_of: Callable[[int], Launch]) -> dict[str, Executor]:
-    """Return one of each for a scheduler. `launch_of` gives an experiment's present launch."""
+    """Return an instance of each executor, by name. `launch_of` gives an experiment's present launch."""
     return {executor.name: executor for executor in (local, SlurmExecutor(launch_of))}

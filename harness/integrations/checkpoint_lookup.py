@@ -1,6 +1,7 @@
-"""From the name of a checkpoint, as a script has it, to its files."""
+"""Finds a checkpoint's files from the uuid or path that a script gives."""
 
 import contextlib
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,11 +9,10 @@ from pathlib import Path
 from harness.checkpoint.errors import CheckpointError, CheckpointNotFound
 from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.stores.local import is_uuid
+from harness.checkpoint.stores.remote import NotInStore, Runner
 from harness.integrations.trust import attempt_that_saved, is_own_checkpoint
 from harness.protocol.spec import AttemptSpec
-from harness.ranks import Ranks
 from harness.store.home import Home, stored_location
-from harness.training.state import object_store
 
 _fetched: set[Path] = set()  # where this process has downloaded the home's own checkpoints
 
@@ -56,18 +56,26 @@ def _downloads() -> Path:
     return folder
 
 
-def _from_elsewhere(name: str, spec: AttemptSpec | None, target: Path) -> Path:
+def _saved_in_this_home(uuid: str, target: Path) -> Path | None:
+    """Return the folder of any trial's checkpoint, downloading it to `target` if it is on an object store."""
     home = Home.located()
-    if is_uuid(name) and (attempt := attempt_that_saved(home, name)):
-        savers_spec = AttemptSpec.read(attempt.spec)
-        if savers_spec.upload_to is not None:
-            with_it = savers_spec.model_copy(update={"downloads": {name: savers_spec.upload_to / name}})
-            if object_store.download(with_it, target, Ranks(), lambda: None) is None:
-                if fault := fault_in(target):
-                    raise CheckpointError(f"Checkpoint {name} is damaged: {fault}.")
-                return target
-        elif (folder := home.root / stored_location(savers_spec) / name).is_dir():
-            return folder
+    if (attempt := attempt_that_saved(home, uuid)) is None:
+        return None
+    spec, folder = AttemptSpec.read(attempt.spec), target
+    if spec.upload_to is None:
+        folder = home.root / stored_location(spec) / uuid
+    else:
+        runner = Runner(environment={**os.environ, **spec.config.environment.variables(spec.on_gpu)})
+        with contextlib.suppress(NotInStore):
+            runner.run("download", spec.upload_to / uuid, str(target))
+    return folder if folder.is_dir() else None
+
+
+def _from_elsewhere(name: str, spec: AttemptSpec | None, target: Path) -> Path:
+    if is_uuid(name) and (folder := _saved_in_this_home(name, target)):
+        if fault := fault_in(folder):
+            raise CheckpointError(f"Checkpoint {name} is damaged: {fault}.")
+        return folder
     root = spec and spec.config.checkpoint_storage.folder(relative_to=spec.code)
     if root and is_uuid(name) and (root / name).is_dir():  # where Determined keeps them
         return root / name

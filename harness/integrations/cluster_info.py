@@ -49,6 +49,6 @@ class ClusterInfo:
 
 
 def get_cluster_info() -> ClusterInfo | None:
-    """None outside an experiment."""
+    """Return what is known of this process's trial, or None outside an experiment."""
     folder = AttemptFolder.of_this_process()
     return ClusterInfo(AttemptSpec.read(folder.spec)) if folder else None

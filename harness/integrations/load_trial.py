@@ -50,7 +50,7 @@ def load_trial(
 
 
 def _with_its_secrets(manifest: Manifest, own: OwnCode) -> Manifest:
-    """Put back the passwords that a checkpoint hides and `__init__` may need, where the home has the same values."""
+    """Put back the passwords that a checkpoint hides and `__init__` may need, if the home's values otherwise match."""
     if (spec := own.spec) is None:
         return manifest
 

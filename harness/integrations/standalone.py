@@ -29,7 +29,7 @@ _seeds_of_ours: set[int] = set()
 
 
 class StandaloneAttempt(Attempt):
-    """No scheduler keeps its records, so it prints its checkpoints, and keeps all but the old safety ones."""
+    """An attempt without a scheduler. It logs its checkpoints itself, and deletes old safety checkpoints."""
 
     def __init__(self, folder: AttemptFolder, spec: AttemptSpec, rank: int) -> None:
         super().__init__(folder, spec, rank, is_watched=False)
@@ -39,13 +39,14 @@ class StandaloneAttempt(Attempt):
         super().emit(event)
         if isinstance(event, CheckpointSaved) and self.rank == 0:
             _log.info("Checkpoint at batch %d: %s", event.batches, self.latest_saved)
-            self._safety += [event.uuid] if event.reason == "safety" else []
+            if event.reason == "safety":
+                self._safety.append(event.uuid)
             while len(self._safety) > _SAFETY_CHECKPOINTS_KEPT:
                 Storage(self.spec.storage).delete(self._safety.pop(0))
 
 
 def standalone_config(exp_conf: Mapping[str, Any]) -> ExperimentConfig:
-    """The rest of `exp_conf` is only for the trial to read."""
+    """Build a config from `data`, `runtime` and `reproducibility`. Only the trial reads the rest of `exp_conf`."""
     taken = {key: plain(exp_conf[key]) for key in ("data", "runtime", "reproducibility") if exp_conf.get(key)}
     return config_from(taken | {"entrypoint": "python", "searcher": {"name": "single", "metric": "none"}})
 
@@ -55,7 +56,7 @@ def plain(values: Any) -> Any:
 
 
 def seed_for(config: ExperimentConfig) -> tuple[int, bool]:
-    """And whether the generators are to be seeded with it. A script that has seeded torch keeps its own streams."""
+    """Return the seed, and whether to seed the generators with it. A script that seeded torch keeps its streams."""
     own = torch.initial_seed()  # torch's own choice has 64 random bits
     if config.reproducibility.experiment_seed is None and own < 2**32 and own not in _seeds_of_ours:
         return own, False
@@ -64,7 +65,7 @@ def seed_for(config: ExperimentConfig) -> tuple[int, bool]:
 
 
 def standalone_attempt(config: ExperimentConfig, hparams: Mapping[str, Any], seed: int, ranks: Ranks) -> Attempt:
-    """A collective."""
+    """Create the folder and the spec of an attempt outside any experiment. Every rank must call this."""
     name, seed = ranks.broadcast((f"{datetime.now():%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:6]}", seed))
     folder = AttemptFolder(Home.open().standalone / name)
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -89,7 +90,7 @@ def standalone_attempt(config: ExperimentConfig, hparams: Mapping[str, Any], see
 
 
 def archive_code(spec: AttemptSpec) -> None:
-    """The modules beside the script, and those below it that it has imported. The folder may be a whole home."""
+    """Archive the modules beside the script, and only imported ones below it, since its folder may be all of `~`."""
     imported = (vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__"))
     files = {*spec.code.glob("*.py"), *(Path(file) for file in imported if isinstance(file, str))}
     files = {file for file in files if file.suffix == ".py" and file.is_relative_to(spec.code) and file.is_file()}

@@ -120,13 +120,13 @@ class Trainer:
                 given=str(given), path=str(path), keeps_position=resumes, trust_pickle=trusts
             )
             if resumes and (manifest := open_checkpoint(path, trusts).manifest):
-                changes["seed"] = session.context._run.seed = manifest.trial.seed  # which orders the data
+                changes["seed"] = session.context._run.seed = manifest.trial.seed  # The seed orders the data.
         attempt.spec = attempt.spec.model_copy(update=changes)
         session.choose_resume_point()
 
 
 def _on_its_own(schedule: Schedule, test_mode: bool) -> Schedule:
-    """With no searcher, no metric says which checkpoint is best."""
+    """Adapt the schedule to a run outside an experiment, where no searcher's metric says which checkpoint is best."""
     policy = "all" if schedule.checkpoint_policy == "best" else schedule.checkpoint_policy
     length = Setting("test_mode", Length(batches=1)) if test_mode else schedule.length
     return dataclasses.replace(

@@ -45,7 +45,7 @@ def init(
     aggregation_frequency: int = 1,
     enable_tensorboard_logging: bool = True,
 ) -> Iterator[PyTorchTrialContext]:
-    """The context to build a trial on, for `Trainer`.
+    """Yield the context on which to build a trial for `Trainer`.
 
     In an experiment the config is the experiment's, and so are the hyperparameters unless they are given here.
     `distributed` is anything with a `rank`, a `size` and their `local_` and `cross_` forms. Left out, the variables

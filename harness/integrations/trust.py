@@ -17,7 +17,7 @@ from harness.store.home import Home, stored_location
 
 @dataclass(frozen=True)
 class OwnCode:
-    """What the home has of a checkpoint's trial, beyond what may travel in a checkpoint."""
+    """Holds the code folders and the spec that the home keeps for a checkpoint's trial, and the checkpoint lacks."""
 
     folders: list[Path]
     spec: AttemptSpec | None = None
@@ -28,8 +28,8 @@ def attempt_that_saved(home: Home, uuid: str) -> AttemptFolder | None:
     for events in home.experiments.glob("*/trial-*/attempt-*/events.jsonl"):
         folder = AttemptFolder(events.parent)
         with contextlib.suppress(FileNotFoundError):  # its experiment is being deleted
-            mentions_it = uuid.encode() in events.read_bytes()
-            if mentions_it and any(isinstance(e, CheckpointSaved) and e.uuid == uuid for e in folder.read_events(0)[0]):
+            may_have_it = events.parents[2].name.isdecimal() and uuid.encode() in events.read_bytes()
+            if may_have_it and any(isinstance(e, CheckpointSaved) and e.uuid == uuid for e in folder.read_events(0)[0]):
                 return folder
     return None
 
@@ -46,12 +46,12 @@ def is_own_checkpoint(path: Path) -> bool:
     if attempt is None:
         return False
     spec = AttemptSpec.read(attempt.spec)
-    storage = spec.storage if spec.upload_to else home.root / stored_location(spec)
+    storage = home.staging(spec.experiment_id, spec.trial_id) if spec.upload_to else home.root / stored_location(spec)
     return (storage / folder.name).resolve() == folder
 
 
 def own_code_of(checkpoint: Path, uuid: str) -> OwnCode | None:
-    """Return None unless this home's trial saved that uuid, and the checkpoint's code is still what it saved."""
+    """Return the home's code for the checkpoint, or None if no trial here saved it or its code was altered."""
     home = Home.located()
     if not is_uuid(uuid):
         return None

@@ -104,8 +104,8 @@ class AttemptFolder:
         return self.path / "abort"
 
     def fence(self) -> None:
-        """Record the length of the events, so that nothing counts that a process considered dead reports later."""
-        (self.path / "sealing").touch()  # first, so that whoever has not seen this has read no further than the fence
+        """Record the event file's length, so that readers ignore whatever a process presumed dead appends later."""
+        (self.path / "sealing").touch()  # This comes first, so a reader that does not see it is still within the fence.
         write_once(self.path / "sealed", str(self.events.stat().st_size if exists_uncached(self.events) else 0))
 
     def is_fenced(self) -> bool:

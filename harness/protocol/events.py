@@ -47,7 +47,7 @@ class ScriptReported(Event):
     group: str
     batches: int
     metrics: dict[str, Any]
-    is_first: bool  # of its group in this attempt, so it supersedes what earlier ones reported from this batch on
+    is_first: bool  # A group's first report in an attempt supersedes earlier attempts' reports from this batch on.
 
 
 BY_SCRIPT = "script"  # the reason for a checkpoint whose files are a script's own
@@ -64,7 +64,7 @@ class CheckpointSaved(Event):
 @dataclass(frozen=True)
 class CheckpointDropped(Event):
     uuid: str
-    is_damaged: bool  # or else the script has deleted it
+    is_damaged: bool  # If it is false, the checkpoint was deleted on purpose.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class UploadBegun(Event):
 
 @dataclass(frozen=True)
 class RungsReached(Event):
-    count: int  # all that the trial has reached, at this validation or before
+    count: int  # This counts every rung that the trial has reached, at this validation or before.
     batches: int
     metric: float
 

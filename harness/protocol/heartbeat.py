@@ -10,7 +10,7 @@ GRACE_SECONDS = 10  # from one rank's failure until the others are killed, which
 
 
 def seconds_between_looks(spec: AttemptSpec) -> float:
-    """At the attempt's files. It grows with the ranks, so that a shared disk has the same load from any number."""
+    """Return how long a rank waits between polls. It grows with the ranks, to keep a shared disk's load constant."""
     return min(max(0.05, spec.config.resources.ranks / 200), spec.config.runtime.hang_timeout_seconds / 10)
 
 

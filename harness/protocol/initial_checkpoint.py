@@ -11,10 +11,10 @@ class InitialCheckpoint(BaseModel):
     weights_only: bool = False
     at_batch: int | None = None
     trust_pickle: bool = False
-    # Settled when the experiment is created.
+    # The fields below are filled in when the experiment is created.
     path: str = ""
-    url: str | None = None  # if `path` is in a download of that
-    seed: int | None = None  # these two are the saver's, where continuing exactly needs them
+    url: str | None = None  # This is the URL that `path` was downloaded from, if any.
+    seed: int | None = None  # Seed and threads come from the trial that saved it, if an exact resume needs them.
     threads: int | None = None
 
     def request(self) -> tuple[object, ...]:

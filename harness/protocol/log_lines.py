@@ -16,7 +16,7 @@ _WIDEST_VALUE = 60
 
 
 def notice_lines(message: str) -> str:
-    """Indent all lines but the first, so that no name in the message can pass for another notice."""
+    """Return the message as a notice. Later lines are indented, so that none can pass for another notice."""
     return LOG_PREFIX + printable(message).replace("\n", "\n  ")
 
 

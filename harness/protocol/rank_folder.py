@@ -17,7 +17,7 @@ class RankEnding:
     outcome: Outcome
     message: str | None = None
     traceback: str = ""
-    lost_a_peer: bool = False  # which is only ever the effect of another rank's end
+    lost_a_peer: bool = False  # Losing a peer is always the effect of another rank's end, and never the cause.
     at: float = dataclasses.field(default_factory=time.time)
     is_silent: bool = False  # the process left no word, and this is what its watcher saw
 

@@ -11,7 +11,7 @@ PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 @contextlib.contextmanager
 def pausing_on_signals(note: Callable[[int], object]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():  # the only one that may set handlers
+    if threading.current_thread() is not threading.main_thread():  # Only the main thread may set handlers.
         yield
         return
     previous = {number: signal.signal(number, lambda caught, _: note(caught)) for number in PAUSE_SIGNALS}

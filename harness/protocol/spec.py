@@ -24,7 +24,7 @@ class Node(BaseModel):
     name: str
     address: str
     ranks: int
-    gpus: list[int] = []  # which of the job's on this node, if not all
+    gpus: list[int] = []  # These are the job's GPUs to use on this node. An empty list means all.
 
 
 class AttemptSpec(BaseModel):
@@ -40,21 +40,21 @@ class AttemptSpec(BaseModel):
     threads: int
     on_gpu: bool
     code: Path  # the folder that the trial runs in
-    snapshot: Path | None = None  # what that is filled from, unless a script runs by itself
+    snapshot: Path | None = None  # `code` is filled from this folder. It is None for a script that runs by itself.
     code_archive: Path
     storage: Path
     tensorboard: Path
-    checkpoints: list[Path]  # to resume from, newest first
+    checkpoints: list[Path]  # The trial resumes from one of these, which are listed furthest first.
     script_checkpoints: list[Path] = []  # those that a script stored through the Core API
-    start: InitialCheckpoint | None  # to start from, for as long as the trial has no checkpoint
+    start: InitialCheckpoint | None  # The trial starts from this while it has no checkpoint of its own.
     dry_run: DryRun | None = None
-    rungs: list[int] = []  # where the searcher judges it, in its unit
+    rungs: list[int] = []  # The searcher judges the trial at these positions, in the searcher's unit.
     rungs_cleared: int = 0
     restarts_left: int = 0
-    nodes: list[Node] = []  # on a cluster, once the job has started
+    nodes: list[Node] = []  # On a cluster, the job fills these in once it has started.
     # With an object store, `storage` only stages the files.
     upload_to: Remote | None = None
-    downloads: dict[str, Remote] = {}  # for those of `checkpoints` that are on one, by name
+    downloads: dict[str, Remote] = {}  # This locates, by uuid, the checkpoints that are on an object store.
 
     @property
     def task_id(self) -> str:

@@ -2,6 +2,7 @@
 
 A trial may be running while the package is upgraded, so every earlier version stays readable. A new field needs only
 a default. The version is raised when a field changes its meaning, or when the modules that a worker runs have moved.
+A new kind of event raises it too, since an earlier reader would not know the kind.
 """
 
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Records the end of an attempt, and what `harness.policy.restarts` says follows for its trial."""
 
+import contextlib
+
 from harness.executors.base import Exit
 from harness.policy.lifecycle import Action
 from harness.policy.restarts import Evidence, NextStep, ending_of, log_line, next_step
@@ -14,8 +16,9 @@ from harness.store.store import Store
 
 def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None:
     """Record the end, and return a line for the trial's log if there is something to say."""
-    spec = store.folder_of(attempt).spec
-    predates_upgrade = spec.exists() and AttemptSpec.read(spec).version < VERSION
+    predates_upgrade = False
+    with contextlib.suppress(FileNotFoundError, ValueError):  # it never started, or a power cut has emptied its spec
+        predates_upgrade = AttemptSpec.read(store.folder_of(attempt).spec).version < VERSION
     with store.transaction():
         note = record_outcome(store, attempt, exit_.ending, predates_upgrade)
         trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)

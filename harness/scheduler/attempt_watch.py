@@ -29,11 +29,11 @@ class AttemptWatch:
         self._store = store
         self._executors = executors
         self._reported_end_at: dict[int, float] = {}
-        self._unreadable_since: dict[int, float] = {}
+        self._unreadable_since: dict[tuple[str, int], float] = {}
         self._asked_to_stop: set[int] = set()
 
     def watch(self, attempt: AttemptRecord) -> None:
-        with self.failing_only(self._store.trial(attempt.trial_id)), self._riding_out_the_disk(attempt):
+        with self.failing_only(self._store.trial(attempt.trial_id)), self.riding_out_the_disk(attempt):
             executor, folder = self._executors[attempt.executor], self._store.folder_of(attempt)
             if not executor.is_due(folder):
                 return
@@ -61,11 +61,11 @@ class AttemptWatch:
     def kill_all(self) -> None:
         for attempt in self._store.running_attempts():
             self.kill(attempt)
-            self._executors[attempt.executor].is_alive(self._store.folder_of(attempt))  # which cancels a job
+            self._executors[attempt.executor].is_alive(self._store.folder_of(attempt))  # This cancels a batch job.
 
     @contextlib.contextmanager
     def failing_only(self, record: ExperimentRecord | TrialRecord) -> Iterator[None]:
-        """Fail the trial or the experiment if the block raises. It would do so on every tick, and stop the others."""
+        """Fail the trial or the experiment if the block raises. Otherwise the error would recur and stop the rest."""
         try:
             yield
         except sqlite3.OperationalError:
@@ -97,22 +97,22 @@ class AttemptWatch:
             forget_shell_variables(self._store)
 
     @contextlib.contextmanager
-    def _riding_out_the_disk(self, attempt: AttemptRecord) -> Iterator[None]:
+    def riding_out_the_disk(self, record: AttemptRecord | ExperimentRecord) -> Iterator[None]:
         """Ignore a network disk's passing errors for a while, since the job trains on through them."""
         try:
             yield
         except OSError as error:
-            since = self._unreadable_since.setdefault(attempt.id, time.monotonic())
+            since = self._unreadable_since.setdefault((record.table, record.id), time.monotonic())
             if error.errno not in _PASSING_ERRORS or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
                 raise
         else:
-            self._unreadable_since.pop(attempt.id, None)
+            self._unreadable_since.pop((record.table, record.id), None)
 
     def _end(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
         self._reported_end_at.pop(attempt.id, None)
         self._asked_to_stop.discard(attempt.id)
         exit_ = self._executors[attempt.executor].clean_up(folder, attempt)
-        if not exit_.has_successor:  # which may be saving
+        if not exit_.has_successor:  # A successor may be saving a checkpoint, which would look like a leftover.
             clear_leftovers(self._store, attempt, folder)
         if note := end_attempt(self._store, attempt, exit_):
             with contextlib.suppress(OSError):

@@ -92,7 +92,7 @@ class CheckpointCollector:
             launch = experiment.launch
             runner = runner_for(experiment.config, launch if launch.has_shell_variables else renewed(launch))
             self._job = _Job(runner.start("delete", self._store.remote(folder), *uuids), folder, uuids)
-        except (OSError, InputError):  # its Python is gone, or it has just been deleted
+        except (OSError, InputError):  # The experiment's Python is gone, or the experiment was just deleted.
             self._failed_at[_experiments_folder(folder)] = time.monotonic()
 
     def _finish(self, job: _Job) -> None:

@@ -24,7 +24,7 @@ class Daemon:
 
     def ensure_running(self) -> None:
         home = self._store.home
-        # One that was killed is replaced. One that failed would only fail again.
+        # A scheduler that was killed is replaced. One that failed would only fail again.
         if self._child is not None and (self._child.poll() or 0) > 0:
             last_line = home.scheduler_log.read_text(errors="replace").strip().rpartition("\n")[2]
             last_line = last_line or f"it could write no message, so the disk of {home.root} may be full."
@@ -49,7 +49,7 @@ class Daemon:
             os.close(lock)
 
     def _wait_for_an_earlier_releases_scheduler(self) -> None:
-        """Wait for it to exit, which it does when it next reads the migrated database. Its workers go on."""
+        """Wait for the old scheduler to exit, which it does on reading the migrated database. Its workers go on."""
         self._store.was_migrated, deadline = False, time.monotonic() + _CATCHING_UP_SECONDS
         while is_held(self._store.home.scheduler_lock) and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -49,13 +49,13 @@ def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) ->
             Storage(root).check_writable()
     except StoreUnreachable as error:
         raise InputError(f"checkpoint_storage: {error}. Check its name, its address and the credentials.") from None
-    except (StorageError, RuntimeError) as error:  # pathlib's, for `~nobody` or a loop of links
+    except (StorageError, RuntimeError) as error:  # pathlib raises RuntimeError for `~nobody` or a link loop.
         raise InputError(f"checkpoint_storage: {error}") from None
     return None if root is None else str(root)
 
 
 def settle_folder(store: Store, experiment: ExperimentRecord, config: ExperimentConfig, root: str | None) -> None:
-    """Give the experiment a folder under `root`, unless it has one. It is random, as homes may share a storage."""
+    """Give the experiment a folder under `root`, unless it has one. Its name is random, as homes may share storage."""
     folder = experiment.storage
     if root != (folder and folder.rpartition("/")[0]):
         folder = root and f"{root}/experiment-{experiment.id}-{uuid.uuid4().hex[:8]}"

@@ -86,7 +86,7 @@ def _add_checkpoint(store: Store, attempt: AttemptRecord, event: CheckpointSaved
         storage=attempt.storage,
         size=event.size,
         reason=event.reason,
-        # It gets its own copy: `continue` drops a closing validation from the history, but that stays true of it.
+        # The checkpoint keeps a copy of the metrics, since `continue` drops a closing validation from the history.
         metrics=store.validation_at(attempt.trial_id, event.batches),
         created_at=timestamp(event.time),
     )

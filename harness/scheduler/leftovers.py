@@ -32,7 +32,7 @@ def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder)
 
 
 def _was_cut_off(folder: AttemptFolder, uuid: str) -> bool:
-    """Return whether the attempt began that checkpoint and died before it could announce it, which is what commits it.
+    """Return whether the attempt began that checkpoint and died before announcing it. Only the event commits a save.
 
     Its manifest cannot tell: a home that was restored from a backup gives the same numbers to other attempts.
     """

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import time
+from collections.abc import Callable
 
 from harness.errors import InputError
 from harness.executors.local.executor import LocalExecutor
@@ -38,10 +39,10 @@ class Scheduler:
         self._histories: dict[int, History] = {}
         self._planned_on: tuple[int, int] | None = None
 
-    def run_until_idle(self) -> None:
+    def run_until_idle(self, must_leave: Callable[[], bool] = lambda: False) -> None:
         has_caught_up = False
         try:
-            while True:
+            while not must_leave():
                 self.tick()
                 if not (self._flush() or self._store.has_work() or self._collector.is_busy):
                     return
@@ -81,7 +82,7 @@ class Scheduler:
         for experiment in store.busy_experiments():
             if self._is_abandoned(experiment):
                 self._pause_if_abandoned(experiment.id)
-        if self._sampler.has_news() or self._planned_on != store.stamp():  # a plan follows from these two alone
+        if self._sampler.has_news() or self._planned_on != store.stamp():  # Nothing else changes a plan.
             self._planned_on = store.stamp()
             self._plan()
         self._collector.collect()
@@ -103,9 +104,11 @@ class Scheduler:
         self._sampler.keep_only([each.id for each in busy if each.state is State.ACTIVE])
         demands = {}
         for experiment in busy:
-            with self._attempts.failing_only(experiment):
+            planned_on, self._planned_on = self._planned_on, None  # so that a plan that was cut short is made again
+            with self._attempts.failing_only(experiment), self._attempts.riding_out_the_disk(experiment):
                 if demand := self._advance(experiment):
                     demands[experiment.id] = demand
+                self._planned_on = planned_on
         self._share_slots(demands)
 
     def _advance(self, experiment: ExperimentRecord) -> Demand | None:
@@ -117,7 +120,7 @@ class Scheduler:
         for attempt in running:
             if trials[attempt.trial_id].state is not State.ACTIVE:
                 self._attempts.kill(attempt)
-            with contextlib.suppress(OSError):  # unanswered, the trial pauses
+            with contextlib.suppress(OSError):  # A trial that gets no verdict pauses.
                 store.folder_of(attempt).write_verdict(*progress.standing(trials[attempt.trial_id]))
         has_work = any(progress.left_to_create()) or progress.has_unfinished_trials
         if experiment.state is State.ACTIVE and has_work:
@@ -142,7 +145,7 @@ class Scheduler:
                 return  # a command got in first
             store.transition(experiment, action)
             if action is not Action.FINISH_STOPPING:
-                apply_retention(store, experiment)  # for those that another experiment has needed in the meantime
+                apply_retention(store, experiment)  # Some were kept while another experiment needed them.
             elif experiment.state is not State.STOPPING_PAUSED:
                 for trial in trials:
                     if trial.state is State.ACTIVE:

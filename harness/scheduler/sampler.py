@@ -16,7 +16,7 @@ from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.searches import create_trial
 from harness.store.store import Store
 
-_SECONDS_WITH_SLOTS_KEPT = 5  # a trial that got them for less would only be paused again
+_SECONDS_WITH_SLOTS_KEPT = 5  # Lending the slots for less time would only start a trial and pause it again.
 _MOST_SECONDS = 300
 
 

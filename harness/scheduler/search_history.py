@@ -18,7 +18,7 @@ def progress_of_one(store: Store, experiment: ExperimentRecord, trial: TrialReco
 class History:
     """Remembers the trials that are at rest: completed, or saved at a rung and waiting.
 
-    Only a verdict changes one of those, or a command. After any command it reads everything again.
+    Only a verdict or a command changes such a trial. After any command, all trials are read again.
     """
 
     def __init__(self, store: Store) -> None:
@@ -28,14 +28,14 @@ class History:
     def _forget(self, others_writes: int | None) -> None:
         self._others_writes = others_writes
         self._past = TrialsAtRest()
-        self._at_rest: dict[int, tuple[TrialRecord, int, list[RungEntry]]] = {}  # with its bracket
+        self._at_rest: dict[int, tuple[TrialRecord, int, list[RungEntry]]] = {}  # The int is its bracket.
         self._moving: set[int] = set()
         self._last_id = 0
 
     def progress(self, experiment: ExperimentRecord) -> SearchProgress:
         """Return the progress, whose `trials` are those that are not at rest. Call it inside a transaction."""
         store = self._store
-        if method_of(experiment.config).sampler_module:  # which learns from all trials
+        if method_of(experiment.config).sampler_module:  # Such a method learns from all trials.
             return progress_of(store, experiment)
         if self._others_writes != (others_writes := store.stamp()[0]):
             self._forget(others_writes)

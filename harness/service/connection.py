@@ -38,7 +38,7 @@ class Reader:
 
 
 class Connection(Reader):
-    """Also runs commands. Opening one migrates the database, and rebuilds it if it is behind the home's folders."""
+    """Runs queries and commands. Opening one migrates the database, and rebuilds it if it is behind the folders."""
 
     def __init__(self, say: Callable[[str], object] = _log.warning) -> None:
         self._store = checked_store(say)
@@ -63,7 +63,7 @@ class Connection(Reader):
         self._daemon.wait_until_caught_up()
 
     def while_busy(self, experiment_id: int) -> Iterator[State]:
-        """Keep a scheduler running, and yield the experiment's state again and again, ending with its first at rest."""
+        """Keep a scheduler running, and yield the experiment's state at each poll, until it is no longer busy."""
         while (state := self._store.experiment(experiment_id).state) in BUSY:
             self._store.check_is_still_there()
             self._daemon.ensure_running()

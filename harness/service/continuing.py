@@ -14,13 +14,13 @@ from harness.store.store import Store
 
 
 def reopen_trials(store: Store, experiment: ExperimentRecord, config: ExperimentConfig) -> None:
-    """Make the trials active again. A search keeps its samples, and its completed trials unless they get longer."""
+    """Make the trials active again. A search keeps its samples, and reopens completed trials only to lengthen them."""
     is_a_search, is_longer = config.searcher.is_a_search, _extent(config) != _extent(experiment.config)
     for trial in store.trials(experiment.id):
         if not is_a_search or (not trial.is_invalid and (is_longer or trial.state is not State.COMPLETED)):
             hparams = trial.hparams if is_a_search else sample_hyperparameters(config, trial.seed)
             store.transition(trial, Action.CONTINUE, restarts=0, message=None, hparams=hparams)
-            if is_longer:  # its one rung was its old end
+            if is_longer:  # The trial's only rung was its old end, so that result no longer counts.
                 store.forget_rung_entries(trial.id)
 
 

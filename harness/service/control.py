@@ -64,7 +64,7 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str], accept
     root = checked_root(config, Path(stored.config_path), launch)
     with store.transaction():
         experiment = store.experiment(experiment_id)
-        state_after(experiment, Action.CONTINUE)  # its refusal explains more than those that follow
+        state_after(experiment, Action.CONTINUE)  # This check comes first, since its error is the clearest.
         config = override_config(experiment.config, overrides)
         check_can_continue(store, experiment, config)
         settle_folder(store, experiment, config, root)

@@ -17,7 +17,7 @@ from harness.store.store import Store
 
 
 def delete_checkpoints(store: Store, uuids: Sequence[str]) -> list[str]:
-    """Delete them, and return those whose files are left alone because this home is a copy of their owner."""
+    """Delete the checkpoints. Return those whose files stay, as they belong to the home this one was copied from."""
     with store.transaction():
         checkpoints = [kept_checkpoint(store, each) for each in uuids]
         for checkpoint in checkpoints:
@@ -32,7 +32,7 @@ def delete_checkpoints(store: Store, uuids: Sequence[str]) -> list[str]:
 
 
 def delete_experiment(store: Store, experiment_id: int) -> list[str]:
-    """Delete it, and return the folders that are left alone because this home is a copy of their owner."""
+    """Delete the experiment. Return the folders that stay, as they belong to the home this one was copied from."""
     with store.transaction():
         experiment = store.experiment(experiment_id)
         store.transition(experiment, Action.DELETE)
@@ -50,7 +50,7 @@ def delete_experiment(store: Store, experiment_id: int) -> list[str]:
     for folder in (*folders, store.home.experiment(experiment_id)):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
-    store.delete_experiment(experiment_id)  # last, so that a second try finds the rest
+    store.delete_experiment(experiment_id)  # The record goes last, so that a retry finds what is left.
     return sorted(borrowed)
 
 

@@ -81,7 +81,7 @@ def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
         else:
             shutil.copytree(location, partial)
             sync_tree(partial)
-        if store.checkpoint(checkpoint.uuid) is None:  # so the copy may have met its deletion
+        if store.checkpoint(checkpoint.uuid) is None:  # It was deleted meanwhile, so the copy may be partial.
             raise FileNotFoundError
         if fault := fault_in(partial):
             raise HarnessError(f"Checkpoint {checkpoint.uuid} is damaged: {fault.replace(str(partial), location)}.")

@@ -96,7 +96,7 @@ class CheckpointTables(ExperimentTables):
         return self.execute(sql).fetchall()
 
     def experiments_done_with_their_variables(self) -> list[ExperimentRecord]:
-        """Return those that have ended, need no credentials to delete anything, and still have a shell's variables."""
+        """Return the ended experiments that still have a shell's variables, and need them for no deletion."""
         clauses = f"""WHERE state IN ({placeholders(ENDED)})
             AND EXISTS (SELECT 1 FROM json_each(launch, '$.environment') WHERE key NOT IN {KEPT_VARIABLES})
             AND id NOT IN (SELECT experiment_id FROM trials WHERE id IN (

@@ -82,8 +82,8 @@ class Database:
             self.check_is_still_there()
             return
         self.execute("PRAGMA foreign_keys = ON")
-        self.execute("PRAGMA synchronous = FULL")  # files are deleted on the word of a commit
-        self.execute("PRAGMA secure_delete = ON")  # or forgotten variables would stay in free pages
+        self.execute("PRAGMA synchronous = FULL")  # Files are deleted after a commit, so it must be durable.
+        self.execute("PRAGMA secure_delete = ON")  # Otherwise removed variables would stay in free pages.
         if self._version() != schema.VERSION:
             with holding(home.database.with_suffix(".lock")):  # switching to WAL does not wait for other connections
                 self._migrate()
@@ -98,7 +98,7 @@ class Database:
         try:
             self.execute("PRAGMA journal_mode = DELETE")
         except sqlite3.OperationalError:
-            # Others have it open. Here that is safe for as long as they are on this machine, and a later call switches.
+            # Other connections block the switch. WAL is safe while all are on this machine, and a later call retries.
             if network_fs.is_on_a_network(self.home.root):
                 raise HarnessError(
                     f"{self.home.database} is on a network's disk, and is open in a mode that is unsafe there. "

@@ -29,7 +29,7 @@ class Home:
     def open(cls, root: Path | None = None) -> Self:
         home = cls.located(root)
         try:
-            # Private: it holds code, logs, and the environment that trials run in.
+            # The home is private, since it holds code, logs, and the environment that trials run in.
             home.root.mkdir(0o700, parents=True, exist_ok=True)
             home.experiments.mkdir(0o700, exist_ok=True)
             for file in (home.root / MARKER, home.database, home.scheduler_log):

@@ -1,4 +1,4 @@
-"""Keeps in the home's folders what the database alone would know, so that it can be rebuilt from them."""
+"""Keeps in the home's folders what the database alone would know, so that it can be rebuilt from the folders."""
 
 import contextlib
 import dataclasses
@@ -55,7 +55,7 @@ class MirroredDatabase(Database):
             self._write_files()
 
     def _write_files(self) -> None:
-        """Take the lock again, so that the last to write a file has read the newest record."""
+        """Write the mirror files under the write lock, so that the last writer of a file has the newest record."""
         with super().transaction(), contextlib.suppress(OSError):  # the database has the change in any case
             for number in self._changed:
                 for experiment in self.select(ExperimentRecord, "WHERE id = ?", number):

@@ -36,7 +36,7 @@ def mark_as_shared(home: Path) -> None:
 
 
 def check_locks(home: Path) -> None:
-    """Keep the home to one machine, if its disk's locks reach no other."""
+    """Restrict the home to one machine if the locks on its disk do not work between machines."""
     option = next(filter(_LOCAL_LOCKS.fullmatch, _network_mount_options(home) or ()), None)
     if option is not None and (owner := write_once(home / "host", socket.gethostname())) != socket.gethostname():
         raise InputError(

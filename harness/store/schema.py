@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.store.home import Home
 
-FIRST_VERSION = 3
+FIRST_VERSION = 3  # of the first release
 VERSION = 4
 
 _VERSION_3 = """
@@ -117,7 +117,7 @@ ALTER TABLE trials ADD COLUMN ended_at TEXT;
 CREATE INDEX trials_by_parent ON trials (parent_id);
 ALTER TABLE attempts ADD COLUMN executor TEXT NOT NULL DEFAULT 'local';
 ALTER TABLE attempts RENAME COLUMN slot TO slots;
-UPDATE attempts SET slots = iif(slots ISNULL, '[]', '["' || replace(slots, ',', '","') || '"]');
+UPDATE attempts SET slots = coalesce('["' || replace(slots, ',', '","') || '"]', '[]');
 ALTER TABLE attempts ADD COLUMN started_at TEXT;
 ALTER TABLE attempts ADD COLUMN ended_at TEXT;
 ALTER TABLE metrics ADD COLUMN reported_at REAL;
@@ -135,21 +135,21 @@ def _create(connection: sqlite3.Connection, home: Home) -> None:
 
 
 def _migrate_to_4(connection: sqlite3.Connection, home: Home) -> None:
-    """Add times, parents and executors, and take in what version 3 kept in files and in joined strings."""
+    """Add times, parents and executors, and move version 3's marker files and comma-joined slots into columns."""
     _run(connection, _VERSION_4)
-    for number, launch, start in connection.execute("SELECT id, launch, start FROM experiments").fetchall():
+    for experiment_id, launch, start in connection.execute("SELECT id, launch, start FROM experiments").fetchall():
         fields = json.loads(launch)
         fields["executor"] = "slurm" if fields.pop("is_on_slurm", False) else "local"
-        values = json.dumps(fields), (home.experiment(number) / "archived").exists(), number
+        values = json.dumps(fields), (home.experiment(experiment_id) / "archived").exists(), experiment_id
         connection.execute("UPDATE experiments SET launch = ?, is_archived = ? WHERE id = ?", values)
         if start is not None:
             sql = "UPDATE trials SET parent_id = (SELECT trial_id FROM checkpoints WHERE uuid = ?)"
-            connection.execute(f"{sql} WHERE experiment_id = ?", (Path(json.loads(start)["path"]).name, number))
+            connection.execute(f"{sql} WHERE experiment_id = ?", (Path(json.loads(start)["path"]).name, experiment_id))
     sql = "SELECT a.id, experiment_id, trial_id, a.number FROM attempts a JOIN trials t ON t.id = trial_id"
     for attempt_id, *numbers in connection.execute(sql).fetchall():
         if (home.attempt(*numbers).path / "job").exists():
             connection.execute("UPDATE attempts SET executor = 'slurm' WHERE id = ?", (attempt_id,))
 
 
-# Each takes a database of that version to a later one.
+# Each migration takes a database from the version in its key to a later one. Version 0 is an empty database.
 MIGRATIONS = {0: _create, 3: _migrate_to_4}

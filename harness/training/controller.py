@@ -27,7 +27,7 @@ from harness.training.reporting.reporter import Reporter
 from harness.training.reporting.rung_gate import RungGate
 from harness.training.reporting.tracing import Tracer
 from harness.training.schedule import Schedule
-from harness.training.sequencer import Close, Report, Save, Train, Validate, WorkloadSequencer
+from harness.training.sequencer import Report, Save, SnapshotBeforeEnd, Train, Validate, WorkloadSequencer
 from harness.training.settings.trial_settings import SETTINGS, TrialSettings
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.saver import Saver
@@ -106,7 +106,7 @@ class PyTorchTrialController:
                     self._report_training()
                 case Validate():
                     self._validate()
-                case Close():
+                case SnapshotBeforeEnd():
                     self._saver.remember_before_closing()
                 case Save():
                     self._save(workload)
@@ -135,8 +135,8 @@ class PyTorchTrialController:
             Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
         )
         self._saver.begin(point)
-        self._saves_on_the_way = sequencer.saves_on_the_way
-        self._saver.prepare(has_stepped=False, has_a_period=self._saves_on_the_way)
+        self._saves_on_the_way = sequencer.will_save_before_end
+        self._saver.prepare(has_stepped=False, will_save_before_end=self._saves_on_the_way)
         self._unsaved_state.check()
         by_epoch = LRScheduler.StepMode.STEP_EVERY_EPOCH
         if run.epoch_length is None and any(wrapper._step_mode is by_epoch for wrapper in run.lr_schedulers):

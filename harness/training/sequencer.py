@@ -9,7 +9,7 @@ from harness.protocol.spec import AttemptSpec
 from harness.training.schedule import Cadence, Schedule, Setting
 from trial_api._runtime import Run
 
-_FURTHEST_LOOK = 100_000  # a container of points can only be asked about each batch in turn
+_FURTHEST_LOOK = 100_000  # This bounds the look ahead, since a container of batch numbers is tested one by one.
 
 
 @dataclass
@@ -33,8 +33,8 @@ class Validate:
     pass
 
 
-class Close:
-    """What follows happens only because the trial ends here, and a longer trial must be able to undo it."""
+class SnapshotBeforeEnd:
+    """Remember the state before the final report and validation, so that a trial continued later can undo them."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Save:
     is_last: bool = False
 
 
-Workload = Train | Report | Validate | Close | Save
+Workload = Train | Report | Validate | SnapshotBeforeEnd | Save
 
 
 class WorkloadSequencer:
@@ -53,7 +53,7 @@ class WorkloadSequencer:
         self._schedule = schedule
         self._run = run
         self._requests = requests
-        rungs = filter(None, map(self._searcher.in_its_unit, spec.rungs))
+        rungs = filter(None, map(self._searcher.as_length, spec.rungs))
         length = schedule.length.in_batches(run)
         self.rung_batches = [Setting("A rung", rung).in_batches(run) for rung in rungs]
         self.total_batches = min([length, *self.rung_batches[-1:]])  # the last rung ends a trial
@@ -62,7 +62,7 @@ class WorkloadSequencer:
         self._cadences = [Cadence(schedule.reporting, run), self._validation, self._checkpointing]
         # With `time_metric`, the first periodic validation past a rung enters it.
         self._forced_validations = [] if self._searcher.time_metric and self._validation else self.rung_batches[:-1]
-        self.is_held = False  # at a rung, by the searcher
+        self.is_held = False  # It is true while the searcher holds the trial at a rung.
         self._dry_run = dry_run
         self._dry_run_stops: list[int] = []
         if dry_run is not None:
@@ -99,8 +99,9 @@ class WorkloadSequencer:
             yield Save("end" if self.is_finished else "pause", is_last=True)
 
     def _closing(self) -> Iterator[Workload]:
+        """Yield the last report and validation. A periodic save that is due comes first, and needs no snapshot."""
         if self._schedule.saves_each_validation or not self._checkpointing.is_due(self.batches):
-            yield Close()
+            yield SnapshotBeforeEnd()
         elif self.has_unsaved_work:
             yield Save("end", is_last=True)
         if self.reported_at != self.batches:
@@ -112,7 +113,7 @@ class WorkloadSequencer:
         return self.batches >= self.total_batches or self._stops_itself()
 
     @property
-    def saves_on_the_way(self) -> bool:
+    def will_save_before_end(self) -> bool:
         cadences = [self._checkpointing]
         if self._schedule.checkpoint_policy != "none":
             cadences.append(self._validation)
@@ -138,11 +139,11 @@ class WorkloadSequencer:
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score
-        is_saved = self._checkpointed_at == self.batches and not self._schedule.saves_each_validation
-        policy = "none" if is_saved else self._schedule.checkpoint_policy
+        skips_checkpoint = self._checkpointed_at == self.batches and not self._schedule.saves_each_validation
+        policy = "none" if skips_checkpoint else self._schedule.checkpoint_policy
         self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
         self._validated_at = self.batches
-        self.has_unsaved_work = self.has_unsaved_work or not is_saved
+        self.has_unsaved_work = self.has_unsaved_work or not skips_checkpoint
 
     def record_checkpoint(self) -> None:
         self._checkpointed_at = self.batches
@@ -166,10 +167,10 @@ class WorkloadSequencer:
         self._best = state["best"] if state["ranking"] == self._ranking() else None
         self._run.stop_requested = state["stop_requested"]
         if self._stops_itself() and self.total_batches > state["total_batches"]:
-            self._run.stop_requested = False  # it was given more batches on purpose
+            self._run.stop_requested = False  # The user has lengthened the trial, so it trains on.
 
     def start_at(self, batches: int) -> None:
-        """Set the counters for a checkpoint that has none of ours."""
+        """Set the counters from a batch count, for a checkpoint that holds no sequencer state."""
         self.batches = self.reported_at = self._checkpointed_at = batches
 
     def adopt(self) -> None:
@@ -188,7 +189,7 @@ class WorkloadSequencer:
         return self.batches % self._run.aggregation_frequency == 0
 
     def _pauses_here(self) -> bool:
-        if self.is_held:  # even between two optimizer steps, whose gradients are saved
+        if self.is_held:  # A held trial pauses even between optimizer steps, and saves its accumulated gradients.
             return True
         if self._dry_run and self._dry_run.pauses and self.batches == self._dry_run_stops[0]:
             return self.has_unsaved_work

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -10,7 +11,8 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, EventWriter, RungsReached, read_events
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.version import VERSION
-from tests.support.paths import SAMPLES
+from tests.support.lab import wait_for
+from tests.support.paths import ROOT, SAMPLES
 
 
 def test_the_files_of_the_first_release_are_read():
@@ -51,3 +53,22 @@ def test_a_failure_of_an_attempt_from_before_an_upgrade_spends_no_restart(lab):
     lab.release(experiment_id)
     result = lab.finish(experiment_id)
     assert (result.trial["attempts"], result.trial["restarts"], "was upgraded" in result.log) == (2, 0, True)
+
+
+def test_a_scheduler_whose_package_is_upgraded_goes_on_as_the_new_release(harness):
+    installed = shutil.copytree(ROOT / "harness", harness.folder / "site/harness")
+    harness.environment["PYTHONPATH"] = str(installed.parent)
+    waits = "touch ../../held; until test -e ../../released; do sleep .02; done"
+    harness("experiment", "create", harness.config(waits))
+    harness.wait_until_held()
+    (scheduler,) = harness.processes("harness.scheduler")
+    with (installed / "scheduler/__main__.py").open("r+") as file:
+        old = file.read()
+        file.seek(0)
+        file.write(f"open({str(harness.folder / 'upgraded')!r}, 'w').close()\n{old}")
+    (installed / "__init__.py").touch()
+    wait_for((harness.folder / "upgraded").exists)
+    assert scheduler.is_running()
+    harness.release()
+    harness("experiment", "wait", 1)
+    assert (harness.trial()["attempts"], (harness.home / "scheduler.log").read_text()) == (1, "")

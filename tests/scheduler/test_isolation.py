@@ -1,5 +1,6 @@
 """One experiment's slow or failing plan holds up no other."""
 
+import errno
 import sys
 
 import pytest
@@ -53,3 +54,15 @@ def test_a_plan_that_fails_fails_only_its_experiment(lab, monkeypatch):
     lab.run("true")
     failed = Result(lab, 1)
     assert (failed.state, "ZeroDivisionError" in failed.trial["message"]) == ("ERROR", True)
+
+
+def test_a_passing_disk_error_in_a_plan_fails_nothing(lab, monkeypatch):
+    progress, errors = History.progress, [OSError(errno.ESTALE, "Stale file handle")] * 2
+
+    def stale_at_first(self, experiment):
+        if errors:
+            raise errors.pop()
+        return progress(self, experiment)
+
+    monkeypatch.setattr(History, "progress", stale_at_first)
+    assert (lab.run("true").trial["attempts"], errors) == (1, [])

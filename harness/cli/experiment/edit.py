@@ -24,7 +24,7 @@ def set_() -> None:
 @options.experiment_id
 @click.argument("value", type=_COUNT)
 def priority(experiment_id: int, value: int) -> None:
-    """A smaller VALUE is more urgent. The default is 42."""
+    """Set an experiment's priority. A smaller VALUE is more urgent. The default is 42."""
     connect().command(control.set_resource, experiment_id, "priority", value)
     echo(f"Experiment {experiment_id} has priority {value}")
 
@@ -33,7 +33,7 @@ def priority(experiment_id: int, value: int) -> None:
 @options.experiment_id
 @click.argument("value")
 def max_slots(experiment_id: int, value: str) -> None:
-    """The most slots that its trials hold together, or `none`."""
+    """Set the most slots that an experiment's trials hold together, or `none`."""
     if value.lower() != "none" and not (value.isdecimal() and len(value) < 10):
         raise InputError(f"max-slots is {value!r}. Give a whole number, or none for no limit.")
     connect().command(control.set_resource, experiment_id, "max_slots", int(value) if value.isdecimal() else None)
@@ -44,7 +44,7 @@ def max_slots(experiment_id: int, value: str) -> None:
 @options.experiment_id
 @click.argument("text")
 def name(experiment_id: int, text: str) -> None:
-    """What listings call it."""
+    """Set the name that listings show for an experiment."""
     connect().command(control.set_keys, experiment_id, {"name": text})
     echo(f"Experiment {experiment_id} has the name {one_line(text)}")
 
@@ -53,7 +53,7 @@ def name(experiment_id: int, text: str) -> None:
 @options.experiment_id
 @click.argument("text")
 def description(experiment_id: int, text: str) -> None:
-    """Its description."""
+    """Set an experiment's description."""
     connect().command(control.set_keys, experiment_id, {"description": text})
     echo(f"Experiment {experiment_id} has the description {one_line(text)}")
 
@@ -65,7 +65,7 @@ def description(experiment_id: int, text: str) -> None:
 @click.option("--save-trial-latest", type=_COUNT, metavar="N")
 @options.yes
 def gc_policy(experiment_id: int, yes: bool, **counts: int | None) -> int:
-    """Which checkpoints it keeps. The others are deleted now."""
+    """Set which checkpoints an experiment keeps. The others are deleted now."""
     connection, policy = connect(), {key: count for key, count in counts.items() if count is not None}
     before = len(connection.query(checkpoints.kept, experiment_id))
     if not confirmed(f"Delete the checkpoints of experiment {experiment_id} that this does not keep", yes):
@@ -107,6 +107,6 @@ def archive(experiment_id: int) -> None:
 @click.command()
 @options.experiment_id
 def unarchive(experiment_id: int) -> None:
-    """Show it in `list` again."""
+    """Show an archived experiment in `list` again."""
     connect().command(control.set_archived, experiment_id, False)
     echo(f"Unarchived experiment {experiment_id}")

@@ -104,7 +104,7 @@ def config(experiment_id: int, as_json: bool) -> None:
     if as_json:
         print_json(values)
     else:
-        from harness.config.yaml.writer import write_yaml  # which `list` should not wait for
+        from harness.config.yaml.writer import write_yaml  # A late import keeps `list` quick.
 
         echo(write_yaml(values), nl=False)
 

@@ -24,7 +24,7 @@ class Searcher(Section):
     """The validation metric that ranks trials and checkpoints."""
     smaller_is_better: bool = True
     max_length: _LengthOrCount | None = None
-    """How long a trial trains, unless it is stopped early. A command may be given a bare number, or none."""
+    """How long a trial trains, unless it is stopped early. For a command, it may be a bare number or left out."""
     time_metric: str | None = Field(default=None, min_length=1)
     """What `max_time` and the rungs count: `batches`, `epochs`, `records`, or a validation metric of the trial's."""
     max_time: PositiveCount | None = None
@@ -32,7 +32,7 @@ class Searcher(Section):
     max_trials: PositiveCount | None = None
     """How many trials to run."""
     max_concurrent_trials: Count | None = None
-    """How many may run at once. Left out, 16, or 4 for `tpe`. 0 is no limit, or automatic for `adaptive_asha`."""
+    """The most trials at once: by default 16, or 4 for `tpe`. 0 means no limit, but lets `adaptive_asha` choose."""
     divisor: float | None = Field(default=None, gt=1, allow_inf_nan=False)
     """One trial in this many goes on at each rung. Left out, 4."""
     num_rungs: _RungCount | None = None
@@ -44,7 +44,7 @@ class Searcher(Section):
     bracket_rungs: list[_RungCount] | None = None
     """For `adaptive_asha`: each bracket's number of rungs, in place of `mode`."""
     stop_once: bool | None = None
-    """End a trial that falls behind at a rung, instead of pausing it. Left out, true only with `time_metric`."""
+    """End a trial that falls behind at a rung, instead of pausing it. The default is true if `time_metric` is set."""
     source_trial_id: PositiveCount | None = None
     """Warm-start from this trial's newest checkpoint."""
     source_checkpoint_uuid: str | None = None
@@ -54,7 +54,7 @@ class Searcher(Section):
     def length(self) -> Length | None:
         """The most that a trial trains, or None if a command decides that itself."""
         if self.max_length is None:
-            return self.in_its_unit(self.max_time or 0)
+            return self.as_length(self.max_time or 0)
         return self.max_length if isinstance(self.max_length, Length) else Length(batches=self.max_length)
 
     @property
@@ -67,7 +67,7 @@ class Searcher(Section):
         """The position of the last rung, in the searcher's unit."""
         return self.max_time or (self.max_length.amount if isinstance(self.max_length, Length) else self.max_length)
 
-    def in_its_unit(self, amount: int) -> Length | None:
+    def as_length(self, amount: int) -> Length | None:
         """Return the amount as a length, or None if it is 0 or the unit is one of the trial's own metrics."""
         return Length.model_validate({self.unit: amount}) if amount and self.unit in UNITS else None
 
@@ -77,7 +77,7 @@ class Searcher(Section):
 
     @property
     def missing_metric_prefix(self) -> str:
-        """The start of every message about a missing metric. It tells a search that its other trials would fail."""
+        """The start of every message about a missing metric. `SearchProgress.lacks_its_metric` matches on this text."""
         return f"searcher.metric is {self.metric!r}, but"
 
     @property

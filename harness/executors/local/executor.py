@@ -38,9 +38,9 @@ class _Worker:
     folder: AttemptFolder
     python: str
     environment: dict[str, str]
-    lock: int | None  # ours until the worker is known to have it
+    lock: int | None  # The scheduler holds this descriptor until the worker is known to have it.
     parent: WarmParent | None = None
-    process: "subprocess.Popen[bytes] | None" = None  # if it is cold
+    process: "subprocess.Popen[bytes] | None" = None  # It is set only for a worker that was started cold.
     code: int | None = None
 
     def has_started_as(self, pid: int) -> None:
@@ -71,14 +71,14 @@ class LocalExecutor(Executor):
         """The warm processes import the modules in `preloads` as well as their usual ones."""
         self._preloads = preloads
         self._workers: dict[str, _Worker] = {}
-        self._parents: list[tuple[object, WarmParent]] = []  # the last used is last
+        self._parents: list[tuple[object, WarmParent]] = []  # The most recently used comes last.
         self._seen_alive: set[AttemptFolder] = set()
 
     def start(
         self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
     ) -> None:
         environment = worker_environment({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus_of(slots))}, spec)
-        # Locked first and then inherited, so there is no moment when a live worker looks dead.
+        # The lock is taken here and inherited by the worker, so there is no moment when a live worker looks dead.
         lock = try_lock(folder.lock)
         assert lock is not None, "attempts are numbered, so the folder is new"
         folder.log.touch()
@@ -200,7 +200,7 @@ def _ending_for(code: int | None) -> Ended:
 
 
 def _belongs_to(pid: int, folder: AttemptFolder) -> bool:
-    """Return whether the process is the attempt's. A fork shows the warm process's variables, so its output tells."""
+    """Return whether the process is the attempt's. A fork shows its parent's variables, so its open log counts too."""
     process = psutil.Process(pid)
     outputs = [file.path for file in process.open_files()]
     return process.environ().get(ATTEMPT_VARIABLE) == str(folder.path) or str(folder.log) in outputs

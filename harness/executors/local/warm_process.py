@@ -63,7 +63,7 @@ def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
             children[pid] = variables[ATTEMPT_VARIABLE]
         else:
             os.setsid()
-            # Before the trial can have any effect.
+            # The worker announces itself before the trial can have any effect.
             _answer(channel, "started", variables[ATTEMPT_VARIABLE], os.getpid())
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -83,7 +83,7 @@ def _preload() -> set[str]:
     """Import what workers need, and return the modules that a cold one would import only after the trial's own."""
     with importing_for_good():
         importlib.import_module(_PRELOADED[0])
-        ExperimentConfig.model_rebuild()  # or each worker would build the validators
+        ExperimentConfig.model_rebuild()  # Building the validators here saves each worker from doing so.
         as_if_cold = set(sys.modules)
         for name in (*_PRELOADED[1:], *sys.argv[2:]):
             with contextlib.suppress(ImportError):

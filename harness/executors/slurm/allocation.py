@@ -28,7 +28,7 @@ class Allocation:
 
     @classmethod
     def around_this_process(cls) -> Self | None:
-        """Return None outside a job, and in a container that has a job's variables but not Slurm's programs."""
+        """Return this process's allocation, or None outside a job or where `srun` is missing, as in a container."""
         job_id = os.environ.get("SLURM_JOB_ID")
         if not (job_id and os.environ.get("SLURM_JOB_NODELIST") and shutil.which("srun")):
             return None
@@ -65,7 +65,7 @@ class Allocation:
 
 
 def has_gpus_by_task(variables: Mapping[str, str]) -> bool:
-    return "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")  # older, newer
+    return "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")  # TRES is newer.
 
 
 def gpus_on_each_node(variables: Mapping[str, str]) -> int:

@@ -10,7 +10,7 @@ from harness.errors import HarnessError
 from harness.executors.slurm.commands import ListedJob, Slurm
 
 _Result = TypeVar("_Result")
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 15.0  # between listings. The files tell of most things sooner
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 2.0, 15.0  # These are seconds between listings. Files show most changes sooner.
 
 
 class Cluster:
@@ -23,7 +23,7 @@ class Cluster:
         self._pause = _SHORTEST_PAUSE
         self._asked_at = -math.inf
         self._known: tuple[float, dict[str, ListedJob]] = -math.inf, {}
-        self.fault: str | None = None  # of the last listing
+        self.fault: str | None = None  # It says why the last listing failed, if it did.
 
     def call(self, function: Callable[[], _Result]) -> Future[_Result]:
         return self._thread.submit(function)

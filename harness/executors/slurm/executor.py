@@ -10,12 +10,7 @@ from harness.executors.base import LOST_WITH_THE_SCHEDULER, Exit
 from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.cluster import Cluster
 from harness.executors.slurm.commands import ListedJob, Slurm, SlurmRefused, SlurmUnreachable
-from harness.executors.slurm.job_attempt import (
-    claim,
-    has_successor,
-    silent_ending,
-    was_signalled,
-)
+from harness.executors.slurm.job_attempt import claim, has_successor, silent_ending, was_signalled
 from harness.executors.slurm.job_folder import JOB, JobFolder, JobRequest
 from harness.executors.slurm.sbatch import Submitter
 from harness.executors.slurm.stateless import StatelessSlurmExecutor
@@ -24,8 +19,8 @@ from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
 from harness.records import AttemptRecord, Launch
 
-_SECONDS_BETWEEN_SUBMISSIONS = 10  # of one that Slurm could not take
-_LOOKS_PER_SECOND = 100  # at attempts' folders, which are on a shared disk
+_SECONDS_BETWEEN_SUBMISSIONS = 10  # A job that Slurm could not take is submitted again after this long.
+_LOOKS_PER_SECOND = 100  # This limits the reads of attempts' folders, which are on a shared disk.
 _FAILED = ("FAILED", "NODE_FAIL", "BOOT_FAIL", "OUT_OF_MEMORY", "DEADLINE")
 _ENDED = (*_FAILED, "COMPLETED", "CANCELLED", "TIMEOUT", "PREEMPTED", "REVOKED")
 _USUAL_REASONS = ("None", "Priority", "Resources", "BeginTime", "Prolog", "Cleaning")
@@ -67,7 +62,7 @@ class SlurmExecutor(StatelessSlurmExecutor):
         draft.path.rename(folder.path / JOB)
 
     def _job_of(self, folder: AttemptFolder) -> _Job | None:
-        """Return None for an attempt that was recorded and never started."""
+        """Return the attempt's job, or None if the attempt was recorded and never started."""
         if folder not in self._by_attempt and (found := JobFolder.of(folder)):
             if found not in self._jobs:
                 request = found.read_request()
@@ -194,7 +189,7 @@ class SlurmExecutor(StatelessSlurmExecutor):
 
     def _exit_of(self, job: _Job, folder: AttemptFolder, has_begun: bool, has_an_outcome: bool) -> Exit:
         state = job.last_state
-        # Of a job that Slurm has forgotten, the files tell: whatever else stops one also leads to its next run.
+        # If Slurm has forgotten the job, its files must show a cancellation: any other stop leads to a new run.
         seems_cancelled = was_signalled(folder) or has_an_outcome or not job.folder.log.exists()
         is_cancelled = state == "CANCELLED" or (state is None and seems_cancelled and not job.folder.has("unrequeued"))
         if is_cancelled and not job.folder.has("closed"):

@@ -9,9 +9,7 @@ from harness.errors import HarnessError
 from harness.executors.base import Foreground
 from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.commands import Slurm, SlurmRefused
-from harness.executors.slurm.job_attempt import (
-    was_signalled,
-)
+from harness.executors.slurm.job_attempt import was_signalled
 from harness.executors.slurm.job_folder import JobFolder
 from harness.executors.slurm.sbatch import JOB_MODULE
 from harness.executors.slurm.time_limit import TOO_SHORT, TimeLimit
@@ -21,7 +19,7 @@ from harness.records import ExperimentRecord, Launch
 
 
 class InAllocation(Foreground):
-    """The home's scheduler may be on any machine, so it only requests the attempts, and this starts them."""
+    """Starts the attempts that the scheduler requests, since the scheduler may be on a machine outside the job."""
 
     warning_signals = (signal.SIGUSR1,)
 

@@ -13,11 +13,7 @@ from pathlib import Path
 from harness.errors import InputError
 from harness.executors.slurm.allocation import gpus_on_each_node, nodes_of_slots
 from harness.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable, counts_by_node
-from harness.executors.slurm.job_attempt import (
-    has_successor,
-    note_signal,
-    was_signalled,
-)
+from harness.executors.slurm.job_attempt import has_successor, note_signal, was_signalled
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS, JobFolder
 from harness.executors.slurm.job_state import JobState
 from harness.executors.slurm.step import Step
@@ -73,7 +69,7 @@ class Job:
                 return
             else:
                 break
-        if not has_successor(self._state.folder):  # which another run of this job would have begun
+        if not has_successor(self._state.folder):  # Another run of this job may have begun a successor.
             self._folder.mark("closed")
 
     def _is_out_of_time(self) -> bool:
@@ -109,7 +105,7 @@ class Job:
         )
         spec.write(attempt.spec)
         attempt.note(f"Slurm job {self._id} runs on {abbreviate([node.name for node in nodes], most=8)}.")
-        os.environ.update(spec.config.environment.variables(spec.on_gpu))  # an object store's credentials among them
+        os.environ.update(spec.config.environment.variables(spec.on_gpu))  # These may hold storage credentials.
         if ended := prepare_working_folder(attempt, spec) or skip_damaged_checkpoints(attempt, spec):
             return ended, False
         with attempt.log.open("a", errors="replace") as log:

@@ -24,7 +24,7 @@ Mark = Literal[
 class JobRequest:
     python: str
     environment: dict[str, str]
-    # For a job that is a part of the user's own allocation: which run of that, and which of its slots.
+    # For a job inside the user's own allocation, these name the allocation's run and the slots to use.
     allocation: str | None
     slots: list[str]
 
@@ -56,7 +56,7 @@ class JobFolder:
         return (self.path / "id").read_text() if exists_uncached(self.path / "id") else None
 
     def note_pruned(self, checkpoint_uuid: str) -> None:
-        """Note a checkpoint before the job deletes it. It is no event, as another machine may be appending to those."""
+        """Note a checkpoint before the job deletes it. It is not an event, as another node may be writing events."""
         with (self.path / "pruned").open("a") as file:
             file.write(f"{checkpoint_uuid}\n")
         sync(self.path / "pruned")

@@ -10,13 +10,7 @@ from typing import Any
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Runner
 from harness.errors import HarnessError
-from harness.executors.slurm.job_attempt import (
-    INGESTED,
-    claim,
-    has_successor,
-    silent_ending,
-    successor,
-)
+from harness.executors.slurm.job_attempt import INGESTED, claim, has_successor, silent_ending, successor
 from harness.executors.slurm.job_folder import JOB, JobFolder
 from harness.policy.restarts import NextStep, next_step
 from harness.policy.retention import expendable, passed_over
@@ -42,7 +36,7 @@ class _Saved:
     batches: int
     reason: str
     folder: AttemptFolder
-    offset: int  # at or before its event
+    offset: int  # The checkpoint's event lies at or after this offset in the event file.
     metrics: dict[str, Any] | None
 
 
@@ -145,7 +139,7 @@ class JobState:
         return folder
 
     def prune(self) -> None:
-        """Apply retention to the checkpoints that no scheduler has seen. With one at work, those are the newest."""
+        """Apply retention to the checkpoints that no scheduler has seen. While one runs, only the newest are unseen."""
         spec = self._first
         live = [each for each in reversed(self._saved) if each.uuid not in self._dropped]
         ingested = {folder: folder.read_number(INGESTED) or 0 for folder in {each.folder for each in live}}
@@ -154,7 +148,7 @@ class JobState:
                 continue
             self._dropped.add(doomed.uuid)
             self._job.note_pruned(doomed.uuid)
-            with contextlib.suppress(OSError, HarnessError):  # then the scheduler will
+            with contextlib.suppress(OSError, HarnessError):  # If this fails, the scheduler deletes it later.
                 if spec.upload_to:
                     Runner().run("delete", spec.upload_to, doomed.uuid)
                 else:

@@ -1,4 +1,4 @@
-"""From a config to sbatch's command line. Nothing that a user wrote passes through a shell or into the script."""
+"""Builds sbatch's command line from a config. Nothing that a user wrote passes through a shell or into the script."""
 
 import contextlib
 import functools

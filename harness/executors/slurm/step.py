@@ -7,9 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import TextIO
 
 from harness.executors.slurm.allocation import gpus_on_each_node, has_gpus_by_task
-from harness.executors.slurm.job_attempt import (
-    stack_request,
-)
+from harness.executors.slurm.job_attempt import stack_request
 from harness.executors.slurm.task import CANNOT_SEE_THE_HOME, outcome_folder
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
@@ -37,7 +35,7 @@ class _SrunOutput(LogRelay):
 
     def __init__(self, log: TextIO, tags_ranks: bool) -> None:
         super().__init__(log, tags_ranks)
-        self.lost_tasks: dict[int, str] = {}  # with what srun said of each
+        self.lost_tasks: dict[int, str] = {}  # It maps each lost task to what srun said of it.
 
     def relay_line(self, rank: int | None, line: str) -> None:
         if label := _LABEL.fullmatch(line):
@@ -65,11 +63,11 @@ class Step(Supervisor):
         """Start each task on the node that is named for it, where it sees all of the job's cores and GPUs."""
         (hosts := self._folder.path / "hosts").write_text("".join(f"{host}\n" for host in self._hosts))
         kept = {name: value for name, value in environment.items() if not _OF_THE_JOBS_LAYOUT.fullmatch(name)}
-        layout = [f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"]  # with which 23.11 refuses --nodes
+        layout = [f"--ntasks={len(self._hosts)}", "--distribution=arbitrary"]  # Slurm 23.11 refuses --nodes here.
         if has_gpus_by_task(environment) or environment.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_SOCKET"}:
             layout.append(f"--gpus-per-node={gpus_on_each_node(environment)}")
         sharing = "--overlap", "--overcommit", "--cpu-bind=none", "--mpi=none"
-        # srun would end the other tasks with a signal that looks like a preemption's.
+        # Without the last two options, srun would end the other tasks with a signal that looks like a preemption's.
         streams = "--label", "--input=none", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0"
         self._srun = subprocess.Popen(
             [
@@ -115,7 +113,7 @@ class Step(Supervisor):
         if self._srun.poll() is not None:
             return
         self._folder.abort.touch()
-        for end in (self._srun.terminate, self._srun.kill):  # at the first, it kills its tasks
+        for end in (self._srun.terminate, self._srun.kill):  # On SIGTERM, srun kills its tasks.
             end()
             deadline = time.monotonic() + _SECONDS_TO_END
             while self._srun.poll() is None and time.monotonic() < deadline:

@@ -13,10 +13,7 @@ from pathlib import Path
 
 from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import StoreUnreachable
-from harness.executors.slurm.job_attempt import (
-    note_signal,
-    stack_request,
-)
+from harness.executors.slurm.job_attempt import note_signal, stack_request
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS
 from harness.files import exists_uncached
 from harness.garbage import importing_for_good
@@ -33,7 +30,7 @@ from harness.worker.forking import die_with_parent
 from harness.worker.hangs import STACK_SIGNAL, answer_with_stacks
 
 CANNOT_SEE_THE_HOME = os.EX_CONFIG
-_SECONDS_TO_APPEAR = 10  # on a network's disk
+_SECONDS_TO_APPEAR = 10  # A new file may take this long to show on a network disk.
 
 
 def outcome_folder(folder: AttemptFolder, spec: AttemptSpec, task: int) -> RankFolder:
@@ -96,13 +93,13 @@ def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -
 
 def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -> RankEnding | None:
     settings = spec.config.checkpoint_storage
-    if spec.upload_to is not None and (settings.save_on_rank or 0) in ranks:  # which uploads for all
+    if spec.upload_to is not None and (settings.save_on_rank or 0) in ranks:  # That rank uploads for all.
         try:
             object_store.check(spec)
         except StoreUnreachable as error:
             return RankEnding("failed", f"Node {node_name} does not reach the storage. {error}")
     needs_the_folder = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, *ranks)
-    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # which the scheduler made where it runs
+    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # The scheduler made this marker.
         fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
         return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
     return None

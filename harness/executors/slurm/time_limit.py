@@ -25,12 +25,12 @@ class TimeLimit:
         self._seconds_to_save = seconds_to_save
         self._pause_at = self._give_up_at = math.inf
         self.is_nearly_over = False
-        self.began_late: bool | None = None  # with less than half of the job's time left
+        self.began_late: bool | None = None  # Late means with less than half of the job's time left.
         threading.Thread(target=self._keep_time, name="time-limit", daemon=True).start()
 
     @property
     def is_over(self) -> bool:
-        """Whether only the moment is left that a requeue needs."""
+        """Whether the job has only just enough time left to requeue itself."""
         return self.is_nearly_over and time.monotonic() >= self._give_up_at
 
     def _keep_time(self) -> None:

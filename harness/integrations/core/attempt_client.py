@@ -11,7 +11,7 @@ class AttemptClient:
         self.folder = folder
         self.spec = AttemptSpec.read(folder.spec)
         self.own = folder.rank(rank)
-        self.steps = 0  # the furthest that it has reported or saved
+        self.steps = 0  # This is the furthest step that the script has reported or saved.
         self.is_held = self.was_signalled = False
         self.follows_operations = self.has_reported_its_metric = False
         self._events = EventWriter(folder.events)
@@ -28,5 +28,5 @@ class AttemptClient:
         return is_tried or self.is_held or self.was_signalled or self.folder.stop_is_requested()
 
     def note_pause(self) -> None:
-        if self.spec.dry_run is None:  # which ends here
+        if self.spec.dry_run is None:  # A dry run ends here instead of pausing.
             self.own.note_pause("held" if self.is_held else "paused")

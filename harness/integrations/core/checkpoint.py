@@ -32,7 +32,7 @@ _PathLike = str | os.PathLike[str]
 
 
 class DownloadMode(enum.Enum):
-    """Both give each rank the files, and neither is a collective."""
+    """Both modes give each rank the files, and neither needs the other ranks to take part."""
 
     LocalWorkersShareDownload = "LOCAL_WORKERS_SHARE_DOWNLOAD"
     NoSharedDownload = "NO_SHARED_DOWNLOAD"
@@ -51,7 +51,7 @@ class CheckpointContext:
     def store_path(
         self, metadata: Mapping[str, Any] | None = None, *, shard: bool = False
     ) -> Iterator[tuple[Path, str]]:
-        """A folder to fill, and its uuid. It counts once the block has ended. With `shard`, a collective."""
+        """Yield a folder to fill and its uuid. It counts once the block ends. With `shard`, every rank must call."""
         if self._ranks.rank and not shard:
             raise RuntimeError(f"Rank {self._ranks.rank} stored a checkpoint. Leave it to rank 0, or pass shard=True.")
         ranks, name = self._ranks if shard else Ranks(), str(uuid.uuid4())
@@ -106,7 +106,7 @@ class CheckpointContext:
         return name
 
     def _share_of(self, own: dict[str, Path]) -> dict[str, Path]:
-        """Ranks may offer the same file, if it has the same content."""
+        """Return the files that this rank uploads. Several ranks may offer one file, if its content is the same."""
         offered = self._ranks.allgather(set(own))
         repeated = {name for name in own if sum(name in names for names in offered) > 1}
         checksums = self._ranks.allgather({name: script_folder.checksum_of(own[name]) for name in repeated})
@@ -121,12 +121,12 @@ class CheckpointContext:
     def restore_path(
         self, storage_id: str, download_mode: DownloadMode = _SHARED, *, selector: _Selector = None
     ) -> Iterator[Path]:
-        """The checkpoint's folder, to be read within the block."""
+        """Yield the checkpoint's folder, which must be read within the block."""
         with self._found(storage_id) as folder:
             if script_folder.is_sealed(folder) or not (folder / MANIFEST_FILE).exists():
                 yield folder
                 return
-            with tempfile.TemporaryDirectory(dir=Home.open().root) as scratch:  # a PyTorchTrial's
+            with tempfile.TemporaryDirectory(dir=Home.open().root) as scratch:  # A PyTorchTrial saved this checkpoint.
                 for entry in folder.iterdir():
                     Path(scratch, entry.name).symlink_to(entry)
                 add_determineds_files(
@@ -150,7 +150,7 @@ class CheckpointContext:
             return script_folder.read_metadata(folder)
 
     def delete(self, storage_id: str) -> None:
-        """One of this trial's."""
+        """Delete one of this trial's checkpoints."""
         link = self._link
         is_known = is_uuid(storage_id) and self._storage.path_of(storage_id).is_dir()
         if not (is_known or (link and is_uuid(storage_id) and Metadata(link.folder.path.parent).read(storage_id))):
@@ -168,7 +168,7 @@ def _takes(selector: _Selector, name: str) -> bool:
 
 
 def _copy(files: Mapping[str, Path], folder: Path) -> None:
-    """Each appears whole, since several ranks may download to one place."""
+    """Copy the files so that each appears whole, since several ranks may download to one place."""
     for name, path in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         Path(shutil.copy(path, (folder / name).with_name(f".{uuid.uuid4().hex}"))).rename(folder / name)

@@ -40,7 +40,7 @@ class ProfilerContext:
         _log.warning("The profiler records no metrics of the system. For a profile, use torch.profiler.")
 
     def off(self) -> None:
-        """There is nothing to stop."""
+        """Do nothing, since `on` starts no profiler."""
 
 
 class Context:
@@ -93,7 +93,7 @@ def init(
     preempt_mode: PreemptMode = PreemptMode.WorkersAskChief,
     tensorboard_mode: TensorboardMode = TensorboardMode.AUTO,
 ) -> Context:
-    """Use it in a `with` block. Left out, `distributed` is what torchrun's variables say, or else one rank."""
+    """Return a context for a `with` block. `distributed` defaults to torchrun's ranks in an experiment, else to one."""
     if distributed is None:
         is_launched = AttemptFolder.of_this_process() is not None and RankInfo.from_environment().size > 1
         distributed = DistributedContext.from_torch_distributed() if is_launched else DummyDistributedContext()

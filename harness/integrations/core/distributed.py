@@ -27,7 +27,7 @@ _HINT = "Rank 0 is still waiting for the others. Every rank has to call core.ini
 
 
 class DistributedContext(Ranks):
-    """Making one is a collective. Every rank talks to rank 0."""
+    """Exchanges objects among the ranks, through rank 0. Every rank must construct one at the same point."""
 
     def __init__(
         self,
@@ -52,20 +52,23 @@ class DistributedContext(Ranks):
             host = (
                 chief_ip if chief_ip and cross_size > 1 and not is_in_an_experiment else own_address(RankInfo.of(self))
             )
-            self._peers = [_call(_notice(), rank)] if rank else _answer(_notice(), host, size - 1)
-            self.broadcast(None)  # the notice is gone, so the next context cannot take it for its own
+            self._peers = [_connect(_address_file(), rank)] if rank else _accept_ranks(_address_file(), host, size - 1)
+            self.broadcast(None)  # Wait until rank 0 has removed its address file, or a later context could read it.
 
     @classmethod
     def from_torch_distributed(cls, chief_ip: str | None = None) -> Self:
         return cls(**vars(RankInfo.from_environment()), chief_ip=chief_ip or os.environ.get("MASTER_ADDR"))
 
-    from_deepspeed = from_torch_distributed  # whose launcher sets the same variables
+    from_deepspeed = from_torch_distributed  # DeepSpeed's launcher sets the same variables as torchrun.
 
     @classmethod
     def from_horovod(cls, hvd: Any, chief_ip: str | None = None) -> Self:
         return cls(**{name: getattr(hvd, name)() for name in vars(RankInfo())}, chief_ip=chief_ip)
 
     def gather(self, stuff: _Value, to: int = 0) -> list[_Value] | None:
+        if to != 0:
+            everyones = self.allgather(stuff)
+            return everyones if self.rank == to else None
         if self.rank:
             _send(self._peers[0], stuff)
             return None
@@ -103,38 +106,38 @@ def _receive(peer: Connection) -> Any:
         raise RuntimeError("Connection closed by peer: another rank has ended.") from None
 
 
-def _notice() -> Path:
-    """Where rank 0 leaves its address and a key."""
+def _address_file() -> Path:
+    """Return the file in which rank 0 leaves its address and an authentication key."""
     if folder := AttemptFolder.of_this_process():
         return folder.path / "core-rendezvous"
     (standalone := Home.open().standalone).mkdir(exist_ok=True)
     return standalone / f"rendezvous-{os.environ.get('MASTER_PORT', os.getppid())}"
 
 
-def _answer(notice: Path, host: str, callers: int) -> list[Connection]:
+def _accept_ranks(address_file: Path, host: str, callers: int) -> list[Connection]:
     key, peers = secrets.token_bytes(32), dict[int, Connection]()
     with Listener((host, 0), backlog=callers, authkey=key) as listener:
-        draft = notice.with_suffix(".partial")
+        draft = address_file.with_suffix(".partial")
         draft.touch(0o600)
         draft.write_text(json.dumps([listener.address, key.hex()]))
-        draft.rename(notice)
+        draft.rename(address_file)
         waiting = threading.Timer(_SECONDS_UNTIL_A_HINT, _log.warning, [_HINT])
         waiting.daemon = True
         waiting.start()
         while len(peers) < callers:
-            with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # a stranger
+            with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):  # Ignore unknown callers.
                 peer: Any = listener.accept()
                 peers[_receive(peer)] = peer
     waiting.cancel()
-    notice.unlink()
+    address_file.unlink()
     return [peers[rank] for rank in sorted(peers)]
 
 
-def _call(notice: Path, rank: int) -> Connection:
+def _connect(address_file: Path, rank: int) -> Connection:
     while True:
-        with contextlib.suppress(FileNotFoundError, ConnectionError, AuthenticationError):  # not there yet, or stale
-            exists_uncached(notice)
-            address, key = json.loads(notice.read_text())
+        with contextlib.suppress(FileNotFoundError, ConnectionError, AuthenticationError):  # Retry if absent or stale.
+            exists_uncached(address_file)  # The call refreshes NFS's cache, and its result is not needed.
+            address, key = json.loads(address_file.read_text())
             chief: Connection = Client(tuple(address), authkey=bytes.fromhex(key))
             _send(chief, rank)
             return chief

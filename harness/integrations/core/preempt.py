@@ -19,7 +19,7 @@ class PreemptContext:
         self._mode = PreemptMode(mode)
 
     def should_preempt(self, auto_ack: bool = True) -> bool:
-        """Under WorkersAskChief, a collective."""
+        """Return whether the script should save and exit. Under WorkersAskChief, every rank must call this."""
         if self._mode is PreemptMode.ChiefOnly and self._ranks.rank:
             raise RuntimeError(f"Rank {self._ranks.rank} called should_preempt(). Under ChiefOnly, only rank 0 may.")
         stops = self._link is not None and self._link.is_asked_to_stop()

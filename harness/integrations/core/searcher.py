@@ -24,7 +24,7 @@ class SearcherOperation:
     def __init__(
         self, length: int, is_chief: bool, on_progress: Callable[[float], None], on_end: Callable[[float], None]
     ) -> None:
-        self.length = length  # from the start of the trial
+        self.length = length  # The length counts from the start of the trial.
         self._is_chief = is_chief
         self._on_progress = on_progress
         self._on_end = on_end
@@ -55,7 +55,7 @@ class SearcherContext:
     def operations(
         self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
     ) -> Iterator[SearcherOperation]:
-        """One for each rung that the trial is let on to. Under WorkersAskChief, asking for the next is a collective."""
+        """Yield an operation for each rung that the trial may train to. Under WorkersAskChief, all ranks iterate."""
         link, ranks, is_shared = self._link, self._ranks, SearcherMode(searcher_mode) is SearcherMode.WorkersAskChief
         if ranks.rank and not is_shared:
             raise RuntimeError(f"Rank {ranks.rank} called operations(). Under ChiefOnly, only rank 0 may.")
@@ -71,7 +71,7 @@ class SearcherContext:
                 return
 
     def acknowledge_out_of_ops(self) -> None:
-        """The end of the operations is always noted."""
+        """Do nothing, since the end of the operations is noted without this call."""
 
     def get_configured_units(self) -> Unit | None:
         if self._link is None:

@@ -136,7 +136,7 @@ class TrainContext:
         return self._tensorboard
 
     def upload_tensorboard_files(self, selector: Any = None, mangler: Any = None) -> None:
-        """TensorBoard reads them where they are."""
+        """Flush the TensorBoard files. Nothing is uploaded, since TensorBoard reads them in place."""
         if self._writer is not None:
             self._writer.flush()
 

@@ -10,8 +10,8 @@ from harness.policy.search.methods import method_of
 from harness.policy.search.rungs import Rung
 from harness.records import RungEntry, State, TrialRecord
 
-_INVALID_PER_TRIAL = 10  # beyond that, a search gives up replacing them
-_FAILURES_ALIKE = 3  # if its first trials all fail in the same words, so would the rest
+_INVALID_PER_TRIAL = 10  # A search replaces at most this many invalid trials for each trial that it plans.
+_FAILURES_ALIKE = 3  # A search creates no more trials if this many fail first, untrained and with the same message.
 
 
 class Standing(NamedTuple):
@@ -21,11 +21,11 @@ class Standing(NamedTuple):
 
 @dataclass
 class TrialsAtRest:
-    """A summary of the trials that a `SearchProgress` is not given, by bracket or by bracket and rung."""
+    """Sums up the completed and waiting trials that `SearchProgress.trials` omits, by bracket or (bracket, rung)."""
 
     trials: collections.Counter[int] = field(default_factory=collections.Counter)
     invalid: collections.Counter[int] = field(default_factory=collections.Counter)
-    waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # and unfinished
+    waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # These await a verdict.
     rungs: dict[tuple[int, int], Rung] = field(default_factory=lambda: collections.defaultdict(Rung))
 
 
@@ -63,7 +63,7 @@ class SearchProgress:
         return Standing(len(entries), next((entry.rung for entry in entries if not entry.goes_on), len(entries)))
 
     def counted_entries(self, trial: TrialRecord) -> list[RungEntry]:
-        """Return the entries that are ranked. A validation may enter several rungs, and needs those below cleared."""
+        """Return the entries to rank. One validation may enter several rungs, but each counts once all below clear."""
         cleared = self.standing(trial).cleared
         return [] if trial.is_invalid else [entry for entry in self._entries_of[trial.id] if entry.rung <= cleared]
 
@@ -77,7 +77,7 @@ class SearchProgress:
 
     def left_to_create(self) -> list[int]:
         """Return how many trials each bracket has yet to create."""
-        if self._begins_with_like_failures() or self.lacks_its_metric():
+        if self._begins_with_identical_failures() or self.lacks_its_metric():
             return [0] * len(self.brackets)
         left = []
         for index, (bracket, members) in enumerate(zip(self.brackets, self._members, strict=True)):
@@ -86,7 +86,7 @@ class SearchProgress:
             left.append(max(bracket.trials + replaced - self._made[index], 0))
         return left
 
-    def _begins_with_like_failures(self) -> bool:
+    def _begins_with_identical_failures(self) -> bool:
         messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
         are_alike = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
         has_trained = self._past.trials.total() or any(trial.batches for trial in self.trials)
@@ -130,7 +130,7 @@ class SearchProgress:
         return sorted(ready, key=lambda trial: (-self.standing(trial).cleared, trial.id))
 
     def decisions(self) -> dict[RungEntry, bool]:
-        """Return whether each entry that can be decided now goes on. Recording those may allow more."""
+        """Return whether each entry that can be decided now goes on. Once recorded, more may be decidable."""
         decided: dict[RungEntry, bool] = {}
         for index, left in enumerate(self.left_to_create()):
             valid = [trial for trial in self._members[index] if not trial.is_invalid]
@@ -141,7 +141,8 @@ class SearchProgress:
                 if number == rungs - 1:
                     decided |= dict.fromkeys(rung.undecided, False)
                     continue
-                failures = sum(t.state is State.ERROR and self.standing(t) == (number, number) for t in valid)
+                on_the_way = Standing(entered=number, cleared=number)
+                failures = sum(t.state is State.ERROR and self.standing(t) == on_the_way for t in valid)
                 more_may_come = left or any(self._may_yet_enter(trial, number) for trial in valid)
                 more_may_come = more_may_come or any(self._past.waiting[index, below] for below in range(number))
                 decided |= self.method.judge(rung, failures, is_full=not more_may_come)

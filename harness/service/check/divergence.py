@@ -1,4 +1,4 @@
-"""Where the two runs of `harness check` first part, and the likely reason."""
+"""Finds where the two runs of `harness check` first differ, and the likely reason."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.tools.difference import differences
 from harness.service.check.dry_run import DryRunResult
 
-# Causes before their effects: a wrong batch or rate shows in the weights too.
+# Causes are listed before their effects, since a wrong batch or learning rate also changes the weights.
 _ORDER = ("data", "dataset", "rng", "lr_schedulers", "scaler", "callbacks", "objects", "models", "optimizers")
 _UNSEEDED = (
     "the two runs differ even before the pause. Look for the clock, an unseeded generator such as "
@@ -21,7 +21,7 @@ _CAUSES = {
     "callbacks": "that callback's state_dict leaves something out, or it counts starts or checkpoints.",
     "objects": "that object's state_dict or load_state_dict leaves something out.",
 }
-_HIDDEN = "state outside what is wrapped: a global, a plain attribute of a layer or optimizer, or a file."
+_UNWRAPPED_STATE = "state outside what is wrapped: a global, a plain attribute of a layer or optimizer, or a file."
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Divergence:
 def first_divergence(straight: DryRunResult, paused: DryRunResult) -> Divergence | None:
     pause = paused.paused_at or 0
     traces = list(zip(_trace(straight), _trace(paused), strict=False))
-    # In order of time. What goes into batch n comes after the checkpoint at n.
+    # The middle number orders the findings at one batch: 0 is its checkpoint, 1 the inputs that follow, 2 metrics.
     found = [(batches, 0, state) for batches, state in _checkpoint_differences(straight, paused)]
     found += [(batches, 1, state) for batches, state in _trace_differences(traces)]
     found += [
-        (a[1], 2, f"metrics/{a[0]}")
-        for a, b in zip(straight.metrics, paused.metrics, strict=False)
-        if json.dumps(a) != json.dumps(b)
+        (batches, 2, f"metrics/{group}")
+        for (group, batches, metrics), other in zip(straight.metrics, paused.metrics, strict=False)
+        if json.dumps((group, batches, metrics)) != json.dumps(other)
     ]
     if not found:
         return None
@@ -53,7 +53,7 @@ def first_divergence(straight: DryRunResult, paused: DryRunResult) -> Divergence
     if reset and state != "data":
         cause = f"a resume resets {', '.join(reset)}. Derive that from batch_idx, or save it with context.wrap_state."
         return Divergence(batches, state, cause)
-    return Divergence(batches, state, _CAUSES.get(state.partition("/")[0], _HIDDEN))
+    return Divergence(batches, state, _CAUSES.get(state.partition("/")[0], _UNWRAPPED_STATE))
 
 
 def _trace(run: DryRunResult) -> list[dict[str, Any]]:
@@ -73,7 +73,7 @@ def _trace_differences(traces: list[tuple[Any, Any]]) -> Iterator[tuple[int, str
 
 
 def _reset_attributes(traces: list[tuple[Any, Any]], pause: int) -> list[str]:
-    """Those that first differ just after the resume. Times and paths differ all along, and prove nothing."""
+    """Return the attributes that first differ at the resume. Times and paths differ all along, and prove nothing."""
     always = {name for pair in traces if pair[0]["batch"] < pause for name in _differing(pair)}
     return [name for pair in traces if pair[0]["batch"] == pause for name in _differing(pair) if name not in always]
 

@@ -65,7 +65,7 @@ def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
         "checkpoint_policy": "none",
         "min_checkpoint_period": Length(batches=0),
         "max_restarts": 0,
-        "searcher": Searcher(  # of a search, one sample stands for all
+        "searcher": Searcher(  # One sample stands for a whole search.
             name="single",
             metric=searcher.metric,
             smaller_is_better=searcher.smaller_is_better,
@@ -77,7 +77,7 @@ def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
 
 @contextlib.contextmanager
 def _throwaway_store() -> Iterator[Store]:
-    # Under the real home, since the temporary folder may be too small for checkpoints.
+    # The throwaway home lies under the real one, since the temporary folder may be too small for checkpoints.
     root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
     try:
         with contextlib.closing(Store(Home.open(root))) as store:

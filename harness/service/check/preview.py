@@ -11,7 +11,7 @@ from harness.policy.search.methods import method_of
 
 class PlanRow(TypedDict):
     bracket: int
-    trials: int  # that end at this length
+    trials: int  # This many trials end at this length.
     length: int
     batches: int | None
 
@@ -27,7 +27,7 @@ class SearchPlan(TypedDict):
 
 
 def preview(config: ExperimentConfig, epoch_length: int | None) -> SearchPlan:
-    """Return the plan if each rung passes exactly its share. A search that decides as results come passes some more."""
+    """Return the plan, assuming each rung promotes exactly its share. An asynchronous search promotes a few more."""
     searcher, divisor = config.searcher, divisor_of(config.searcher)
     unit = searcher.unit
     if searcher.extent is None:
@@ -39,7 +39,7 @@ def preview(config: ExperimentConfig, epoch_length: int | None) -> SearchPlan:
         epoch_length = math.ceil(config.records_per_epoch / batch_size)
 
     def in_batches(amount: int) -> int | None:
-        length = searcher.in_its_unit(amount)
+        length = searcher.as_length(amount)
         return length.in_batches(batch_size, epoch_length) if length else None
 
     rows: list[PlanRow] = []

@@ -15,7 +15,7 @@ from harness.store.store import Store
 
 
 class Ranking(NamedTuple):
-    """How to rank checkpoints. What is left out is as for the experiment's searcher."""
+    """How to rank checkpoints. A field that is left out takes its value from the experiment's searcher."""
 
     metric: str | None = None
     smaller_is_better: bool | None = None
@@ -88,7 +88,7 @@ def kept(store: Store, experiment_id: int, trial_id: int | None = None) -> list[
 
 
 def ranked_records(store: Store, records: list[CheckpointRecord], searcher: Searcher) -> list[CheckpointRecord]:
-    """Return those with the searcher's metric, best first. Those of a trial that failed come after the others."""
+    """Return the checkpoints that have the searcher's metric, best first. Those of failed trials come last."""
     trials = store.trials_by_id({record.trial_id for record in records})
     failed = {trial.id for trial in trials if trial.state is State.ERROR}
     by_metric = best_first(sorted(records, key=lambda each: each.id), searcher)

@@ -65,7 +65,7 @@ def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProg
 
 
 def _share_done(store: Store, experiment: ExperimentRecord, trial: TrialRecord, progress: SearchProgress) -> float:
-    """Return how much of the trial is done. One that waits at a rung counts as done, since most of those are."""
+    """Return how much of the trial is done. One that waits at a rung counts as done, since few are promoted."""
     has_failed_in_a_search = trial.state is State.ERROR and experiment.config.searcher.is_a_search
     if trial.state is State.COMPLETED or has_failed_in_a_search or progress.held_at(trial):
         return 1.0

@@ -21,7 +21,7 @@ class CheckpointHealth:
         self._sizes: dict[str, dict[str, int] | None] = {}
 
     def intact(self, checkpoints: Iterable[CheckpointRecord]) -> Iterable[CheckpointRecord]:
-        """Return them in their order, looking at each only when it is asked for."""
+        """Yield the intact checkpoints in the given order, checking each only when it is asked for."""
         return (each for each in checkpoints if self.state_of(each) is CheckpointState.COMPLETED)
 
     def state_of(self, checkpoint: CheckpointRecord) -> CheckpointState:
@@ -38,12 +38,12 @@ class CheckpointHealth:
         return self._faults[checkpoint.uuid]
 
     def _fault_on_the_store(self, checkpoint: CheckpointRecord) -> str | None:
-        """Compare sizes, from one listing for an experiment. A store that does not answer has lost nothing yet."""
+        """Compare sizes, from one listing for an experiment. If the store does not answer, report no fault."""
         store, folder = self._store, checkpoint.storage.rpartition("/")[0]
         if folder not in self._sizes:
             self._sizes[folder] = None
             experiment = store.experiment_of(checkpoint.trial_id)
-            if experiment.state not in BUSY:  # whose checkpoints come and go, and whose followers ask every second
+            if experiment.state not in BUSY:  # A busy one's checkpoints change, and it is queried every second.
                 with contextlib.suppress(HarnessError, OSError):
                     runner = runner_for(experiment.config, renewed(experiment.launch))
                     self._sizes[folder] = json.loads(runner.run("measure", store.remote(folder)))

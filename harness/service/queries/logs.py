@@ -41,7 +41,7 @@ class LogReader:
                     if is_growing and not raw.endswith(b"\n") and len(raw) < _LONGEST_LINE:
                         break
                     self._offsets[path] = file.tell()
-                    # Of a line that was redrawn, only its last state.
+                    # Only the last state of a redrawn line is kept.
                     text = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
                     text = printable_in_colour(self._secrets.hide_in_output(text))
                     yield LogLine(trial_id, attempt, untagged(text)[0], text)

@@ -12,7 +12,7 @@ from harness.store.store import Store
 
 def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, page: Page = ALL) -> list[Report]:
     """Return the reports of one group or of all, trial by trial and in the order in which they came."""
-    trial_ids = [store.trial(trial_id).id for trial_id in trial_ids]  # which refuses one that does not exist
+    trial_ids = [store.trial(trial_id).id for trial_id in trial_ids]  # This raises for an unknown trial.
     if group is not None:
         known = dict.fromkeys(name for trial_id in trial_ids for name in store.metric_groups(trial_id))
         if group not in known:

@@ -42,7 +42,7 @@ def _running_trial(store: Store, attempt: AttemptRecord) -> RunningTrial:
 
 
 def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[WaitingExperiment]:
-    """Return them in the order in which they will be served."""
+    """Return the waiting experiments in the order in which they will be served."""
     waiting = []
     for experiment in store.busy_experiments():
         progress = progress_of(store, experiment)

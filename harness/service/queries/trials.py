@@ -18,7 +18,7 @@ from harness.store.store import Store
 
 
 class TrialStatus(NamedTuple):
-    """The little that a follower asks for several times a second."""
+    """Holds the few fields that a command which follows a trial polls several times a second."""
 
     experiment_id: int
     state: str
@@ -41,7 +41,7 @@ def status(store: Store, trial_id: int) -> TrialStatus:
 
 
 def hyperparameters(store: Store, trial_id: int) -> dict[str, Any]:
-    """Return them as the trial gets them, with no secret hidden."""
+    """Return the hyperparameters as the trial gets them, with no secret hidden."""
     return store.trial(trial_id).hparams
 
 

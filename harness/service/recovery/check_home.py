@@ -1,4 +1,4 @@
-"""The check that every command begins with. It costs two small files unless something has happened to the home."""
+"""The check that every command begins with. It reads only two small files unless something has happened to the home."""
 
 import os
 import time
@@ -28,10 +28,10 @@ def check_home(store: Store, say: Callable[[str], object]) -> None:
 
 
 def _rebuild_without_a_scheduler(store: Store, say: Callable[[str], object]) -> None:
-    from harness.service.recovery.rebuild import rebuild  # which quick commands should not wait for
+    from harness.service.recovery.rebuild import rebuild  # A late import keeps other commands quick.
 
     home, deadline = store.home, time.monotonic() + _SECONDS_FOR_THE_SCHEDULER
-    while (lock := try_lock(home.scheduler_lock)) is None:  # one whose database was replaced ends by itself
+    while (lock := try_lock(home.scheduler_lock)) is None:  # A scheduler exits once its database is replaced.
         if time.monotonic() > deadline:
             raise HarnessError(
                 f"{home.database} is older than the home's folders, and a scheduler is still at work on it. "

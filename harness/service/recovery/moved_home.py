@@ -28,7 +28,7 @@ def is_where_it_was(home: Home) -> bool:
 
 
 def settle(store: Store, say: Callable[[str], object]) -> None:
-    """Make the records hold where the home is now, and note that place."""
+    """Update the records after a move or a copy of the home, and note where it is now."""
     home, now = store.home, _identity(store.home)
     before = _noted_identity(home) or _identity_by_the_attempts(home) or now
     is_a_copy = before["inode"] != now["inode"] and (before["path"], before["host"]) != (now["path"], now["host"])

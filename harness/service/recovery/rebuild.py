@@ -11,6 +11,7 @@ from typing import Any
 from harness.checkpoint.stores.remote import is_url
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.brackets import stops_once
+from harness.errors import HarnessError
 from harness.executors.registry import EXECUTORS
 from harness.policy.lifecycle import Action
 from harness.policy.search.sampling import trial_seed
@@ -46,9 +47,9 @@ def rebuild(store: Store) -> tuple[list[int], dict[Path, str]]:
                 with store.savepoint():
                     if _rebuild_experiment(store, number, folder):
                         restored.append(number)
-            except (OSError, ValueError, LookupError, TypeError, sqlite3.IntegrityError) as error:
+            except (OSError, ValueError, LookupError, TypeError, HarnessError, sqlite3.IntegrityError) as error:
                 unreadable[folder] = str(error).partition("\n")[0]
-        for experiment_id in restored:  # last, so that a new trial's id is none that a folder has
+        for experiment_id in restored:  # This comes last, so that a new trial cannot take a folder's id.
             if not store.trials(experiment_id):
                 create_trial(store, store.experiment(experiment_id), number=0)
         store.catch_up_with_the_revision()
@@ -66,25 +67,25 @@ def _attempts_in(trial_folder: Path) -> list[AttemptFolder]:
 
 
 def _rebuild_experiment(store: Store, experiment_id: int, folder: Path) -> bool:
-    """Return whether the database was behind."""
+    """Bring one experiment's records up to date with its folder, and return whether they were behind."""
     trials = {number: attempts for number, path in _numbered(folder, "trial-") if (attempts := _attempts_in(path))}
-    known = store.find_experiment(experiment_id)
-    noted = store.read_experiment_file(experiment_id)
-    # One that has come to rest since the database's copy was made has no running attempt for a scheduler to follow.
-    has_rested = noted is not None and noted.state not in BUSY
-    running = {attempt.trial_id for attempt in store.running_attempts() if has_rested}
+    in_database = store.find_experiment(experiment_id)
+    in_file = store.read_experiment_file(experiment_id)
+    # No scheduler follows an experiment that its file shows at rest, so attempts recorded as running are replayed here.
+    has_rested = in_file is not None and in_file.state not in BUSY
+    running = {attempt.trial_id for attempt in store.running_attempts()} if has_rested else set()
     lacking = {n: attempts for n, attempts in trials.items() if n in running or _lacks_some(store, n, attempts)}
-    if known is not None and not lacking and (noted is None or _stands_alike(known, noted)):
+    if in_database is not None and not lacking and (in_file is None or _records_agree(in_database, in_file)):
         return False
-    if noted is None:
-        noted = _experiment_by_its_attempts(experiment_id, folder, trials, known)
-    # Only the database has the variables that it runs with.
-    launch = known.launch if known is not None and noted.state not in ENDED else noted.launch
-    store.restore_experiment(dataclasses.replace(noted, in_foreground=False, launch=launch))
-    _note_remote(store, experiment_id, noted.storage, noted.config)
+    if in_file is None:
+        in_file = _experiment_by_its_attempts(experiment_id, folder, trials, in_database)
+    # Keep the database's launch until the experiment ends, since experiment.json omits the shell's variables.
+    launch = in_database.launch if in_database is not None and in_file.state not in ENDED else in_file.launch
+    store.restore_experiment(dataclasses.replace(in_file, in_foreground=False, launch=launch))
+    _note_remote(store, experiment_id, in_file.storage, in_file.config)
     for trial_id, attempts in lacking.items():
         _rebuild_trial(store, experiment_id, trial_id, attempts)
-    _bring_to_rest(store, noted, was_under_way=known is not None and known.state is State.ACTIVE)
+    _bring_to_rest(store, in_file, was_under_way=in_database is not None and in_database.state is State.ACTIVE)
     return True
 
 
@@ -100,23 +101,24 @@ def _goes_on_in_a_job(recorded: list[AttemptRecord], attempts: list[AttemptFolde
     return all(map(EXECUTORS[recorded[-1].executor].has_successor, attempts[len(recorded) - 1 : -1]))
 
 
-def _stands_alike(known: ExperimentRecord, noted: ExperimentRecord) -> bool:
+def _records_agree(in_database: ExperimentRecord, in_file: ExperimentRecord) -> bool:
     one, other = (
-        (json.dumps(each.config.as_dict()), each.storage, each.state, each.is_archived) for each in (known, noted)
+        (json.dumps(each.config.as_dict()), each.storage, each.state, each.is_archived)
+        for each in (in_database, in_file)
     )
     return one == other
 
 
 def _experiment_by_its_attempts(
-    experiment_id: int, folder: Path, trials: dict[int, list[AttemptFolder]], known: ExperimentRecord | None
+    experiment_id: int, folder: Path, trials: dict[int, list[AttemptFolder]], in_database: ExperimentRecord | None
 ) -> ExperimentRecord:
     """Return the experiment as its newest spec describes it, since release 0.1.0 kept no file of an experiment."""
     if not trials:
         raise LookupError("it holds no attempt to tell what it was.")
     newest = max(itertools.chain(*trials.values()), key=lambda attempt: attempt.spec.stat().st_mtime)
     spec = AttemptSpec.read(newest.spec)
-    if known is not None:
-        return dataclasses.replace(known, config=spec.config, state=State.STOPPING_PAUSED)
+    if in_database is not None:
+        return dataclasses.replace(in_database, config=spec.config, state=State.STOPPING_PAUSED)
     storage = stored_location(spec)
     return ExperimentRecord(
         id=experiment_id,
@@ -129,7 +131,7 @@ def _experiment_by_its_attempts(
         source_digest="",
         storage=storage.rpartition("/")[0] if is_url(storage) or Path(storage).is_absolute() else None,
         start=spec.start,
-        launch=Launch(sys.executable, {}, [], cores=1),  # activating it gives it a real one
+        launch=Launch(sys.executable, {}, [], cores=1),  # Activating the experiment replaces this placeholder.
         created_at=timestamp(folder.stat().st_mtime),
         ended_at=None,
         served_at=0,
@@ -147,7 +149,7 @@ def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: li
     for folder in attempts:
         spec = AttemptSpec.read(folder.spec)
         recorded = store.find_attempt(trial_id, spec.attempt)
-        if rungs not in (None, spec.rungs) and recorded is None:  # it was continued to a greater length
+        if rungs not in (None, spec.rungs) and recorded is None:  # The trial was continued to a greater length.
             store.forget_rung_entries(trial_id)
         rungs = spec.rungs
         if recorded is None or recorded.is_running:
@@ -164,10 +166,11 @@ def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: li
 def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec: AttemptSpec) -> None:
     restarts = spec.config.max_restarts - spec.restarts_left
     values: dict[str, Any] = {"hparams": spec.hparams, "threads": spec.threads, "restarts": restarts, "message": None}
-    known = store.find_trial(spec.trial_id)
-    if known is not None and known.experiment_id == experiment_id:
-        store.transition(known, Action.CONTINUE, **values)
+    in_database = store.find_trial(spec.trial_id)
+    if in_database is not None and in_database.experiment_id == experiment_id:
+        store.transition(in_database, Action.CONTINUE, **values)
         return
+    # The spec lacks the trial's number in its search, so that is recovered from its seed.
     numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
     store.insert(
         TrialRecord,
@@ -201,21 +204,21 @@ def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: boo
     for entry in store.rung_entries_of([store.trial(spec.trial_id)]):
         if entry.rung < cleared:
             store.update(entry, goes_on=True)
-        elif entry.rung == cleared < entered and stops_once(spec.config.searcher):
+        elif entry.rung == cleared < entered and stops_once(spec.config.searcher):  # it was judged, and did not pass
             store.update(entry, goes_on=False)
-    if not (may_run and EXECUTORS[attempt().executor].may_be_running(folder)):  # which the next scheduler adopts
+    if not (may_run and EXECUTORS[attempt().executor].may_be_running(folder)):  # A live one is adopted later.
         record_outcome(store, attempt(), Ended("paused"))
 
 
-def _bring_to_rest(store: Store, noted: ExperimentRecord, was_under_way: bool) -> None:
-    """Pause an experiment that was under way, unless the database still has its variables."""
-    experiment, trials = store.experiment(noted.id), store.trials(noted.id)
-    goes_on = was_under_way and not noted.in_foreground
-    if noted.state is State.ACTIVE and not goes_on:
+def _bring_to_rest(store: Store, in_file: ExperimentRecord, was_under_way: bool) -> None:
+    """Pause an active experiment unless it can go on in the background. If it has ended, end its active trials."""
+    experiment, trials = store.experiment(in_file.id), store.trials(in_file.id)
+    goes_on = was_under_way and not in_file.in_foreground
+    if in_file.state is State.ACTIVE and not goes_on:
         store.transition(experiment, Action.PAUSE)
-    elif noted.state in ENDED:
-        waiting = {entry.trial_id for entry in store.rung_entries(noted.id) if not entry.goes_on}
+    elif in_file.state in ENDED:
+        waiting = {entry.trial_id for entry in store.rung_entries(in_file.id) if not entry.goes_on}
         for trial in trials:
             if trial.state is State.ACTIVE:
-                was_left_behind = noted.state is State.COMPLETED and trial.id in waiting
-                store.transition(trial, Action.COMPLETE if was_left_behind else Action.KILL, ended_at=noted.ended_at)
+                was_left_behind = in_file.state is State.COMPLETED and trial.id in waiting
+                store.transition(trial, Action.COMPLETE if was_left_behind else Action.KILL, ended_at=in_file.ended_at)

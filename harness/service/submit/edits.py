@@ -49,7 +49,7 @@ class Edits:
                 yield name
 
     def _original(self, name: str) -> Path | None:
-        """Return None for a file that is no part of the code any more."""
+        """Return the file's path in the user's code folder, or None if it is no longer part of the code."""
         return self._code.original(name) if name in self._code.files or _is_within(name, self._code.links) else None
 
     def _added(self) -> Iterator[str]:
@@ -135,7 +135,7 @@ class Edits:
         return {_kind_of(PurePosixPath(name)) for name in self._digests}
 
     def _has_a_listed_sibling(self, name: str) -> bool:
-        """Return whether a trial has read a file of its kind beside it that no code names, and so has listed them."""
+        """Return whether a trial seems to list this folder: it read a file here of this suffix that no code names."""
         return _kind_of(PurePosixPath(name)) in self._listed_kinds
 
     @functools.cached_property
@@ -168,7 +168,7 @@ def _is_within(name: str, names: dict[str, str] | dict[str, Path]) -> bool:
 
 
 def _digest_like(digest: str, path: Path | None) -> str | None:
-    """Release 0.1.0 linked large files by itself, and indexed them by their size and time."""
+    """Return the file's digest in the form of `digest`. Release 0.1.0 used size and time for large, linked files."""
     if path is None or not os.path.isfile(path):  # noqa: PTH113 (Path's raises where permission is lacking)
         return None
     return f"{LINK} {path.stat().st_size} {path.stat().st_mtime_ns}" if digest.startswith(LINK) else checksum_of(path)

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 from harness.snapshots.mentions import imports_in, text_of
 
-_MOST_FILES = 200_000  # looked at under one path
+_MOST_FILES = 200_000  # At most this many files are looked at under one path.
 _OURS = ("harness", "trial_api", "determined", "__main__")
 _A_LOG = re.compile(r"(?i)(^|[/._-])(logs?|tfevents)([/._-]|$)|\.(out|err)$")
 

@@ -47,7 +47,7 @@ def _named_source(store: Store, config: ExperimentConfig, storage_root: str | No
     name = searcher.source_checkpoint_uuid or ""
     if recorded := store.checkpoint(name):
         return store.location_of(recorded)
-    # Where Determined keeps its checkpoints.
+    # This is where Determined keeps its checkpoints.
     if settings.url or (storage_root and Path(storage_root, name).is_dir()):
         return f"{storage_root}/{name}"
     raise InputError(
@@ -62,7 +62,7 @@ def _download(store: Store, config: ExperimentConfig, launch: Launch, url: str, 
     settings, holder = config.checkpoint_storage, store.remote_holding(url)
     is_same_kind = (settings.url or "").partition(":")[0] == url.partition(":")[0]
     remote = Remote(url=url, access=holder.access if holder else settings.access() if is_same_kind else {})
-    target = folder / url.rpartition("/")[2]  # a step's name may be all that tells its position
+    target = folder / url.rpartition("/")[2]  # Keep the name, which may be the only record of the step number.
     try:
         runner_for(config, launch).run("download_newest", remote, str(target))
     except (NotInStore, StoreUnreachable) as error:

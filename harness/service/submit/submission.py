@@ -1,4 +1,4 @@
-"""Turns a config and a code folder into an experiment, or finds the one that they already are."""
+"""Turns a config and a code folder into an experiment, or finds the existing experiment that matches them."""
 
 import dataclasses
 import json
@@ -160,14 +160,14 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
 
 def _claim(folder: Path, incoming: Path) -> None:
     if folder.exists():
-        # Left by a submission that died, or too damaged for the database to be rebuilt from it.
+        # The folder was left by a submission that died, or is too damaged for the database to be rebuilt from it.
         folder.rename(folder.with_name(f"{folder.name}-unrecorded-{uuid.uuid4().hex[:8]}"))
     incoming.rename(folder)
     sync(folder.parent)
 
 
 def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
-    """Compare with its config as it is now, and as it was submitted unless `continue` has changed what it trains."""
+    """Return whether the submission matches the current config, or the original one if both train the same."""
     submitted = experiment.submitted_config
     current = experiment.config.model_copy(
         update={"name": submitted.name, "reproducibility": submitted.reproducibility}
@@ -211,7 +211,7 @@ def _can_go_on(store: Store, experiment: ExperimentRecord, submission: Submissio
         return False
     if experiment.state in (*BUSY, State.COMPLETED) or store.experiment_checkpoints(experiment.id):
         return True
-    # With nothing to lose, a checkpoint or data file that was added or mended should reach the trial.
+    # The experiment has saved nothing, so start anew if a checkpoint or a file may have been added or mended.
     return submission.start is None and not Edits(store, experiment, submission.code).everything()
 
 

@@ -15,7 +15,15 @@ from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
 from harness.training.data.stream import TrainingStream, length_of, set_epoch, warn_data_differs
 from harness.training.state.rng import GlobalRng, PrivateRng
-from trial_api._runtime import Run, get_state, has_state_dict, is_stateful, rebuild_loader, set_state, torch_internals
+from trial_api._runtime import (
+    Run,
+    get_state,
+    has_state_dict,
+    is_stateful,
+    plain_loader_like,
+    set_state,
+    torch_internals,
+)
 
 _log = logging.getLogger("harness")
 _END = object()
@@ -81,7 +89,7 @@ class IndexedStream(TrainingStream):
         sampling = (
             {"batch_sampler": self._sampler} if self._is_batched else {"sampler": self._sampler, "batch_size": None}
         )
-        self._loader = rebuild_loader(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
+        self._loader = plain_loader_like(loader, worker_init_fn=WorkerInit(loader.worker_init_fn), **sampling)
         self._batches: Iterator[Any] | None = None
         self._requested: deque[tuple[int, int, Any]] = deque()  # after each batch: records, batches drawn, last index
         self._records = 0  # of this pass, up to this rank's last batch, whichever rank they went to

@@ -13,7 +13,7 @@ from harness.training.data.iterable_reader import Header, IterableReader, Messag
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
 from harness.training.data.stream import TrainingStream, is_plain_loader, length_of, warn_data_differs
 from trial_api import TrialError
-from trial_api._runtime import Run, rebuild_loader, torch_internals
+from trial_api._runtime import Run, plain_loader_like, torch_internals
 
 _log = logging.getLogger("harness")
 
@@ -49,7 +49,7 @@ class IteratedStream(TrainingStream):
             self._reader = IterableReader(
                 dataset, loader.batch_size, loader.drop_last, loader.collate_fn, seed, device, outlives
             )
-            self._source = rebuild_loader(
+            self._source = plain_loader_like(
                 loader,
                 dataset=self._reader,
                 batch_size=None,

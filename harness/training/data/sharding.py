@@ -11,7 +11,7 @@ from harness.training.data.fingerprint import fingerprint, is_same_on_all_ranks
 from harness.training.data.indexed import sampler_chain
 from harness.training.data.stream import is_plain_loader, length_of
 from trial_api import DataLoader, samplers
-from trial_api._runtime import Run, rebuild_loader
+from trial_api._runtime import Run, plain_loader_like
 
 
 def shards_itself(loader: Iterable[Any], run: Run, ranks: Ranks) -> bool:
@@ -41,9 +41,9 @@ def share_of(loader: Iterable[Any], ranks: Ranks) -> Iterable[Any]:
         return _share_of_iterable(iter(loader), ranks)
     if loader.batch_sampler is None:
         sampler = samplers.DistributedSampler(loader.sampler, ranks.size, ranks.rank)
-        return rebuild_loader(loader, batch_size=None, sampler=sampler)
+        return plain_loader_like(loader, batch_size=None, sampler=sampler)
     batch_sampler = samplers.DistributedBatchSampler(loader.batch_sampler, ranks.size, ranks.rank)
-    return rebuild_loader(loader, batch_sampler=batch_sampler)
+    return plain_loader_like(loader, batch_sampler=batch_sampler)
 
 
 def _share_of_iterable(batches: Iterator[Any], ranks: Ranks) -> Iterator[Any]:

@@ -35,10 +35,10 @@ from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")
 _SHORTEST_SAFETY_SECONDS = 120
-_TRAINING_PER_SAVE = 100  # so that safety checkpoints take under 1% of the time
+_TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
 _SLOWDOWN_WHILE_WRITING = 0.1
 _SECONDS_TO_PREPARE = 30
-_HEADROOM_BEFORE_A_STEP = 10  # times the state: gradients, activations and moments are yet to come
+_HEADROOM_BEFORE_A_STEP = 10  # Room for this many states is needed, as gradients, activations and moments are to come.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +52,7 @@ class SaveHooks:
 
 
 class Saver:
-    """Every rank has a saver. Building one, and each save, is a collective."""
+    """Saves checkpoints. Every rank must construct its saver, and call each `save`, together with the others."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Saver:
         self._writer = CheckpointWriter(
             Storage(spec.storage), spec.code_archive, group, backend.device, reuses=spec.upload_to is None
         )
-        self._prepared: set[bool] = set()  # the values of `has_stepped` that need no more preparing
+        self._prepared: set[bool] = set()  # It holds each value of `has_stepped` for which memory is dealt with.
         self._hooked = [each for each in state_size.optimizers(state) if has_step_hooks(each)]
         if (gpu := self._writer.gpu) is not None:
             for optimizer in self._hooked:
@@ -98,7 +98,7 @@ class Saver:
 
     def _seconds_until_due(self) -> float:
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * self._writer.seconds_writing
-        automatic = max(cost * _TRAINING_PER_SAVE, _SHORTEST_SAFETY_SECONDS)
+        automatic = max(cost * _TRAIN_TO_SAVE_RATIO, _SHORTEST_SAFETY_SECONDS)
         period = self._spec.config.runtime.safety_checkpoint_seconds or automatic
         return self._saved_at + self._seconds_stopped + period - time.monotonic()
 
@@ -106,9 +106,9 @@ class Saver:
         """Return whether it is time to save. Raise the error of a background save that has failed."""
         return not self._writer.is_busy() and self._seconds_until_due() <= 0
 
-    def prepare(self, has_stepped: bool, has_a_period: bool) -> None:
+    def prepare(self, has_stepped: bool, will_save_before_end: bool) -> None:
         """Reserve memory if a save is coming: before the first step, and again once the optimizers have state."""
-        is_soon = has_a_period or self._seconds_until_due() < _SECONDS_TO_PREPARE
+        is_soon = will_save_before_end or self._seconds_until_due() < _SECONDS_TO_PREPARE
         if has_stepped not in self._prepared and is_soon and not self._waits:
             self._prepared.add(has_stepped)
             size = state_size.bytes_to_save(self._state, self._ranks)
@@ -125,13 +125,13 @@ class Saver:
         hooks = self._hooks
         self._writer.wait()
         self._attempt.saving_heartbeat.beat()
-        self._prepared |= {False, True}
+        self._prepared |= {False, True}  # this save allocates the buffer, so nothing is left to prepare
         self._saved_at = began = time.monotonic()
         hooks.before()
         description = self._ranks.broadcast(self._describe(progress))
         announce = functools.partial(self._announce, description, reason, is_last)
         if self._commits:
-            # The list only serves to clear up after a kill, so a save goes on without it.
+            # The list of begun saves only serves to clear up after a kill, so a failure to write it is ignored.
             with contextlib.suppress(OSError), self._attempt.folder.begun_saves.open("a") as begun:
                 print(description.uuid, file=begun)
         if self._spec.upload_to is not None:
@@ -165,7 +165,7 @@ class Saver:
             state = edit_through_hook_view(state, self._hooks.edit)
         state |= {BEFORE_CLOSING + name: value for name, value in earlier.items()}
         encoded = self._backend.for_saving(self._state.encode(state, self._ranks.rank))
-        # A hook may edit on one rank alone, and too little for a sample to show.
+        # Compare the ranks thoroughly if a hook edits, since a sample could miss a small edit on one rank.
         share, differing = own_share(encoded, self._ranks, self._writing_ranks, thorough=self._any_rank_edits)
         self._warn_of_differences(differing, state)
         return dataclasses.replace(encoded, tensors=share)
@@ -185,7 +185,7 @@ class Saver:
     def _announce(self, description: Description, reason: str, is_last: bool, folder: Path | None) -> bool:
         """Upload the folder if need be, and tell the scheduler. Return, on every rank, whether it counts."""
         heartbeat = self._attempt.saving_heartbeat
-        if folder is None:
+        if folder is None:  # the writer has dropped the save
             _log.warning(
                 "The trial writes to its weights before the optimizer step, so the checkpoint at batch %d is dropped. "
                 "Another follows now, and from now on the GPU waits for each copy.",

@@ -1,4 +1,4 @@
-"""`harness install horovod`. Its last release has no wheel, and asks for a C++ standard too old for torch's headers."""
+"""`harness python` and `harness install`, which concern the Python environment and need no home."""
 
 import os
 import shutil
@@ -10,8 +10,10 @@ from pathlib import Path
 
 import click
 
+from harness.determined_path import with_determined
 from harness.errors import HarnessError
 
+# Horovod's last release has no wheel, and asks for a C++ standard that is too old for torch's headers.
 _RELEASE = "0.28.1"
 _SETS_THE_STANDARD = ("CMakeLists.txt", "horovod/torch/CMakeLists.txt")
 _OLD_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
@@ -23,9 +25,18 @@ _BUILD_SETTINGS = {
     "HOROVOD_WITHOUT_MPI": "1",
     "HOROVOD_WITHOUT_TENSORFLOW": "1",
     "HOROVOD_WITHOUT_MXNET": "1",
-    "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # or CMake 4 refuses its copy of gloo
+    "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # Without this, CMake 4 refuses Horovod's copy of gloo.
     "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
 }
+
+
+@click.command(
+    add_help_option=False, context_settings={"ignore_unknown_options": True, "allow_interspersed_args": False}
+)
+@click.argument("arguments", metavar="SCRIPT...", nargs=-1, type=click.UNPROCESSED)
+def python(arguments: tuple[str, ...]) -> None:
+    """Run this Python with the `determined` names, outside any trial."""
+    os.execve(sys.executable, [sys.executable, *arguments], with_determined(os.environ))
 
 
 @click.command()
@@ -46,7 +57,7 @@ def install(library: str) -> None:
         _pip("download", "--no-deps", "--no-build-isolation", "--dest", folder, f"{library}=={_RELEASE}")
         source = Path(folder, f"{library}-{_RELEASE}")
         with tarfile.open(f"{source}.tar.gz") as archive:
-            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+            archive.extraction_filter = getattr(tarfile, "data_filter", None)  # The filter exists from Python 3.11.4.
             archive.extractall(folder)
         for file in map(source.joinpath, _SETS_THE_STANDARD):
             file.write_text(file.read_text().replace(_OLD_STANDARD, _NEW_STANDARD))
