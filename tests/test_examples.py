@@ -32,7 +32,7 @@ def test_a_language_model_is_killed_on_two_ranks_and_goes_on_on_one(harness):
     harness("experiment", "continue", 1, "--config", "resources.slots_per_trial=1")
     harness("experiment", "wait", 1)
     assert "The number of ranks was 2 and is now 1" in harness("trial", "logs", 1)
-    harness("run", FINETUNE, *SHORTER, "--fresh")
+    harness("run", FINETUNE, *SHORTER, "--fresh", "--config=resources.slots_per_trial=1")
 
     moved, straight = harness.trial(1), harness.trial(2)
     assert list(curve(moved)) == [2, 4, 6, 8, 10]

@@ -8,7 +8,7 @@ import pytest
 from harness.scheduler import sampler
 from harness.scheduler.search_history import History
 from harness.service import control
-from tests.scheduler.test_searches import UNIT, searcher
+from tests.scheduler.test_searches import SCORED, UNIT, searcher
 from tests.support.lab import Result
 
 # Found before the real Optuna by the sampler's process, which then takes for ever or fails.
@@ -23,7 +23,7 @@ def tpe_with(lab, monkeypatch, optuna):
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(libraries))
         keys = searcher("tpe", max_trials=11, max_concurrent_trials=1) | {"resources": {"priority": 1}}
-        return lab.submit("searched:Bowl", 1, UNIT, **keys)
+        return lab.submit(SCORED, 1, UNIT, **keys)
 
 
 @pytest.mark.slow

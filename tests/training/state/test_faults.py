@@ -110,6 +110,7 @@ def test_saving_and_resuming_write_nothing_to_tmpdir(lab):
     # An entry made there, even for a moment, would change the folder's time.
     (tmpdir / "torchinductor").mkdir()
     variables = [f"TMPDIR={tmpdir}", f"TORCHINDUCTOR_CACHE_DIR={tmpdir}/torchinductor"]
+    lab.run(batches=1, environment={"environment_variables": variables})  # importing torch 2.9 makes a folder there
     before = tmpdir.stat().st_mtime_ns
     lab.check_exact(pause_at=[5], environment={"environment_variables": variables}, **EVERY_FOUR)
     assert tmpdir.stat().st_mtime_ns == before
