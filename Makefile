@@ -17,6 +17,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
 define layer
+	rm -f $(1)/bin/python*  # venv would keep the links to another checkout's Python
 	$(BIN)/python -m venv --without-pip $(1)
 	$(BIN)/python -c '$(FIND_SITE); print(f"import site; site.addsitedir({site!r})")' \
 		> "$$($(1)/bin/python -c '$(FIND_SITE); print(site)')/layer.pth"
