@@ -43,10 +43,8 @@ def _installation() -> int | None:
 
 def _become_the_new_release(home: Home, lock: int) -> NoReturn:
     """Start again once the upgrade is complete, keeping the lock. The workers go on, and are adopted."""
-    deadline, probe = (
-        time.monotonic() + _SECONDS_FOR_AN_UPGRADE,
-        [sys.executable, "-P", "-c", "import harness.scheduler.loop"],
-    )
+    deadline = time.monotonic() + _SECONDS_FOR_AN_UPGRADE
+    probe = [sys.executable, "-P", "-c", "import harness.scheduler.loop"]
     while subprocess.run(probe, capture_output=True, check=False).returncode and time.monotonic() < deadline:
         time.sleep(1)
     os.set_inheritable(lock, True)
