@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from harness.config.experiment import ExperimentConfig
 from harness.protocol.events import Outcome
+from harness.protocol.faults import Fault, RestartState
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 
 # An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
@@ -97,6 +98,8 @@ class ExperimentRecord(Record):
     ended_at: str | None
     served_at: float  # when it was created or last got slots, which orders those that wait
     is_archived: bool
+    code_version: int = 1  # `continue --code` adds one
+    waiting_for: str | None = None  # the disk or the GPU that keeps its trials from going on, for display
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class TrialRecord(Record):
     seed: int
     hparams: dict[str, Any]
     threads: int | None
-    restarts: int
+    restarts: int  # since it was created or last continued
     batches: int
     total_batches: int | None
     epoch_length: int | None
@@ -117,6 +120,14 @@ class TrialRecord(Record):
     parent_id: int | None = None  # the trial whose checkpoint it started from
     created_at: str | None = None  # release 0.1.0 recorded no times of trials, attempts or reports
     ended_at: str | None = None
+    restart_state: RestartState = dataclasses.field(default_factory=RestartState)
+    restart_at: float = 0  # Its next attempt starts no earlier, in seconds since the epoch.
+    has_diverged: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended without a result. Divergence is a result, which a retry would only repeat."""
+        return self.state is State.ERROR and not self.has_diverged
 
 
 @dataclass(frozen=True)
@@ -134,6 +145,8 @@ class AttemptRecord(Record):
     asked_to_stop_at: float | None
     started_at: str | None  # when it was handed to its executor, so before any wait in a cluster's queue
     ended_at: str | None
+    fault: Fault | None = None
+    code_version: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Makes users' text safe to print: it cannot steer a terminal, pass for a line of ours, or show a URL's password."""
 
+import json
 import re
 
 HIDDEN = "********"
@@ -49,3 +50,16 @@ def printable_in_colour(text: str) -> str:
 def abbreviate(names: list[str], most: int = 3) -> str:
     """Return the first few names, and how many more there are."""
     return ", ".join(map(one_line, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def byte_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"
+
+
+def are_alike(one: object, other: object) -> bool:
+    """Return whether two values are the same as JSON, in which NaN equals itself."""
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)

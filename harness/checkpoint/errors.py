@@ -38,4 +38,8 @@ class UntrustedPickle(CheckpointError):
 
 
 class StorageError(HarnessError):
-    """The storage failed, and may work again later."""
+    """The storage cannot be written."""
+
+
+class StorageOutage(StorageError):
+    """The storage is full, read-only or absent, and may be back later."""

@@ -49,7 +49,9 @@ def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: 
     lines = (untagged(line)[1] for line in paused.log)
     notices = (line.removeprefix(LOG_PREFIX) for line in lines if line.startswith(LOG_PREFIX))
     warnings = list(
-        dict.fromkeys(line for line in notices if not line.startswith(("Resuming at", "Replaying", "Drawing")))
+        dict.fromkeys(
+            line for line in notices if not line.startswith(("Running ", "Resuming at", "Replaying", "Drawing"))
+        )
     )
     if as_json:
         found = dataclasses.asdict(divergence) if divergence else None

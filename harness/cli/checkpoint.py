@@ -14,7 +14,6 @@ from harness.cli import download, options
 from harness.cli.connecting import connect
 from harness.cli.groups import Group
 from harness.cli.render.output import (
-    byte_size,
     confirmed,
     echo,
     print_json,
@@ -26,6 +25,7 @@ from harness.errors import InputError
 from harness.protocol.log_lines import format_value
 from harness.service import deleting
 from harness.service.queries import checkpoints, experiments, trials
+from harness.text import byte_size
 
 if TYPE_CHECKING:
     from harness.checkpoint.format.saved_state import SavedState

@@ -7,6 +7,11 @@ from harness.cli.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
 from harness.protocol.log_lines import format_value
 from harness.service.queries.queue import describe_queue
+from harness.service.queries.views import WaitingExperiment
+
+
+def _cause_of(waiting: WaitingExperiment) -> str:
+    return waiting["waiting_for"] or ("its own limits" if waiting["is_at_its_limit"] else "slots")
 
 
 @click.command()
@@ -31,6 +36,6 @@ def queue(as_json: bool) -> None:
     print_table([*rows, *((slot, "free", "", "", "", "") for slot in view["free_slots"])])
     if view["waiting"]:
         keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"
-        waiting = [(*map(w.get, keys), "its own limits" if w["is_at_its_limit"] else "slots") for w in view["waiting"]]
+        waiting = [(*map(each.get, keys), _cause_of(each)) for each in view["waiting"]]
         echo()
         print_table([("Waiting", "Name", "Priority", "Trials", "Slots each", "For"), *waiting])

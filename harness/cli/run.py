@@ -9,7 +9,7 @@ import click
 
 from harness.cli import options
 from harness.cli.connecting import connect
-from harness.cli.render.display import PlainDisplay, open_display
+from harness.cli.render.display import PlainDisplay, drop_output_once_it_blocks, open_display
 from harness.cli.render.leaderboard import leaderboard
 from harness.cli.render.output import notice, table_lines
 from harness.cli.render.progress import LEADERS, SearchFollower, TrialFollower
@@ -39,6 +39,7 @@ class _Signals:
     def _note(self, number: int, _: object) -> None:
         if self.first is None:
             self.first, self._first_at = number, time.monotonic()
+            drop_output_once_it_blocks()
         elif number == signal.SIGINT:
             self.was_repeated = True
             self.gave_up = time.monotonic() - self._first_at > _PATIENCE_SECONDS
@@ -103,13 +104,13 @@ def _follow(connection: Connection, experiment: ForegroundRun, display: PlainDis
         for state in connection.while_busy(experiment.id):
             warning = experiment.look_after()
             signals.first = signals.first or warning
-            follower.show(state)
             if signals.first and not asked_to_pause and state in BUSY:
                 asked_to_pause = True
                 when = "at the next optimizer step" if experiment.config.entry.trial_class else "when the script can"
-                display.line(f"Pausing {when}...")
                 with contextlib.suppress(InputError):  # it has just ended
                     connection.command(control.pause, experiment.id)
+                display.line(f"Pausing {when}...")
+            follower.show(state, is_hurried=lambda: signals.first is not None)
             if signals.was_repeated and state in BUSY:
                 signals.was_repeated = False
                 display.line(f"Still pausing. To end it unsaved: harness experiment kill {experiment.id}")
@@ -145,7 +146,7 @@ def _trial_result(connection: Connection, number: int, state: State) -> list[str
         return [f"Experiment {number} completed after {trial['batches']} batches.", *result_lines(trial)]
     latest = trial["latest_checkpoint"]
     message = f"Experiment {number} failed. {trial['message']}"
-    if latest and connection.query(trials.status, trial["id"]).last_outcome == "failed":
+    if latest and not trial["diverged"] and connection.query(trials.status, trial["id"]).last_outcome == "failed":
         message += f"\nBatch {latest['batches']} is saved, and the same command tries again from there."
     raise HarnessError(message)
 

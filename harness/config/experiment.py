@@ -14,6 +14,7 @@ from harness.config.sections.checkpoint_storage import CheckpointStorage
 from harness.config.sections.entrypoint import Entrypoint, check_entrypoint, parse_entrypoint
 from harness.config.sections.hyperparameters import map_leaves
 from harness.config.sections.length import Length
+from harness.config.sections.notify import Notify
 from harness.config.sections.searcher import Searcher
 from harness.config.sections.slurm import Slurm, SlurmName
 from harness.text import HIDDEN
@@ -127,6 +128,12 @@ class Runtime(Section):
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """Time between safety checkpoints. Left out, it is 2 minutes, or a hundred times what a save costs."""
+    restart_delay_seconds: float = Field(default=2.0, ge=0, allow_inf_nan=False)
+    """The wait before the second restart in a row. It doubles for each further one, up to 5 minutes."""
+    max_skipped_steps: Count = 0
+    """How many optimizer steps to leave out because they make weights NaN or infinite. One more ends the trial."""
+    share_gpus: bool = False
+    """Use a GPU even if another process or home holds it."""
     linked_paths: list[Annotated[str, AfterValidator(_check_linked_path)]] = []
     """Files and folders in the code folder that trials read and write in place, and get no copy of."""
 
@@ -159,7 +166,7 @@ class ExperimentConfig(Section):
     optimizations: Optimizations = Optimizations()
     reproducibility: Reproducibility = Reproducibility()
     max_restarts: Count = 5
-    """How many times a crashed trial is restarted, in total."""
+    """How many times in a row a crashed trial is restarted, with no new checkpoint in between."""
     preemption_timeout: float = Field(default=3600.0, gt=0, allow_inf_nan=False)
     """Seconds after which a trial that was asked to pause or stop is killed."""
     records_per_epoch: Count = 0
@@ -168,6 +175,7 @@ class ExperimentConfig(Section):
     environment: Environment = Environment()
     runtime: Runtime = Runtime()
     slurm: Slurm = Slurm()
+    notify: Notify = Notify()
     ignored: SkipJsonSchema[dict[str, Any]] = {}  # Determined's keys that do nothing here. Trials may read them
 
     @property
@@ -176,7 +184,9 @@ class ExperimentConfig(Section):
 
     @property
     def secrets(self) -> Secrets:
-        return secrets_of(self.model_dump(include={"entrypoint", "environment", "checkpoint_storage", "slurm"}))
+        return secrets_of(
+            self.model_dump(include={"entrypoint", "environment", "checkpoint_storage", "slurm", "notify"})
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump()

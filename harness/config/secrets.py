@@ -10,7 +10,9 @@ SECRET_KEYS = ("access_key", "secret_key", "connection_string", "credential")
 # Determined's keys that do nothing here, and are dropped because of what they may hold.
 DROPPED_KEYS = ("registry_auth", "pod_spec", "integrations", "data_layer", "tensorboard_storage", "security")
 
-_SETS_A_SECRET = re.compile(rf"""\b({"|".join((*SECRET_KEYS, *DROPPED_KEYS, "environment_variables"))})["']?\s*:""")
+_SETS_A_SECRET = re.compile(
+    rf"""\b({"|".join((*SECRET_KEYS, *DROPPED_KEYS, "environment_variables", "notify"))})["']?\s*:"""
+)
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z\d_]*)=("[^"]*"|'[^']*'|[^\s"']+)""")
 _NAMES_A_CREDENTIAL = re.compile(
     r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING|WEBHOOK|COOKIE|(^|_)(PAT|PWD?|DSN))(_|$)"
@@ -84,6 +86,7 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for assignments in _lists_of_variables(config):
         yield from (assignment.partition("=")[::2] for assignment in assignments)
     commands = [config["entrypoint"], (config.get("slurm") or {}).get("sbatch_args")]
+    commands.append((config.get("notify") or {}).get("command"))
     for command in filter(None, commands):  # as in `TOKEN=... python train.py`
         for name, quoted in _ASSIGNMENT.findall(command if isinstance(command, str) else " ".join(command)):
             value = quoted.strip("\"'")
@@ -92,14 +95,23 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def secrets_of(config: dict[str, Any], more: Iterable[str] = ()) -> Secrets:
-    storage = config.get("checkpoint_storage") or {}
-    return Secrets(_variables(config), [*more, *(storage[key] for key in SECRET_KEYS if storage.get(key))])
+    storage, notify = config.get("checkpoint_storage") or {}, config.get("notify") or {}
+    # An address in notify.command is a webhook too.
+    addresses = re.findall(r"""https?://[^\s"']+""", f"{notify.get('webhook')} {notify.get('command')}")
+    keys = (storage[key] for key in SECRET_KEYS if storage.get(key))
+    return Secrets(_variables(config), [*more, *keys, *addresses])
+
+
+def _secret_keys_in(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield the section and the name of each key that is set, and whose whole value is a secret."""
+    for section, keys in (("checkpoint_storage", SECRET_KEYS), ("notify", ("command", "webhook"))):
+        yield from ((section, key) for key in keys if (config.get(section) or {}).get(key) is not None)
 
 
 def without_secret_keys(config: dict[str, Any]) -> dict[str, Any]:
-    """Hide the storage's credentials and every variable's value in a config's dict, and return it."""
-    storage = config.get("checkpoint_storage") or {}
-    storage.update({key: HIDDEN for key in SECRET_KEYS if storage.get(key) is not None})
+    """Hide the credentials, the means of notifying and every variable's value in a config's dict, and return it."""
+    for section, key in _secret_keys_in(config):
+        config[section][key] = HIDDEN
     for assignments in _lists_of_variables(config):
         assignments[:] = [f"{assignment.partition('=')[0]}={HIDDEN}" for assignment in assignments]
     return config
@@ -112,8 +124,7 @@ def without_secrets(config: dict[str, Any]) -> dict[str, Any]:
 
 def hidden_values_in(config: dict[str, Any]) -> list[str]:
     """Return the names of the secrets that were copied from a config as it was shown, and so have no value."""
-    storage = config["checkpoint_storage"]
-    keys = [f"checkpoint_storage.{key}" for key in SECRET_KEYS if storage[key] == HIDDEN]
+    keys = [f"{section}.{key}" for section, key in _secret_keys_in(config) if config[section][key] == HIDDEN]
     return keys + [name for name, value in _variables(config) if value == HIDDEN]
 
 
@@ -124,7 +135,7 @@ def registry_passwords_in(text: str) -> list[str]:
 
 def may_hold_a_secret(text: str) -> bool:
     """Return whether an invalid value may hold a secret, so that an error must not quote it."""
-    is_named = any(name in text for name in (*SECRET_KEYS, "environment", "registry_auth"))
+    is_named = any(name in text for name in (*SECRET_KEYS, "environment", "registry_auth", "notif", "webhook"))
     return is_named or re.search(r"\b[A-Z][A-Z\d_]{2,}\W*[=:]", text) is not None or without_url_passwords(text) != text
 
 

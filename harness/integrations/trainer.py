@@ -92,7 +92,7 @@ class Trainer:
             self._start_from(
                 stack.enter_context(resolve_checkpoint(name, attempt.spec, attempt.spec.storage)), resumes=False
             )
-        if not session.train(self._trial, schedule):
+        if not session.train(self._trial, schedule) or attempt.spec.replay:  # A replay skips what follows `fit`.
             attempt.folder.rank(attempt.rank).note_pause("paused")
             raise SystemExit(PAUSED_EXIT)
 

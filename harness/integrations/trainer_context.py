@@ -13,6 +13,7 @@ import torch
 
 from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
+from harness.executors.local.gpus import visible_gpus
 from harness.integrations import standalone
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.log_lines import log_to_stderr
@@ -110,7 +111,7 @@ def _standalone(
 ) -> Iterator[Session]:
     config = _aggregating(standalone.standalone_config(exp_conf), frequency)
     seed, seeds = standalone.seed_for(config)
-    device = device_for(torch.cuda.is_available(), place.local_rank)
+    device = device_for(torch.cuda.is_available() or bool(visible_gpus()), place.local_rank)
     process_groups = _process_groups(place, device, config, None)
     session = Session(
         standalone.standalone_attempt(config, hparams, seed, process_groups.runtime), process_groups, device

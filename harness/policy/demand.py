@@ -1,5 +1,6 @@
 """What an experiment holds and wants, for the allotment of slots and for `harness queue`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +16,15 @@ _MOST_NEW_AT_ONCE = 256  # a grid may be vast, and the next plan makes more
 class Demand:
     claim: Claim
     next_up: list[TrialRecord | int]  # trials, and then the numbers of those yet to be created
+    changes_at: float  # when a restart that is backing off falls due
 
 
 def demand_of(
-    experiment: ExperimentRecord, progress: SearchProgress, running: Sequence[AttemptRecord], may_create: bool = True
+    experiment: ExperimentRecord,
+    progress: SearchProgress,
+    running: Sequence[AttemptRecord],
+    now: float,
+    may_create: bool = True,
 ) -> Demand:
     resources, launch = experiment.config.resources, experiment.launch
     ids = {trial.id for trial in progress.trials}
@@ -27,7 +33,10 @@ def demand_of(
     slots = len(launch.slots) or LARGEST_COUNT
     most = min(resources.max_slots or slots, slots) // resources.ranks
     most = min(most, sum(bracket.concurrency for bracket in progress.brackets))
-    next_up: list[TrialRecord | int] = [*progress.ready_trials({attempt.trial_id for attempt in own})]
+    ready = progress.ready_trials({attempt.trial_id for attempt in own})
+    # A trial that is backing off keeps its place. New trials in its stead would most likely fail in the same way.
+    due_later = [trial.restart_at for trial in ready if trial.restart_at > now]
+    next_up: list[TrialRecord | int] = [trial for trial in ready if trial.restart_at <= now]
     if may_create:
         next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
     holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
@@ -40,6 +49,6 @@ def demand_of(
         most_trials=most,
         holders=holders,
         # A trial that is stopping still counts against the limit, so that it is never exceeded.
-        wanted=min(len(next_up), max(most - len(own), 0)),
+        wanted=min(len(next_up), max(most - len(own) - len(due_later), 0)),
     )
-    return Demand(claim, next_up)
+    return Demand(claim, next_up, min(due_later, default=math.inf))

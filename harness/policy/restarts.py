@@ -1,27 +1,95 @@
 """What follows the end of an attempt. The scheduler and a batch job that restarts by itself both ask here."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from harness.protocol.events import Ended, Outcome
+from harness.config.experiment import ExperimentConfig
+from harness.protocol.events import Ended
+from harness.protocol.faults import Fault, RestartState
+
+_LONGEST_DELAY_SECONDS = 300
 
 
 class NextStep(enum.Enum):
     COMPLETE = enum.auto()
-    RESUME = enum.auto()  # from the newest checkpoint, spending no restart
+    RESUME = enum.auto()  # from the newest checkpoint, after a pause
     WAIT = enum.auto()  # for the searcher's verdict
-    RESTART = enum.auto()
+    WAIT_FOR_THE_DISK = enum.auto()  # and then resume
+    REPLAY = enum.auto()  # from the newest checkpoint, to find or to skip a batch that makes the weights diverge
+    RESTART = enum.auto()  # from the newest checkpoint, after a failure that counts against max_restarts
     FAIL = enum.auto()
+    DIVERGE = enum.auto()
 
 
-def next_step(outcome: Outcome, restarts_left: int, waits_at_a_rung: bool = False) -> NextStep:
-    if outcome in ("completed", "invalid"):
-        return NextStep.COMPLETE
-    if outcome == "held" or (outcome == "paused" and waits_at_a_rung):
-        return NextStep.WAIT
-    if outcome == "paused":
-        return NextStep.RESUME
-    return NextStep.RESTART if outcome == "failed" and restarts_left > 0 else NextStep.FAIL
+@dataclass(frozen=True)
+class Decision:
+    step: NextStep
+    state: RestartState
+    note: str | None = None  # for the trial's log
+    delay: float = 0  # seconds until the next attempt may start
+
+
+def decide(
+    attempt: int,
+    ending: Ended,
+    state: RestartState,
+    saved_batches: int,
+    config: ExperimentConfig,
+    waits_at_a_rung: bool = False,
+) -> Decision:
+    """Return what follows an attempt that ended that way, when the trial's furthest checkpoint is at that batch."""
+    if saved_batches > state.saved_batches:
+        state = replace(state, saved_batches=saved_batches, failures=0, outages=0)
+    match ending.outcome:
+        case "completed":
+            return Decision(NextStep.COMPLETE, state)
+        case "invalid":
+            return Decision(NextStep.COMPLETE, state, f"The trial raised InvalidHP: {ending.message}")
+        case "held" | "paused":
+            waits = ending.outcome == "held" or waits_at_a_rung
+            return Decision(NextStep.WAIT if waits else NextStep.RESUME, state, ending.message)
+    match ending.fault:
+        case Fault("outage"):
+            delay = back_off(state.outages, config)
+            return Decision(
+                NextStep.WAIT_FOR_THE_DISK, replace(state, outages=state.outages + 1), ending.message, delay
+            )
+        case Fault("nonfinite", batch=int(batch)):
+            note = f"{ending.message} Replaying from the last checkpoint, to find the batch that did it."
+            return Decision(NextStep.REPLAY, replace(state, suspect_until=batch), note)
+        case Fault("skippable", skips=skips):
+            skipping = replace(state, suspect_until=0, skipped_batches=state.skipped_batches + skips)
+            return Decision(NextStep.REPLAY, skipping, ending.message)
+        case Fault("diverged"):
+            return Decision(NextStep.DIVERGE, state, ending.message)
+    return _after_a_crash(attempt, ending, state, config)
+
+
+def _after_a_crash(attempt: int, ending: Ended, state: RestartState, config: ExperimentConfig) -> Decision:
+    if ending.outcome == "broken":
+        why = "a restart would not help"
+    elif ending.fault is not None and ending.fault == state.last_exception:
+        why = "it raised the same exception at the same batch before, so a restart would only repeat it"
+    elif state.failures >= config.max_restarts:
+        why = f"max_restarts ({config.max_restarts}) is used up"
+    else:
+        delay = back_off(state.failures, config)
+        state = replace(state, failures=state.failures + 1, last_exception=ending.fault or state.last_exception)
+        when = f" in {delay:g} seconds" if delay else ""
+        note = (
+            f"Attempt {attempt} failed, using restart {state.failures} of {config.max_restarts}{when}. {ending.message}"
+        )
+        return Decision(NextStep.RESTART, state, note, delay)
+    first_line = (ending.message or "").partition("\n")[0]
+    return Decision(NextStep.FAIL, state, f"Attempt {attempt} failed, and {why}. {first_line}")
+
+
+def back_off(earlier_failures: int, config: ExperimentConfig) -> float:
+    """Return the seconds to wait after a failure. The first in a row is most likely a kill, and needs no wait."""
+    if not earlier_failures:
+        return 0
+    first = config.runtime.restart_delay_seconds
+    return min(first * 2.0 ** min(earlier_failures - 1, 64), max(first, _LONGEST_DELAY_SECONDS))
 
 
 @dataclass(frozen=True)
@@ -33,6 +101,7 @@ class Evidence:
     was_killed: bool = False  # at the user's request
     predates_upgrade: bool = False  # the modules that it needs may have been replaced under it
     missing_metric: str | None = None  # why a search could not rank it, were it to complete now
+    outage: str | None = None  # why the home or the storage cannot be written now
 
 
 def ending_of(evidence: Evidence) -> Ended:
@@ -40,24 +109,9 @@ def ending_of(evidence: Evidence) -> Ended:
     ending = evidence.reported or evidence.observed
     if evidence.reported is None and evidence.was_killed:
         return Ended("paused", "The worker was killed on request.")
-    if ending.outcome in ("failed", "broken") and evidence.predates_upgrade:
+    if ending.has_failed and evidence.predates_upgrade:
         excuse = "trial-harness was upgraded during this attempt, so its failure spends no restart."
         return Ended("paused", f"{excuse} {ending.message}")
     if ending.outcome == "completed" and evidence.missing_metric:
         return Ended("broken", evidence.missing_metric)
-    return ending
-
-
-def log_line(ending: Ended, attempt: int, restarts: int, max_restarts: int) -> str | None:
-    """Return what the trial's log says of that ending, after which `restarts` were already spent."""
-    match next_step(ending.outcome, max_restarts - restarts):
-        case NextStep.COMPLETE:
-            return f"The trial raised InvalidHP: {ending.message}" if ending.outcome == "invalid" else None
-        case NextStep.RESTART:
-            return f"Attempt {attempt} failed, using restart {restarts + 1} of {max_restarts}. {ending.message}"
-        case NextStep.FAIL:
-            is_broken = ending.outcome == "broken"
-            why = "a restart would not help" if is_broken else f"max_restarts ({max_restarts}) is used up"
-            first_line = (ending.message or "").partition("\n")[0]
-            return f"Attempt {attempt} failed, and {why}. {first_line}"
-    return ending.message
+    return ending.during(evidence.outage)

@@ -47,13 +47,17 @@ def best_first(records: Iterable[_Validated], searcher: Searcher) -> list[_Valid
 
 
 def expendable(
-    newest_first: Sequence[_Saved], config: ExperimentConfig, completed_trials: Container[int]
+    newest_first: Sequence[_Saved],
+    config: ExperimentConfig,
+    completed_trials: Container[int],
+    failed_trials: Container[int] = (),
 ) -> list[_Saved]:
     """Return those of an experiment's checkpoints that its config does not keep."""
     settings, by_trial = config.checkpoint_storage, collections.defaultdict(list)
     for checkpoint in sorted(newest_first, key=lambda each: -each.batches):  # a script may save an earlier step later
         by_trial[checkpoint.trial_id].append(checkpoint)
-    kept = best_first(reversed(newest_first), config.searcher)[: settings.save_experiment_best]
+    ranked = best_first(reversed(newest_first), config.searcher)
+    kept = sorted(ranked, key=lambda each: each.trial_id in failed_trials)[: settings.save_experiment_best]
     for trial_id, own in by_trial.items():
         kept += own[: settings.save_trial_latest]
         kept += best_first(own, config.searcher)[: settings.save_trial_best]

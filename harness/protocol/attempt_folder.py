@@ -136,6 +136,20 @@ class AttemptFolder:
         with self.log.open("a", errors="replace") as log:
             log.write(f"{notice_lines(message)}\n")
 
+    def note_outage(self, cause: str | None) -> None:
+        """Note why the storage is being waited for, or with None that it no longer is."""
+        with contextlib.suppress(OSError):
+            if cause is None:
+                (self.path / "outage").unlink()
+            else:
+                replace_durably(self.path / "outage", cause.encode(errors="replace"))
+
+    def read_outage(self) -> str | None:
+        try:
+            return (self.path / "outage").read_text()
+        except OSError:
+            return None
+
     def write_progress(self, batches: int) -> None:
         """Note the position for display. It is overwritten in place, and kept out of the events."""
         self.write_number("progress", batches)

@@ -11,8 +11,12 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from harness.files import sync, write_all
+from harness.disks import OUT_OF_SPACE
+from harness.files import sync
+from harness.protocol.faults import Fault
 from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
+
+_SECONDS_BETWEEN_TRIES = 0.5
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,18 @@ Outcome = Literal["completed", "paused", "held", "invalid", "failed", "broken"]
 class Ended(Event):
     outcome: Outcome
     message: str | None = None
+    fault: Fault | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return self.outcome in ("failed", "broken")
+
+    def during(self, outage: str | None) -> "Ended":
+        """Put a crash down to the outage, if there is one. A failed write can surface as an error of any kind."""
+        is_a_crash = self.has_failed and (self.fault is None or self.fault.kind == "exception")
+        if outage is None or not is_a_crash:
+            return self
+        return Ended("failed", f"{outage} So this failure spends no restart: {self.message}", Fault("outage"))
 
 
 _KINDS: dict[str, type[Event]] = {
@@ -112,12 +128,22 @@ class EventWriter:
             sync(folder)
 
     def emit(self, event: Event) -> None:
-        line = json.dumps({"event": _NAMES[type(event)], "version": VERSION, **vars(event), "time": time.time()}) + "\n"
+        fields = {"event": _NAMES[type(event)], "version": VERSION, **vars(event), "time": time.time()}
         with self._lock:
-            write_all(self._descriptor, line.encode())
+            self._append(f"{json.dumps(fields, default=vars)}\n".encode())
         # Metrics need to be on disk only once a checkpoint after them is.
         if not isinstance(event, MetricsReported | ScriptReported):
             os.fsync(self._descriptor)
+
+    def _append(self, line: bytes) -> None:
+        """Wait for room if the disk is full. Giving up in mid-line would cost the next event too."""
+        while line:
+            try:
+                line = line[os.write(self._descriptor, line) :]
+            except OSError as error:
+                if error.errno not in OUT_OF_SPACE:
+                    raise
+                time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def close(self) -> None:
         os.close(self._descriptor)

@@ -3,13 +3,17 @@
 import contextlib
 import dataclasses
 import json
+import math
 import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from pydantic import TypeAdapter
+
 from harness.files import exists_uncached, replace_durably
-from harness.protocol.events import Outcome
+from harness.protocol.events import Ended, Outcome
+from harness.protocol.faults import Fault
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,10 @@ class RankEnding:
     lost_a_peer: bool = False  # Losing a peer is always the effect of another rank's end, and never the cause.
     at: float = dataclasses.field(default_factory=time.time)
     is_silent: bool = False  # the process left no word, and this is what its watcher saw
+    fault: Fault | None = None
+
+    def as_event(self) -> Ended:
+        return Ended(self.outcome, self.message, self.fault)
 
 
 Pause = Literal["paused", "held"]  # a script has been told to stop
@@ -43,6 +51,12 @@ class RankFolder:
     def stacks(self) -> Path:
         return self.path / "stacks.txt"
 
+    def seconds_since_saving(self) -> float:
+        try:
+            return abs(time.time() - self.saving.stat().st_mtime)
+        except OSError:
+            return math.inf
+
     def write_ending(self, ending: RankEnding) -> None:
         """Record the rank's ending, unless it has one: whatever fails after the first is its effect."""
         with contextlib.suppress(OSError):
@@ -60,4 +74,4 @@ class RankFolder:
 
     def read_ending(self) -> RankEnding | None:
         file = self.path / "ending.json"
-        return RankEnding(**json.loads(file.read_text())) if exists_uncached(file) else None
+        return TypeAdapter(RankEnding).validate_python(json.loads(file.read_text())) if exists_uncached(file) else None

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from harness.checkpoint.stores.remote import Remote
 from harness.config.experiment import ExperimentConfig
 from harness.files import replace_durably
+from harness.protocol.faults import RestartState
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
 
@@ -18,6 +19,16 @@ class DryRun(BaseModel):
 
     batches: int
     pauses: bool
+
+
+class Replay(BaseModel):
+    """A rerun for `harness trial replay`, which has the user's terminal."""
+
+    until: int | None  # the position at which to stop, if that comes before the trial's end
+    saves: bool  # It takes one checkpoint, where it stops, or none.
+    debugs: bool = False  # An exception opens the debugger.
+    debug_at: int | None = None  # So does this batch.
+    rank: int = 0  # the one that has the terminal
 
 
 class Node(BaseModel):
@@ -42,15 +53,18 @@ class AttemptSpec(BaseModel):
     code: Path  # the folder that the trial runs in
     snapshot: Path | None = None  # `code` is filled from this folder. It is None for a script that runs by itself.
     code_archive: Path
+    code_version: int = 1
     storage: Path
     tensorboard: Path
     checkpoints: list[Path]  # The trial resumes from one of these, which are listed furthest first.
     script_checkpoints: list[Path] = []  # those that a script stored through the Core API
     start: InitialCheckpoint | None  # The trial starts from this while it has no checkpoint of its own.
     dry_run: DryRun | None = None
+    replay: Replay | None = None
     rungs: list[int] = []  # The searcher judges the trial at these positions, in the searcher's unit.
     rungs_cleared: int = 0
-    restarts_left: int = 0
+    restarts: int = 0  # how many the trial has had
+    restart_state: RestartState = RestartState()
     nodes: list[Node] = []  # On a cluster, the job fills these in once it has started.
     # With an object store, `storage` only stages the files.
     upload_to: Remote | None = None
@@ -60,6 +74,16 @@ class AttemptSpec(BaseModel):
     def task_id(self) -> str:
         return f"{self.experiment_id}.{self.trial_id}"
 
+    @property
+    def home(self) -> Path:
+        """The home as it was when the attempt began."""
+        return self.tensorboard.parents[3]
+
+    @property
+    def folders_written(self) -> list[Path]:
+        """The home, and the experiment's folder in `checkpoint_storage` if that is on a disk."""
+        return [self.home] if self.storage.parent == self.tensorboard.parent else [self.home, self.storage.parent]
+
     def write(self, path: Path) -> None:
         replace_durably(path, json.dumps(self.model_dump(), default=str))
 
@@ -67,4 +91,6 @@ class AttemptSpec(BaseModel):
     def read(cls, path: Path) -> Self:
         fields = {"version": UNVERSIONED} | json.loads(path.read_text())
         check_is_readable(fields["version"], path)
+        if fields["version"] == UNVERSIONED:
+            fields["restarts"] = fields["config"]["max_restarts"] - fields["restarts_left"]
         return cls.model_validate(fields)

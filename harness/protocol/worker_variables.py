@@ -7,6 +7,13 @@ from harness.determined_path import with_determined
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import without_rank_variables
 
+ASK_FOR_THE_CPU = "To train on the CPU, run the command with CUDA_VISIBLE_DEVICES= in front of it."
+
+
+def torch_lacks_the_gpu(version: str, cause: str) -> str:
+    fix = "Install a build of torch that suits the driver."
+    return f"This trial has a GPU, and torch {version} cannot use it: {cause.rstrip('.')}. {fix} {ASK_FOR_THE_CPU}"
+
 
 def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[str, str]:
     slots = spec.config.resources.slots_per_trial

@@ -1,15 +1,17 @@
 """Records the end of an attempt, and what `harness.policy.restarts` says follows for its trial."""
 
 import contextlib
+import time
 
 from harness.executors.base import Exit
 from harness.policy.lifecycle import Action
-from harness.policy.restarts import Evidence, NextStep, ending_of, log_line, next_step
+from harness.policy.restarts import Evidence, NextStep, decide, ending_of
 from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.version import VERSION
 from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.checkpoint_gc import apply_retention
+from harness.scheduler.outages import outage_for
 from harness.store.database import timestamp
 from harness.store.store import Store
 
@@ -19,12 +21,15 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
     predates_upgrade = False
     with contextlib.suppress(FileNotFoundError, ValueError):  # it never started, or a power cut has emptied its spec
         predates_upgrade = AttemptSpec.read(store.folder_of(attempt).spec).version < VERSION
+    # A job that has gone on by itself has already judged this attempt.
+    needs_an_excuse = attempt.outcome in (None, "failed", "broken") and not exit_.has_successor
+    outage = outage_for(store, store.experiment_of(attempt.trial_id)) if needs_an_excuse else None
     with store.transaction():
-        note = record_outcome(store, attempt, exit_.ending, predates_upgrade)
+        note = record_outcome(store, attempt, exit_.ending, predates_upgrade, outage)
         trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
         if exit_.has_successor:
-            carried = {name: getattr(attempt, name) for name in ("executor", "slots", "storage", "asked_to_stop_at")}
-            store.add_attempt(trial.id, attempt.number + 1, **carried)
+            names = "executor", "slots", "storage", "asked_to_stop_at", "code_version"
+            store.add_attempt(trial.id, attempt.number + 1, **{name: getattr(attempt, name) for name in names})
         if trial.state is State.COMPLETED:
             apply_retention(store, experiment, [trial])
         if exit_.why_paused and trial.state is State.ACTIVE and experiment.state is State.ACTIVE:
@@ -33,34 +38,42 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
         return note
 
 
-def record_outcome(store: Store, attempt: AttemptRecord, observed: Ended, predates_upgrade: bool = False) -> str | None:
+def record_outcome(
+    store: Store, attempt: AttemptRecord, observed: Ended, predates_upgrade: bool = False, outage: str | None = None
+) -> str | None:
     trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
     ending = ending_of(
         Evidence(
-            reported=Ended(attempt.outcome, attempt.message) if attempt.outcome else None,
+            reported=Ended(attempt.outcome, attempt.message, attempt.fault) if attempt.outcome else None,
             observed=observed,
             was_killed=experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED,
             predates_upgrade=predates_upgrade,
             missing_metric=_missing_metric(store, experiment, trial),
+            outage=outage,
         )
     )
     ended_at = attempt.ended_at or timestamp()
-    store.update(attempt, is_running=False, outcome=ending.outcome, message=ending.message, ended_at=ended_at)
+    values = {"outcome": ending.outcome, "message": ending.message, "fault": ending.fault}
+    store.update(attempt, is_running=False, ended_at=ended_at, **values)
     if trial.state is not State.ACTIVE:
         return ending.message
-    max_restarts = experiment.config.max_restarts
-    newest_saved = next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0)
-    match next_step(ending.outcome, max_restarts - trial.restarts):
+    saved = next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0)
+    decision = decide(attempt.number, ending, trial.restart_state, saved, experiment.config)
+    restarts = trial.restarts + (decision.step is NextStep.RESTART)
+    restart_at = time.time() + decision.delay if decision.delay else 0
+    store.update(trial, restart_state=decision.state, restarts=restarts, restart_at=restart_at)
+    match decision.step:
         case NextStep.COMPLETE:
             is_invalid = ending.outcome == "invalid"
             store.transition(trial, Action.COMPLETE, message=ending.message, is_invalid=is_invalid, ended_at=ended_at)
-        case NextStep.RESUME:
-            store.update(trial, batches=newest_saved)
-        case NextStep.RESTART:
-            store.update(trial, batches=newest_saved, restarts=trial.restarts + 1)
-        case NextStep.FAIL:
-            store.transition(trial, Action.FAIL, batches=newest_saved, message=ending.message, ended_at=ended_at)
-    return log_line(ending, attempt.number, trial.restarts, max_restarts)
+        case NextStep.FAIL | NextStep.DIVERGE:
+            has_diverged = decision.step is NextStep.DIVERGE
+            store.transition(
+                trial, Action.FAIL, batches=saved, message=ending.message, has_diverged=has_diverged, ended_at=ended_at
+            )
+        case step if step is not NextStep.WAIT:
+            store.update(trial, batches=saved)
+    return decision.note
 
 
 def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:

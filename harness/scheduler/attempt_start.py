@@ -6,19 +6,18 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import is_url
+from harness.disks import OUT_OF_SPACE
 from harness.errors import cause_of
 from harness.executors.base import Executor
 from harness.files import make_folder_durably
 from harness.policy.slots import gpus_of, threads_per_slot
-from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import BY_SCRIPT
+from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec, DryRun
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.search_history import progress_of_one
 from harness.snapshots.code_archive import prepare_for_sharing
-from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import stored_location
 from harness.store.store import Store
@@ -41,24 +40,25 @@ def start_attempt(
         spec = _spec(store, experiment, trial, bool(gpus), threads).model_copy(update={"dry_run": dry_run})
         store.update(trial, threads=threads)
         values = {"executor": experiment.launch.executor, "slots": slots, "storage": stored_location(spec)}
-        store.add_attempt(trial.id, spec.attempt, **values)
+        store.add_attempt(trial.id, spec.attempt, code_version=spec.code_version, **values)
     folder = home.attempt(experiment.id, trial.id, spec.attempt)
     try:
-        prepare_for_sharing(
-            SnapshotFolder(home.experiment(experiment.id)), experiment.config, Path(experiment.code_path).joinpath
-        )
-        _prepare(folder, spec, experiment)
+        prepare_for_sharing(home.snapshot_of(experiment), experiment.config, Path(experiment.code_path).joinpath)
+        shutil.rmtree(folder.path, ignore_errors=True)
+        make_folder_durably(folder.path)
+        spec.write(folder.spec)
         executors[experiment.launch.executor].start(
             folder, spec, experiment.launch, _inherited(experiment, spec), slots
         )
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
-        store.update(store.attempts(trial.id)[-1], outcome="broken", message=message)
+        fault = Fault("outage") if error.errno in OUT_OF_SPACE else None
+        store.update(store.attempts(trial.id)[-1], outcome="broken", message=message, fault=fault)
 
 
 def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu: bool, threads: int) -> AttemptSpec:
     home = store.home
-    snapshot = SnapshotFolder(home.experiment(experiment.id))
+    snapshot = home.snapshot_of(experiment)
     storage, upload_to = home.trial(experiment.id, trial.id) / "checkpoints", None
     if experiment.storage and is_url(experiment.storage):
         storage = home.staging(experiment.id, trial.id)
@@ -78,6 +78,7 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         code=WorkingFolder(home.trial(experiment.id, trial.id)).path,
         snapshot=snapshot.code,
         code_archive=snapshot.archive,
+        code_version=experiment.code_version,
         storage=storage,
         tensorboard=home.tensorboard(experiment.id, trial.id),
         start=experiment.start,
@@ -85,19 +86,11 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         script_checkpoints=[store.path_of(each) for each in checkpoints if each.reason == BY_SCRIPT],
         rungs=progress.rungs_of(trial),
         rungs_cleared=progress.standing(trial).cleared,
-        restarts_left=max(experiment.config.max_restarts - trial.restarts, 0),
+        restarts=trial.restarts,
+        restart_state=trial.restart_state,
         upload_to=upload_to,
         downloads={each.uuid: store.remote(store.location_of(each)) for each in checkpoints if is_url(each.storage)},
     )
-
-
-def _prepare(folder: AttemptFolder, spec: AttemptSpec, experiment: ExperimentRecord) -> None:
-    shutil.rmtree(folder.path, ignore_errors=True)
-    make_folder_durably(folder.path)
-    spec.write(folder.spec)
-    if experiment.storage and spec.upload_to is None:
-        make_folder_durably(Path(experiment.storage))
-        Path(experiment.storage, MARKER).touch()
 
 
 def _inherited(experiment: ExperimentRecord, spec: AttemptSpec) -> dict[str, str]:

@@ -1,12 +1,13 @@
 """Follows the running attempts: takes in their events, stops them on request, and records their ends."""
 
 import contextlib
-import errno
+import math
 import sqlite3
 import time
 import traceback
 from collections.abc import Iterator, Mapping
 
+from harness.disks import OUT_OF_REACH
 from harness.executors.base import Executor
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.attempt_folder import AttemptFolder
@@ -15,30 +16,39 @@ from harness.scheduler.attempt_end import end_attempt
 from harness.scheduler.experiment_storage import forget_shell_variables
 from harness.scheduler.ingest import ingest
 from harness.scheduler.leftovers import clear_leftovers
+from harness.scheduler.notifications import Notifier
+from harness.scheduler.outages import is_the_homes_trouble
 from harness.store.database import timestamp
 from harness.store.store import Store
 
 _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
 _LINGER_ADVICE = "Stop the trial's threads in on_trial_shutdown, or make them daemons."
 _SECONDS_FOR_THE_DISK = 600
-_PASSING_ERRORS = (errno.ESTALE, errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN)
+_SECONDS_TO_DIE = 10  # A process that is stuck in a driver or on a lost disk ignores SIGKILL.
 
 
 class AttemptWatch:
-    def __init__(self, store: Store, executors: Mapping[str, Executor]) -> None:
+    def __init__(self, store: Store, executors: Mapping[str, Executor], notifier: Notifier) -> None:
+        self._notifier = notifier
         self._store = store
         self._executors = executors
         self._reported_end_at: dict[int, float] = {}
         self._unreadable_since: dict[tuple[str, int], float] = {}
         self._asked_to_stop: set[int] = set()
+        self._killed_at: dict[int, float] = {}
+        self.outages: dict[int, str] = {}  # why running trials wait for their storage, by their ids
 
     def watch(self, attempt: AttemptRecord) -> None:
         with self.failing_only(self._store.trial(attempt.trial_id)), self.riding_out_the_disk(attempt):
             executor, folder = self._executors[attempt.executor], self._store.folder_of(attempt)
             if not executor.is_due(folder):
                 return
-            alive = executor.is_alive(folder)  # asked first, so that a dead worker's last events are read
+            # This is asked first, so that a dead worker's last events are read.
+            alive = executor.is_alive(folder) and not self._give_up_if_unkillable(attempt, folder)
             ingest(self._store, attempt, folder)
+            self.outages.pop(attempt.trial_id, None)
+            if alive and (cause := folder.read_outage()):
+                self.outages[attempt.trial_id] = cause
             if not alive:
                 self._end(self._store.attempts(attempt.trial_id)[-1], folder)
             elif attempt.outcome is not None and not executor.runs_jobs:
@@ -56,7 +66,15 @@ class AttemptWatch:
                     folder.note(note)
 
     def kill(self, attempt: AttemptRecord) -> None:
+        self._killed_at.setdefault(attempt.id, time.monotonic())
         self._executors[attempt.executor].kill(self._store.folder_of(attempt))
+
+    def _give_up_if_unkillable(self, attempt: AttemptRecord, folder: AttemptFolder) -> bool:
+        if time.monotonic() - self._killed_at.get(attempt.id, math.inf) < _SECONDS_TO_DIE:
+            return False
+        folder.fence()
+        folder.note(f"The worker is still there {_SECONDS_TO_DIE} seconds after it was killed, and is given up.")
+        return True
 
     def kill_all(self) -> None:
         for attempt in self._store.running_attempts():
@@ -68,19 +86,20 @@ class AttemptWatch:
         """Fail the trial or the experiment if the block raises. Otherwise the error would recur and stop the rest."""
         try:
             yield
-        except sqlite3.OperationalError:
-            raise  # the database itself is in trouble
         except Exception as error:
+            if isinstance(error, sqlite3.OperationalError) or is_the_homes_trouble(error, self._store.home):
+                raise
             traceback.print_exc()
             kind = "trial" if isinstance(record, TrialRecord) else "experiment"
             message = f"The scheduler could not handle this {kind}: {error!r}. See {self._store.home.scheduler_log}."
-            with self._store.transaction():
-                if isinstance(record, TrialRecord):
+            if isinstance(record, TrialRecord):
+                with self._store.transaction():
                     self._fail_trial(self._store.trial(record.id), message)
-                else:
-                    self._fail_experiment(self._store.experiment(record.id), message)
+            else:
+                self.fail_experiment(record.id, message)
 
     def _fail_trial(self, trial: TrialRecord, message: str) -> None:
+        self.outages.pop(trial.id, None)
         for attempt in self._store.attempts(trial.id):
             if attempt.is_running:
                 with contextlib.suppress(Exception):  # as the executor may be what failed
@@ -89,12 +108,16 @@ class AttemptWatch:
         if allows(trial, Action.FAIL):
             self._store.transition(trial, Action.FAIL, message=message)
 
-    def _fail_experiment(self, experiment: ExperimentRecord, message: str) -> None:
-        for trial in self._store.trials(experiment.id):
-            self._fail_trial(trial, message)
-        if allows(experiment, Action.FAIL):
+    def fail_experiment(self, experiment_id: int, message: str) -> None:
+        with self._store.transaction():
+            experiment = self._store.experiment(experiment_id)
+            for trial in self._store.trials(experiment_id):
+                self._fail_trial(trial, message)
+            if not allows(experiment, Action.FAIL):
+                return
             self._store.transition(experiment, Action.FAIL)
             forget_shell_variables(self._store)
+        self._notifier.tell_of_end(experiment)
 
     @contextlib.contextmanager
     def riding_out_the_disk(self, record: AttemptRecord | ExperimentRecord) -> Iterator[None]:
@@ -103,13 +126,15 @@ class AttemptWatch:
             yield
         except OSError as error:
             since = self._unreadable_since.setdefault((record.table, record.id), time.monotonic())
-            if error.errno not in _PASSING_ERRORS or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
+            if error.errno not in OUT_OF_REACH or time.monotonic() - since > _SECONDS_FOR_THE_DISK:
                 raise
         else:
             self._unreadable_since.pop((record.table, record.id), None)
 
     def _end(self, attempt: AttemptRecord, folder: AttemptFolder) -> None:
+        self._store.check_is_still_there()  # In a home that has gone away, every worker looks dead.
         self._reported_end_at.pop(attempt.id, None)
+        self._killed_at.pop(attempt.id, None)
         self._asked_to_stop.discard(attempt.id)
         exit_ = self._executors[attempt.executor].clean_up(folder, attempt)
         if not exit_.has_successor:  # A successor may be saving a checkpoint, which would look like a leftover.

@@ -1,20 +1,59 @@
-"""Starts the home's one scheduler when there is work and none is running."""
+"""Starts the home's one scheduler when there is work and none is running, under a keeper that outlives it."""
 
 import contextlib
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 
 import psutil
 
 from harness.errors import HarnessError
 from harness.executors.registry import EXECUTORS
 from harness.locks import holder_of, is_held, try_lock
+from harness.store.home import Home
 from harness.store.store import Store
 
 _EXIT_SECONDS = 3
 _CATCHING_UP_SECONDS = 10
+# The keeper starts the scheduler again whenever a signal ends it, and a scheduler whose keeper has died starts a new
+# pair. The module's name is in a variable, so that killing every process with that name spares the keeper.
+_KEEPER = """
+until "$1" -P -m "$HARNESS_SCHEDULER" "$2" "$3" $$; do
+    code=$? && [ $code -gt 128 ] || exit $code
+    command -p sleep 0.2
+done
+"""
+
+
+def can_import(python: str, module: str, variables: Mapping[str, str] = os.environ) -> bool:
+    """Return whether that Python is still there, and has that module of ours."""
+    with contextlib.suppress(OSError):
+        probe = [python, "-P", "-c", f"import {module}"]
+        return subprocess.run(probe, env=variables, capture_output=True, check=False).returncode == 0
+    return False
+
+
+def start_scheduler(home: Home, python: str) -> "subprocess.Popen[bytes] | None":
+    """Return the keeper, which exits as its last scheduler does, or None if the home has a scheduler."""
+    if (lock := try_lock(home.scheduler_lock)) is None:
+        return None
+    try:
+        home.caught_up_mark.unlink(missing_ok=True)
+        with home.scheduler_log.open("ab") as log:
+            return subprocess.Popen(
+                ["/bin/sh", "-c", _KEEPER, "harness-keeper", python, str(home.root), str(lock)],
+                env=os.environ | {"HARNESS_SCHEDULER": "harness.scheduler"},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd="/",
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+    finally:
+        os.close(lock)
 
 
 class Daemon:
@@ -24,29 +63,15 @@ class Daemon:
 
     def ensure_running(self) -> None:
         home = self._store.home
-        # A scheduler that was killed is replaced. One that failed would only fail again.
+        # A scheduler that has failed would only fail again.
         if self._child is not None and (self._child.poll() or 0) > 0:
             last_line = home.scheduler_log.read_text(errors="replace").strip().rpartition("\n")[2]
             last_line = last_line or f"it could write no message, so the disk of {home.root} may be full."
             raise HarnessError(f"The scheduler failed: {last_line}\nSee {home.scheduler_log}. Any command restarts it.")
         if self._store.was_migrated:
             self._wait_for_an_earlier_releases_scheduler()
-        if not self._store.has_work() or (lock := try_lock(home.scheduler_lock)) is None:
-            return
-        try:
-            home.caught_up_mark.unlink(missing_ok=True)
-            with home.scheduler_log.open("ab") as log:
-                self._child = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "harness.scheduler", str(home.root), str(lock)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    cwd=home.root,
-                    pass_fds=[lock],
-                    start_new_session=True,
-                )
-        finally:
-            os.close(lock)
+        if self._store.has_work():
+            self._child = start_scheduler(home, sys.executable) or self._child
 
     def _wait_for_an_earlier_releases_scheduler(self) -> None:
         """Wait for the old scheduler to exit, which it does on reading the migrated database. Its workers go on."""

@@ -1,5 +1,6 @@
 """An experiment's place in `checkpoint_storage`, and the variables with which it reaches an object store."""
 
+import contextlib
 import dataclasses
 import sys
 import uuid
@@ -9,9 +10,11 @@ from harness.checkpoint.errors import StorageError
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url
 from harness.config.experiment import ExperimentConfig
+from harness.disks import make_marked_folder
 from harness.errors import InputError
 from harness.executors.base import own_variables
 from harness.executors.registry import EXECUTORS
+from harness.files import make_folder_durably
 from harness.policy.slots import gpus_of
 from harness.records import ExperimentRecord, Launch
 from harness.store.store import Store
@@ -46,7 +49,10 @@ def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) ->
             return settings.url
         root = settings.folder(relative_to=config_path.parent)
         if root is not None:
-            Storage(root).check_writable()
+            storage = Storage(root)
+            with storage.explaining():
+                make_folder_durably(root)
+            storage.check_writable()
     except StoreUnreachable as error:
         raise InputError(f"checkpoint_storage: {error}. Check its name, its address and the credentials.") from None
     except (StorageError, RuntimeError) as error:  # pathlib raises RuntimeError for `~nobody` or a link loop.
@@ -62,3 +68,13 @@ def settle_folder(store: Store, experiment: ExperimentRecord, config: Experiment
         store.update(experiment, storage=folder)
     if folder and is_url(folder):
         store.set_remote(experiment.id, folder, config.checkpoint_storage.access())
+    make_folder_if_unused(store, store.experiment(experiment.id))
+
+
+def make_folder_if_unused(store: Store, experiment: ExperimentRecord) -> None:
+    """Make the experiment's folder in the storage. One that should hold checkpoints has to come back by itself."""
+    folder = experiment.storage
+    kept = store.experiment_checkpoints(experiment.id)
+    if folder and not is_url(folder) and not any(store.path_of(each).is_relative_to(folder) for each in kept):
+        with contextlib.suppress(OSError):  # The scheduler then waits for the disk, and says why.
+            make_marked_folder(Path(folder))

@@ -56,7 +56,8 @@ def _record(store: Store, attempt: AttemptRecord, event: Event) -> None:
         case RungsReached():
             _enter_rungs(store, trial_id, event)
         case Ended():
-            store.update(attempt, outcome=event.outcome, message=event.message, ended_at=timestamp(event.time))
+            ended_at = timestamp(event.time)
+            store.update(attempt, outcome=event.outcome, message=event.message, fault=event.fault, ended_at=ended_at)
 
 
 def _note_position(store: Store, trial_id: int, event: Event) -> None:

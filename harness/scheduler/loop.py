@@ -1,23 +1,29 @@
 """The scheduler's loop: watch the running attempts, plan each experiment, share the slots, and delete checkpoints."""
 
 import contextlib
+import math
+import shutil
 import socket
 import time
 from collections.abc import Callable
 
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError
 from harness.executors.local.executor import LocalExecutor
+from harness.executors.local.gpus import SECONDS_BETWEEN_LOOKS, GpuClaims, describe_busy
 from harness.executors.registry import open_executors
 from harness.locks import is_held
 from harness.policy.allotment import allot
 from harness.policy.demand import Demand, demand_of
 from harness.policy.lifecycle import Action, allows, closing_action
+from harness.policy.slots import gpus_of
 from harness.protocol.spec import DryRun
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.attempt_start import start_attempt
 from harness.scheduler.attempt_watch import AttemptWatch
 from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
 from harness.scheduler.experiment_storage import forget_shell_variables
+from harness.scheduler.notifications import Notifier
+from harness.scheduler.outages import OutageWatch, show_waiting
 from harness.scheduler.sampler import Sampler
 from harness.scheduler.search_history import History
 from harness.scheduler.searches import decide
@@ -27,24 +33,30 @@ _TICK_SECONDS = 0.05
 
 
 class Scheduler:
-    def __init__(self, store: Store, local: LocalExecutor, dry_run: DryRun | None = None) -> None:
+    def __init__(
+        self, store: Store, local: LocalExecutor, dry_run: DryRun | None = None, notifier: Notifier | None = None
+    ) -> None:
         """The caller closes `local`, so that its warm processes can serve one scheduler after another."""
         self._store = store
         self._local = local
         self._executors = open_executors(local, lambda experiment_id: store.experiment(experiment_id).launch)
         self._dry_run = dry_run
-        self._attempts = AttemptWatch(store, self._executors)
+        self._notifier = notifier or Notifier(store)
+        self._attempts = AttemptWatch(store, self._executors, self._notifier)
+        self._outages = OutageWatch(store, self._notifier, self._attempts.outages)
+        self._gpus = GpuClaims()
         self._sampler = Sampler(store)
         self._collector = CheckpointCollector(store)
         self._histories: dict[int, History] = {}
         self._planned_on: tuple[int, int] | None = None
+        self._plan_expires_at = math.inf
 
     def run_until_idle(self, must_leave: Callable[[], bool] = lambda: False) -> None:
         has_caught_up = False
         try:
             while not must_leave():
                 self.tick()
-                if not (self._flush() or self._store.has_work() or self._collector.is_busy):
+                if not (self._flush() or self._store.has_work() or self._collector.is_busy or self._notifier.is_busy):
                     return
                 if not has_caught_up and self._has_caught_up():
                     has_caught_up = True
@@ -69,6 +81,7 @@ class Scheduler:
 
     def _close(self) -> None:
         self._collector.stop()
+        self._gpus.keep_only(())
         self._sampler.keep_only(())
         for executor in self._executors.values():
             if executor is not self._local:
@@ -82,10 +95,12 @@ class Scheduler:
         for experiment in store.busy_experiments():
             if self._is_abandoned(experiment):
                 self._pause_if_abandoned(experiment.id)
-        if self._sampler.has_news() or self._planned_on != store.stamp():  # Nothing else changes a plan.
-            self._planned_on = store.stamp()
+        news = self._sampler.has_news(), self._outages.has_news(), time.time() >= self._plan_expires_at
+        if any(news) or self._planned_on != store.stamp():  # Nothing else changes a plan.
+            self._planned_on, self._plan_expires_at = store.stamp(), math.inf
             self._plan()
         self._collector.collect()
+        self._notifier.collect()
 
     def _is_abandoned(self, experiment: ExperimentRecord) -> bool:
         """Return whether it is a foreground experiment whose `harness run` was killed. It must not train on unseen."""
@@ -109,7 +124,12 @@ class Scheduler:
                 if demand := self._advance(experiment):
                     demands[experiment.id] = demand
                 self._planned_on = planned_on
-        self._share_slots(demands)
+        lacking_gpus = self._share_slots(demands)
+        for experiment in self._store.busy_experiments():
+            cause = self._outages.causes.get(experiment.id) or lacking_gpus.get(experiment.id)
+            if cause and self._dry_run is not None:
+                raise HarnessError(cause)
+            show_waiting(self._store, experiment, cause)
 
     def _advance(self, experiment: ExperimentRecord) -> Demand | None:
         """Carry out the searcher's decisions and the user's requests, and return what the experiment wants of slots."""
@@ -126,7 +146,11 @@ class Scheduler:
         if experiment.state is State.ACTIVE and has_work:
             if experiment.launch.host not in (None, socket.gethostname()):
                 return None
-            return demand_of(experiment, progress, running, may_create=not self._sampler.is_slow(experiment.id))
+            demand = demand_of(experiment, progress, running, time.time(), not self._sampler.is_slow(experiment.id))
+            self._plan_expires_at = min(self._plan_expires_at, demand.changes_at)
+            if experiment.id in self._outages.causes:
+                demand.claim.wanted = 0
+            return demand
         if not running:
             self._bring_to_rest(experiment, has_work)
         for attempt in running:
@@ -143,7 +167,7 @@ class Scheduler:
             action = closing_action(trials, has_work)
             if store.experiment(experiment.id).state is not experiment.state or not allows(experiment, action):
                 return  # a command got in first
-            store.transition(experiment, action)
+            store.transition(experiment, action, waiting_for=None)
             if action is not Action.FINISH_STOPPING:
                 apply_retention(store, experiment)  # Some were kept while another experiment needed them.
             elif experiment.state is not State.STOPPING_PAUSED:
@@ -151,10 +175,13 @@ class Scheduler:
                     if trial.state is State.ACTIVE:
                         store.transition(trial, Action.KILL)
             forget_shell_variables(store)
+        self._notifier.tell_of_end(experiment)
 
-    def _share_slots(self, demands: dict[int, Demand]) -> None:
+    def _share_slots(self, demands: dict[int, Demand]) -> dict[int, str]:
+        """Start and pause trials. Return why each experiment that lacks only a GPU which others hold cannot start."""
         running = {attempt.id: attempt for attempt in self._store.running_attempts()}
         taken = {slot for attempt in running.values() for slot in attempt.slots}
+        lacking = {number: why for number, demand in demands.items() if (why := self._drop_busy_gpus(demand, taken))}
         allotment = allot([demand.claim for demand in demands.values()], taken)
         for attempt_id, winner in allotment.pauses.items():
             why = "to keep to the experiment's limits" if winner is None else f"to make room for experiment {winner}"
@@ -163,10 +190,37 @@ class Scheduler:
         for experiment_id, slots in allotment.starts:
             with contextlib.suppress(InputError):  # a command has removed the experiment
                 self._start(self._store.experiment(experiment_id), demands[experiment_id].next_up.pop(0), slots)
+        in_use = (attempt for attempt in self._store.running_attempts() if attempt.executor == self._local.name)
+        self._gpus.keep_only(
+            (self._store.experiment_of(each.trial_id).launch, gpu) for each in in_use for gpu in gpus_of(each.slots)
+        )
+        return {number: why for number, why in lacking.items() if not demands[number].claim.trials}
+
+    def _drop_busy_gpus(self, demand: Demand, taken: set[str]) -> str | None:
+        """Take the GPUs that others hold out of the claim, and return what holds them."""
+        claim = demand.claim
+        if not (claim.wanted and claim.slots_per_trial and gpus_of(claim.slots)):
+            return None
+        experiment = self._store.experiment(claim.experiment_id)
+        if experiment.launch.executor != self._local.name or experiment.config.runtime.share_gpus:
+            return None
+        if not (busy := self._gpus.claim(experiment.launch, ours=set(gpus_of(taken)))):
+            return None
+        claim.slots = [slot for slot in claim.slots if busy.keys().isdisjoint(gpus_of([slot]))]
+        self._plan_expires_at = min(self._plan_expires_at, time.time() + SECONDS_BETWEEN_LOOKS)
+        return describe_busy(busy)
 
     def _start(self, experiment: ExperimentRecord, next_up: TrialRecord | int, slots: list[str]) -> None:
+        if experiment.state is not State.ACTIVE:
+            return
+        if self._outages.holds_back(experiment):
+            self._planned_on = None  # so that others get its slots
+            return
         with self._attempts.failing_only(experiment):
             trial = self._sampler.create_trial(experiment, next_up) if isinstance(next_up, int) else next_up
-            if trial is not None:
+            if shutil.which(python := experiment.launch.python) is None:
+                fix = f"To go on with another, run this from it: harness experiment continue {experiment.id}"
+                self._attempts.fail_experiment(experiment.id, f"The experiment's Python, {python}, is gone. {fix}")
+            elif trial is not None:
                 with self._attempts.failing_only(trial):
                     start_attempt(self._store, self._executors, trial, slots, self._dry_run)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
+from harness.disks import manage_reserve
 from harness.records import BUSY, State
 from harness.scheduler.daemon import Daemon
 from harness.service.recovery.check_home import check_home
@@ -53,6 +54,7 @@ class Connection(Reader):
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
         """Run the command, and start a scheduler if that leaves it work."""
+        manage_reserve(self._store.home.reserve)
         result = command(self._store, *args, **kwargs)
         self._daemon.ensure_running()
         return result
@@ -86,7 +88,9 @@ class Connection(Reader):
 
 
 def checked_store(say: Callable[[str], object] = _log.warning) -> Store:
-    store = Store(Home.open())
+    home = Home.open()
+    manage_reserve(home.reserve)
+    store = Store(home)
     try:
         check_home(store, say)
     except BaseException:

@@ -5,7 +5,6 @@ import json
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.length import UNITS
 from harness.errors import InputError
-from harness.policy.lifecycle import Action
 from harness.policy.search.progress import SearchProgress
 from harness.policy.search.sampling import sample_hyperparameters
 from harness.records import ExperimentRecord, State, TrialRecord
@@ -19,7 +18,7 @@ def reopen_trials(store: Store, experiment: ExperimentRecord, config: Experiment
     for trial in store.trials(experiment.id):
         if not is_a_search or (not trial.is_invalid and (is_longer or trial.state is not State.COMPLETED)):
             hparams = trial.hparams if is_a_search else sample_hyperparameters(config, trial.seed)
-            store.transition(trial, Action.CONTINUE, restarts=0, message=None, hparams=hparams)
+            store.reopen(trial, hparams=hparams)
             if is_longer:  # The trial's only rung was its old end, so that result no longer counts.
                 store.forget_rung_entries(trial.id)
 

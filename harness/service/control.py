@@ -12,9 +12,9 @@ from harness.policy.lifecycle import Action, refusal, state_after
 from harness.protocol.metadata import Metadata
 from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
-from harness.scheduler.experiment_storage import checked_root, settle_folder
+from harness.scheduler.experiment_storage import checked_root, make_folder_if_unused, settle_folder
 from harness.service.continuing import check_can_continue, reopen_trials
-from harness.service.submit.environment import launch_for
+from harness.service.submit.environment import launch_to_go_on
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
 
@@ -46,7 +46,7 @@ def kill_trial(store: Store, trial_id: int) -> None:
 def _background_launch(experiment: ExperimentRecord, config: ExperimentConfig) -> Launch:
     """Return the launch to go on with. This may be slow, so it is not for use inside a transaction."""
     EXECUTORS[experiment.launch.executor].check_can_run_in_background(experiment, config)
-    return launch_for(config).over(experiment.launch)
+    return launch_to_go_on(config, experiment.launch)
 
 
 def activate(store: Store, experiment_id: int) -> None:
@@ -54,6 +54,7 @@ def activate(store: Store, experiment_id: int) -> None:
     launch = _background_launch(stored, stored.config)
     with store.transaction():
         store.transition(store.experiment(experiment_id), Action.ACTIVATE, in_foreground=False, launch=launch)
+        make_folder_if_unused(store, stored)
 
 
 def continue_(store: Store, experiment_id: int, overrides: Sequence[str], accepts_changed_files: bool = False) -> None:

@@ -5,8 +5,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import StoreUnreachable, is_url
+from harness.disks import MARKER
 from harness.errors import HarnessError, InputError
 from harness.policy.lifecycle import Action
 from harness.records import CheckpointState, ExperimentRecord, State

@@ -9,7 +9,8 @@ from harness.executors.registry import EXECUTORS
 from harness.locks import holding, is_held
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.records import State
+from harness.records import State, TrialRecord
+from harness.scheduler.experiment_storage import make_folder_if_unused
 from harness.service.submit.edits import Edits
 from harness.service.submit.submission import Submission, find_or_create
 from harness.store.store import Store
@@ -30,7 +31,7 @@ class ForegroundRun:
         experiment, self.is_new, self.notices = find_or_create(store, submission, fresh, say)
         self.id, self.config = experiment.id, experiment.config
         self.had_completed = experiment.state is State.COMPLETED
-        self.has_failed_trials = any(trial.state is State.ERROR for trial in store.trials(self.id))
+        self.has_failed_trials = any(map(self._is_retried, store.trials(self.id)))
         # A requeued job goes on with the code that it began with.
         may_be_edited = not (self.is_new or submission.launch.allocation)
         self._edited_before = Edits(store, experiment, submission.code).everything() if may_be_edited else set()
@@ -57,8 +58,8 @@ class ForegroundRun:
         experiment, action = store.experiment(self.id), Action.ACTIVATE
         if experiment.state in (State.ERROR, State.COMPLETED):
             for trial in store.trials(self.id):
-                if trial.state is State.ERROR:
-                    store.transition(trial, Action.CONTINUE, restarts=0, message=None)
+                if self._is_retried(trial):
+                    store.reopen(trial)
                     action = Action.CONTINUE
         if not allows(experiment, action):
             return
@@ -67,6 +68,11 @@ class ForegroundRun:
             launch = experiment.launch
         in_foreground = experiment.in_foreground or not is_active or bool(launch.allocation)
         store.transition(experiment, action, in_foreground=in_foreground, launch=launch)
+        make_folder_if_unused(store, experiment)
+
+    def _is_retried(self, trial: TrialRecord) -> bool:
+        """Return whether to try a trial again. In a search, one that has diverged has its result."""
+        return trial.has_failed if self.config.searcher.is_a_search else trial.state is State.ERROR
 
     def look_after(self) -> int | None:
         """Do the executor's share of following. Once a time limit is near, return the signal that stands for it."""

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import pathspec
 
-from harness.checkpoint.stores.local import MARKER
+from harness.disks import MARKER
 from harness.errors import InputError, cause_of
 from harness.text import one_line
 
@@ -43,11 +43,7 @@ class CodeFolder:
         self._ignored = read_patterns(root / ".detignore")
         self._included = _by_name(includes, root)
         self._linked = linked
-        pending: deque[tuple[Path, dict[Path, Path]]] = deque([(Path(), {root: Path()})])
-        while pending and len(self.files) + len(self.folders) <= MOST_ENTRIES:
-            folder, ancestors = pending.popleft()
-            for inner in self._visit(folder, ancestors):
-                pending.append((inner, ancestors | {self.original(inner).resolve(): inner}))
+        self._walk()
         self._check_budget()
         for name in linked:
             if not any(PurePosixPath(name).is_relative_to(link) for link in self.links):
@@ -58,7 +54,31 @@ class CodeFolder:
         first, *rest = Path(name).parts or [""]
         return self._included.get(first, self.root / first).joinpath(*rest)
 
-    def _visit(self, folder: Path, ancestors: dict[Path, Path]) -> list[Path]:
+    def _walk(self) -> None:
+        """Visit the real folders, and then those that links lead to.
+
+        A folder that has links to folders in it is copied only once, and stays a link under its other names.
+        Otherwise links that lead to each other would have it copied for every path through them.
+        """
+        real, through_links = deque([Path()]), deque[Path]()
+        first_names: dict[Path, Path] = {}
+        with_links: set[Path] = set()
+        while (real or through_links) and len(self.files) + len(self.folders) <= MOST_ENTRIES:
+            folder = (real or through_links).popleft()
+            first = first_names.setdefault(self.original(folder).resolve(), folder)
+            if first != folder and first in with_links:
+                self.links[str(folder)] = Path(os.path.relpath(first, folder.parent))
+                continue
+            if folder.parts:
+                self.folders.append(str(folder))
+            for inner in self._visit(folder):
+                if self.original(inner).is_symlink():
+                    with_links.update(inner.parents)
+                    through_links.append(inner)
+                else:
+                    real.append(inner)
+
+    def _visit(self, folder: Path) -> list[Path]:
         """Classify one folder's entries, and return the folders to look into."""
         inner = []
         for name in self._names_in(folder):
@@ -74,12 +94,9 @@ class CodeFolder:
                 self.links[name] = path  # a trial that needs it then gets the real reason
             elif not is_folder:
                 self.files[name] = path.stat().st_size
-            elif path.resolve() in ancestors:  # a loop of links, which the copy repeats within itself
-                self.links[name] = Path(os.path.relpath(ancestors[path.resolve()], folder))
             elif folder.parts and _is_installed(path):
                 self.links[name] = path
             else:
-                self.folders.append(name)
                 inner.append(Path(name))
         return inner
 

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Self
 
 import xxhash
 
@@ -22,6 +23,11 @@ class SnapshotFolder:
         self.archive = path / "checkpoint-code.zip"  # each checkpoint carries this as its `code.zip`
         self.first_archive = path / "code.zip"  # the archive of release 0.1.0, which did not keep all secrets out
         self.private_list = path / "private.json"  # the names of the files that never leave the home
+
+    @classmethod
+    def in_experiment(cls, folder: Path, version: int) -> Self:
+        """Return one version of an experiment's code. The first lies in the experiment's own folder."""
+        return cls(folder if version == 1 else folder / f"version-{version}")
 
     def digests(self) -> dict[str, str]:
         return dict(json.loads(self.index.read_text()))

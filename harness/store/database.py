@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
 from harness.locks import holding
+from harness.protocol.faults import Fault, RestartState
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import ALL, Launch, Page, Record
 from harness.store import network_fs, schema
@@ -41,6 +42,7 @@ def _parse_config(text: str) -> ExperimentConfig:
 _DECODERS: dict[str, Any] = {
     **dict.fromkeys(("config", "submitted_config"), _parse_config),
     **dict.fromkeys(("launch", "start", "hparams", "metrics", "access", "slots"), json.loads),
+    **dict.fromkeys(("fault", "restart_state"), json.loads),
 }
 
 
@@ -49,7 +51,7 @@ def _encode(value: Any) -> Any:
         value = value.as_dict()
     elif isinstance(value, InitialCheckpoint):
         value = value.model_dump()
-    elif isinstance(value, Launch):
+    elif isinstance(value, Launch | Fault | RestartState):
         value = dataclasses.asdict(value)
     elif isinstance(value, str):
         return value.encode(errors="replace").decode()  # SQLite takes only valid UTF-8

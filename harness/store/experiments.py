@@ -37,6 +37,11 @@ class ExperimentTables(MirroredDatabase):
         if values:
             super().update(record, **values)
 
+    def reopen(self, trial: TrialRecord, **values: Any) -> None:
+        """Make a trial active again, with its failures forgiven."""
+        afresh = {"restarts": 0, "restart_state": trial.restart_state.forgiven(), "restart_at": 0}
+        self.transition(trial, Action.CONTINUE, message=None, has_diverged=False, **afresh | values)
+
     def update(self, record: Record, **values: Any) -> None:
         has_a_life_cycle = isinstance(record, ExperimentRecord | TrialRecord)
         assert not (has_a_life_cycle and "state" in values), "a state changes only through `transition`"
@@ -104,6 +109,10 @@ class ExperimentTables(MirroredDatabase):
 
     def find_attempt(self, trial_id: int, number: int) -> AttemptRecord | None:
         return self.find(AttemptRecord, "WHERE trial_id = ? AND number = ?", trial_id, number)
+
+    def newest_attempt(self, experiment_id: int) -> AttemptRecord | None:
+        clauses = "JOIN trials ON trials.id = trial_id WHERE experiment_id = ? ORDER BY attempts.id DESC"
+        return self.find(AttemptRecord, clauses, experiment_id)
 
     def running_attempts(self) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "WHERE is_running = 1")

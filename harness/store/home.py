@@ -8,11 +8,13 @@ from typing import Self
 
 import platformdirs
 
-from harness.checkpoint.stores.local import MARKER
+from harness.disks import MARKER
 from harness.errors import InputError, cause_of
 from harness.files import replace_durably
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
+from harness.records import ExperimentRecord
+from harness.snapshots.snapshot import SnapshotFolder
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,11 @@ class Home:
         return self.root / "scheduler.caught-up"
 
     @property
+    def reserve(self) -> Path:
+        """The file that holds room for the database on a disk that may fill up."""
+        return self.root / "reserve"
+
+    @property
     def submission_lock(self) -> Path:
         return self.root / "submission.lock"
 
@@ -88,6 +95,10 @@ class Home:
 
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
+
+    def snapshot_of(self, experiment: ExperimentRecord) -> SnapshotFolder:
+        """Return the code that the experiment's trials run from now on."""
+        return SnapshotFolder.in_experiment(self.experiment(experiment.id), experiment.code_version)
 
     def experiment_file(self, experiment_id: int) -> Path:
         """Return the file with the experiment's record, from which a database can be rebuilt."""
@@ -132,4 +143,4 @@ def stored_location(spec: AttemptSpec) -> str:
     """Return where an attempt saved checkpoints: a URL, or a path as `Home.to_stored` gave it at that time."""
     if spec.upload_to is not None:
         return spec.upload_to.url
-    return Home(spec.code_archive.parents[2]).to_stored(spec.storage)
+    return Home(spec.home).to_stored(spec.storage)

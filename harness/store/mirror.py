@@ -12,7 +12,7 @@ from harness.records import AttemptRecord, ExperimentRecord, Record
 from harness.store.database import Database, from_row, to_row
 from harness.store.home import Home
 
-_MIRRORED_COLUMNS = {"state", "config", "storage", "start", "is_archived"}
+_MIRRORED_COLUMNS = {"state", "config", "storage", "start", "is_archived", "code_version"}
 
 
 class MirroredDatabase(Database):
@@ -65,7 +65,8 @@ class MirroredDatabase(Database):
 
     def write_experiment_file(self, experiment: ExperimentRecord) -> None:
         if (file := self.home.experiment_file(experiment.id)).parent.is_dir():
-            row = to_row(dataclasses.replace(experiment, launch=experiment.launch.without_shell_variables()))
+            launch = experiment.launch.without_shell_variables()
+            row = to_row(dataclasses.replace(experiment, launch=launch, waiting_for=None))
             replace_durably(file, json.dumps(row))
 
     def read_experiment_file(self, experiment_id: int) -> ExperimentRecord | None:

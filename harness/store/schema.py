@@ -1,9 +1,11 @@
 """The database's tables. A released migration never changes, so a change is a new one at the end."""
 
+import contextlib
 import json
 import sqlite3
 from pathlib import Path
 
+from harness.disks import make_marked_folder
 from harness.store.home import Home
 
 FIRST_VERSION = 3  # of the first release
@@ -111,6 +113,11 @@ _VERSION_4 = """
 CREATE TABLE revision (number INTEGER NOT NULL);
 INSERT INTO revision VALUES (0);
 ALTER TABLE experiments ADD COLUMN is_archived INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE experiments ADD COLUMN code_version INTEGER NOT NULL DEFAULT 1;
+ALTER TABLE experiments ADD COLUMN waiting_for TEXT;
+ALTER TABLE trials ADD COLUMN restart_state TEXT NOT NULL DEFAULT '{}';
+ALTER TABLE trials ADD COLUMN restart_at REAL NOT NULL DEFAULT 0;
+ALTER TABLE trials ADD COLUMN has_diverged INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE trials ADD COLUMN parent_id INTEGER REFERENCES trials ON DELETE SET NULL;
 ALTER TABLE trials ADD COLUMN created_at TEXT;
 ALTER TABLE trials ADD COLUMN ended_at TEXT;
@@ -120,6 +127,8 @@ ALTER TABLE attempts RENAME COLUMN slot TO slots;
 UPDATE attempts SET slots = coalesce('["' || replace(slots, ',', '","') || '"]', '[]');
 ALTER TABLE attempts ADD COLUMN started_at TEXT;
 ALTER TABLE attempts ADD COLUMN ended_at TEXT;
+ALTER TABLE attempts ADD COLUMN fault TEXT;
+ALTER TABLE attempts ADD COLUMN code_version INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE metrics ADD COLUMN reported_at REAL;
 PRAGMA user_version = 4
 """
@@ -149,6 +158,12 @@ def _migrate_to_4(connection: sqlite3.Connection, home: Home) -> None:
     for attempt_id, *numbers in connection.execute(sql).fetchall():
         if (home.attempt(*numbers).path / "job").exists():
             connection.execute("UPDATE attempts SET executor = 'slurm' WHERE id = ?", (attempt_id,))
+    # Version 3 made an experiment's folder in the storage at its first attempt. Now a missing one counts as an outage.
+    sql = """SELECT storage FROM experiments WHERE state = 'ACTIVE' AND storage NOT LIKE '%://%'
+        AND storage || '/trial-' NOT IN (SELECT rtrim(storage, '0123456789') FROM attempts)"""
+    for (folder,) in connection.execute(sql).fetchall():
+        with contextlib.suppress(OSError):
+            make_marked_folder(Path(folder))
 
 
 # Each migration takes a database from the version in its key to a later one. Version 0 is an empty database.

@@ -1,11 +1,13 @@
 """Runs one trial: restores it, and then does what the sequencer says."""
 
 import contextlib
+import functools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.source import Source
@@ -19,6 +21,7 @@ from harness.protocol.heartbeat import GRACE_SECONDS
 from harness.seeds import derive_seed
 from harness.training.data.loaders import Loaders
 from harness.training.distributed.pause_vote import PauseVote
+from harness.training.divergence import DivergenceWatch, NotFinite
 from harness.training.evaluation import searcher_metric, validate
 from harness.training.live_trial import LiveTrial, name_of_class
 from harness.training.metrics import TrainingMetrics, on_host
@@ -72,6 +75,7 @@ class PyTorchTrialController:
         trial_class = spec.config.entry.trial_class or name_of_class(type(live.trial), spec.code)
         self._saver = Saver(self._state, attempt, live.backend, save_hooks(live), trial_class)
         self._unsaved_state = UnsavedStateWarner(live, self._loaders)
+        self._divergence = DivergenceWatch(live, spec)
         self._tracer = Tracer(live, attempt.folder.trace) if spec.dry_run and attempt.rank == 0 else None
         self._next_poll = 0.0
         self._saves_on_the_way = False
@@ -88,13 +92,16 @@ class PyTorchTrialController:
             try:
                 self._run_workloads()
             except InvalidHP:
-                # A save takes every rank, and the others may be waiting in a collective for this one.
-                process_groups, place = self._live.backend.process_groups, f"invalid/{self._sequencer.batches}"
-                if self._sequencer.has_unsaved_work and process_groups.all_arrive(place, GRACE_SECONDS):
+                if self._sequencer.has_unsaved_work and self._all_arrive("invalid"):
                     self._live.backend.end_batch()
-                    self._save(Save("end", is_last=True))
+                    with contextlib.suppress(NotFinite):  # as may be why the trial has given up
+                        self._save(Save("end", is_last=True))
                 raise
         return self._sequencer.is_finished
+
+    def _all_arrive(self, place: str) -> bool:
+        """Return whether every rank is here, as a save needs. The others may be waiting for it in a collective."""
+        return self._live.backend.process_groups.all_arrive(f"{place}/{self._sequencer.batches}", GRACE_SECONDS)
 
     def _run_workloads(self) -> None:
         self._pause_vote.settle()
@@ -103,10 +110,13 @@ class PyTorchTrialController:
                 case Train(until):
                     self._train(until)
                 case Report():
+                    self._divergence.check(self._sequencer.batches)
                     self._report_training()
                 case Validate():
-                    self._validate()
+                    with self._saving_the_training_on_failure():
+                        self._validate()
                 case SnapshotBeforeEnd():
+                    self._divergence.check(self._sequencer.batches)
                     self._saver.remember_before_closing()
                 case Save():
                     self._save(workload)
@@ -127,13 +137,13 @@ class PyTorchTrialController:
             self._live.backend.mark_step()
         else:
             point = self._restore(point, verified_point)
+            self._divergence.note_restored()
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
         uuid = point.name if point and point.start is None else None
-        self._attempt.started(
-            Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
-        )
+        started = Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
+        self._attempt.started(started, position=lambda: sequencer.batches)
         self._saver.begin(point)
         self._saves_on_the_way = sequencer.will_save_before_end
         self._saver.prepare(has_stepped=False, will_save_before_end=self._saves_on_the_way)
@@ -188,9 +198,14 @@ class PyTorchTrialController:
 
     def _train(self, until: int) -> None:
         while True:
-            self._train_batch(self._sequencer.batches)
+            self._train_batch(batch_idx := self._sequencer.batches)
+            divergence = self._divergence
+            if divergence.is_suspect(batch_idx) and divergence.check_suspect(
+                batch_idx, self._sequencer.checkpointed_at
+            ):
+                self._saver.hasten()  # so that a machine which goes wrong again costs no second replay of this
             self._poll()
-            if self._run.ends_accumulation(self._sequencer.batches - 1):
+            if self._run.ends_accumulation(batch_idx):
                 self._pause_vote.after_step()
             if self._sequencer.batches >= until or self._sequencer.is_interrupted():
                 return
@@ -205,13 +220,10 @@ class PyTorchTrialController:
         batch = self._loaders.stream.next_batch()
         if self._tracer is not None:
             self._tracer.before_batch(batch_idx, batch)
-        batch = live.place_batch(batch)
-        live.backend.begin_batch(batch_idx)
-        with run.precision.autocast():
-            result = live.trial.train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
-        live.backend.end_batch()
-        self._metrics.add(result)
-        run.precision.finish_batch()
+        if batch_idx in self._divergence.skipped_batches:
+            self._skip(batch_idx)
+        else:
+            self._call_train_batch(live.place_batch(batch), epoch_idx, batch_idx)
         if run.ends_accumulation(batch_idx):
             for scheduler in run.lr_schedulers:
                 for _ in range(scheduler._steps_due(batch_idx, run.aggregation_frequency, run.epoch_length)):
@@ -224,14 +236,33 @@ class PyTorchTrialController:
             live.callbacks.call("on_training_epoch_end", epoch_idx)
             live.backend.mark_step()
 
+    def _call_train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> None:
+        live, debugger = self._live, self._attempt.debugger
+        train_batch = live.trial.train_batch
+        if batch_idx == debugger.batch_idx:
+            train_batch = functools.partial(debugger.step_into, train_batch)
+        live.backend.begin_batch(batch_idx)
+        with self._run.precision.autocast():
+            result = train_batch(batch=batch, epoch_idx=epoch_idx, batch_idx=batch_idx)
+        live.backend.end_batch()
+        self._metrics.add(result)
+        self._run.precision.finish_batch()
+
+    def _skip(self, batch_idx: int) -> None:
+        _log.warning("Skipping batch %d, which made the weights diverge.", batch_idx)
+        self._metrics.add({})
+        for optimizer in self._run.optimizers:
+            optimizer.zero_grad()  # A checkpoint in mid-step may have brought some.
+
     def _poll(self) -> None:
         now = time.monotonic()
         if now >= self._next_poll:
             self._next_poll = now + self._attempt.poll_seconds
             self._attempt.poll(self._sequencer.batches)
             has_stepped = self._sequencer.batches >= self._run.initial_batch + self._run.aggregation_frequency
-            self._saver.prepare(has_stepped, self._saves_on_the_way)
-            self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
+            if self._attempt.spec.replay is None:
+                self._saver.prepare(has_stepped, self._saves_on_the_way)
+                self._attempt.requests.safety_checkpoint = self._saver.safety_checkpoint_is_due()
 
     def _report_training(self) -> None:
         live = self._live
@@ -244,6 +275,22 @@ class PyTorchTrialController:
             self._sequencer.record_report()
             live.callbacks.call("on_training_workload_end", avg_metrics=metrics, batch_metrics=batches)
             live.context.reset_reducers()
+
+    @contextlib.contextmanager
+    def _saving_the_training_on_failure(self) -> Iterator[None]:
+        """If the block raises, save the trial as it was before, so that a resume does the same validation again."""
+        sequencer = self._sequencer
+        has_much_to_lose = sequencer.batches > sequencer.checkpointed_at and self._attempt.spec.replay is None
+        before = self._saver.snapshot_before_validation() if has_much_to_lose else None
+        try:
+            yield
+        except Exception as error:
+            if before is not None and not isinstance(error, InvalidHP) and self._all_arrive("validation"):
+                try:
+                    self._saver.save_as_it_was(before, self._progress())
+                except Exception as other:  # The user needs the first error more.
+                    _log.warning("The training before the failed validation could not be saved: %s", other)
+            raise
 
     def _validate(self) -> None:
         most = 1 if self._schedule.is_a_test else None
@@ -260,9 +307,12 @@ class PyTorchTrialController:
         sequencer.is_held = not passes
 
     def _save(self, workload: Save) -> None:
+        self._divergence.check(self._sequencer.batches)
         self._unsaved_state.check()  # again, for attributes that were made during training
-        batches = self._sequencer.batches
-        progress = Progress(batches=batches, epochs=self._run.epoch_of(batches))
-        self._saver.save(progress, workload.reason, workload.is_last)
+        if (replay := self._attempt.spec.replay) is None or (replay.saves and workload.is_last):
+            self._saver.save(self._progress(), workload.reason, workload.is_last)
         self._sequencer.record_checkpoint()
         self._attempt.requests.safety_checkpoint = False
+
+    def _progress(self) -> Progress:
+        return Progress(batches=self._sequencer.batches, epochs=self._run.epoch_of(self._sequencer.batches))

@@ -102,8 +102,10 @@ def _eval_mode(models: Sequence[torch.nn.Module], objects: Iterable[Any]) -> Ite
     training = [model for model in models if model.training]
     for model in models:
         model.eval()
-    yield
-    for model in training:
-        model.train()  # a model's own `train` may do more than set flags
-    for layer, mode in modes:
-        layer.training = mode
+    try:
+        yield
+    finally:
+        for model in training:
+            model.train()  # a model's own `train` may do more than set flags
+        for layer, mode in modes:
+            layer.training = mode

@@ -69,19 +69,25 @@ class WorkloadSequencer:
             self.total_batches, step = min(self.total_batches, dry_run.batches), run.aggregation_frequency
             halfway = max(self.total_batches // 2 // step, 1) * step
             self._dry_run_stops = [halfway, halfway + step]
+        self._replay_until = spec.replay.until if spec.replay else None
+        # A restart saves just before the batch that last raised, so that mended code can go on from there.
+        last_exception = spec.restart_state.last_exception
+        self._raised_at = last_exception.batch if last_exception else None
         self.batches = 0
         self.reported_at = 0
         self._validated_at: int | None = None
-        self._checkpointed_at = 0
+        self.checkpointed_at = 0
         self._best: float | None = None
         self._validation_wants_checkpoint = False
-        self._reports_first = False
+        self._reports_first = self._owes_validation = False
         self.has_unsaved_work = False
 
     def __iter__(self) -> Iterator[Workload]:
         if self._reports_first and self.reported_at < self.batches:
             yield Report()
-        if self._schedule.validates_first and self.batches == 0 and self._validated_at is None:
+        if self._owes_validation or (
+            self._schedule.validates_first and not self.batches and self._validated_at is None
+        ):
             yield Validate()
         while not self.is_finished and not self._pauses_here():
             if reason := self._checkpoint_reason():
@@ -92,6 +98,8 @@ class WorkloadSequencer:
             if is_at_a_rung or any(cadence.is_due(self.batches) for cadence in self._cadences):
                 yield Report()
             if is_at_a_rung or self._validation.is_due(self.batches):
+                self._owes_validation = True
+                yield from self._save_if_it_raised_here()
                 yield Validate()
         if self.batches >= self.total_batches and self._validated_at != self.batches:
             yield from self._closing()
@@ -100,6 +108,7 @@ class WorkloadSequencer:
 
     def _closing(self) -> Iterator[Workload]:
         """Yield the last report and validation. A periodic save that is due comes first, and needs no snapshot."""
+        yield from self._save_if_it_raised_here()
         if self._schedule.saves_each_validation or not self._checkpointing.is_due(self.batches):
             yield SnapshotBeforeEnd()
         elif self.has_unsaved_work:
@@ -107,6 +116,10 @@ class WorkloadSequencer:
         if self.reported_at != self.batches:
             yield Report()
         yield Validate()
+
+    def _save_if_it_raised_here(self) -> Iterator[Workload]:
+        if self._raised_at == self.batches != self.checkpointed_at:
+            yield Save("failure")
 
     @property
     def is_finished(self) -> bool:
@@ -139,14 +152,14 @@ class WorkloadSequencer:
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score
-        skips_checkpoint = self._checkpointed_at == self.batches and not self._schedule.saves_each_validation
+        skips_checkpoint = self.checkpointed_at == self.batches and not self._schedule.saves_each_validation
         policy = "none" if skips_checkpoint else self._schedule.checkpoint_policy
         self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
-        self._validated_at = self.batches
+        self._validated_at, self._owes_validation = self.batches, False
         self.has_unsaved_work = self.has_unsaved_work or not skips_checkpoint
 
     def record_checkpoint(self) -> None:
-        self._checkpointed_at = self.batches
+        self.checkpointed_at = self.batches
         self.has_unsaved_work = self._validation_wants_checkpoint = self._requests.safety_checkpoint = False
 
     def state_dict(self) -> dict[str, Any]:
@@ -159,19 +172,19 @@ class WorkloadSequencer:
             "ranking": self._ranking(),
             "best": self._best,
             "stop_requested": self._run.stop_requested,
-        }
+        } | ({"owes_validation": True} if self._owes_validation else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.batches = self._checkpointed_at = state["batches"]
+        self.batches = self.checkpointed_at = state["batches"]
         self.reported_at, self._validated_at = state["reported_at"], state["validated_at"]
         self._best = state["best"] if state["ranking"] == self._ranking() else None
-        self._run.stop_requested = state["stop_requested"]
+        self._run.stop_requested, self._owes_validation = state["stop_requested"], "owes_validation" in state
         if self._stops_itself() and self.total_batches > state["total_batches"]:
             self._run.stop_requested = False  # The user has lengthened the trial, so it trains on.
 
     def start_at(self, batches: int) -> None:
         """Set the counters from a batch count, for a checkpoint that holds no sequencer state."""
-        self.batches = self.reported_at = self._checkpointed_at = batches
+        self.batches = self.reported_at = self.checkpointed_at = batches
 
     def adopt(self) -> None:
         """Take over another experiment's counters, but not its best result, whose checkpoint is not this trial's."""
@@ -189,14 +202,14 @@ class WorkloadSequencer:
         return self.batches % self._run.aggregation_frequency == 0
 
     def _pauses_here(self) -> bool:
-        if self.is_held:  # A held trial pauses even between optimizer steps, and saves its accumulated gradients.
+        if self.is_held or self.batches == self._replay_until:  # even between steps, with its gradients saved
             return True
         if self._dry_run and self._dry_run.pauses and self.batches == self._dry_run_stops[0]:
             return self.has_unsaved_work
         return self._requests.pause and (self._at_optimizer_step() or not self.has_unsaved_work)
 
     def _period_has_passed(self) -> bool:
-        return self._checkpointing.first_after(self._checkpointed_at, self.batches + 1) <= self.batches
+        return self._checkpointing.first_after(self.checkpointed_at, self.batches + 1) <= self.batches
 
     def _checkpoint_reason(self) -> str | None:
         if self._validation_wants_checkpoint:  # must hold the validated weights, so it cannot wait for a step
@@ -205,11 +218,14 @@ class WorkloadSequencer:
             return None
         if self._period_has_passed() or self.batches in self._dry_run_stops:
             return "period"
+        if self._raised_at is not None and 0 <= self._raised_at - self.batches < self._run.aggregation_frequency:
+            return "failure"
         return "safety" if self._requests.safety_checkpoint else None
 
     def _next_stop(self) -> int:
         step = self._run.aggregation_frequency
         planned = [self.total_batches, *self._dry_run_stops, *self._forced_validations]
+        planned += [self._replay_until or 0, (self._raised_at or 0) // step * step]
         if self._period_has_passed():
             planned.append((self.batches // step + 1) * step)
         stop = min(self.batches + _FURTHEST_LOOK, *(stop for stop in planned if stop > self.batches))

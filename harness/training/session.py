@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import logging
+import os
 from pathlib import Path
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.stores.local import Storage
 from harness.config.experiment import ExperimentConfig
+from harness.protocol.worker_variables import torch_lacks_the_gpu
 from harness.training.backends import open_backend, start_library
 from harness.training.controller import PyTorchTrialController
 from harness.training.distributed.process_groups import ProcessGroups
@@ -20,19 +22,31 @@ from harness.training.schedule import Schedule
 from harness.training.state.resume_point import ResumePoint, find_resume_point
 from harness.training.state.rng import GlobalRng
 from harness.training.state.trial_restorer import position_in
-from trial_api import PyTorchTrial, PyTorchTrialContext
+from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
 
 _log = logging.getLogger("harness")
 
 
 def device_for(on_gpu: bool, local_rank: int) -> torch.device:
-    if on_gpu and torch.cuda.is_available():
+    if not on_gpu:
+        return torch.device("cpu")
+    try:
+        torch.cuda.init()  # Unlike `is_available`, it says what is wrong.
         index = local_rank % torch.cuda.device_count()  # the trial's GPUs are the only ones visible
         torch.cuda.set_device(index)
-        return torch.device("cuda", index)
-    if on_gpu:
-        _log.warning("This trial has a GPU slot, but torch %s cannot use it. Training on the CPU.", torch.__version__)
-    return torch.device("cpu")
+    except (AssertionError, RuntimeError) as error:
+        raise TrialError(torch_lacks_the_gpu(torch.__version__, str(error).partition("\n")[0])) from None
+    return torch.device("cuda", index)
+
+
+def _describe(device: torch.device, ranks: int) -> str:
+    where = f"{device}"
+    if device.type == "cuda":
+        numbers = os.environ.get("CUDA_VISIBLE_DEVICES", device.index)
+        where = f"GPU {numbers} ({torch.cuda.get_device_name(device)})"
+    elif device.type == "cpu":
+        where = f"the CPU, with {(threads := torch.get_num_threads())} thread{'s' * (threads > 1)}"
+    return f"Running {f'{ranks} ranks ' if ranks > 1 else ''}on {where}."
 
 
 class Session:
@@ -42,6 +56,8 @@ class Session:
         self.process_groups = process_groups
         self._config = _with_the_launchers_backend(attempt.spec.config, process_groups.runtime.size)
         self._device = start_library(self._config, process_groups, device)
+        if attempt.spec.config.entry.trial_class or not attempt.spec.trial_id:  # A command's worker has named it.
+            _log.info("%s", _describe(self._device, process_groups.runtime.size))
 
     def open(self, seeds: bool = True) -> PyTorchTrialContext:
         """Return the context, on every rank. The checkpoint is chosen first: the trial may ask where it starts."""

@@ -30,8 +30,9 @@ def run_class(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
     size = spec.config.resources.ranks
     if size == 1:
         ending = work_as_rank(folder, spec, RankInfo())
-        sys.stderr.write(ending.traceback)
-        return Ended(ending.outcome, ending.message)
+        with contextlib.suppress(OSError):  # The log's disk is full.
+            sys.stderr.write(ending.traceback)
+        return ending.as_event()
     supervisor = ForkedRanks(folder, spec, range(size))
     if (rank := supervisor.fork()) is None:
         return supervisor.watch()
@@ -46,6 +47,7 @@ def work_as_rank(folder: AttemptFolder, spec: AttemptSpec, place: RankInfo) -> R
     try:
         ending = RankEnding("completed" if _run_trial(attempt, place) else "paused")
     except BaseException as error:
+        attempt.debugger.examine(type(error), error, error.__traceback__)  # It may have come from building the trial.
         ending = attempt.ending_for(error)
     sys.stdout.flush()
     end_leftover_workers()

@@ -5,8 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.protocol.events import Ended
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import Ended, ScriptReported
 from harness.protocol.exits import tells_of_a_lost_peer
+from harness.protocol.faults import Fault
 from harness.protocol.log_lines import untagged
 from harness.protocol.rank_folder import RankEnding, RankFolder
 
@@ -16,6 +18,7 @@ _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
 _NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
 _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
+_COMES_FROM_OUTSIDE = re.compile(r"[\w.]*(Connection|Timeout|URL|HTTP|Storage|StoreUnreachable)")
 
 
 def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
@@ -28,22 +31,31 @@ def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
     return noted if code else RankEnding("completed")
 
 
-def explained(ending: RankEnding, log: Path) -> Ended:
+def explained(ending: RankEnding, folder: AttemptFolder) -> Ended:
     """Return the outcome, with the log's last exception as its message if the command exited without giving one."""
     has_exited = ending.is_silent and re.search(r"exited with code [12]\b", ending.message or "")
-    return (_last_exception(log) if has_exited else None) or Ended(ending.outcome, ending.message)
+    return (_last_exception(folder) if has_exited else None) or ending.as_event()
 
 
-def _last_exception(log: Path) -> Ended | None:
+def _last_exception(folder: AttemptFolder) -> Ended | None:
     """Return the outcome for the first uncaught exception that another rank's failure did not cause."""
-    for rank, line in _uncaught_exceptions(log):
+    for rank, line in _uncaught_exceptions(folder.log):
         match = _EXCEPTION.fullmatch(line)
         if match and match[1] == "InvalidHP":
             return Ended("invalid", match[2])
         if not tells_of_a_lost_peer(line) and "ChildFailedError" not in line:  # torchrun raises it when any rank fails
             repeats = match is None or _ALWAYS_REPEAT.fullmatch(match[1])
-            return Ended("broken" if repeats else "failed", line if rank is None else f"Rank {rank}: {line}")
+            message = line if rank is None else f"Rank {rank}: {line}"
+            return Ended("broken" if repeats else "failed", message, _fault_of(line, folder))
     return None
+
+
+def _fault_of(exception: str, folder: AttemptFolder) -> Fault | None:
+    """Return None unless the script has reported its steps. Without them, nobody knows how far it had got."""
+    reports = [event for event in folder.read_events(0)[0] if isinstance(event, ScriptReported)]
+    if not reports or _COMES_FROM_OUTSIDE.match(exception):
+        return None
+    return Fault.of_exception(exception, reports[-1].batches)
 
 
 def _uncaught_exceptions(log: Path) -> Iterator[tuple[int | None, str]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import shlex
 import signal
 import subprocess
@@ -12,9 +13,10 @@ from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
 from harness.errors import HarnessError, cause_of
+from harness.memory import peak_of
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
-from harness.protocol.exits import describe_exit
+from harness.protocol.exits import ExitWatch
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import PAUSE_SIGNALS, pausing_on_signals
@@ -22,6 +24,7 @@ from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
 from harness.training.distributed.network import own_node, places_on, ranks_by_node
 from harness.training.state import object_store
+from harness.worker.command_device import check_device
 from harness.worker.command_endings import ending_of_command, explained
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
@@ -32,7 +35,7 @@ _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FIL
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
-    ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder.log)
+    ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder)
     if ended.message == _SIGNALLED and _is_always_signalled(folder, spec):  # it would be started again for ever
         return Ended(
             "broken",
@@ -51,7 +54,8 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
 
     with pausing_on_signals(pause):
         try:
-            ending = _ending(folder, spec, _run(folder, spec))
+            exit_watch = ExitWatch()
+            ending = check_device(folder, spec) or _ending(folder, spec, _run(folder, spec), exit_watch)
         except OSError as error:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
     caught = folder.caught_signals.read_bytes() if folder.caught_signals.exists() else b""
@@ -114,7 +118,7 @@ def skip_damaged_checkpoints(folder: AttemptFolder, spec: AttemptSpec) -> Ended 
     return None
 
 
-def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> RankEnding:
+def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int, exit_watch: ExitWatch) -> RankEnding:
     """Return how the command ended, from the notes that any of its processes left or else from its exit code."""
     ranks = (folder.rank(place.rank) for place in places_on(own_node(spec), ranks_by_node(spec)))
     noted = [ending_of_command(rank, code) for rank in (folder.launcher, *ranks)]
@@ -124,4 +128,5 @@ def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int) -> RankEnding:
     if code in _CANNOT_RUN:
         return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
     code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command
-    return RankEnding("failed", describe_exit("The command", code), is_silent=True)
+    peak = peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
+    return RankEnding("failed", exit_watch.describe("The command", code, peak), is_silent=True)

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+from harness.disks import outage_of
 from harness.garbage import importing_for_good
 from harness.locks import sign
 from harness.protocol.attempt_folder import AttemptFolder
@@ -22,9 +23,12 @@ def work(folder: AttemptFolder) -> bool:
     ended = prepare_working_folder(folder, spec) or _run(folder, spec)
     if ended is None:
         return True
-    sys.stderr.flush()
+    if ended.has_failed:
+        ended = ended.during(outage_of(*spec.folders_written))
+    with contextlib.suppress(OSError):
+        sys.stderr.flush()
     EventWriter(folder.events).emit(ended)
-    return ended.outcome not in ("failed", "broken")
+    return not ended.has_failed
 
 
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:

@@ -7,8 +7,9 @@ import threading
 import time
 from collections.abc import Iterable
 
+from harness.memory import peak_of
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.exits import describe_exit
+from harness.protocol.exits import ExitWatch
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec
@@ -25,6 +26,7 @@ class ForkedRanks(Supervisor):
         super().__init__(spec, [Rank(number, folder.rank(number)) for number in numbers], LogRelay(sys.stderr))
         self._folder = folder
         self._pids: dict[int, int] = {}
+        self._exit_watch = ExitWatch()
 
     def fork(self) -> int | None:
         """Fork the ranks. Return the rank's number in each child, and None in the supervisor.
@@ -38,8 +40,7 @@ class ForkedRanks(Supervisor):
             rank.folder.path.mkdir(parents=True, exist_ok=True)
             pipes[rank.number], ranks_end = os.pipe()
             if not (pid := os.fork()):
-                for standard in (1, 2):
-                    os.dup2(ranks_end, standard)
+                self._connect_streams(rank.number, ranks_end)
                 for descriptor in (our_end, ranks_end, *pipes.values()):
                     os.close(descriptor)
                 answer_with_stacks(rank.folder)
@@ -54,15 +55,26 @@ class ForkedRanks(Supervisor):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
         return None
 
+    def _connect_streams(self, rank: int, pipe: int) -> None:
+        """Send a rank's output to its supervisor. In a replay, one rank keeps the terminal, for the debugger."""
+        if (replay := self._spec.replay) is not None:
+            if rank == replay.rank:
+                return
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            os.environ["PYTHONBREAKPOINT"] = "0"
+        for standard in (1, 2):
+            os.dup2(pipe, standard)
+
     def _refresh(self) -> None:
         for rank in self._ranks:
-            pid, status = os.waitpid(self._pids[rank.number], os.WNOHANG) if rank.is_alive else (0, 0)
+            ended = os.wait4(self._pids[rank.number], os.WNOHANG) if rank.is_alive else None
             rank.ending = rank.ending or rank.folder.read_ending()
-            if pid:
-                code, rank.is_alive = os.waitstatus_to_exitcode(status), False
+            if ended and ended[0]:
+                code, rank.is_alive = os.waitstatus_to_exitcode(ended[1]), False
                 if self._spec.config.entry.trial_class is None:
                     rank.ending = rank.ending or ending_of_command(rank.folder, code)
-                rank.ending = rank.ending or RankEnding("failed", describe_exit("It", code), is_silent=True)
+                how = self._exit_watch.describe("It", code, peak_of(ended[2]))
+                rank.ending = rank.ending or RankEnding("failed", how, is_silent=True)
 
     def _living(self) -> dict[int, Rank]:
         return {self._pids[rank.number]: rank for rank in self._ranks if rank.is_alive}

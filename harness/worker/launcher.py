@@ -44,9 +44,10 @@ def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) ->
             variables |= horovod.variables(places[rank], counts, horovod_server)
         _exec_rank(folder, rank, command, variables)
     ended = supervisor.watch()
-    if ended.outcome in ("failed", "broken"):
+    if ended.has_failed:
         is_silent = bool(supervisor.first_cause and supervisor.first_cause.is_silent)
-        folder.launcher.write_ending(RankEnding(ended.outcome, ended.message, at=0, is_silent=is_silent))
+        ending = RankEnding(ended.outcome, ended.message, at=0, is_silent=is_silent, fault=ended.fault)
+        folder.launcher.write_ending(ending)
         return 1
     return 0 if ended.outcome in ("completed", "invalid") else PAUSED_EXIT
 

@@ -1,5 +1,6 @@
 """Copies what the ranks print into the attempt's log, in whole lines that carry their rank."""
 
+import contextlib
 import os
 import selectors
 from collections.abc import Iterable
@@ -48,10 +49,11 @@ class LogRelay:
             self._relay(rank, [rest] if rest else [])
 
     def write(self, rank: int | None, lines: Iterable[str]) -> None:
-        self._log.writelines(
-            f"{tagged(rank, line) if self._tags_ranks and rank is not None else line}\n" for line in lines
-        )
-        self._log.flush()
+        with contextlib.suppress(OSError):  # The ranks go on while the log's disk is full.
+            self._log.writelines(
+                f"{tagged(rank, line) if self._tags_ranks and rank is not None else line}\n" for line in lines
+            )
+            self._log.flush()
 
     def _relay(self, rank: int | None, lines: list[bytes]) -> None:
         for raw in lines:

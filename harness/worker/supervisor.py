@@ -69,12 +69,12 @@ class Supervisor(abc.ABC):
     def _wait(self) -> Ended | None:
         timeout, tick = self._spec.config.runtime.hang_timeout_seconds, seconds_between_looks(self._spec)
         detector, deadline = HangDetector([rank.folder for rank in self._ranks], timeout, tick), None
-        while any(rank.is_alive for rank in self._ranks) and (deadline is None or time.monotonic() < deadline):
+        while any(rank.is_alive for rank in self._ranks) and not self._is_overdue(deadline):
             next_tick = time.monotonic() + tick
             while (left := next_tick - time.monotonic()) > 0:
                 self._relay.pump(left)
             self._refresh()
-            if deadline is not None:
+            if deadline is not None or self._may_be_in_the_debugger():
                 continue
             if any(rank.has_failed for rank in self._ranks):
                 deadline = time.monotonic() + GRACE_SECONDS
@@ -85,6 +85,16 @@ class Supervisor(abc.ABC):
             elif self._has_heartbeats() and (subject := detector.what_hangs()):
                 return self._ending_of_a_hang(subject, timeout)
         return None
+
+    def _may_be_in_the_debugger(self) -> bool:
+        replay = self._spec.replay
+        return replay is not None and any(each.number == replay.rank and not each.ending for each in self._ranks)
+
+    def _is_overdue(self, deadline: float | None) -> bool:
+        """Return whether the ranks' time to end is up. A save that is making progress may finish first."""
+        if deadline is None or time.monotonic() < deadline:
+            return False
+        return not any(rank.folder.seconds_since_saving() < GRACE_SECONDS for rank in self._ranks)
 
     def _ending_of_a_hang(self, subject: str, timeout: float) -> Ended:
         self._have_stacks_dumped()
@@ -113,4 +123,4 @@ class Supervisor(abc.ABC):
                 self._relay.write(other.number, [f"{LOG_PREFIX}This rank failed as well. {ending.message}"])
         on_all = sum(ending.message == first.message for _, ending in failures) == len(self._ranks)
         is_named = on_all or str(first.message).startswith("Rank ")
-        return Ended(first.outcome, first.message if is_named else f"Rank {rank.number}: {first.message}")
+        return Ended(first.outcome, first.message if is_named else f"Rank {rank.number}: {first.message}", first.fault)

@@ -48,7 +48,7 @@ def make_config(trial=None, batches=None, hparams=None, data=None, **keys):
     config["searcher"] |= keys.pop("searcher", {})
     if batches:
         config["searcher"]["max_length"] = {"batches": batches}
-    return config | keys
+    return config | keys | {"runtime": {"restart_delay_seconds": 0} | keys.get("runtime", {})}
 
 
 def copy_trials(folder):

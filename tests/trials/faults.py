@@ -14,7 +14,7 @@ import torch
 from noisy import Noisy, first_time, note, wait_for_a_checkpoint
 from torch import nn
 
-from harness.checkpoint.write import memory
+from harness import memory
 from harness.checkpoint.write.writer import CheckpointWriter
 
 

@@ -77,7 +77,7 @@ class TrialInfo(_Entry):
     code_folder: str
     """Where the trial ran."""
     config: dict[str, Any]
-    """The experiment config without `environment` and `checkpoint_storage`, and with passwords hidden."""
+    """The experiment config without `environment`, `checkpoint_storage` and `notify`, and with passwords hidden."""
     trial_class: str | None = None
     """As `module:Class`, perhaps after the folder that it is imported from. Left out, it is the entrypoint."""
 

@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checkpoint.errors import StorageError
+from harness.checkpoint.errors import StorageError, StorageOutage
 from harness.checkpoint.format.integrity import is_committed
+from harness.disks import check_has_room, is_outage
 from harness.errors import cause_of
-from harness.files import make_folder_durably, sync, write_durably
+from harness.files import sync, write_durably
 
-MARKER = ".trial-harness"  # in every folder of ours, so that no snapshot of code takes it in
 _PARTIAL = ".partial"
 
 
@@ -32,33 +32,41 @@ class Storage:
         try:
             yield
         except OSError as error:
-            raise StorageError(
+            raise (StorageOutage if is_outage(error) else StorageError)(
                 f"Cannot write checkpoints to {self.folder}: {cause_of(error)}. "
-                "Free some space there, fix its permissions, or choose another checkpoint_storage."
+                "Free some space there, check its disk and its permissions, or choose another checkpoint_storage."
             ) from None
+
+    def make(self) -> None:
+        """Make the folder, but not its parent. That may be missing because its disk is, and would then be hidden."""
+        if not self.folder.is_dir():
+            self.folder.mkdir(exist_ok=True)
+            sync(self.folder.parent)
 
     def check_writable(self) -> None:
         probe = self.folder / f"{uuid.uuid4()}{_PARTIAL}"
         with self.explaining():
-            make_folder_durably(self.folder)
+            self.make()
             try:
                 write_durably(probe, [b"\n"])
             finally:
                 probe.unlink(missing_ok=True)
 
-    @contextlib.contextmanager
-    def creating(self, checkpoint_uuid: str) -> Iterator[Path]:
-        """Yield a folder to fill with durable files. It gets its real name only if the block succeeds."""
-        partial = self.partial_path_of(checkpoint_uuid)
-        try:
-            with self.explaining():
-                partial.mkdir()
-                yield partial
-                sync(partial)
-                partial.rename(self.path_of(checkpoint_uuid))
-                sync(self.folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+    def begin(self, checkpoint_uuid: str) -> None:
+        """Make the partial folder, to be filled with durable files."""
+        self.discard(checkpoint_uuid)
+        check_has_room(self.folder)
+        self.partial_path_of(checkpoint_uuid).mkdir()
+
+    def commit(self, checkpoint_uuid: str) -> None:
+        sync(partial := self.partial_path_of(checkpoint_uuid))
+        partial.rename(self.path_of(checkpoint_uuid))
+        sync(self.folder)
+
+    def discard(self, checkpoint_uuid: str) -> None:
+        """Remove what a save that failed has left, if the disk allows."""
+        with contextlib.suppress(OSError):
+            self.delete(checkpoint_uuid)
 
     def delete(self, checkpoint_uuid: str) -> None:
         # Renamed first, so that a folder under its real name is always whole.

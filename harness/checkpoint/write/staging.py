@@ -9,8 +9,8 @@ import torch
 
 from harness.checkpoint.format.tensor_file import in_file_order
 from harness.checkpoint.write.gpu_copy import GpuCopy
-from harness.checkpoint.write.memory import has_room_for
 from harness.checkpoint.write.pages import for_each, new_pages
+from harness.memory import has_room_for
 
 _SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force new pages
 _ROOM_TO_GROW = 4  # an optimizer's state comes later. Pages that are never touched cost nothing

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import xxhash
 
+from harness.checkpoint.errors import StorageError
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import dtype_name
 from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry, TensorEntry
@@ -84,8 +85,12 @@ class CheckpointWriter:
         state: EncodedState,
         then: Callable[[Path | None], object],
         only_stepped: Set[int] = frozenset(),
+        retrying: Callable[[Callable[[], Path]], Path | None] = lambda write: write(),
     ) -> None:
-        """Return once the tensors are copied. `then` gets the committed folder, or None if a GPU's copy was torn."""
+        """Return once the tensors are copied. `retrying` makes the write, as often as it sees fit.
+
+        `then` gets the committed folder, or None if `retrying` has given up or a GPU's copy was torn.
+        """
         self.wait()
         job = _job(description, state)
         copies = self._staging.copy(job.state.tensors, only_stepped)
@@ -93,14 +98,14 @@ class CheckpointWriter:
             if not self._said_no_memory:
                 _log.warning("There is no memory for a copy of the state, so training waits for each save.")
                 self._said_no_memory = True
-            then(self._write_unless_torn(job))
+            then(self._write_unless_torn(job, retrying))
             return
         job = dataclasses.replace(job, state=dataclasses.replace(state, tensors=copies))
-        self._in_flight = self._thread.submit(lambda: then(self._write_unless_torn(job)))
+        self._in_flight = self._thread.submit(lambda: then(self._write_unless_torn(job, retrying)))
 
-    def _write_unless_torn(self, job: _Job) -> Path | None:
+    def _write_unless_torn(self, job: _Job, retrying: Callable[[Callable[[], Path]], Path | None]) -> Path | None:
         is_whole = self.gpu is None or all(self._group.ranks.allgather(self.gpu.finish()))
-        return self._write(job) if is_whole else None
+        return retrying(lambda: self._write(job)) if is_whole else None
 
     def is_busy(self) -> bool:
         """Return whether a save is in flight. Raise the error of one that has failed."""
@@ -121,24 +126,47 @@ class CheckpointWriter:
         self._staging.release()
 
     def _write(self, job: _Job) -> Path:
+        """Write and commit the checkpoint. If the storage fails any rank, all raise its error, and may try again."""
         ranks, uuid, began = self._group.ranks, job.description.uuid, time.monotonic()
-        commits = ranks.rank == self._group.committer
-        with self._storage.creating(uuid) if commits else contextlib.nullcontext():
-            folder = self._storage.partial_path_of(uuid)
-            duplicates = find_duplicates(job.state.tensors, ranks)  # also waits until the folder is there
-            with self._storage.explaining():
-                files = self._write_own_files(job, folder, duplicates)
-                self._group.files.finish_writing()
+        commits, folder = ranks.rank == self._group.committer, self._storage.partial_path_of(uuid)
+        try:
+            with self._together():
+                if commits:
+                    self._storage.begin(uuid)
+            duplicates = find_duplicates(job.state.tensors, ranks)
+            with self._together():
+                try:
+                    files = self._write_own_files(job, folder, duplicates)
+                finally:
+                    self._group.files.finish_writing()
             contributions = ranks.gather(_contribution(job, files, duplicates, ranks.rank), to=self._group.committer)
-            if contributions is not None:
-                manifest = assemble(job.description, contributions, {CODE_FILE: self._write_code(folder / CODE_FILE)})
-                write_durably(folder / MANIFEST_FILE, [manifest.to_bytes()])
-        ranks.allgather(None)  # it counts on no rank before it is committed
+            with self._together():  # It counts on no rank before it is committed.
+                if contributions is not None:
+                    code = self._write_code(folder / CODE_FILE)
+                    manifest = assemble(job.description, contributions, {CODE_FILE: code})
+                    write_durably(folder / MANIFEST_FILE, [manifest.to_bytes()])
+                    self._storage.commit(uuid)
+        except BaseException:
+            if commits:
+                self._storage.discard(uuid)
+            raise
         if self.reuse is not None:
             self.reuse.note_saved(self._storage.path_of(uuid), files)
         self._code_files = [*self._code_files[-1:], self._storage.path_of(uuid) / CODE_FILE]
         self.seconds_writing = time.monotonic() - began
         return self._storage.path_of(uuid)
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[None]:
+        """Wait until every rank is through the block, and raise the first error that the storage gave any."""
+        own = None
+        try:
+            with self._storage.explaining():
+                yield
+        except StorageError as error:
+            own = error
+        if first := next(filter(None, self._group.ranks.allgather(own)), None):
+            raise first
 
     def _write_code(self, path: Path) -> FileEntry:
         code = self._code_archive.read_bytes()

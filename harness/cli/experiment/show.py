@@ -11,7 +11,6 @@ from harness.cli.connecting import connect
 from harness.cli.render.leaderboard import best_value, leaderboard
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import (
-    byte_size,
     echo,
     local_time,
     print_csv,
@@ -24,6 +23,7 @@ from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, trials
 from harness.service.queries.metrics import reports
 from harness.service.queries.views import ExperimentSummary, ExperimentView, Report, TrialView
+from harness.text import byte_size
 
 _Rows = list[Sequence[Any]]
 
@@ -53,6 +53,9 @@ def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
     """List the experiments. Short: ls."""
     summaries = connect().query(experiments.summaries, with_archived)
     print_listing(_experiment_rows(summaries), summaries, as_csv, as_json)
+    for each in summaries:
+        if each["waiting_for"] and not (as_csv or as_json):
+            echo(f"Experiment {each['id']} is waiting. {each['waiting_for']}")
 
 
 @click.command("list-trials")
@@ -149,6 +152,7 @@ def _print_experiment(reader: Reader, details: ExperimentView, with_metrics: boo
             ("Experiment", details["id"]),
             ("Name", details["name"]),
             ("State", details["state"]),
+            *([("Waiting", details["waiting_for"])] if details["waiting_for"] else []),
             ("Created", local_time(details["created_at"])),
             ("Ended", local_time(details["ended_at"])),
         ]

@@ -1,7 +1,10 @@
 """What `harness run` shows while it trains: a live bar or standings on a terminal, and plain lines elsewhere."""
 
+import atexit
 import contextlib
 import os
+import select
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -15,6 +18,8 @@ from rich.text import Text
 from harness.protocol.log_lines import training_metrics_in
 from harness.text import printable_in_colour
 
+_SECONDS_FOR_A_READER = 0.25
+
 
 @contextlib.contextmanager
 def _surviving_a_closed_output() -> Iterator[None]:
@@ -22,8 +27,28 @@ def _surviving_a_closed_output() -> Iterator[None]:
     try:
         yield
     except (OSError, SystemExit):  # rich exits on a broken pipe
-        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        _discard(sys.stdout.fileno())
+
+
+def _discard(descriptor: int) -> None:
+    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+def drop_output_once_it_blocks() -> None:
+    """From now on, let no reader hold this process up. The timer interrupts a write, which is then made again."""
+    was_full: set[int] = set()
+
+    def look(*_: object) -> None:
+        full = {1, 2}.difference(select.select([], [1, 2], [], 0)[1])
+        for descriptor in full & was_full:
+            _discard(descriptor)
+        was_full.clear()
+        was_full.update(full)
+
+    signal.signal(signal.SIGALRM, look)
+    signal.setitimer(signal.ITIMER_REAL, _SECONDS_FOR_A_READER, _SECONDS_FOR_A_READER)
+    atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)  # Python removes the handler as it exits.
 
 
 class PlainDisplay:

@@ -22,8 +22,12 @@ def leaderboard(details: ExperimentView, config: ExperimentConfig, most: int | N
     for place, trial in enumerate((by_id[number] for number in details["ranking"][:most]), start=1):
         best = best_value(trial)
         values = [_rounded(_at(trial["hyperparameters"], path)) for path in paths]
-        rows.append([place, trial["id"], trial["state"], trial["batches"], best, curve(trial, metric), *values])
+        rows.append([place, trial["id"], shown_state(trial), trial["batches"], best, curve(trial, metric), *values])
     return rows
+
+
+def shown_state(trial: TrialView) -> str:
+    return f"{trial['state']} (diverged)" if trial["diverged"] else trial["state"]
 
 
 def best_value(trial: TrialView) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from harness.cli.render.leaderboard import curve
+from harness.cli.render.leaderboard import curve, shown_state
 from harness.cli.render.output import echo, print_table
 from harness.protocol.log_lines import format_value, metrics_text
 from harness.records import State
@@ -11,6 +11,7 @@ from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments
 from harness.service.queries.views import CheckpointView, ExperimentView, TrialView
 from harness.snapshots.working_folder import holds_output
+from harness.text import abbreviate
 
 
 def best_text(trial: TrialView) -> str | None:
@@ -25,6 +26,8 @@ def _output_lines(trial: TrialView) -> list[str]:
 
 def result_lines(trial: TrialView) -> list[str]:
     lines = _output_lines(trial)
+    if skipped := trial["skipped_batches"]:
+        lines.append(f"Skipped batches, which made the weights diverge: {abbreviate(list(map(str, skipped)), 10)}")
     if trial["best_validation"]:
         lines.append(f"Best validation: {best_text(trial)}")
     if checkpoint := trial["best_checkpoint"] or trial["latest_checkpoint"]:
@@ -33,13 +36,14 @@ def result_lines(trial: TrialView) -> list[str]:
 
 
 def search_result_lines(details: ExperimentView, top: list[CheckpointView]) -> list[str]:
-    failed = [trial for trial in details["trials"] if trial["state"] == State.ERROR]
     lines = []
-    if failed:
-        first = failed[0]
-        count = f"{len(failed)} of {len(details['trials'])}"
-        lines.append(f"{count} trials failed. Trial {first['id']}: {first['message']}")
+    for verb, have_diverged in (("failed", False), ("diverged", True)):
+        if alike := [t for t in details["trials"] if t["state"] == State.ERROR and t["diverged"] is have_diverged]:
+            count = f"{len(alike)} of {len(details['trials'])}"
+            lines.append(f"{count} trials {verb}. Trial {alike[0]['id']}: {alike[0]['message']}")
     best = next(trial for trial in details["trials"] if trial["id"] == details["ranking"][0])
+    if best["diverged"]:
+        return lines
     if best["best_validation"] and not math.isnan(best["best_validation"]["value"]):
         lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
         lines.append(f"Hyperparameters: {format_value(best['hyperparameters'])}")
@@ -64,9 +68,12 @@ def print_trial(trial: TrialView, metric: str, with_metrics: bool) -> None:
     print_table(
         [
             ("Trial", f"{trial['id']} of experiment {trial['experiment_id']}"),
-            ("State", trial["state"]),
+            ("State", shown_state(trial)),
+            *([("Waiting", trial["waiting_for"])] if trial["waiting_for"] else []),
             ("Batches", f"{trial['batches']} of {format_value(trial['total_batches'])}"),
             ("Restarts", trial["restarts"]),
+            *([("Skipped batches", trial["skipped_batches"])] if trial["skipped_batches"] else []),
+            *([("Code version", trial["code_version"])] if (trial["code_version"] or 1) > 1 else []),
             *([("Slurm job", trial["slurm_job"])] if trial["slurm_job"] else []),
             ("Seed", trial["seed"]),
             ("Hyperparameters", trial["hyperparameters"]),

@@ -69,7 +69,7 @@ class CheckpointStorage(Section):
     credential: str | None = None
     """With `account_url`: a key or a SAS token."""
     retry_seconds: float = Field(default=600.0, ge=0, allow_inf_nan=False)
-    """How long a trial waits for an object store that it cannot go on without."""
+    """How long a trial holds its slots while it waits for storage that it cannot go on without."""
     save_trial_latest: Count = 1
     """How many of a trial's newest checkpoints to keep. An unfinished trial keeps at least two."""
     save_trial_best: Count = 1

@@ -76,7 +76,7 @@ class Slurm(Section):
     """A trial's ranks on each node. Left out, as many GPUs as a node has, or wherever Slurm finds cores."""
     gpu_type: SlurmName | None = None
     """The type of GPU to ask for, as in `--gres=gpu:TYPE:N`."""
-    sbatch_args: Annotated[list[str], AfterValidator(_check_sbatch_args)] = []  # noqa: RUF012 (pydantic copies it)
+    sbatch_args: Annotated[list[str], AfterValidator(_check_sbatch_args)] = []
     """Further options for sbatch, such as `--mem=32G`."""
     time_limit: Annotated[str | int, BeforeValidator(_check_time)] | None = None
     """The limit for each run of the job, as for `--time`. A trial that needs longer saves and is requeued."""

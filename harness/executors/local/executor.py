@@ -8,20 +8,22 @@ import socket
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from harness.config.experiment import ExperimentConfig
 from harness.executors.base import LOST_WITH_THE_SCHEDULER, Executor, Exit, own_variables
+from harness.executors.local.gpus import seeing_only
 from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
 from harness.executors.local.warm_requests import early_and_late
 from harness.locks import holder_of, is_held, sign, try_lock
+from harness.memory import peak_of
 from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
-from harness.protocol.exits import describe_exit
+from harness.protocol.exits import ExitWatch
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.worker_variables import worker_environment
 from harness.records import AttemptRecord, Launch
@@ -42,12 +44,26 @@ class _Worker:
     parent: WarmParent | None = None
     process: "subprocess.Popen[bytes] | None" = None  # It is set only for a worker that was started cold.
     code: int | None = None
+    peak_bytes: int = 0
+    exit_watch: ExitWatch = field(default_factory=ExitWatch)
+
+    def poll(self) -> None:
+        """Reap a worker that was started cold. `Popen.poll` would not tell how much memory it had used."""
+        assert self.process is not None
+        if self.code is None and (ended := os.wait4(self.process.pid, os.WNOHANG))[0]:
+            self.process.returncode = self.code = os.waitstatus_to_exitcode(ended[1])
+            self.peak_bytes = peak_of(ended[2])
+
+    def release_lock(self) -> None:
+        if self.lock is not None:
+            os.close(self.lock)
+            self.lock = None
 
     def has_started_as(self, pid: int) -> None:
         assert self.lock is not None
-        sign(self.lock, pid)
-        os.close(self.lock)
-        self.lock = None
+        with contextlib.suppress(OSError):  # The disk is full.
+            sign(self.lock, pid)
+        self.release_lock()
 
 
 class LocalExecutor(Executor):
@@ -77,7 +93,7 @@ class LocalExecutor(Executor):
     def start(
         self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
     ) -> None:
-        environment = worker_environment({**variables, "CUDA_VISIBLE_DEVICES": ",".join(gpus_of(slots))}, spec)
+        environment = worker_environment(seeing_only(gpus_of(slots), variables), spec)
         # The lock is taken here and inherited by the worker, so there is no moment when a live worker looks dead.
         lock = try_lock(folder.lock)
         assert lock is not None, "attempts are numbered, so the folder is new"
@@ -85,7 +101,9 @@ class LocalExecutor(Executor):
         worker = _Worker(folder, launch.python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
         early, late = early_and_late(worker.environment)
         needs_torch = spec.config.entry.trial_class is not None
-        parent = self._parent_for(launch.python, early) if needs_torch and sys.platform == "linux" else None
+        parent = None
+        with contextlib.suppress(OSError):  # The cold start fails in the same way, and gives up the lock.
+            parent = self._parent_for(launch.python, early) if needs_torch and sys.platform == "linux" else None
         if parent is not None and parent.ask(late, lock):
             worker.parent = parent
         else:
@@ -116,6 +134,8 @@ class LocalExecutor(Executor):
                 continue
             if news == "started":
                 worker.has_started_as(number)
+            elif news == "used":
+                worker.peak_bytes = number
             elif news == "exited":
                 worker.code = number
             else:
@@ -132,7 +152,7 @@ class LocalExecutor(Executor):
         if worker.lock is not None and not (worker.parent and worker.parent.is_there):
             _start_cold(worker)
         if worker.process is not None:
-            worker.code = worker.process.poll()
+            worker.poll()
         elif worker.parent and not worker.parent.is_there:
             return worker.code is None and is_held(folder.lock)
         return worker.code is None
@@ -146,17 +166,21 @@ class LocalExecutor(Executor):
 
     def clean_up(self, folder: AttemptFolder, attempt: AttemptRecord) -> Exit:
         worker = self._workers.pop(str(folder.path), None)
+        if worker is not None:
+            worker.release_lock()  # It was given up before it had a process.
         was_witnessed = folder in self._seen_alive
         self._seen_alive.discard(folder)
         if session := holder_of(folder.lock):
             _kill_session(session, folder, was_witnessed)
         if not was_witnessed:  # it was gone before this scheduler began, as after a reboot
             return Exit(LOST_WITH_THE_SCHEDULER)
-        return Exit(_ending_for(worker.code if worker else None))
+        return Exit(_ending_for(worker))
 
     def close(self) -> None:
         while self._parents:
             self._parents.pop()[1].close()
+        for worker in self._workers.values():
+            worker.release_lock()
 
 
 def _start_cold(worker: _Worker) -> None:
@@ -174,8 +198,7 @@ def _start_cold(worker: _Worker) -> None:
                 start_new_session=True,
             )
     except OSError:
-        os.close(worker.lock)
-        worker.lock = None
+        worker.release_lock()
         raise
     worker.parent = None
     worker.has_started_as(worker.process.pid)
@@ -190,13 +213,13 @@ def _kill_session(session: int, folder: AttemptFolder, was_witnessed: bool) -> N
                 os.kill(pid, signal.SIGKILL)
 
 
-def _ending_for(code: int | None) -> Ended:
-    """Interpret an exit code. It is negative for a signal, and None for an adopted worker, whose parent saw it."""
-    if code is None:
+def _ending_for(worker: _Worker | None) -> Ended:
+    """Interpret the exit code, which is negative for a signal. Only an adopted worker's parent saw its code."""
+    if worker is None or (code := worker.code) is None:
         return Ended("failed", "The worker died without saying why.")
     if -code in (signal.SIGTERM, signal.SIGINT):
         return Ended("paused", "The worker was asked to stop while it was starting, which spends no restart.")
-    return Ended("failed", describe_exit("The worker", code))
+    return Ended("failed", worker.exit_watch.describe("The worker", code, worker.peak_bytes))
 
 
 def _belongs_to(pid: int, folder: AttemptFolder) -> bool:

@@ -1,7 +1,8 @@
 """The warm process, which has imported torch and forks workers.
 
 It runs no op and touches no device. Each request is an attempt's variables, with the descriptor of its lock. The
-answers are `["started", FOLDER, PID]` and `["exited", FOLDER, CODE]`. Whatever goes unanswered is started cold.
+answers are `["started", FOLDER, PID]`, and at the end `["used", FOLDER, BYTES]` and `["exited", FOLDER, CODE]`.
+Whatever goes unanswered is started cold.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ from pathlib import Path
 from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import LONGEST_MESSAGE
 from harness.garbage import importing_for_good
+from harness.memory import peak_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.worker import entry
@@ -74,8 +76,9 @@ def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
 
 
 def _reap(children: dict[int, str], channel: socket.socket) -> None:
-    while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+    while children and (ended := os.wait4(-1, os.WNOHANG))[0]:
         if ended[0] in children:
+            _answer(channel, "used", children[ended[0]], peak_of(ended[2]))
             _answer(channel, "exited", children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
 
 

@@ -204,7 +204,8 @@ class SlurmExecutor(StatelessSlurmExecutor):
             cause = said.rpartition("\n")[2] or "Its node must be able to write to HARNESS_HOME."
             return Exit(ending=Ended("broken", f"Slurm job {job.id} could not start. {cause}"))
         if state in _FAILED and not was_signalled(folder):
-            return Exit(ending=Ended("failed", f"Slurm job {job.id} ended as {state}. See {job.folder.log}."))
+            fix = "Ask for more with --mem in slurm.sbatch_args. " if state == "OUT_OF_MEMORY" else ""
+            return Exit(ending=Ended("failed", f"Slurm job {job.id} ended as {state}. {fix}See {job.folder.log}."))
         return Exit(ending=silent_ending(folder))
 
     def flush(self) -> bool:

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 
+from harness.disks import MARKER, outage_of
 from harness.errors import InputError
 from harness.executors.slurm.allocation import gpus_on_each_node, nodes_of_slots
 from harness.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable, counts_by_node
@@ -55,22 +56,35 @@ class Job:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SLURMS_SIGNALS)
         had_all_its_time = True
         while not self._folder.has("dismissed") and (attempt := self._state.claim_next()):
+            folders = _visible_folders(AttemptSpec.read(attempt.spec))
             ended, suspects_a_node = self._make(attempt, had_all_its_time)
             if attempt.is_fenced():
                 return
+            if ended.has_failed:
+                ended = ended.during(outage_of(*folders))
             EventWriter(attempt.events).emit(ended)
             self._state.catch_up()
-            step = self._state.next_step()
+            decision = self._state.decision()
+            goes_on = decision.step in (NextStep.RESTART, NextStep.REPLAY)
+            if goes_on and not suspects_a_node:
+                self._back_off(decision.delay)
             is_interrupted = self._was_signalled or was_signalled(attempt) or self._is_out_of_time()
-            if step is NextStep.RESTART and not (is_interrupted or suspects_a_node):
+            if goes_on and not (is_interrupted or suspects_a_node):
                 had_all_its_time = False
-            elif step is NextStep.RESTART or (step is NextStep.RESUME and is_interrupted):
+            elif goes_on or (decision.step is NextStep.RESUME and is_interrupted):
                 self._requeue()
                 return
             else:
-                break
+                break  # In an outage too, the nodes are given back. The scheduler submits another job after it.
         if not has_successor(self._state.folder):  # Another run of this job may have begun a successor.
             self._folder.mark("closed")
+
+    def _back_off(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not (self._was_signalled or self._is_out_of_time() or self._folder.has("dismissed")):
+            if (left := deadline - time.monotonic()) <= 0:
+                return
+            time.sleep(min(left, _SECONDS_BETWEEN_READINGS))
 
     def _is_out_of_time(self) -> bool:
         return self._time_limit is not None and self._time_limit.is_nearly_over
@@ -114,7 +128,7 @@ class Job:
             ended = step.watch()
         cause = step.first_cause
         if cause and cause.is_silent and spec.config.entry.trial_class is None:
-            ended = explained(RankEnding(ended.outcome, ended.message, is_silent=True), attempt.log)
+            ended = explained(RankEnding(ended.outcome, ended.message, is_silent=True), attempt)
         self._state.catch_up()
         if ended.outcome == "failed" and (self._was_signalled or was_signalled(attempt)):
             ended = Ended("paused", f"Slurm was ending the job, so this spends no restart. {ended.message}")
@@ -151,6 +165,11 @@ class Job:
                 return [Node(name=name, address=address, ranks=ranks) for (name, address), ranks in pairs]
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return None
+
+
+def _visible_folders(spec: AttemptSpec) -> list[Path]:
+    """Return the home and the storage, if this node sees them. One that it never sees has no outage to end."""
+    return [each for each in spec.folders_written if os.path.exists(each / MARKER)]  # noqa: PTH110
 
 
 if __name__ == "__main__":

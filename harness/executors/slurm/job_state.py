@@ -12,7 +12,7 @@ from harness.checkpoint.stores.remote import Runner
 from harness.errors import HarnessError
 from harness.executors.slurm.job_attempt import INGESTED, claim, has_successor, silent_ending, successor
 from harness.executors.slurm.job_folder import JOB, JobFolder
-from harness.policy.restarts import NextStep, next_step
+from harness.policy.restarts import Decision, NextStep, decide
 from harness.policy.retention import expendable, passed_over
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import (
@@ -96,10 +96,12 @@ class JobState:
     def _rungs_cleared(self, spec: AttemptSpec) -> int:
         return max(self.folder.read_verdict()[1], spec.rungs_cleared)
 
-    def next_step(self) -> NextStep:
+    def decision(self) -> Decision:
         """Return what follows the newest attempt, which has ended."""
         spec, ending = AttemptSpec.read(self.folder.spec), self._ended or silent_ending(self.folder)
-        return next_step(ending.outcome, spec.restarts_left, self._rungs_reached > self._rungs_cleared(spec))
+        saved = max((each.batches for each in self._saved), default=0)
+        waits_at_a_rung = self._rungs_reached > self._rungs_cleared(spec)
+        return decide(spec.attempt, ending, spec.restart_state, saved, spec.config, waits_at_a_rung)
 
     def claim_next(self) -> AttemptFolder | None:
         """Return the attempt to make now. An attempt that was begun before is fenced, and may get a successor."""
@@ -107,15 +109,16 @@ class JobState:
             return self.folder
         self.folder.fence()
         self.catch_up()
-        step, spec = self.next_step(), AttemptSpec.read(self.folder.spec)
-        if step not in (NextStep.RESUME, NextStep.RESTART):
+        decision, spec = self.decision(), AttemptSpec.read(self.folder.spec)
+        if decision.step not in (NextStep.RESUME, NextStep.RESTART, NextStep.REPLAY):
             return None
         checkpoints, scripts = self._checkpoints(of_scripts=False), self._checkpoints(of_scripts=True)
         uploads = {each.uuid: spec.upload_to / each.uuid for each in self._saved} if spec.upload_to else {}
         changes = {
             "version": VERSION,
             "attempt": spec.attempt + 1,
-            "restarts_left": spec.restarts_left - (step is NextStep.RESTART),
+            "restarts": spec.restarts + (decision.step is NextStep.RESTART),
+            "restart_state": decision.state,
             "rungs_cleared": self._rungs_cleared(spec),
             "checkpoints": checkpoints,
             "script_checkpoints": scripts,

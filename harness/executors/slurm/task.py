@@ -11,14 +11,15 @@ import sys
 import time
 from pathlib import Path
 
-from harness.checkpoint.stores.local import MARKER
 from harness.checkpoint.stores.remote import StoreUnreachable
+from harness.disks import MARKER
 from harness.executors.slurm.job_attempt import note_signal, stack_request
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS
 from harness.files import exists_uncached
 from harness.garbage import importing_for_good
+from harness.memory import peak_of
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.exits import describe_exit
+from harness.protocol.exits import ExitWatch
 from harness.protocol.heartbeat import seconds_between_looks
 from harness.protocol.rank_folder import RankEnding, RankFolder
 from harness.protocol.spec import AttemptSpec
@@ -45,10 +46,11 @@ def main(folder: AttemptFolder) -> int:
         return CANNOT_SEE_THE_HOME
     spec = AttemptSpec.read(folder.spec)
     own = outcome_folder(folder, spec, task)
-    lifeline, our_end = os.pipe()
+    (lifeline, our_end), exit_watch = os.pipe(), ExitWatch()
     if pid := os.fork():
         if (code := _watch(pid, folder, spec)) is not None:
-            own.write_ending(RankEnding("failed", describe_exit(f"Its process on {node_name}", code), is_silent=True))
+            how = exit_watch.describe(f"Its process on {node_name}", code, peak_of(os.wait4(pid, 0)[2]))
+            own.write_ending(RankEnding("failed", how, is_silent=True))
         return 0  # or srun would kill the others before they have had their say
     os.close(our_end)
     os.setpgid(0, 0)
@@ -99,7 +101,7 @@ def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -
         except StoreUnreachable as error:
             return RankEnding("failed", f"Node {node_name} does not reach the storage. {error}")
     needs_the_folder = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, *ranks)
-    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # The scheduler made this marker.
+    if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # The submission made this marker.
         fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
         return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
     return None

@@ -57,6 +57,8 @@ class CheckpointContext:
         ranks, name = self._ranks if shard else Ranks(), str(uuid.uuid4())
         if ranks.rank == 0:
             with self._storage.explaining():
+                if self._link is not None:
+                    self._storage.make()
                 make_folder_durably(self._storage.path_of(name))
         folder = self._storage.path_of(name := ranks.broadcast(name))
         try:
@@ -84,7 +86,7 @@ class CheckpointContext:
         Metadata(link.folder.path.parent).write(folder.name, metadata)
         if link.spec.upload_to is not None:
             link.emit(UploadBegun(folder.name))
-            object_store.upload(link.spec, folder, is_last=True, on_progress=lambda: None)
+            object_store.upload(link.spec, folder, is_needed=True, on_progress=lambda: None)
         link.emit(CheckpointSaved(folder.name, steps, size, BY_SCRIPT))
         link.steps = max(link.steps, steps)
 

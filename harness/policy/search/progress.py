@@ -87,7 +87,7 @@ class SearchProgress:
         return left
 
     def _begins_with_identical_failures(self) -> bool:
-        messages = {trial.message if trial.state is State.ERROR else None for trial in self.trials[:_FAILURES_ALIKE]}
+        messages = {trial.message if trial.has_failed else None for trial in self.trials[:_FAILURES_ALIKE]}
         are_alike = len(self.trials) >= _FAILURES_ALIKE and len(messages) == 1 and None not in messages
         has_trained = self._past.trials.total() or any(trial.batches for trial in self.trials)
         return are_alike and self.method.draws_samples and not has_trained

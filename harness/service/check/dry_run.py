@@ -11,6 +11,7 @@ from pathlib import Path
 from harness.config.experiment import Reproducibility
 from harness.config.sections.checkpoint_storage import CheckpointStorage
 from harness.config.sections.length import Length
+from harness.config.sections.notify import Notify
 from harness.config.sections.searcher import Searcher
 from harness.errors import HarnessError
 from harness.executors.local.executor import LocalExecutor
@@ -65,6 +66,7 @@ def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
         "checkpoint_policy": "none",
         "min_checkpoint_period": Length(batches=0),
         "max_restarts": 0,
+        "notify": Notify(),
         "searcher": Searcher(  # One sample stands for a whole search.
             name="single",
             metric=searcher.metric,

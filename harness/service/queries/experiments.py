@@ -21,6 +21,10 @@ def config(store: Store, experiment_id: int) -> ExperimentConfig:
     return store.experiment(experiment_id).config
 
 
+def waiting_for(store: Store, experiment_id: int) -> str | None:
+    return trials.waiting_for(store, store.experiment(experiment_id))
+
+
 def summaries(store: Store, with_archived: bool = True, page: Page = ALL) -> list[ExperimentSummary]:
     return [_summary_of(store, each, progress_of(store, each)) for each in store.experiments(with_archived, page)]
 
@@ -41,7 +45,9 @@ def describe(store: Store, experiment_id: int, with_metrics: bool = False) -> Ex
 
 
 def _rank(trial: TrialView, searcher: Searcher) -> tuple[int, float]:
-    """Rank by the best validation. Then come trials that had only NaN, those that failed, and those with no result."""
+    """Rank by the best validation. Then come trials with only NaN, failed ones, those with no result, and diverged."""
+    if trial["diverged"]:
+        return 4, 0
     if trial["best_validation"] is None:
         return 3, 0
     value = trial["best_validation"]["value"]
@@ -57,6 +63,7 @@ def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProg
         description=experiment.config.description,
         labels=experiment.config.labels,
         state=trials.shown_state(store, experiment, list(progress.trials)),
+        waiting_for=trials.waiting_for(store, experiment),
         progress=done / (len(progress.trials) + sum(progress.left_to_create())),
         created_at=experiment.created_at,
         ended_at=experiment.ended_at,

@@ -29,9 +29,12 @@ class LogReader:
         self._secrets = store.experiment(experiment_id).config.secrets
         self._offsets: dict[Path, int] = {}
 
-    def skip_to_end(self) -> None:
-        for _, _, path, _ in self._logs():
-            self._offsets[path] = path.stat().st_size
+    def skip_to_end(self, unless_within: int = 0) -> bool:
+        """Pass over the unread lines if they have more than that many bytes, and return whether they had."""
+        ends = {path: path.stat().st_size for _, _, path, _ in self._logs()}
+        if is_behind := sum(end - self._offsets.get(path, 0) for path, end in ends.items()) > unless_within:
+            self._offsets = ends
+        return is_behind
 
     def new_lines(self) -> Iterator[LogLine]:
         for trial_id, attempt, path, is_growing in self._logs():

@@ -2,7 +2,7 @@
 
 import math
 
-from harness.records import CheckpointState, State
+from harness.records import CheckpointState
 from harness.service.queries.checkpoints import ranked_records
 from harness.service.queries.health import CheckpointHealth
 from harness.store.store import Store
@@ -12,12 +12,12 @@ from harness.text import one_line
 def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = False) -> str | None:
     """Return what is missing from its result. `reads_everything` checks each byte of the checkpoint that it names."""
     searcher, trials = store.experiment(experiment_id).config.searcher, store.trials(experiment_id)
-    if failed := sum(trial.state is State.ERROR for trial in trials):
+    if failed := sum(trial.has_failed for trial in trials):
         return (
             f"{failed} of its {len(trials)} trials failed, so the best may not be among these. "
             f"To retry them, run it again, or use: harness experiment continue {experiment_id}"
         )
-    bests = filter(None, (store.best_validation(trial.id, searcher) for trial in trials))
+    bests = filter(None, (store.best_validation(trial.id, searcher) for trial in trials if not trial.has_diverged))
     if searcher.is_a_search and all(math.isnan(value) for value, _ in bests):
         return f"No trial has a validation of {one_line(searcher.metric)} that is a number, so there is no best."
     kept = store.experiment_checkpoints(experiment_id)

@@ -1,10 +1,13 @@
 """Queries about slots: who holds each, and who waits."""
 
+import math
+import time
+
 from harness.policy.demand import demand_of
 from harness.policy.slots import free_slots
 from harness.records import AttemptRecord, State
 from harness.scheduler.search_history import progress_of
-from harness.service.queries.trials import batches_trained, job_id
+from harness.service.queries.trials import batches_trained, job_id, waiting_for
 from harness.service.queries.views import QueueView, RunningTrial, WaitingExperiment
 from harness.store.store import Store
 
@@ -49,7 +52,9 @@ def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[Wai
         trials = len(progress.ready_trials({each.trial_id for each in running})) + sum(progress.left_to_create())
         if experiment.state is not State.ACTIVE or not trials:
             continue
-        claim = demand_of(experiment, progress, running).claim
+        demand = demand_of(experiment, progress, running, time.time())
+        claim = demand.claim
+        backing_off = "A restart is backing off." if demand.changes_at < math.inf and not claim.wanted else None
         view = WaitingExperiment(
             experiment_id=experiment.id,
             name=experiment.config.name,
@@ -58,6 +63,7 @@ def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[Wai
             slots_per_trial=claim.slots_per_trial,
             # It would not use another slot, because of max_slots, max_concurrent_trials or results that it waits for.
             is_at_its_limit=not claim.wanted and claim.share + claim.slots_per_trial <= len(claim.slots),
+            waiting_for=waiting_for(store, experiment) or backing_off,
         )
         waiting.append(((claim.priority, claim.share, claim.served_at), view))
     return [view for _, view in sorted(waiting, key=lambda pair: pair[0])]

@@ -1,13 +1,16 @@
 """Queries about trials."""
 
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.disks import outage_of
 from harness.executors.registry import EXECUTORS
+from harness.policy.advice import way_forward
 from harness.policy.retention import best_first
 from harness.policy.search.progress import SearchProgress
 from harness.protocol.events import Outcome
-from harness.records import ALL, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
+from harness.records import ALL, BUSY, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.search_history import progress_of_one
 from harness.service.queries import checkpoints
 from harness.service.queries.health import CheckpointHealth
@@ -86,6 +89,21 @@ def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRe
     return "QUEUED" if is_waiting and not is_running else "RUNNING"
 
 
+def waiting_for(store: Store, experiment: ExperimentRecord) -> str | None:
+    """Return which disk or GPU keeps the experiment from going on. A scheduler cannot record that the home is full."""
+    if experiment.state not in BUSY:
+        return None
+    cause = outage_of(store.home.root, tries_writing=False) or experiment.waiting_for
+    return cause and experiment.config.secrets.hide_in_output(cause)
+
+
+def _trial_waits_for(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
+    if trial.state is not State.ACTIVE:
+        return None
+    is_backing_off = experiment.state is State.ACTIVE and (seconds := trial.restart_at - time.time()) > 0
+    return waiting_for(store, experiment) or (f"Its restart is due in {seconds:.0f} s." if is_backing_off else None)
+
+
 def view_of(
     store: Store,
     experiment: ExperimentRecord,
@@ -97,6 +115,7 @@ def view_of(
     state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
     searcher, secrets = experiment.config.searcher, experiment.config.secrets
     saved, best = store.checkpoints(trial.id), store.best_validation(trial.id, searcher)
+    attempts = store.attempts(trial.id)
 
     def first_intact(records: list[CheckpointRecord]) -> CheckpointView | None:
         return next((checkpoints.view_of(store, each, searcher, health) for each in health.intact(records)), None)
@@ -106,11 +125,16 @@ def view_of(
         experiment_id=experiment.id,
         parent_id=trial.parent_id,
         state=State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state,
-        message=trial.message and secrets.hide_in_output(trial.message),
+        message=trial.message
+        and secrets.hide_in_output(trial.message) + way_forward(experiment, trial, attempts, bool(saved)),
+        waiting_for=_trial_waits_for(store, experiment, trial),
+        diverged=trial.has_diverged,
+        skipped_batches=list(trial.restart_state.skipped_batches),
+        code_version=attempts[-1].code_version if attempts else None,
         batches=batches_trained(store, trial),
         total_batches=trial.total_batches,
         restarts=trial.restarts,
-        attempts=len(store.attempts(trial.id)),
+        attempts=len(attempts),
         slurm_job=job_id(store, trial),
         seed=trial.seed,
         threads=trial.threads,

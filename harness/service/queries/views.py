@@ -41,6 +41,10 @@ class TrialView(TypedDict):
     parent_id: int | None
     state: str
     message: str | None
+    waiting_for: str | None
+    diverged: bool
+    skipped_batches: list[int]
+    code_version: int | None
     batches: int
     total_batches: int | None
     restarts: int
@@ -65,6 +69,7 @@ class ExperimentSummary(TypedDict):
     description: str | None
     labels: list[str]
     state: str
+    waiting_for: str | None
     progress: float
     created_at: str
     ended_at: str | None
@@ -96,6 +101,7 @@ class WaitingExperiment(_InTheQueue):
     trials: int
     slots_per_trial: int
     is_at_its_limit: bool
+    waiting_for: str | None
 
 
 class QueueView(TypedDict):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.stores.local import MARKER
+from harness.disks import MARKER
 from harness.files import replace_durably
 from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
 from harness.store.home import Home

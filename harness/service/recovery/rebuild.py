@@ -164,11 +164,10 @@ def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: li
 
 
 def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec: AttemptSpec) -> None:
-    restarts = spec.config.max_restarts - spec.restarts_left
-    values: dict[str, Any] = {"hparams": spec.hparams, "threads": spec.threads, "restarts": restarts, "message": None}
+    values: dict[str, Any] = spec.model_dump(include={"hparams", "threads", "restarts", "restart_state"})
     in_database = store.find_trial(spec.trial_id)
     if in_database is not None and in_database.experiment_id == experiment_id:
-        store.transition(in_database, Action.CONTINUE, **values)
+        store.reopen(in_database, **values)
         return
     # The spec lacks the trial's number in its search, so that is recovered from its seed.
     numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
@@ -189,16 +188,13 @@ def _record_attempt(store: Store, folder: AttemptFolder, spec: AttemptSpec) -> N
     storage, started_at = stored_location(spec), timestamp(folder.spec.stat().st_mtime)
     executor = next((name for name, kind in EXECUTORS.items() if kind.has_started(folder)), "local")
     _note_remote(store, spec.experiment_id, storage.rpartition("/")[0], spec.config)
-    store.add_attempt(spec.trial_id, spec.attempt, executor=executor, slots=[], storage=storage, started_at=started_at)
+    values = {"executor": executor, "storage": storage, "started_at": started_at, "code_version": spec.code_version}
+    store.add_attempt(spec.trial_id, spec.attempt, slots=[], **values)
 
 
 def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: bool) -> None:
     """Read an attempt's events again. Retention is left out, so that a rebuild never deletes anything."""
-
-    def attempt() -> AttemptRecord:
-        return next(each for each in store.attempts(spec.trial_id) if each.number == spec.attempt)
-
-    ingest(store, attempt(), folder, with_retention=False)
+    ingest(store, store.attempts(spec.trial_id)[-1], folder, with_retention=False)
     entered, cleared = folder.read_verdict()
     cleared = max(cleared, spec.rungs_cleared)
     for entry in store.rung_entries_of([store.trial(spec.trial_id)]):
@@ -206,8 +202,9 @@ def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: boo
             store.update(entry, goes_on=True)
         elif entry.rung == cleared < entered and stops_once(spec.config.searcher):  # it was judged, and did not pass
             store.update(entry, goes_on=False)
-    if not (may_run and EXECUTORS[attempt().executor].may_be_running(folder)):  # A live one is adopted later.
-        record_outcome(store, attempt(), Ended("paused"))
+    attempt = store.attempts(spec.trial_id)[-1]
+    if not (may_run and EXECUTORS[attempt.executor].may_be_running(folder)):  # A live one is adopted later.
+        record_outcome(store, attempt, Ended("paused"))
 
 
 def _bring_to_rest(store: Store, in_file: ExperimentRecord, was_under_way: bool) -> None:

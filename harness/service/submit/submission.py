@@ -1,7 +1,6 @@
 """Turns a config and a code folder into an experiment, or finds the existing experiment that matches them."""
 
 import dataclasses
-import json
 import secrets
 import shutil
 import time
@@ -30,7 +29,7 @@ from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.database import timestamp
 from harness.store.home import Home
 from harness.store.store import Store
-from harness.text import abbreviate
+from harness.text import abbreviate, are_alike
 
 _DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
 _SEEDS = 2**31
@@ -173,12 +172,8 @@ def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
         update={"name": submitted.name, "reproducibility": submitted.reproducibility}
     )
     first, last, new = map(_settings, (submitted, current, submission.config))
-    trains_the_same = all(_are_alike(first[key], last[key]) for key in _DECIDE_THE_RESULT)
-    return _are_alike(new, last) or (trains_the_same and _are_alike(new, first))
-
-
-def _are_alike(one: object, other: object) -> bool:
-    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)  # in JSON, NaN equals itself
+    trains_the_same = all(are_alike(first[key], last[key]) for key in _DECIDE_THE_RESULT)
+    return are_alike(new, last) or (trains_the_same and are_alike(new, first))
 
 
 def _settings(config: ExperimentConfig) -> dict[str, object]:

@@ -1,5 +1,6 @@
 """Implements `save_on_rank`: the other ranks read and write files through the one that can reach the storage."""
 
+import collections
 import contextlib
 import pickle
 from collections.abc import Iterable, Iterator
@@ -79,17 +80,24 @@ class RelayedAccess(FileAccess):
         return answer
 
     def _serve(self) -> None:
-        """Serve requests until every other rank is done."""
-        clients_left = dist.get_world_size() - 1
+        """Serve requests until every other rank is done, and only then raise the error of a write that failed."""
+        clients_left, errors = dist.get_world_size() - 1, []
         while clients_left:
             client, raw = self._receive_bytes(None, _FIRST)
             kind, *arguments = pickle.loads(raw)
             if kind == "done":
                 clients_left -= 1
             elif kind == "write":
-                DIRECT.write(arguments[0], self._blocks_from(client))
+                blocks = self._blocks_from(client)
+                try:
+                    DIRECT.write(arguments[0], blocks)
+                except OSError as error:
+                    errors.append(error)
+                    collections.deque(blocks, maxlen=0)  # The client sends the rest all the same.
             else:
                 self._answer(client, kind, *arguments)
+        if errors:
+            raise errors[0]
 
     def _answer(self, client: int, kind: str, path: Path, start: int = 0, size: int = 0) -> None:
         block = bytearray(size)

@@ -1,15 +1,18 @@
 """One rank's end of an attempt's folder, and the signals that ask it to pause."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import TracebackType
 
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Event, EventWriter, Started
+from harness.protocol.exits import ExitWatch
 from harness.protocol.heartbeat import Heartbeat, seconds_between_looks
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import pausing_on_signals
 from harness.protocol.spec import AttemptSpec
+from harness.training.reporting.debugger import Debugger
 from harness.training.reporting.failures import ending_for
 from harness.training.sequencer import Requests
 
@@ -20,7 +23,9 @@ class Attempt:
         self.spec = spec
         self.rank = rank
         self.requests = Requests()
-        self.has_started = False
+        self._position: Callable[[], int | None] = lambda: None  # There is none until training has begun.
+        self._exit_watch = ExitWatch()
+        self.debugger = Debugger(spec, rank)
         self.latest_saved: Path | None = None
         self.first_signal: int | None = None
         self._events = EventWriter(folder.events) if rank == 0 else None
@@ -42,9 +47,9 @@ class Attempt:
         if self._events is not None:
             self._events.emit(event)
 
-    def started(self, event: Started) -> None:
+    def started(self, event: Started, position: Callable[[], int]) -> None:
         self.emit(event)
-        self.has_started = True
+        self._position = position
         self.poll(event.batches)
 
     def poll(self, batches: int) -> None:
@@ -55,9 +60,10 @@ class Attempt:
             self.requests.pause = True
 
     def ending_for(self, error: BaseException) -> RankEnding:
-        return ending_for(error, self.has_started)
+        return ending_for(error, self._position(), self._exit_watch)
 
-    def announce_failure(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+    def announce_failure(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> None:
         """Record the error. Run this exit handler before any clean-up, which may wait for ranks that never come."""
+        self.debugger.examine(kind, error, frames)
         if error is not None and self.rank_folder is not None:
             self.rank_folder.write_ending(self.ending_for(error))

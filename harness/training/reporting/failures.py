@@ -1,7 +1,11 @@
 """Turns an exception into what the user reads and what the scheduler does next."""
 
+import bdb
 import contextlib
 import importlib
+import re
+import resource
+import socket
 import traceback
 from pathlib import Path
 
@@ -9,10 +13,16 @@ import torch
 
 import harness
 import trial_api
-from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.errors import CheckpointError, StorageOutage
+from harness.checkpoint.stores.remote import StoreUnreachable
+from harness.disks import OUT_OF_REACH, OUT_OF_SPACE
 from harness.errors import HarnessError
-from harness.protocol.exits import tells_of_a_lost_peer
+from harness.memory import describe_use, peak_of
+from harness.protocol.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_peer
+from harness.protocol.faults import Fault
 from harness.protocol.rank_folder import RankEnding
+from harness.text import byte_size
+from harness.training.divergence import NotFinite
 from trial_api import InvalidHP, TrialError
 
 _FRAMEWORK_PATHS = (
@@ -23,18 +33,69 @@ _FRAMEWORK_PATHS = (
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
+_FROM_OUTSIDE = (ConnectionError, TimeoutError, socket.gaierror, StorageOutage, StoreUnreachable)
+_USE_LESS_GPU_MEMORY = (
+    "Lower global_batch_size and raise optimizations.aggregation_frequency, or set runtime.precision to bf16."
+)
 
 
-def ending_for(error: BaseException, has_started: bool) -> RankEnding:
+def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch) -> RankEnding:
+    """Return the ending for an exception at that position, which is None while the trial is being built."""
     if isinstance(error, InvalidHP):
         return RankEnding("invalid", str(error), users_traceback(error))
-    repeats = isinstance(error, _ALWAYS_REPEAT) or (not has_started and isinstance(error, _REPEAT_WHILE_BUILDING))
+    if isinstance(error, NotFinite):
+        return RankEnding("failed", str(error), fault=error.fault)
+    if shortage := _memory_shortage(error, exit_watch):
+        fault = Fault.of_exception("out of memory", batches)  # The figures differ from one attempt to the next.
+        return RankEnding("failed", shortage, users_traceback(error), fault=fault)
+    repeats = isinstance(error, _ALWAYS_REPEAT) or (batches is None and isinstance(error, _REPEAT_WHILE_BUILDING))
     if isinstance(error, HarnessError | TrialError):
         message = str(error)
     else:
         message = f"{type(error).__name__}: {error}".removesuffix(": ") + _hint(error)
     lost_a_peer = isinstance(error, RuntimeError | HarnessError) and tells_of_a_lost_peer(message)
-    return RankEnding("broken" if repeats else "failed", message, users_traceback(error), lost_a_peer)
+    return RankEnding(
+        "broken" if repeats else "failed",
+        message,
+        users_traceback(error),
+        lost_a_peer,
+        fault=None if lost_a_peer or _comes_from_outside(error) else Fault.of_exception(message, batches),
+    )
+
+
+def _comes_from_outside(error: BaseException | None) -> bool:
+    """Return whether a network or a disk has caused the error, so that even an exact replay may not meet it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, _FROM_OUTSIDE) or getattr(error, "errno", None) in (*OUT_OF_REACH, *OUT_OF_SPACE):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _memory_shortage(error: BaseException, exit_watch: ExitWatch) -> str | None:
+    text = str(error)
+    if isinstance(error, RuntimeError) and re.search(r"(CUDA|HIP)( error:)? out of memory", text):
+        return f"The GPU ran out of memory{_use_of_the_gpu(text)}. {_USE_LESS_GPU_MEMORY}"
+    if isinstance(error, RuntimeError) and "killed by signal: Killed" in text and exit_watch.memory_ran_out:
+        subject = "Memory ran out, and the kernel killed a worker of the loader. The trial itself"
+    elif isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and "can't allocate memory" in text):
+        asked = re.search(r"allocate (\d+) bytes", text)
+        subject = f"The trial ran out of memory{f' on asking for {byte_size(int(asked[1]))}' if asked else ''}. It"
+    else:
+        return None
+    return f"{subject} had used {describe_use(peak_of(resource.getrusage(resource.RUSAGE_SELF)))}. {USE_LESS_MEMORY}"
+
+
+def _use_of_the_gpu(error_text: str) -> str:
+    asked = re.search(r"Tried to allocate (\S+ \w+)", error_text)
+    words = f" on asking for {asked[1]}" if asked else ""
+    with contextlib.suppress(RuntimeError, AssertionError):  # The GPU may be too full even for a context.
+        free, total = torch.cuda.mem_get_info()
+        own = byte_size(torch.cuda.memory_reserved())
+        return f"{words}. {byte_size(total - free)} of its {byte_size(total)} were in use, {own} of that by this rank"
+    return f"{words}: {error_text.partition(' If reserved')[0].rstrip('.')}"
 
 
 def lacks_a_process_group(error: BaseException) -> bool:
@@ -43,6 +104,8 @@ def lacks_a_process_group(error: BaseException) -> bool:
 
 
 def _hint(error: BaseException) -> str:
+    if isinstance(error, bdb.BdbQuit):
+        return ". For a terminal at breakpoint(), use `harness trial replay`."
     if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "apex":
         return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
     if isinstance(error, AttributeError) and "'torch' has no attribute 'xla'" in str(error):

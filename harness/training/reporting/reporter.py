@@ -1,5 +1,6 @@
 """Sends metrics to the scheduler and to TensorBoard."""
 
+import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -37,7 +38,8 @@ class Reporter:
         self.reports += 1
         if self._run.backend.distributed.rank:
             return
-        print(metrics_line(group, batches, self._total_batches, values), file=sys.stderr)
+        with contextlib.suppress(OSError):  # The log's disk is full.
+            print(metrics_line(group, batches, self._total_batches, values), file=sys.stderr)
         if self._run.logs_to_tensorboard:
             for name, value in values.items():
                 if isinstance(value, int | float):

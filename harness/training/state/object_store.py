@@ -1,4 +1,4 @@
-"""A trial's transfers to and from an object store, and how long each waits out an outage."""
+"""A trial's transfers to and from an object store, each of which waits out an outage."""
 
 import logging
 import shutil
@@ -8,9 +8,9 @@ from pathlib import Path
 from harness.checkpoint.stores.remote import Action, NotInStore, Remote, Runner, StoreUnreachable
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
+from harness.training.state.storage_wait import patience_for, show_outage
 
 _log = logging.getLogger("harness")
-_SECONDS_FOR_A_PASSING_SAVE = 60  # the next save waits for this one, and will make up for it
 
 
 def check(spec: AttemptSpec) -> None:
@@ -19,15 +19,13 @@ def check(spec: AttemptSpec) -> None:
     _transfer("check", spec.upload_to, None, spec.config.checkpoint_storage.retry_seconds, lambda: None)
 
 
-def upload(spec: AttemptSpec, folder: Path, is_last: bool, on_progress: Callable[[], None]) -> bool:
-    """Move the folder to the store, and return whether it arrived. Only an attempt's last save has to."""
+def upload(spec: AttemptSpec, folder: Path, is_needed: bool, on_progress: Callable[[], None]) -> bool:
+    """Move the folder to the store, and return whether it arrived. If it `is_needed`, an outage raises."""
     assert spec.upload_to is not None
-    patience = spec.config.checkpoint_storage.retry_seconds
-    patience = patience if is_last else min(patience, _SECONDS_FOR_A_PASSING_SAVE)
     try:
-        _transfer("upload", spec.upload_to / folder.name, folder, patience, on_progress)
+        _transfer("upload", spec.upload_to / folder.name, folder, patience_for(spec, is_needed), on_progress)
     except StoreUnreachable as error:
-        if is_last:
+        if is_needed:
             raise
         _log.warning("%s This checkpoint is dropped, and training goes on.", error)
         return False
@@ -52,9 +50,11 @@ def _transfer(
 ) -> None:
     def warn(cause: str) -> None:
         _log.warning("Cannot %s %s: %s. Trying again for up to %g seconds.", action, remote, cause, patience)
+        show_outage(f"Cannot reach {remote}: {cause}.")
 
     arguments = [str(folder)] if folder else []
     try:
         Runner().run(action, remote, *arguments, retry_seconds=patience, on_progress=on_progress, on_first_failure=warn)
     except StoreUnreachable as error:
         raise StoreUnreachable(f"{error}. To wait longer, raise checkpoint_storage.retry_seconds.") from None
+    show_outage(None)

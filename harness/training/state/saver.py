@@ -15,15 +15,16 @@ from typing import Any
 import torch
 
 import harness
+from harness.checkpoint.errors import StorageOutage
 from harness.checkpoint.format.manifest import Description, Progress, RuntimeInfo, TrialInfo
 from harness.checkpoint.state.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.state.state_map import BEFORE_CLOSING, StateMap
 from harness.checkpoint.stores.local import Storage
-from harness.checkpoint.write.memory import has_room_for
-from harness.checkpoint.write.pre_close_snapshot import PreCloseSnapshot
+from harness.checkpoint.write.state_snapshot import StateSnapshot
 from harness.checkpoint.write.write_plan import EncodedState, own_share
 from harness.checkpoint.write.writer import CheckpointWriter, SaveGroup
 from harness.files import sync_tree
+from harness.memory import has_room_for
 from harness.protocol.events import CheckpointSaved, UploadBegun
 from harness.text import abbreviate
 from harness.training.backends.single import SingleProcess
@@ -31,14 +32,20 @@ from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store, state_size
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
+from harness.training.state.storage_wait import patience_for, write_patiently
 from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")
+_PRIVATE_SECTIONS = ("environment", "checkpoint_storage", "notify")
 _SHORTEST_SAFETY_SECONDS = 120
 _TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
 _SLOWDOWN_WHILE_WRITING = 0.1
 _SECONDS_TO_PREPARE = 30
 _HEADROOM_BEFORE_A_STEP = 10  # Room for this many states is needed, as gradients, activations and moments are to come.
+_TORN = (
+    "The trial writes to its weights before the optimizer step, so the checkpoint at batch %d is dropped. "
+    "Another follows now, and from now on the GPU waits for each copy."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +91,8 @@ class Saver:
                 optimizer.register_step_pre_hook(gpu.hold_back_training)
         self._any_rank_edits = any(self._ranks.allgather(hooks.edit is not None))
         self._waits = bool(hooks.written or hooks.stored)
-        self._warned_of_differences = self._was_dropped = False
-        self._before_closing: PreCloseSnapshot | None = None
+        self._warned_of_differences = self._was_dropped = self._met_an_outage = False
+        self._before_closing: StateSnapshot | None = None
         self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
 
@@ -118,18 +125,40 @@ class Saver:
     def remember_before_closing(self) -> None:
         self._writer.release()
         with self._rng.preserved():
-            self._before_closing = PreCloseSnapshot(self._state.capture(), self._state.references, self._ranks)
+            self._before_closing = StateSnapshot(self._state.capture(), self._state.references, self._ranks)
 
-    def save(self, progress: Progress, reason: str, is_last: bool = False) -> None:
+    def snapshot_before_validation(self) -> StateSnapshot:
+        if self._before_closing is not None:
+            return self._before_closing
+        with self._rng.preserved():
+            return StateSnapshot(self._state.capture(), self._state.references, self._ranks, is_light=True)
+
+    def save_as_it_was(self, snapshot: StateSnapshot, progress: Progress) -> None:
+        """Save the state as it was before a validation that has failed halfway, unless some of that state is lost."""
+        with self._rng.preserved():
+            earlier, lost = snapshot.changed_parts(self._state.capture())
+        if not lost:
+            self._before_closing = None
+            self.save(progress, "failure", is_last=True, in_place_of_the_live=earlier)
+
+    def hasten(self) -> None:
+        """Make a safety checkpoint due at once."""
+        self._saved_at = -math.inf
+
+    def save(
+        self, progress: Progress, reason: str, is_last: bool = False, in_place_of_the_live: dict[str, Any] | None = None
+    ) -> None:
         """Take a checkpoint. It is written in the background, unless it is the attempt's last or a hook needs it."""
         hooks = self._hooks
+        is_needed = is_last or reason == "validation"  # No later checkpoint could take its place.
         self._writer.wait()
         self._attempt.saving_heartbeat.beat()
         self._prepared |= {False, True}  # this save allocates the buffer, so nothing is left to prepare
         self._saved_at = began = time.monotonic()
         hooks.before()
         description = self._ranks.broadcast(self._describe(progress))
-        announce = functools.partial(self._announce, description, reason, is_last)
+        announce = functools.partial(self._announce, description, reason, is_needed)
+        retrying = functools.partial(self._write_patiently, is_needed)
         if self._commits:
             # The list of begun saves only serves to clear up after a kill, so a failure to write it is ignored.
             with contextlib.suppress(OSError), self._attempt.folder.begun_saves.open("a") as begun:
@@ -137,17 +166,18 @@ class Saver:
         if self._spec.upload_to is not None:
             self._attempt.emit(UploadBegun(description.uuid))
         with self._rng.preserved():
-            state = self._capture()
+            state = self._capture(in_place_of_the_live or {})
             if is_last or self._waits:
-                folder = self._writer.write(description, state, is_last)
-                if hooks.written and self._commits:
+                folder = retrying(lambda: self._writer.write(description, state, is_last))
+                if folder and hooks.written and self._commits:
                     hooks.written(str(folder))
                     sync_tree(folder)  # the hook may have added files
                 if announce(folder) and hooks.stored:
                     hooks.stored(description.uuid)
             else:
                 stepped = state_size.optimizer_tensors(self._hooked) if self._writer.gpu else []
-                self._writer.write_in_background(description, state, announce, {each.data_ptr() for each in stepped})
+                addresses = {each.data_ptr() for each in stepped}
+                self._writer.write_in_background(description, state, announce, addresses, retrying)
         self._seconds_stopped = time.monotonic() - began
 
     def lost_the_last_save(self) -> bool:
@@ -158,9 +188,20 @@ class Saver:
     def finish(self) -> None:
         self._writer.release()
 
-    def _capture(self) -> EncodedState:
-        state = self._state.capture()
-        earlier = self._before_closing.changed_parts(state) if self._before_closing else {}
+    def _write_patiently(self, is_needed: bool, write: Callable[[], Path]) -> Path | None:
+        seconds, writers = patience_for(self._spec, is_needed), self._backend.process_groups.writers
+        try:
+            return write_patiently(write, seconds, writers, self._attempt.saving_heartbeat.beat)
+        except StorageOutage:
+            if is_needed:
+                raise
+        _log.warning("The storage is still out. This checkpoint is dropped, and training goes on.")
+        self._met_an_outage = True
+        return None
+
+    def _capture(self, replacements: dict[str, Any]) -> EncodedState:
+        state = self._state.capture() | replacements
+        earlier = self._before_closing.changed_parts(state)[0] if self._before_closing else {}
         if self._hooks.edit:
             state = edit_through_hook_view(state, self._hooks.edit)
         state |= {BEFORE_CLOSING + name: value for name, value in earlier.items()}
@@ -182,23 +223,21 @@ class Saver:
                 abbreviate(names, most=4),
             )
 
-    def _announce(self, description: Description, reason: str, is_last: bool, folder: Path | None) -> bool:
+    def _announce(self, description: Description, reason: str, is_needed: bool, folder: Path | None) -> bool:
         """Upload the folder if need be, and tell the scheduler. Return, on every rank, whether it counts."""
         heartbeat = self._attempt.saving_heartbeat
-        if folder is None:  # the writer has dropped the save
-            _log.warning(
-                "The trial writes to its weights before the optimizer step, so the checkpoint at batch %d is dropped. "
-                "Another follows now, and from now on the GPU waits for each copy.",
-                description.progress.batches,
-            )
-            self._was_dropped, self._saved_at = True, -math.inf
+        if folder is None:
+            if not self._met_an_outage:
+                _log.warning(_TORN, description.progress.batches)
+                self.hasten()
+            self._was_dropped, self._met_an_outage = True, False
             heartbeat.stop()
             return False
         size, is_stored = 0, True
         if self._commits:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             if self._spec.upload_to is not None:
-                is_stored = object_store.upload(self._spec, folder, is_last, heartbeat.beat)
+                is_stored = object_store.upload(self._spec, folder, is_needed, heartbeat.beat)
         size, is_stored = self._backend.process_groups.writers.allgather((size, is_stored))[self._writing_ranks[0]]
         if is_stored:
             self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, size, reason))
@@ -219,7 +258,7 @@ class Saver:
                 attempt=spec.attempt,
                 seed=spec.seed,
                 code_folder=str(spec.code),
-                config={key: value for key, value in shown.items() if key not in ("environment", "checkpoint_storage")},
+                config={key: value for key, value in shown.items() if key not in _PRIVATE_SECTIONS},
                 trial_class=self._trial_class,
             ),
             runtime=RuntimeInfo(

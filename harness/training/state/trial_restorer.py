@@ -1,7 +1,6 @@
 """What a PyTorchTrial adds to a restore: its hooks, its attribute names, its settings and its place in the data."""
 
 import functools
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.state.state_map import Plan, StateMap
 from harness.protocol.spec import AttemptSpec
+from harness.text import are_alike
 from harness.training.data.stream import TrainingStream
 from harness.training.live_trial import LiveTrial
 from harness.training.metrics import TrainingMetrics
@@ -132,7 +132,7 @@ class TrialRestorer(Restorer):
         config = self._spec.config
         before = manifest.hyperparameters, manifest.trial.config["hyperparameters"]
         now = config.secrets.hidden_in(self._spec.hparams), config.as_shown()["hyperparameters"]
-        return not any(map(_are_alike, before, now))
+        return not any(map(are_alike, before, now))
 
     def _is_built_as_saved(self, saved: SavedState) -> bool:
         """Return whether the code and all that a trial derives its settings from are those of the checkpoint."""
@@ -149,8 +149,4 @@ class TrialRestorer(Restorer):
             "inputs": [spec.config.secrets.hidden_in(spec.hparams), *(config[key] for key in _READ_BY_TRIALS)],
             "lengths": [self._sequencer.total_batches, self._run.epoch_length, self._live.ranks.size],
         }
-        return _are_alike(before, now)
-
-
-def _are_alike(before: object, now: object) -> bool:
-    return json.dumps(before, sort_keys=True) == json.dumps(now, sort_keys=True)  # through JSON, NaN equals itself
+        return are_alike(before, now)

@@ -96,7 +96,7 @@ def test_unwritable_storage_is_refused_on_submission(lab):
 
 def test_storage_that_has_become_unwritable_is_caught_before_training(lab):
     experiment_id = lab.submit(checkpoint_storage={"type": "directory", "container_path": "storage"})
-    (lab.folder / "storage").rmdir()
+    shutil.rmtree(lab.folder / "storage")
     (lab.folder / "storage").touch()
     failed = lab.finish(experiment_id, expect="ERROR")
     assert str(lab.folder / "storage") in failed.trial["message"]

@@ -1,5 +1,11 @@
 """What only a GPU runs."""
 
+import multiprocessing
+import re
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 
@@ -31,9 +37,54 @@ def test_a_background_save_holds_exactly_its_step(lab, monkeypatch, trial):
     assert saved_state(checkpoint["path"], LEARNED) == lab.run(trial, checkpoint["batches"]).learned()
 
 
-@needs_a_gpu
-def test_a_batch_is_safe_from_a_loader_that_refills_its_buffer():
+def feed_from_one_buffer():
     feed, buffer, arrived = GpuFeed(torch.device("cuda", 0)), torch.empty(1 << 22, pin_memory=True), []
     for number in range(8):
         arrived.append(feed.moved({"inputs": [buffer.fill_(number)], "name": "a"})["inputs"][0])
-    assert [each.unique().tolist() for each in arrived] == [[number] for number in range(8)]
+    return [each.unique().tolist() for each in arrived]
+
+
+@needs_a_gpu
+def test_a_batch_is_safe_from_a_loader_that_refills_its_buffer():
+    # If this process held the GPU, the other tests' trials would wait for it.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        assert process.submit(feed_from_one_buffer).result() == [[number] for number in range(8)]
+
+
+@needs_a_gpu
+def test_running_out_of_its_memory_is_named_with_the_memory_in_use(lab, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    failed = lab.run("unattended:Greedy", max_restarts=5, expect="ERROR")
+    assert re.match(r"The GPU ran out of memory on asking for .* of its [\d.]+ GB were in use", failed.trial["message"])
+    assert failed.trial["attempts"] == 2
+    assert re.search(r"Running on GPU 0 \(\w.*\)\.", failed.log)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_passing_nan_is_replayed_away_and_a_lasting_one_named(lab, monkeypatch, precision):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    keys = {"hparams": {"nan_at": [5]}, "runtime": {"precision": precision}, **EVERY_FOUR}
+    passing = lab.run("unattended:Diverges", data={"once": True}, **keys)
+    assert passing.learned() == lab.run("unattended:Diverges", **keys | {"hparams": {}}).learned()
+    assert "diverged at batch 5" in lab.run("unattended:Diverges", expect="ERROR", **keys).trial["message"]
+
+
+@needs_a_gpu
+def test_a_gpu_that_another_process_holds_is_waited_for(lab, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    holds = "import sys, torch; torch.zeros(1, device='cuda'); print(flush=True); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", holds], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        lab.write("train.py", "import torch; print('sum', torch.ones(2, device='cuda').sum().item())")
+        number = lab.submit("python train.py")
+        assert "GPU 0 is busy with process" in lab.until(lambda: lab.store.experiment(number).waiting_for)
+        assert not lab.store.attempts(1)
+    assert "Running on GPU 0.\nsum 2.0" in lab.finish(number).log
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("entrypoint", ["noisy:Noisy", "python noisy.py"])
+def test_a_gpu_that_torch_cannot_use_is_an_error(lab, monkeypatch, entrypoint):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")
+    assert "CUDA_VISIBLE_DEVICES= in front" in lab.run(entrypoint, expect="ERROR").trial["message"]

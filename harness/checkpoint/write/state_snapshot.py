@@ -9,47 +9,57 @@ import xxhash
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import Decoder, Encoder, Json
 from harness.checkpoint.format.lazy_tensor import Loader, References
-from harness.checkpoint.format.tensor_file import raw_bytes
-from harness.checkpoint.write.memory import has_room_for
+from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
+from harness.memory import has_room_for
 from harness.ranks import Ranks
 
+_SMALL_BYTES = 1 << 16
 
-class PreCloseSnapshot:
-    def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks) -> None:
+
+class StateSnapshot:
+    def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks, is_light: bool = False) -> None:
+        """A light snapshot copies only the small tensors, and tells a change to a large one from a sample of it."""
         self._references = references
         self._ranks = ranks
+        self._is_light = is_light
         encoder = Encoder(references)
         self._trees = {name: encoder.encode(value, name) for name, value in state.items()}
         self._live = encoder.tensors
         held = {name: shards.local_part(tensor)[0] for name, tensor in self._live.items()}
-        self._digests = {name: _digest(tensor) for name, tensor in held.items()}
+        self._digests = {name: self._digest(tensor) for name, tensor in held.items()}
         # Short of memory, only the small tensors are copied. Closing a trial rarely changes the others.
-        everything = has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
-        self._copies = {name: t.to("cpu", copy=True) for name, t in held.items() if everything or t.nbytes < 1 << 16}
+        everything = not is_light and has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
+        self._copies = {n: t.to("cpu", copy=True) for n, t in held.items() if everything or t.nbytes < _SMALL_BYTES}
 
-    def changed_parts(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the old state of each part that differs on any rank, sharing unchanged tensors. All ranks call it."""
+    def changed_parts(self, state: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+        """Return the old state of each part that differs on any rank, and the names of those whose old state is lost.
+
+        The old state shares the unchanged tensors. All ranks call this.
+        """
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
-        same = {n: t for n, t in encoder.tensors.items() if self._digests.get(n) == _digest(shards.local_part(t)[0])}
+        live = encoder.tensors.items()
+        same = {n: t for n, t in live if self._digests.get(n) == self._digest(shards.local_part(t)[0])}
         differing = {name: _tensor_names(tree) - same.keys() for name, tree in self._trees.items()}
         changed = {name for name, tree in self._trees.items() if differing[name] or tree != trees.get(name)}
         lost = {name for name, tensors in differing.items() if not tensors <= self._copies.keys()}
         everywhere = self._ranks.allgather((changed, lost))
-        wanted = set().union(*(each for each, _ in everywhere)).difference(*(each for _, each in everywhere))
+        changed, lost = (set().union(*names) for names in zip(*everywhere, strict=True))
         loader = Loader(torch.device("cpu"), self._references, trust_pickle=True)
-        return {
+        earlier = {
             name: loader.load(Decoder(same | {key: self._old(key) for key in differing[name]}).decode(tree))
             for name, tree in self._trees.items()
-            if name in wanted
+            if name in changed - lost
         }
+        return earlier, lost
 
     def _old(self, name: str) -> torch.Tensor:
         return shards.with_local_part(self._live[name], self._copies[name].to(self._live[name].device))
 
-
-def _digest(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
+    def _digest(self, tensor: torch.Tensor) -> object:
+        if self._is_light and tensor.nbytes >= _SMALL_BYTES:
+            return spot_digest(tensor)
+        return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
 
 
 def _tensor_names(node: Json) -> set[str]:

@@ -1,0 +1,89 @@
+"""Trials that go wrong while nobody watches."""
+
+import os
+from pathlib import Path
+
+import torch
+from noisy import Noisy, first_time, note, rank
+
+from trial_api import PyTorchCallback
+
+
+class Diverges(Noisy):
+    """Its loss is NaN at the batches in `nan_at`. With `once`, the fault does not come back, as a machine's would not."""
+
+    def loss(self, batch, batch_idx):
+        is_bad = batch_idx in self.hparams.get("nan_at", ()) and rank() == self.plan.get("rank", 0)
+        is_bad = is_bad and (not self.plan.get("once") or first_time(f"nan-{batch_idx}"))
+        return super().loss(batch, batch_idx) * (float("nan") if is_bad else 1)
+
+
+class HasInfinities(Noisy):
+    def build_model(self):
+        model = super().build_model()
+        model.forbidden = torch.nn.Parameter(torch.tensor([0, -torch.inf]))
+        return model
+
+
+class Swaps(PyTorchCallback):
+    """Validates other weights than those that train, as an average of the weights is often used."""
+
+    def __init__(self, weight):
+        self.weight, self.validations = weight, 0
+
+    def on_validation_start(self):
+        self.validations += 1
+        self.weight.data.mul_(2)
+
+    def on_validation_end(self, metrics):
+        self.weight.data.div_(2)
+
+    def state_dict(self):
+        return {"validations": self.validations}
+
+    def load_state_dict(self, state_dict):
+        self.validations = state_dict["validations"]
+
+
+class FailsInValidation(Noisy):
+    def build_callbacks(self):
+        return {"swaps": Swaps(self.model[0].weight)} if self.hparams.get("swaps") else {}
+
+    def evaluate_batch(self, batch):
+        if self.context.current_train_batch() + 1 == self.plan.get("typo_at") and rank() in self.plan.get("ranks", [0]):
+            return self.modle(batch)
+        return super().evaluate_batch(batch)
+
+
+class LosesItsServer(Noisy):
+    def follow_plan(self, batches):
+        if batches == 6 and (first_time("refused") or first_time("refused again")):
+            raise RuntimeError("no data") from ConnectionRefusedError()
+
+
+class Greedy(Noisy):
+    def follow_plan(self, batches):
+        if batches == 3:
+            torch.empty(1 << 50, dtype=torch.uint8, device=self.context.device)
+
+
+class Floods(Noisy):
+    def follow_plan(self, batches):
+        os.write(1, b"a line\n" * 20_000)
+        super().follow_plan(batches)
+
+
+class Breaks(Noisy):
+    def follow_plan(self, batches):
+        if batches == 7:
+            breakpoint()
+
+
+class ReadsTheClock(Noisy):
+    def loss(self, batch, batch_idx):
+        return super().loss(batch, batch_idx) * (1 + os.getpid() / 1e7)
+
+
+class ReadsAFile(Noisy):
+    def before_model(self):
+        note("factor", Path("factor.txt").read_text())
