@@ -13,7 +13,7 @@ DETERMINED := $(CACHE)/determined-0.38.1-layer
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-slurm test-install test-backends test-horovod test-xla test-torch-2.9 lint schemas
-.PHONY: bench bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-s3
+.PHONY: soak bench bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-s3
 
 # Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
 define layer
@@ -58,6 +58,10 @@ bench: setup-determined
 
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory/measure.py
+
+# 1,000 faults take about 40 minutes.
+soak: $(READY)
+	unshare --map-root-user --mount $(BIN)/python benchmarks/soak/measure.py $(or $(FAULTS),1000) $(SEED)
 
 bench-search: $(READY)
 	$(BIN)/python benchmarks/search/measure.py

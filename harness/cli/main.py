@@ -15,13 +15,14 @@ from harness.text import printable
 _SUMMARIES = {
     "run": "Train in the foreground. Ctrl-C pauses, and the same command continues.",
     "experiment": "Run experiments in the background, and look after them.",
-    "trial": "Look at one trial, or end it.",
+    "trial": "Look at one trial, replay it, or end it.",
     "checkpoint": "Find, examine and convert checkpoints.",
     "queue": "Show who holds each slot, and who waits.",
     "tensorboard": "Serve TensorBoard for some experiments.",
     "validate": "Check experiment files.",
     "preview-search": "Show what a search will cost.",
     "check": "Prove that a trial resumes exactly.",
+    "autostart": "Have background experiments go on after a reboot.",
     "python": "Run this Python with the `determined` names.",
     "install": "Build Horovod for this Python environment.",
 }

@@ -1,5 +1,7 @@
 """`harness trial`."""
 
+import functools
+
 import click
 
 from harness.cli import download, options
@@ -13,7 +15,7 @@ from harness.service.queries import experiments, trials
 
 @click.group(commands=[download.of_trial])
 def trial() -> None:
-    """Look at one trial, or end it."""
+    """Look at one trial, replay it, or end it."""
 
 
 @trial.command()
@@ -43,6 +45,39 @@ def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: 
     connection = connect()
     experiment_id = connection.query(trials.status, trial_id).experiment_id
     print_logs(connection, experiment_id, trial_id, LogFilter(rank, head, tail), follow, as_json)
+
+
+@trial.command()
+@options.trial_id
+@click.option(
+    "--to-batch", type=click.IntRange(0), metavar="N", help="Stop after N batches, or with --pdb in the next."
+)
+@click.option("--pdb", "debugs", is_flag=True, help="Open the debugger at that batch, or at the exception.")
+@click.option("--rank", type=click.IntRange(0), metavar="R", help="The rank that gets the terminal.")
+@click.option("--share-gpus", is_flag=True, help="Use a GPU even if it is busy.")
+def replay(trial_id: int, to_batch: int | None, debugs: bool, rank: int | None, share_gpus: bool) -> int:
+    """Rerun a trial here from its nearest checkpoint, changing nothing. Exits 1 unless it does as it did."""
+    from harness.service.replay import plan, rerun  # A late import keeps the other commands quick.
+
+    connection = connect()
+    planned = connection.query(plan.plan_replay, trial_id, to_batch, debugs, rank)
+    start = f"its checkpoint at batch {planned.checkpoint.batches}" if planned.checkpoint else "its start"
+    end = "its failure" if planned.failure else f"batch {planned.until}"
+    if planned.debug_at is not None:
+        end = f"batch_idx {planned.debug_at}"
+    echo(f"Replaying trial {trial_id} from {start} to {end}.")
+    verdict = connection.query(rerun.replay, planned, share_gpus, functools.partial(click.echo, nl=False))
+    if verdict.failure:
+        echo(verdict.failure)
+    if verdict.differences:
+        echo("\n".join(["The replay does not reproduce what was recorded.", *verdict.differences]))
+        return 1
+    how_far = "Up to where you stopped it, the replay" if verdict.was_cut_short else "The replay"
+    if verdict.same:
+        echo(f"{how_far} reproduces what was recorded: {', and '.join(verdict.same)}.")
+    else:
+        echo(f"{how_far} met no report or checkpoint to be compared with.")
+    return 0
 
 
 @trial.command()

@@ -60,10 +60,11 @@ def own_code_of(checkpoint: Path, uuid: str) -> OwnCode | None:
     attempt = attempt_that_saved(home, uuid)
     if attempt is None:
         return None
-    snapshot = SnapshotFolder(attempt.path.parents[1])
+    spec = AttemptSpec.read(attempt.spec)
+    snapshot = SnapshotFolder.in_experiment(attempt.path.parents[1], spec.code_version)
     if not any(_has_the_code(checkpoint, archive) for archive in (snapshot.archive, snapshot.first_archive)):
         return None
-    return OwnCode([WorkingFolder(attempt.path.parent).path, snapshot.code], AttemptSpec.read(attempt.spec))
+    return OwnCode([WorkingFolder(attempt.path.parent).path, snapshot.code], spec)
 
 
 def _has_the_code(checkpoint: Path, archive: Path) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import sqlite3
 import sys
 import time
 from pathlib import Path
@@ -22,106 +21,97 @@ from harness.store.store import Store
 
 _SECONDS_FOR_AN_UPGRADE = 600
 _SECONDS_FOR_AN_ABSENT_HOME = 24 * 3600
+_SECONDS_FOR_A_MOVED_HOME = 600
 _SECONDS_BETWEEN_TRIES = 1
 
 
 class Process:
     """Runs one `Scheduler` after another while there is work, and hands over to a new process when it has to."""
 
-    def __init__(self, home: Home, keeper: int) -> None:
+    def __init__(self, home: Home, first_lock: int, keeper: int) -> None:
         self._home = home
+        self._first_lock = first_lock  # It stays open, and so tells whether the home was deleted or moved.
         self._keeper = keeper
         self._installed = _installation()
-        self._folder = os.open(home.root, os.O_RDONLY)  # It follows the home if that is moved.
-        self._identity = self._read_identity()
+        self._pythons = [sys.executable]
 
     def serve(self) -> None:
-        lock = try_lock(self._home.scheduler_lock)
-        if lock is None:
-            return
-        with contextlib.closing(self._open_store()) as store:
-            notifier = Notifier(store)
-            while lock is not None:
-                is_there = self._schedule(store, notifier, lock)
-                os.close(lock)
-                if not is_there or self._must_hand_over():
-                    break
-                # A command that added work a moment ago found the lock held, and started no scheduler.
-                lock = try_lock(self._home.scheduler_lock) if store.has_work() else None
-            else:
-                return
-            pythons = [sys.executable, *(each.launch.python for each in store.busy_experiments() if is_there)]
-        if is_there or self._wait_for_the_home():
-            self._hand_over(pythons)
-
-    def _open_store(self) -> Store:
-        while True:
+        with contextlib.suppress(OSError):  # The keeper has a copy. The lock is taken anew, to end with this process.
+            fcntl.flock(self._first_lock, fcntl.LOCK_UN)
+        while self._wait_until_the_home_is_there():
             try:
-                return Store(self._home)
-            except (sqlite3.OperationalError, OSError) as error:
-                if self._is_absent() or not is_the_homes_trouble(error, self._home):
+                if self._must_hand_over():
+                    return self._hand_over()
+                if not self._schedule():
+                    return None
+            except Exception as error:
+                if not is_the_homes_trouble(error, self._home):
                     raise
                 time.sleep(_SECONDS_BETWEEN_TRIES)
+        return None
 
-    def _schedule(self, store: Store, notifier: Notifier, lock: int) -> bool:
-        """Schedule until there is no work or this process must leave. Return False if the home has gone away.
+    def _schedule(self) -> bool:
+        """Schedule unless another process does, and return whether work is left."""
+        if (lock := try_lock(self._home.scheduler_lock)) is None:
+            return False
+        with contextlib.ExitStack() as locked:
+            locked.callback(os.close, lock)
+            with contextlib.closing(Store(self._home)) as store:
+                self._schedule_through_outages(store, lock)
+                self._pythons = [sys.executable, *(each.launch.python for each in store.busy_experiments())]
+                locked.close()
+                return store.has_work()  # A command that added some a moment ago found the lock held.
 
-        After a write has failed, a new `Scheduler` begins from what the store holds, and adopts the workers.
-        """
+    def _schedule_through_outages(self, store: Store, lock: int) -> None:
+        """After a write has failed, a new `Scheduler` begins from what the store holds, and adopts the workers."""
+        notifier = Notifier(store)
         while not self._must_hand_over():
             try:
                 sign(lock, os.getpid())
                 with contextlib.closing(LocalExecutor()) as executor:
-                    Scheduler(store, executor, notifier=notifier).run_until_idle(self._must_hand_over)
-                break
+                    return Scheduler(store, executor, notifier=notifier).run_until_idle(self._must_hand_over)
             except Exception as error:
-                if not is_the_homes_trouble(error, self._home):
+                if not is_the_homes_trouble(error, self._home) or self._was_deleted():
                     raise
-            if (cause := outage_of(self._home.root)) and self._read_identity() == self._identity:
-                with contextlib.suppress(sqlite3.Error):
+                if cause := outage_of(self._home.root):
                     for experiment in store.busy_experiments():
                         notifier.tell_of_waiting(experiment, cause)
-            if self._is_absent():
-                return False
+                if self._is_absent():  # The lock has to go, since the home may have been moved.
+                    raise
             time.sleep(_SECONDS_BETWEEN_TRIES)
-        return True
+        return None
 
     def _must_hand_over(self) -> bool:
         """Return whether the keeper has died, or the package was upgraded so that its workers may not suit us."""
         return os.getppid() != self._keeper or _installation() != self._installed
 
+    def _hand_over(self) -> None:
+        """Start a scheduler in the first of the Pythons that can run one, once any upgrade is complete."""
+        deadline = time.monotonic() + _SECONDS_FOR_AN_UPGRADE
+        while time.monotonic() < deadline and not self._was_deleted():
+            for python in dict.fromkeys(self._pythons):
+                if _installation() == self._installed or can_import(python, "harness.scheduler.loop"):
+                    start_scheduler(self._home, python)
+                    return
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+
     def _is_absent(self) -> bool:
         return not os.path.exists(self._home.root / MARKER)  # noqa: PTH110 (Path's raises if the disk does not answer)
 
-    def _read_identity(self) -> bytes | None:
-        """Return the identity of the folder that this process began in. It changes once that is used elsewhere."""
-        try:
-            with open(self._home.identity_file.name, "rb", opener=self._open_in_the_folder) as file:
-                return file.read()
-        except FileNotFoundError:
-            return None
+    def _was_deleted(self) -> bool:
+        with contextlib.suppress(OSError):
+            return os.fstat(self._first_lock).st_nlink == 0 and self._is_absent()
+        return False
 
-    def _open_in_the_folder(self, name: str, flags: int) -> int:
-        return os.open(name, flags, dir_fd=self._folder)
-
-    def _wait_for_the_home(self) -> bool:
-        """Return whether the home has come back. One that was deleted, or is in use elsewhere, never will."""
-        deadline = time.monotonic() + _SECONDS_FOR_AN_ABSENT_HOME
+    def _wait_until_the_home_is_there(self) -> bool:
+        began = time.monotonic()
         while self._is_absent():
-            with contextlib.suppress(OSError):  # The disk does not answer.
-                if time.monotonic() > deadline or self._read_identity() != self._identity:
-                    return False
+            was_moved = os.path.exists(os.path.realpath(f"/proc/self/fd/{self._first_lock}"))  # noqa: PTH110
+            patience = _SECONDS_FOR_A_MOVED_HOME if was_moved else _SECONDS_FOR_AN_ABSENT_HOME
+            if self._was_deleted() or time.monotonic() - began > patience:
+                return False
             time.sleep(_SECONDS_BETWEEN_TRIES)
         return True
-
-    def _hand_over(self, pythons: list[str]) -> None:
-        """Start a scheduler in the first of the Pythons that can run one, once any upgrade is complete."""
-        deadline = time.monotonic() + _SECONDS_FOR_AN_UPGRADE
-        while (python := next(filter(_can_schedule, dict.fromkeys(pythons)), None)) is None:
-            if time.monotonic() > deadline:
-                return
-            time.sleep(_SECONDS_BETWEEN_TRIES)
-        start_scheduler(self._home, python)
 
 
 def _installation() -> int | None:
@@ -132,12 +122,6 @@ def _installation() -> int | None:
     return None
 
 
-def _can_schedule(python: str) -> bool:
-    return can_import(python, "harness.scheduler.loop")
-
-
 if __name__ == "__main__":
     collect_rarely()
-    # The keeper has a copy of this descriptor. The lock is taken anew, so that it ends with this process.
-    fcntl.flock(int(sys.argv[2]), fcntl.LOCK_UN)
-    Process(Home(Path(sys.argv[1])), keeper=int(sys.argv[3])).serve()
+    Process(Home(Path(sys.argv[1])), first_lock=int(sys.argv[2]), keeper=int(sys.argv[3])).serve()

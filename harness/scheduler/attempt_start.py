@@ -15,7 +15,7 @@ from harness.policy.slots import gpus_of, threads_per_slot
 from harness.protocol.events import BY_SCRIPT
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec, DryRun
-from harness.records import ExperimentRecord, State, TrialRecord
+from harness.records import ExperimentRecord, Launch, State, TrialRecord
 from harness.scheduler.search_history import progress_of_one
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.working_folder import WorkingFolder
@@ -48,7 +48,7 @@ def start_attempt(
         make_folder_durably(folder.path)
         spec.write(folder.spec)
         executors[experiment.launch.executor].start(
-            folder, spec, experiment.launch, _inherited(experiment, spec), slots
+            folder, spec, experiment.launch, variables_for(experiment.launch, Path(experiment.code_path), spec), slots
         )
     except OSError as error:
         message = f"Cannot start the trial: {error.filename or folder.path}: {cause_of(error)}."
@@ -93,11 +93,11 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
     )
 
 
-def _inherited(experiment: ExperimentRecord, spec: AttemptSpec) -> dict[str, str]:
-    inherited = dict(experiment.launch.environment)
-    if "PYTHONPATH" in inherited:
-        folders = [Path(folder) for folder in inherited["PYTHONPATH"].split(os.pathsep)]
-        code = Path(experiment.code_path)
+def variables_for(launch: Launch, code: Path, spec: AttemptSpec) -> dict[str, str]:
+    """Return the launch's variables, with PYTHONPATH leading into the trial's copy of the code folder."""
+    variables = dict(launch.environment)
+    if "PYTHONPATH" in variables:
+        folders = [Path(folder) for folder in variables["PYTHONPATH"].split(os.pathsep)]
         in_its_copy = [spec.code / f.relative_to(code) if f.is_relative_to(code) else f for f in folders]
-        inherited["PYTHONPATH"] = os.pathsep.join(map(str, in_its_copy))
-    return inherited
+        variables["PYTHONPATH"] = os.pathsep.join(map(str, in_its_copy))
+    return variables

@@ -1,5 +1,6 @@
 """The commands that pause, resume, end and edit experiments. They record the wish, and the scheduler carries it out."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from harness.scheduler.checkpoint_gc import apply_retention, collect_now
 from harness.scheduler.experiment_storage import checked_root, make_folder_if_unused, settle_folder
 from harness.service.continuing import check_can_continue, reopen_trials
 from harness.service.submit.environment import launch_to_go_on
+from harness.service.submit.new_version import NewCode, drafting
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
 
@@ -57,13 +59,20 @@ def activate(store: Store, experiment_id: int) -> None:
         make_folder_if_unused(store, stored)
 
 
-def continue_(store: Store, experiment_id: int, overrides: Sequence[str], accepts_changed_files: bool = False) -> None:
+def continue_(
+    store: Store,
+    experiment_id: int,
+    overrides: Sequence[str],
+    accepts_changed_files: bool = False,
+    code: NewCode | None = None,
+) -> None:
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
     check_has_its_secrets(config)
     launch = _background_launch(stored, config)
     root = checked_root(config, Path(stored.config_path), launch)
-    with store.transaction():
+    new_code = drafting(store, stored, config, root, code) if code else contextlib.nullcontext()
+    with new_code as draft, store.transaction():
         experiment = store.experiment(experiment_id)
         state_after(experiment, Action.CONTINUE)  # This check comes first, since its error is the clearest.
         config = override_config(experiment.config, overrides)
@@ -74,6 +83,8 @@ def continue_(store: Store, experiment_id: int, overrides: Sequence[str], accept
             for trial in store.trials(experiment_id):
                 WorkingFolder(store.home.trial(experiment_id, trial.id)).accept_changed_links()
         store.transition(experiment, Action.CONTINUE, in_foreground=False, config=config, launch=launch)
+        if draft is not None:
+            draft.adopt(store, experiment)
 
 
 def set_resource(store: Store, experiment_id: int, key: str, value: int | None) -> None:

@@ -45,7 +45,7 @@ def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: b
 
 
 def is_written_for_determined(store: Store, experiment_id: int) -> bool:
-    snapshot = SnapshotFolder(store.home.experiment(experiment_id))
+    snapshot = store.home.snapshot_of(store.experiment(experiment_id))
     sources = (snapshot.code / name for name in snapshot.digests() if name.endswith(".py"))
     return any(file.is_file() and _IMPORTS_DETERMINED.search(file.read_bytes()) for file in sources)
 
@@ -54,11 +54,12 @@ def pack_code(store: Store, experiment_id: int, folder: Path) -> tuple[Path, lis
     """Return the packed file, and the names that are left out of it because they may hold secrets."""
     experiment, path = store.experiment(experiment_id), folder / f"experiment_{experiment_id}_model_def.tgz"
     folder.mkdir(parents=True, exist_ok=True)
-    return path, write_tarball(_ready_for_sharing(store, experiment), experiment.config, path)
+    return path, write_tarball(
+        _ready_for_sharing(store.home.snapshot_of(experiment), experiment), experiment.config, path
+    )
 
 
-def _ready_for_sharing(store: Store, experiment: ExperimentRecord) -> SnapshotFolder:
-    snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+def _ready_for_sharing(snapshot: SnapshotFolder, experiment: ExperimentRecord) -> SnapshotFolder:
     prepare_for_sharing(snapshot, experiment.config, Path(experiment.code_path).joinpath)
     return snapshot
 
@@ -99,9 +100,10 @@ def _copy(store: Store, checkpoint: CheckpointRecord, target: Path) -> None:
 def _replace_first_archive(store: Store, experiment: ExperimentRecord, copy: Path) -> None:
     """Take the secrets out of the copy of a checkpoint that release 0.1.0 saved."""
     snapshot = SnapshotFolder(store.home.experiment(experiment.id))
-    if is_sealed(copy) or not snapshot.first_archive.exists():
+    code, first = copy / CODE_FILE, snapshot.first_archive
+    if is_sealed(copy) or not first.exists() or checksum_of(code) != checksum_of(first):
         return
-    shutil.copyfile(_ready_for_sharing(store, experiment).archive, code := copy / CODE_FILE)
+    shutil.copyfile(_ready_for_sharing(snapshot, experiment).archive, code)
     manifest, secrets = parse_manifest((copy / MANIFEST_FILE).read_bytes(), copy), experiment.config.secrets
     entry = FileEntry(size=code.stat().st_size, head_size=code.stat().st_size, head_xxh3=checksum_of(code))
     changes = {

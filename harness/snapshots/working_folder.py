@@ -6,6 +6,7 @@ made again for the next, so a search's waiting trials take no room. A copy's acc
 
 import contextlib
 import dataclasses
+import filecmp
 import json
 import os
 import shutil
@@ -15,7 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from harness.files import clone_file, replace_durably
+from harness.snapshots.code_folder import is_source
 from harness.snapshots.linked_paths import LinkedState
+from harness.snapshots.snapshot import SnapshotFolder
 
 _SECONDS_BACK = 3600  # under relatime, a read moves the access time only if that is before the last change
 
@@ -26,6 +29,7 @@ class _Inventory:
     copies: dict[str, list[int] | None]
     unread_at: int = 0  # the access time that the copies were given
     read: list[str] | None = field(default_factory=list)  # None on a disk that does not keep access times
+    version: int = 1  # of the code
 
 
 class WorkingFolder:
@@ -35,9 +39,11 @@ class WorkingFolder:
         self._inventory_file = trial_folder / "work.json"
         self._links_file = trial_folder / "linked.json"
 
-    def fill(self, snapshot: Path) -> None:
+    def fill(self, snapshot: Path, version: int = 1) -> None:
         """Copy in the snapshot's files, except for those that the trial has changed or deleted."""
-        inventory = self._load() or self._lay_out(snapshot)
+        inventory = self._load() or self._lay_out(snapshot, version)
+        if inventory.version != version:
+            inventory = self._change_version(inventory, snapshot, version)
         dropped = [name for name, stamp in inventory.copies.items() if stamp is None]
         for folder in {(self.path / name).parent for name in dropped}:
             folder.mkdir(parents=True, exist_ok=True)
@@ -50,9 +56,26 @@ class WorkingFolder:
             inventory.read = None
         self._save(inventory)
 
-    def _lay_out(self, snapshot: Path) -> _Inventory:
+    def _change_version(self, old: _Inventory, snapshot: Path, version: int) -> _Inventory:
+        """Lay out other code. A file that the trial has written stays, unless the user has edited that very file."""
+        before = SnapshotFolder.in_experiment(self.trial_folder.parent, old.version)
+        self.drop_unchanged()
+        for name in before.digests():
+            if (before.code / name).is_symlink() and (self.path / name).is_symlink():
+                (self.path / name).unlink()
+        inventory = self._lay_out(snapshot, version)
+        for name in inventory.copies.keys() - old.copies.keys():
+            if (before.code / name).is_file():
+                stays = filecmp.cmp(before.code / name, snapshot / name, shallow=False)
+            else:
+                stays = os.path.lexists(self.path / name) and not is_source(name)
+            if stays:
+                del inventory.copies[name]
+        return dataclasses.replace(inventory, read=old.read)
+
+    def _lay_out(self, snapshot: Path, version: int) -> _Inventory:
         """Make the snapshot's folders and links, and return an inventory in which every file is yet to be copied."""
-        inventory = _Inventory({})
+        inventory = _Inventory({}, version=version)
         self.path.mkdir(parents=True, exist_ok=True)
         for parent, inner, names in os.walk(snapshot):
             inner[:] = [name for name in inner if name != "__pycache__"]
@@ -79,6 +102,19 @@ class WorkingFolder:
         for folder in sorted({each for name in inventory.copies for each in Path(name).parents[:-1]}, reverse=True):
             with contextlib.suppress(OSError):  # it holds something of the trial's
                 (self.path / folder).rmdir()
+
+    def copy_to(self, other: "WorkingFolder") -> None:
+        """Give another folder what the trial has written, and the same list of copies to make."""
+        if (inventory := self._load()) is None:
+            return
+
+        def copy(source: str, target: str) -> None:
+            if str(Path(source).relative_to(self.path)) not in inventory.copies and Path(source).is_file():
+                with contextlib.suppress(FileNotFoundError):  # The trial may be running.
+                    clone_file(Path(source), Path(target))
+
+        shutil.copytree(self.path, other.path, symlinks=True, copy_function=copy)
+        other._save(dataclasses.replace(inventory, copies=dict.fromkeys(inventory.copies)))
 
     def files_read(self) -> set[str] | None:
         """Return the snapshot's files that the trial has read so far, or None if that cannot be told."""

@@ -1,7 +1,11 @@
 """The folder that holds all state, and where each thing lies in it."""
 
+import contextlib
 import json
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -118,6 +122,15 @@ class Home:
 
     def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
         return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")
+
+    @contextlib.contextmanager
+    def throwaway(self, prefix: str) -> Iterator["Home"]:
+        """Yield a home that lasts for the block. It lies in this one, since /tmp may be too small for checkpoints."""
+        root = Path(tempfile.mkdtemp(prefix=f"{prefix}-", dir=self.root))
+        try:
+            yield Home.open(root)
+        finally:
+            shutil.rmtree(root, ignore_errors=True)
 
     def holds(self, stored: str) -> bool:
         """Return whether a stored path or URL lies in the home."""

@@ -97,6 +97,7 @@ class PyTorchTrialController:
                     with contextlib.suppress(NotFinite):  # as may be why the trial has given up
                         self._save(Save("end", is_last=True))
                 raise
+        self._attempt.poll(self._sequencer.batches)
         return self._sequencer.is_finished
 
     def _all_arrive(self, place: str) -> bool:
@@ -279,8 +280,8 @@ class PyTorchTrialController:
     @contextlib.contextmanager
     def _saving_the_training_on_failure(self) -> Iterator[None]:
         """If the block raises, save the trial as it was before, so that a resume does the same validation again."""
-        sequencer = self._sequencer
-        has_much_to_lose = sequencer.batches > sequencer.checkpointed_at and self._attempt.spec.replay is None
+        sequencer, replay = self._sequencer, self._attempt.spec.replay
+        has_much_to_lose = sequencer.batches > sequencer.checkpointed_at and (replay is None or replay.saves)
         before = self._saver.snapshot_before_validation() if has_much_to_lose else None
         try:
             yield

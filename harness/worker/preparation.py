@@ -18,7 +18,7 @@ def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | 
         return None
     working, linked = WorkingFolder(folder.path.parent), spec.config.runtime.linked_paths
     try:
-        working.fill(spec.snapshot)
+        working.fill(spec.snapshot, spec.code_version)
         changed = working.changed_links(linked, spec.snapshot, _idle_since(folder, spec)) if linked else []
     except OSError as error:
         return Ended("failed", f"Cannot copy the code to {working.path}: {cause_of(error)}. Free some space there.")

@@ -10,7 +10,7 @@ from trial_api import PyTorchCallback
 
 
 class Diverges(Noisy):
-    """Its loss is NaN at the batches in `nan_at`. With `once`, the fault does not come back, as a machine's would not."""
+    """Its loss is NaN at the batches in `nan_at`. With `once`, the fault is like a machine's, and passes."""
 
     def loss(self, batch, batch_idx):
         is_bad = batch_idx in self.hparams.get("nan_at", ()) and rank() == self.plan.get("rank", 0)

@@ -54,7 +54,8 @@ class Storage:
 
     def begin(self, checkpoint_uuid: str) -> None:
         """Make the partial folder, to be filled with durable files."""
-        self.discard(checkpoint_uuid)
+        for leftover in (self.partial_path_of(checkpoint_uuid), self.path_of(checkpoint_uuid)):  # of an earlier try
+            shutil.rmtree(leftover, ignore_errors=True)
         check_has_room(self.folder)
         self.partial_path_of(checkpoint_uuid).mkdir()
 

@@ -20,6 +20,7 @@ from harness.service.check.dry_run import try_one_batch
 from harness.service.connection import Connection
 from harness.service.queries import experiments, trials
 from harness.service.submit import submission
+from harness.service.submit.new_version import NewCode
 
 _follow = click.option(
     "-f",
@@ -79,16 +80,29 @@ def create(
 @options.experiment_id
 @options.overrides
 @click.option("--config-file", type=options.PATH, metavar="FILE", help="Set the keys that this YAML file has.")
+@click.option("--code", type=options.PATH, metavar="DIR", help="Go on with the code in this folder, as a new version.")
+@options.includes
 @click.option("--accept-changed-files", is_flag=True, help="Go on although linked files have changed.")
 @_follow
 def continue_(
-    experiment_id: int, overrides: tuple[str, ...], config_file: Path | None, accept_changed_files: bool, follow: bool
+    experiment_id: int,
+    overrides: tuple[str, ...],
+    config_file: Path | None,
+    code: Path | None,
+    includes: tuple[Path, ...],
+    accept_changed_files: bool,
+    follow: bool,
 ) -> int:
     """Train on in the background, from the last checkpoint of an experiment that has ended or is paused."""
+    if includes and code is None:
+        raise InputError("--include adds to new code. Give its folder with --code.")
     connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
-    connection.command(control.continue_, experiment_id, overrides, accept_changed_files)
+    new_code = None if code is None else NewCode(code.expanduser(), includes)
+    connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code)
     echo(f"Continued experiment {experiment_id}")
+    if code is not None:
+        echo(f"It runs version {connection.query(experiments.summary, experiment_id)['code_version']} of its code.")
     return _follow_first_trial(connection, experiment_id) if follow else 0
 
 

@@ -68,9 +68,9 @@ def seeing_only(gpus: list[str], variables: Mapping[str, str]) -> dict[str, str]
     return {**variables, **order, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
-def describe_busy(holders: Mapping[str, str]) -> str:
+def describe_busy(holders: Mapping[str, str], way: str = "set runtime.share_gpus to true") -> str:
     held = ", ".join(f"GPU {one_line(device)} is busy with {holder}" for device, holder in holders.items())
-    return f"{held}. To use a busy GPU all the same, set runtime.share_gpus to true."
+    return f"{held}. To use a busy GPU all the same, {way}."
 
 
 class GpuClaims:

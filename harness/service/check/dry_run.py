@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,13 +77,8 @@ def _for_one_trial(submitted: submission.Submission) -> submission.Submission:
 
 @contextlib.contextmanager
 def _throwaway_store() -> Iterator[Store]:
-    # The throwaway home lies under the real one, since the temporary folder may be too small for checkpoints.
-    root = Path(tempfile.mkdtemp(prefix="check-", dir=Home.open().root))
-    try:
-        with contextlib.closing(Store(Home.open(root))) as store:
-            yield store
-    finally:
-        shutil.rmtree(root, ignore_errors=True)
+    with Home.open().throwaway("check") as home, contextlib.closing(Store(home)) as store:
+        yield store
 
 
 def _run(store: Store, executor: LocalExecutor, submitted: submission.Submission, dry_run: DryRun) -> DryRunResult:

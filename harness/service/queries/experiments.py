@@ -68,6 +68,7 @@ def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProg
         created_at=experiment.created_at,
         ended_at=experiment.ended_at,
         archived=experiment.is_archived,
+        code_version=experiment.code_version,
     )
 
 

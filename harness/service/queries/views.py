@@ -74,6 +74,7 @@ class ExperimentSummary(TypedDict):
     created_at: str
     ended_at: str | None
     archived: bool
+    code_version: int
 
 
 class ExperimentView(ExperimentSummary):

@@ -17,7 +17,7 @@ from harness.service.submit.outside_edits import changed_files, changed_modules,
 from harness.snapshots.code_folder import CodeFolder, is_source
 from harness.snapshots.linked_paths import last_activity, last_change
 from harness.snapshots.mentions import Mentions
-from harness.snapshots.snapshot import LINK, SnapshotFolder
+from harness.snapshots.snapshot import LINK
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
 
@@ -31,7 +31,7 @@ class Edits:
         self._store = store
         self._experiment = experiment
         self._code = code
-        self._snapshot = SnapshotFolder(store.home.experiment(experiment.id))
+        self._snapshot = store.home.snapshot_of(experiment)
         self._digests = self._snapshot.digests()
 
     def that_count(self) -> list[str]:
@@ -86,7 +86,8 @@ class Edits:
     @functools.cached_property
     def _idle_since(self) -> float:
         is_busy = self._experiment.state in BUSY
-        return math.inf if is_busy else last_activity(self._snapshot.path.glob("trial-*/attempt-*"))
+        folder = self._store.home.experiment(self._experiment.id)
+        return math.inf if is_busy else last_activity(folder.glob("trial-*/attempt-*"))
 
     @functools.cached_property
     def _reads(self) -> set[str] | None:

@@ -20,10 +20,18 @@ def launch_for(config: ExperimentConfig, in_foreground: bool = False) -> Launch:
 
 
 def launch_to_go_on(config: ExperimentConfig, earlier: Launch) -> Launch:
-    """Return the launch for an experiment that goes on. It keeps its Python, whose libraries decide its bits."""
-    if earlier.python == sys.executable or not can_import(earlier.python, "harness.worker.entry", earlier.environment):
-        return launch_for(config).over(earlier)
-    launch = _offer(config, in_foreground=False).over(earlier)
+    """Return the launch for an experiment that goes on, with this process's variables and slots."""
+    launch = with_its_own_python(_offer(config, in_foreground=False), earlier)
+    if launch.python == sys.executable:
+        check_libraries(config)
+    return launch
+
+
+def with_its_own_python(launch: Launch, earlier: Launch) -> Launch:
+    """Lay a launch over an earlier one, but keep that one's Python while it exists. Its libraries decide the bits."""
+    launch = launch.over(earlier)
+    if earlier.python == launch.python or not can_import(earlier.python, "harness.worker.entry", earlier.environment):
+        return launch
     kept = {name: earlier.environment[name] for name in _CHOOSE_A_PYTHON if name in earlier.environment}
     return dataclasses.replace(launch, python=earlier.python, environment=launch.environment | kept)
 

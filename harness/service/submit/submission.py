@@ -15,6 +15,7 @@ from harness.config.sections.entrypoint import title_of
 from harness.errors import InputError
 from harness.files import sync, sync_tree
 from harness.locks import holding
+from harness.policy.advice import continue_with_code
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import BUSY, ExperimentRecord, Launch, State
@@ -55,9 +56,7 @@ def submission_of(
 ) -> Submission:
     """Gather what an experiment needs, and raise InputError for whatever is wrong, before anything is stored."""
     config_path = config_path.parent.resolve() / config_path.name
-    code_path = (code_path or config_path.parent).resolve()
-    if not code_path.is_dir():
-        raise InputError(f"The code folder {code_path} is not a folder. Give the one that holds the trial's module.")
+    code_path = checked_code_path(code_path or config_path.parent)
     has_start = start.given is not None or config.searcher.has_source
     if not has_start and start != InitialCheckpoint():
         raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
@@ -67,7 +66,7 @@ def submission_of(
     home = Home.open()
     launch = launch_for(config, in_foreground)
     storage = checked_root(config, config_path, launch)
-    excluded = {home.root, home.experiments, *([Path(storage)] if storage else [])}
+    excluded = our_folders(home, storage)
     try:
         code = CodeFolder(code_path, excluded, includes, config.runtime.linked_paths)
     except OverBudget:
@@ -76,6 +75,17 @@ def submission_of(
         # The checkpoint to start from often lies beside the code, and it is read where it is.
         code = CodeFolder(code_path, excluded | {Path(start.given).resolve()}, includes, config.runtime.linked_paths)
     return Submission(config, config_path, code, launch, start if has_start else None, storage)
+
+
+def checked_code_path(path: Path) -> Path:
+    if not (path := path.resolve()).is_dir():
+        raise InputError(f"The code folder {path} is not a folder. Give the one that holds the trial's module.")
+    return path
+
+
+def our_folders(home: Home, storage_root: str | None) -> set[Path]:
+    """Return the folders that a snapshot leaves out, should they lie in the code folder."""
+    return {home.root, home.experiments, *([Path(storage_root)] if storage_root else [])}
 
 
 def with_resolved_start(store: Store, submission: Submission, say: Callable[[str], None]) -> Submission:
@@ -119,7 +129,9 @@ def find_or_create(
             return same, False, []
         predecessors = [experiment for experiment in earlier if _is_predecessor(experiment, submission)]
         notices = _why_new(store, same or predecessors[0], submission) if predecessors else []
-        notices += list(filter(None, (_how_to_resume(store, experiment) for experiment in predecessors)))[:3]
+        notices += list(filter(None, (_how_to_resume(store, experiment, submission) for experiment in predecessors)))[
+            :3
+        ]
         return _create(store, with_resolved_start(store, submission, say), State.PAUSED), True, notices
 
 
@@ -131,11 +143,7 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
         "reproducibility": Reproducibility(experiment_seed=secrets.randbelow(_SEEDS) if seed is None else seed),
     }
     config = config.model_copy(update=filled_in)
-    incoming = SnapshotFolder(store.home.experiments / "incoming")
-    shutil.rmtree(incoming.path, ignore_errors=True)
-    incoming.write(submission.code, config)
-    prepare_for_sharing(incoming, config, submission.code.original)
-    sync_tree(incoming.path)
+    incoming = take_snapshot(store.home, submission.code, config)
     with store.transaction():
         experiment_id = store.insert(
             ExperimentRecord,
@@ -155,6 +163,16 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
         create_trial(store, store.experiment(experiment_id), number=0)
         _claim(store.home.experiment(experiment_id), incoming.path)
     return store.experiment(experiment_id)
+
+
+def take_snapshot(home: Home, code: CodeFolder, config: ExperimentConfig) -> SnapshotFolder:
+    """Copy the code to a folder that is yet to be given its place. Hold the submission lock until it has one."""
+    incoming = SnapshotFolder(home.experiments / "incoming")
+    shutil.rmtree(incoming.path, ignore_errors=True)
+    incoming.write(code, config)
+    prepare_for_sharing(incoming, config, code.original)
+    sync_tree(incoming.path)
+    return incoming
 
 
 def _claim(folder: Path, incoming: Path) -> None:
@@ -182,9 +200,7 @@ def _settings(config: ExperimentConfig) -> dict[str, object]:
 
 
 def _is_whole(store: Store, experiment: ExperimentRecord) -> bool:
-    return (
-        experiment.state is not State.DELETING and SnapshotFolder(store.home.experiment(experiment.id)).index.exists()
-    )
+    return experiment.state is not State.DELETING and store.home.snapshot_of(experiment).index.exists()
 
 
 def _changed_settings(experiment: ExperimentRecord, submission: Submission) -> list[str]:
@@ -218,13 +234,17 @@ def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -
     return [notice] if changed else []
 
 
-def _how_to_resume(store: Store, old: ExperimentRecord) -> str | None:
+def _how_to_resume(store: Store, old: ExperimentRecord, submission: Submission) -> str | None:
     if old.state is State.ACTIVE and not old.in_foreground:
         return f"Experiment {old.id} is still running. To stop it: harness experiment pause {old.id}"
     saved = [checkpoint.batches for checkpoint in store.experiment_checkpoints(old.id)]
     is_paused = allows(old, Action.ACTIVATE)
-    if old.state is State.COMPLETED or not (saved or is_paused):
+    has_failed_trials = any(trial.has_failed for trial in store.trials(old.id))
+    if (old.state is State.COMPLETED and not has_failed_trials) or not (saved or is_paused):
         return None
     command = f"harness experiment {'activate' if is_paused else 'continue'} {old.id}"
     where = "" if old.config.searcher.is_a_search else f" at batch {max(saved, default=0)}"
-    return f"To resume experiment {old.id}{where}: {command}"
+    advice = f"To resume experiment {old.id}{where}: {command}"
+    if saved and Edits(store, old, submission.code).that_count():
+        advice += f"\nTo resume it with your edits: {continue_with_code(old.id, str(submission.code.root))}"
+    return advice

@@ -45,6 +45,8 @@ def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch)
         return RankEnding("invalid", str(error), users_traceback(error))
     if isinstance(error, NotFinite):
         return RankEnding("failed", str(error), fault=error.fault)
+    if isinstance(error, bdb.BdbQuit):
+        return RankEnding("broken", "BdbQuit: breakpoint() needs a terminal. For one, use `harness trial replay`.")
     if shortage := _memory_shortage(error, exit_watch):
         fault = Fault.of_exception("out of memory", batches)  # The figures differ from one attempt to the next.
         return RankEnding("failed", shortage, users_traceback(error), fault=fault)
@@ -104,8 +106,6 @@ def lacks_a_process_group(error: BaseException) -> bool:
 
 
 def _hint(error: BaseException) -> str:
-    if isinstance(error, bdb.BdbQuit):
-        return ". For a terminal at breakpoint(), use `harness trial replay`."
     if isinstance(error, ImportError) and str(error.name).partition(".")[0] == "apex":
         return ". context.configure_apex_amp needs no Apex, so remove the import. (PyPI's apex is another project.)"
     if isinstance(error, AttributeError) and "'torch' has no attribute 'xla'" in str(error):

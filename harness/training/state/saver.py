@@ -39,6 +39,7 @@ _log = logging.getLogger("harness")
 _PRIVATE_SECTIONS = ("environment", "checkpoint_storage", "notify")
 _SHORTEST_SAFETY_SECONDS = 120
 _TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
+_RATIO_AFTER_A_FAILURE = 10
 _SLOWDOWN_WHILE_WRITING = 0.1
 _SECONDS_TO_PREPARE = 30
 _HEADROOM_BEFORE_A_STEP = 10  # Room for this many states is needed, as gradients, activations and moments are to come.
@@ -93,7 +94,7 @@ class Saver:
         self._waits = bool(hooks.written or hooks.stored)
         self._warned_of_differences = self._was_dropped = self._met_an_outage = False
         self._before_closing: StateSnapshot | None = None
-        self._saved_at = time.monotonic()
+        self._began_at = self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
 
     def begin(self, restored: ResumePoint | None) -> None:
@@ -107,6 +108,10 @@ class Saver:
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * self._writer.seconds_writing
         automatic = max(cost * _TRAIN_TO_SAVE_RATIO, _SHORTEST_SAFETY_SECONDS)
         period = self._spec.config.runtime.safety_checkpoint_seconds or automatic
+        state = self._spec.restart_state
+        if state.failures or state.outages:
+            # What ended the last attempt may come again soon. So the period starts short, and doubles with each save.
+            period = min(period, max(self._saved_at - self._began_at, cost * _RATIO_AFTER_A_FAILURE, 1))
         return self._saved_at + self._seconds_stopped + period - time.monotonic()
 
     def safety_checkpoint_is_due(self) -> bool:

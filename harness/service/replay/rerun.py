@@ -1,0 +1,170 @@
+"""Makes a planned replay in the foreground, with workers that write only to a throwaway home."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from harness.checkpoint.stores.remote import is_url
+from harness.config.secrets import Secrets
+from harness.errors import InputError
+from harness.executors.local.gpus import GpuClaims, describe_busy, seeing_only
+from harness.executors.local.slots import slots_for
+from harness.locks import try_lock
+from harness.policy.slots import gpus_of
+from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
+from harness.protocol.events import CheckpointSaved, Event
+from harness.protocol.spec import AttemptSpec, Replay
+from harness.protocol.version import VERSION
+from harness.protocol.worker_variables import worker_environment
+from harness.records import Launch
+from harness.scheduler.attempt_start import variables_for
+from harness.scheduler.experiment_storage import renewed
+from harness.service.replay.plan import Plan, Stretch
+from harness.service.replay.verdict import Verdict, checkpoint_to_compare, judge
+from harness.service.submit.environment import with_its_own_python
+from harness.snapshots.snapshot import SnapshotFolder
+from harness.snapshots.working_folder import WorkingFolder
+from harness.store.home import Home
+from harness.store.store import Store
+from harness.text import printable_in_colour
+
+_PROMPT = b"(Pdb) "
+_LONGEST_LINE = 1 << 16
+
+
+def replay(store: Store, plan: Plan, shares_gpus: bool, show: Callable[[str], None]) -> Verdict:
+    """Rerun the trial, and compare it with the records. `show` gets the trial's output unless it has a terminal."""
+    launch = with_its_own_python(renewed(plan.experiment.launch), plan.experiment.launch)
+    with store.home.throwaway("replay") as scratch, _gpus_for(plan, launch, shares_gpus) as gpus:
+        _mirror(store.home, scratch, plan)
+        events: list[Event] = []
+        resume_from = store.path_of(plan.checkpoint) if plan.checkpoint else None
+        for number, stretch in enumerate(plan.stretches, start=1):
+            spec = _spec_for(store, scratch, plan, stretch, number, resume_from).model_copy(
+                update={"on_gpu": bool(gpus)}
+            )
+            variables = seeing_only(gpus, variables_for(launch, Path(plan.experiment.code_path), spec))
+            folder = scratch.attempt(plan.experiment.id, plan.trial.id, number)
+            _run(folder, spec, launch.python, variables, show)
+            own = folder.read_events(0)[0]
+            events += own
+            saved = next((event for event in own if isinstance(event, CheckpointSaved)), None)
+            resume_from = spec.storage / saved.uuid if saved else None
+            if saved is None or saved.batches != _end_of(plan, number):
+                break
+        return judge(store, plan, events, folder.read_progress(), resume_from, scratch)
+
+
+@contextlib.contextmanager
+def _gpus_for(plan: Plan, launch: Launch, shares_gpus: bool) -> Iterator[list[str]]:
+    """Claim GPUs if the trial ran on some and this machine has some."""
+    last = plan.stretches[-1].spec
+    ranks = max(stretch.spec.config.resources.ranks for stretch in plan.stretches)
+    launch = dataclasses.replace(launch, slots=slots_for(ranks) if last.on_gpu else [])
+    claims = GpuClaims()
+    try:
+        busy = claims.claim(launch)
+        gpus = sorted(dict.fromkeys(gpus_of(launch.slots)), key=busy.__contains__)[:ranks]
+        if busy.keys() & gpus and not (shares_gpus or last.config.runtime.share_gpus):
+            raise InputError(describe_busy(busy, way="add --share-gpus"))
+        claims.keep_only((launch, gpu) for gpu in gpus)
+        yield gpus
+    finally:
+        claims.keep_only(())
+
+
+def _mirror(home: Home, scratch: Home, plan: Plan) -> None:
+    """Link the versions of the code, and copy the files that a resume would find in the trial's working folder."""
+    own, mirrored = (each.trial(plan.experiment.id, plan.trial.id) for each in (home, scratch))
+    mirrored.mkdir(parents=True)
+    for entry in (*own.parent.glob("code*"), *own.parent.glob("version-*")):
+        (mirrored.parent / entry.name).symlink_to(entry)
+    if plan.checkpoint is not None:
+        WorkingFolder(own).copy_to(WorkingFolder(mirrored))
+
+
+def _end_of(plan: Plan, number: int) -> int:
+    return plan.stretches[number].start if number < len(plan.stretches) else plan.until
+
+
+def _spec_for(
+    store: Store, scratch: Home, plan: Plan, stretch: Stretch, number: int, resume_from: Path | None
+) -> AttemptSpec:
+    recorded, ids, checkpoint = stretch.spec, (plan.experiment.id, plan.trial.id), plan.checkpoint
+    snapshot = SnapshotFolder.in_experiment(store.home.experiment(plan.experiment.id), recorded.code_version)
+    storage, downloads = scratch.trial(*ids) / "checkpoints", {}
+    if number == 1 and checkpoint is not None and is_url(checkpoint.storage):
+        resume_from, downloads = (
+            storage / checkpoint.uuid,
+            {checkpoint.uuid: store.remote(store.location_of(checkpoint))},
+        )
+    how = Replay(until=_end_of(plan, number), saves=True)
+    if number == len(plan.stretches):
+        saves = checkpoint_to_compare(store, plan) is not None
+        how = Replay(until=plan.until, saves=saves, debugs=plan.debugs, debug_at=plan.debug_at, rank=plan.rank)
+    # Only a trial that has diverged is checked after every batch again.
+    state = plan.trial.restart_state if plan.trial.has_diverged else plan.trial.restart_state.forgiven()
+    changes = {
+        "version": VERSION,
+        "replay": how,
+        "attempt": number,
+        "code": WorkingFolder(scratch.trial(*ids)).path,
+        "snapshot": snapshot.code,
+        "code_archive": snapshot.archive if snapshot.archive.exists() else snapshot.first_archive,
+        "storage": storage,
+        "tensorboard": scratch.tensorboard(*ids),
+        "checkpoints": [resume_from] if resume_from else [],
+        "script_checkpoints": [],
+        "start": plan.experiment.start,
+        "rungs_cleared": len(recorded.rungs),
+        "restart_state": state,
+        "nodes": [],
+        "upload_to": None,
+        "downloads": downloads,
+    }
+    return recorded.model_copy(update=changes)
+
+
+def _run(
+    folder: AttemptFolder, spec: AttemptSpec, python: str, variables: dict[str, str], show: Callable[[str], None]
+) -> None:
+    folder.path.mkdir()
+    folder.log.touch()
+    spec.write(folder.spec)
+    lock = try_lock(folder.lock)
+    assert lock is not None
+    has_a_terminal = sys.stdout.isatty()  # The debugger needs it for editing lines.
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, lock)
+        worker = subprocess.Popen(
+            [python, "-P", "-m", "harness.worker.entry", str(folder.path), str(lock)],
+            cwd=folder.path,
+            env=worker_environment(variables, spec) | {ATTEMPT_VARIABLE: str(folder.path)},
+            stdout=None if has_a_terminal else subprocess.PIPE,
+            stderr=None if has_a_terminal else subprocess.STDOUT,
+            pass_fds=[lock],
+        )
+        stack.enter_context(worker)
+        stack.callback(worker.kill)
+        # Ctrl-C belongs to the debugger. Outside it, the worker stops at its next step.
+        for number, handler in ((signal.SIGINT, signal.SIG_IGN), (signal.SIGTERM, signal.default_int_handler)):
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        if worker.stdout is not None:
+            _relay(worker.stdout.fileno(), spec.config.secrets, show)
+        worker.wait()
+
+
+def _relay(pipe: int, secrets: Secrets, show: Callable[[str], None]) -> None:
+    """Pass on whole lines, so that no secret is split, and the debugger's prompt."""
+    held = b""
+    while (raw := os.read(pipe, _LONGEST_LINE)) or held:
+        held += raw
+        is_whole = not raw or held.endswith(_PROMPT) or len(held) > 2 * _LONGEST_LINE
+        end = len(held) if is_whole else held.rfind(b"\n") + 1
+        show(printable_in_colour(secrets.hide_in_output(held[:end].decode(errors="replace"))))
+        held = held[end:]

@@ -1,0 +1,82 @@
+"""Compares a replay with what the trial recorded: its reports, its failure, and a checkpoint at the replay's end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.checkpoint.format.manifest import MANIFEST_FILE, parse_manifest
+from harness.checkpoint.stores.remote import is_url
+from harness.protocol.events import BY_SCRIPT, Ended, Event, MetricsReported, Started
+from harness.records import CheckpointRecord
+from harness.service.queries.health import CheckpointHealth
+from harness.service.replay.plan import Plan
+from harness.store.home import Home
+from harness.store.store import Store
+from harness.text import abbreviate, are_alike, one_line
+
+
+@dataclass(frozen=True)
+class Verdict:
+    same: list[str]  # what was compared and found the same
+    differences: list[str]
+    failure: str | None  # the exception that ended the replay
+    was_cut_short: bool  # by the user
+
+
+def checkpoint_to_compare(store: Store, plan: Plan) -> CheckpointRecord | None:
+    saved = (each for each in store.checkpoints(plan.trial.id) if each.batches == plan.until)
+    at_hand = (each for each in saved if each.reason != BY_SCRIPT and not is_url(each.storage))
+    return next(iter(CheckpointHealth(store).intact(at_hand)), None)
+
+
+def judge(
+    store: Store, plan: Plan, events: Sequence[Event], progress: int | None, saved: Path | None, scratch: Home
+) -> Verdict:
+    ended = events[-1] if events and isinstance(events[-1], Ended) else Ended("failed", "The worker died.")
+    message = (ended.message or "").replace(str(scratch.root), str(store.home.root))
+    has_quit = "BdbQuit" in message
+    has_failed = ended.has_failed and not has_quit
+    was_cut_short = has_quit or (ended.outcome == "paused" and (progress or 0) < plan.until)
+    same, differences = _compare_reports(store, plan, events)
+    if saved and not (has_failed or was_cut_short) and (recorded := checkpoint_to_compare(store, plan)):
+        if names := _differing_tensors(store.path_of(recorded), saved):
+            differences.append(f"The checkpoint at batch {plan.until} differs in {abbreviate(names)}.")
+        else:
+            same.append(f"the weights and the optimizer's state at batch {plan.until}, bit for bit")
+    if has_failed and plan.failure and (message == plan.failure.message or _is_the_same_fault(ended, plan.failure)):
+        same.append("the failure")
+    elif has_failed:
+        differences.append("The replay has failed, and the trial did not fail in that way.")
+    elif plan.failure and not was_cut_short:
+        differences.append(f"The trial's failure has not come back: {plan.failure.message}")
+    secrets = plan.experiment.config.secrets
+    failure = secrets.hide_in_output(message) if has_failed else None
+    return Verdict(same, list(map(secrets.hide_in_output, differences)), failure, was_cut_short)
+
+
+def _is_the_same_fault(one: Ended, other: Ended) -> bool:
+    return one.fault is not None and one.fault == other.fault
+
+
+def _compare_reports(store: Store, plan: Plan, events: Sequence[Event]) -> tuple[list[str], list[str]]:
+    replayed: list[MetricsReported] = []
+    for event in events:
+        if isinstance(event, Started):
+            replayed = [each for each in replayed if each.number < event.reports]
+        elif isinstance(event, MetricsReported):
+            replayed.append(event)
+    recorded = {(each.kind, each.batches): each.metrics for each in store.reports([plan.trial.id], None)}
+    pairs = [(each, recorded[each.group, each.batches]) for each in replayed if (each.group, each.batches) in recorded]
+    for report, before in pairs:
+        for name in before | report.metrics:
+            if not are_alike(was := before.get(name), now := report.metrics.get(name)):
+                place = f"{report.group} at batch {report.batches}"
+                return [], [f"The first report to differ is {place}: {one_line(name)} was {was!r}, and is {now!r}."]
+    return [f"{len(pairs)} report{'s' * (len(pairs) > 1)} of metrics"] if pairs else [], []
+
+
+def _differing_tensors(*folders: Path) -> list[str]:
+    manifests = (parse_manifest((folder / MANIFEST_FILE).read_bytes(), folder) for folder in folders)
+    one, other = ({n: [c.xxh3 for c in tensor.chunks] for n, tensor in each.tensors.items()} for each in manifests)
+    learned = (name for name in one | other if name.startswith(("models/", "optimizers/", "loose_parameters")))
+    return [name for name in learned if one.get(name) != other.get(name)]
