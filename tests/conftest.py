@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.support.command import Command
+from tests.support.disk import Disk
 from tests.support.executor import SharedExecutor
 from tests.support.lab import Lab
 
@@ -102,6 +103,14 @@ def determined(tmp_path):
         return subprocess.check_output(command, cwd=cwd, env=variables | more, text=True)
 
     return run
+
+
+@pytest.fixture
+def disk(tmp_path):
+    if os.getuid():
+        pytest.skip("needs root, as `unshare --map-root-user --mount` gives")
+    with contextlib.closing(Disk(tmp_path / "disk")) as disk:
+        yield disk
 
 
 @pytest.fixture

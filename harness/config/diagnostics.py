@@ -89,6 +89,8 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[Findin
             yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
+        elif path[:1] == ("notify",) and "events" not in path and detail["type"] != "value_error":
+            yield path, "expected text." if path[1:] else "expected `webhook: ADDRESS` or `command: LINE` under it."
         elif path and path[-1] in SECRET_KEYS:
             yield (*prefix, *path), "expected text. Put it in quotes."
         elif "environment_variables" in path and detail["type"] != "value_error":  # the value may be a secret

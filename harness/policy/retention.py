@@ -58,6 +58,8 @@ def expendable(
         by_trial[checkpoint.trial_id].append(checkpoint)
     ranked = best_first(reversed(newest_first), config.searcher)
     kept = sorted(ranked, key=lambda each: each.trial_id in failed_trials)[: settings.save_experiment_best]
+    # A trial that is under way may yet fail or diverge, and then ranks below all that have completed.
+    kept += [each for each in ranked if each.trial_id in completed_trials][: settings.save_experiment_best]
     for trial_id, own in by_trial.items():
         kept += own[: settings.save_trial_latest]
         kept += best_first(own, config.searcher)[: settings.save_trial_best]

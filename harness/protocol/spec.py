@@ -91,6 +91,6 @@ class AttemptSpec(BaseModel):
     def read(cls, path: Path) -> Self:
         fields = {"version": UNVERSIONED} | json.loads(path.read_text())
         check_is_readable(fields["version"], path)
-        if fields["version"] == UNVERSIONED:
+        if "restarts_left" in fields:  # as release 0.1.0 counted them
             fields["restarts"] = fields["config"]["max_restarts"] - fields["restarts_left"]
         return cls.model_validate(fields)

@@ -69,7 +69,7 @@ class Scheduler:
                     time.sleep(_TICK_SECONDS)
             raise
         finally:
-            self._close()
+            self.close()
 
     def _flush(self) -> bool:
         under_way = [executor.flush() for executor in self._executors.values()]
@@ -79,7 +79,7 @@ class Scheduler:
         is_planned = self._planned_on == self._store.stamp()
         return is_planned and all(executor.has_caught_up() for executor in self._executors.values())
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._collector.stop()
         self._gpus.keep_only(())
         self._sampler.keep_only(())

@@ -21,11 +21,12 @@ from harness.protocol.heartbeat import GRACE_SECONDS
 from harness.seeds import derive_seed
 from harness.training.data.loaders import Loaders
 from harness.training.distributed.pause_vote import PauseVote
-from harness.training.divergence import DivergenceWatch, NotFinite
+from harness.training.divergence import DivergenceWatch
 from harness.training.evaluation import searcher_metric, validate
 from harness.training.live_trial import LiveTrial, name_of_class
 from harness.training.metrics import TrainingMetrics, on_host
 from harness.training.reporting.attempt import Attempt
+from harness.training.reporting.failures import NotFinite
 from harness.training.reporting.reporter import Reporter
 from harness.training.reporting.rung_gate import RungGate
 from harness.training.reporting.tracing import Tracer

@@ -8,22 +8,14 @@ import torch
 
 from harness.checkpoint.format import shards
 from harness.checkpoint.state.names import named_parameters
-from harness.errors import HarnessError
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec
 from harness.text import abbreviate
 from harness.training.live_trial import LiveTrial
+from harness.training.reporting.failures import NotFinite
 from trial_api._runtime import parameters_of
 
 _log = logging.getLogger("harness")
-
-
-class NotFinite(HarnessError):
-    """The weights are NaN or infinite, and must not be reported on or saved."""
-
-    def __init__(self, message: str, fault: Fault) -> None:
-        super().__init__(message)
-        self.fault = fault
 
 
 class _Defect(enum.IntEnum):

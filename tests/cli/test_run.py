@@ -22,10 +22,10 @@ def test_a_run_from_start_to_end_and_again(harness):
     output = harness("run", harness.config(), "--config", "searcher.max_length.batches=8")
     assert harness.processes() == []
     lines, trial = output.splitlines(), harness.trial()
-    assert [line.split()[:3] for line in lines[:4]] == [
-        ["Created", "experiment", "1"],
+    assert [line.split()[:3] for line in lines[2:5]] == [
         *(["batch", "4/8", "training"], ["batch", "8/8", "training"], ["batch", "8/8", "validation"]),
     ]
+    assert lines[:2] == ["Created experiment 1", "harness: Running on the CPU, with 1 thread."]
     assert lines[-2] == f"Best validation: loss={trial['best_validation']['value']:.6g} at batch 8"
     assert lines[-1] == f"Checkpoint at batch 8: {trial['best_checkpoint']['path']}"
     assert home.stat().st_mode & 0o077 == 0
@@ -179,3 +179,12 @@ def test_validate_reports_each_file(harness):
     assert second["errors"] == [
         {"source": str(bad), "line": 1, "key": "max_restarts", "message": "expected at least 0, got -1."}
     ]
+
+
+@pytest.mark.parametrize("output", [subprocess.DEVNULL, subprocess.PIPE], ids=["a flood", "nobody reads"])
+def test_no_amount_of_output_keeps_a_signal_from_pausing(harness, output):
+    process = harness.start("run", harness.config("unattended:Floods", 100_000, data={"hold_at": 100}), stdout=output)
+    harness.wait_until_held()
+    process.terminate()
+    assert process.wait(60) == 128 + signal.SIGTERM
+    assert harness.trial()["state"] == "PAUSED"

@@ -68,7 +68,7 @@ def test_a_scheduler_whose_package_is_upgraded_goes_on_as_the_new_release(harnes
         file.write(f"open({str(harness.folder / 'upgraded')!r}, 'w').close()\n{old}")
     (installed / "__init__.py").touch()
     wait_for((harness.folder / "upgraded").exists)
-    assert scheduler.is_running()
+    assert harness.processes("harness.scheduler") != [scheduler]
     harness.release()
     harness("experiment", "wait", 1)
     assert (harness.trial()["attempts"], (harness.home / "scheduler.log").read_text()) == (1, "")

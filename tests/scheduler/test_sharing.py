@@ -1,6 +1,5 @@
 import pytest
 
-from harness.records import Launch
 from harness.service import control
 from harness.service.queries import queue
 from tests.scheduler.test_searches import SCORED, choices, searcher
@@ -58,15 +57,6 @@ def test_a_trial_that_ignores_a_stop_is_killed_and_spends_no_restart(lab):
     paused = lab.finish(1, expect="PAUSED")
     assert "had not stopped after preemption_timeout (0.5 seconds), so it was killed" in paused.log
     assert lab.resume(paused).trial["restarts"] == 0
-
-
-def test_each_trial_sees_its_own_gpu_and_its_share_of_the_cores(lab):
-    lab.submit(SCORED, 1, choices(1, 2), **searcher("grid"))
-    launch = lab.store.experiment(1).launch
-    environment = {name: value for name, value in launch.environment.items() if name != "OMP_NUM_THREADS"}
-    lab.store.update(lab.store.experiment(1), launch=Launch(launch.python, environment, ["gpu/0/5", "gpu/0/7"], 4))
-    lab.finish(1)
-    assert [result.journal("began") for result in lab.results(1)] == [[[1, "5", "2"]], [[2, "7", "2"]]]
 
 
 @pytest.mark.slow

@@ -1,8 +1,14 @@
+import itertools
 import os
 import venv
 
+import pytest
+
+from harness.config.loading import config_from
 from harness.snapshots.code_folder import CodeFolder
+from harness.snapshots.snapshot import SnapshotFolder
 from tests.snapshots.test_working_folder import write
+from tests.support.lab import make_config
 
 
 def test_what_is_copied_what_is_linked_and_what_is_left_out(tmp_path):
@@ -56,3 +62,15 @@ def test_checkpoint_storage_inside_the_code_is_left_out(lab):
     snapshot = lab.run().code
     assert not list(snapshot.rglob("manifest.json"))
     assert {entry.name for entry in snapshot.iterdir() if entry.suffix == ".py"} == {"noisy.py"}
+
+
+@pytest.mark.parametrize("place", ["project", "outside"])
+def test_folders_that_link_to_each_other_are_copied_once(tmp_path, place):
+    write(tmp_path, {"project/a.py": "", **{f"{place}/run{one}/number": str(one) for one in range(12)}})
+    for one, other in itertools.permutations(range(12), 2):
+        (tmp_path / place / f"run{one}/to{other}").symlink_to(f"../run{other}")
+    (tmp_path / "project/first").symlink_to(tmp_path / place / "run0")
+    snapshot, code = SnapshotFolder(tmp_path / "snapshot"), CodeFolder(tmp_path / "project", excluded=())
+    snapshot.write(code, config_from(make_config()))
+    reached = snapshot.code / "first/to7/to3/to7/to11/number"
+    assert (len(code.files), reached.read_text(), reached.resolve().is_relative_to(snapshot.code)) == (13, "11", True)

@@ -1,5 +1,6 @@
 """Runs experiments through the real store, scheduler and local executor, with every attempt in a new process."""
 
+import contextlib
 import copy
 import json
 import re
@@ -161,7 +162,8 @@ class Lab:
     def until(self, condition):
         """Runs the scheduler until then, and leaves the workers as they are."""
         scheduler = Scheduler(self.store, self._executor)
-        return wait_for(lambda: scheduler.tick() or condition())
+        with contextlib.closing(scheduler):
+            return wait_for(lambda: scheduler.tick() or condition())
 
     def until_held(self, experiment_id=1):
         self.until((self.store.home.experiment(experiment_id) / "held").exists)

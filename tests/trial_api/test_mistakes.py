@@ -60,11 +60,15 @@ def test_a_module_that_cannot_be_imported_shows_the_users_line(lab, source):
     assert "importlib" not in failed.log
 
 
-def test_other_errors_restart_up_to_the_limit_with_their_traceback(lab):
-    failed = lab.run(data={"raise_at": 3}, max_restarts=2, expect="ERROR")
-    assert (failed.trial["attempts"], failed.trial["restarts"]) == (3, 2)
-    assert failed.trial["message"] == "RuntimeError: the trial's own mistake"
-    assert failed.log.count("in follow_plan") == 3
+def test_an_exception_that_comes_back_at_its_batch_ends_the_trial_with_its_traceback(lab):
+    failed = lab.run(data={"raise_at": 3}, max_restarts=5, expect="ERROR")
+    assert (failed.trial["attempts"], failed.trial["restarts"], failed.saved_at("failure")) == (2, 1, [2])
+    assert failed.trial["message"].splitlines() == [
+        "RuntimeError: the trial's own mistake",
+        "To examine it in the debugger: harness trial replay 1 --pdb",
+        f"To go on with mended code: harness experiment continue 1 --code {lab.code}",
+    ]
+    assert failed.log.count("in follow_plan") == 2
     assert "controller.py" not in failed.log
 
 
@@ -80,4 +84,4 @@ def test_a_trial_that_the_scheduler_cannot_follow_stops_no_other(lab):
 
 def test_exiting_is_not_completing(lab):
     failed = lab.run("contract:Misbehaving", hparams={"mistake": "exit"}, expect="ERROR")
-    assert failed.trial["message"] == "SystemExit: 0"
+    assert failed.trial["message"].splitlines()[0] == "SystemExit: 0"

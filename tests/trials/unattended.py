@@ -1,10 +1,10 @@
 """Trials that go wrong while nobody watches."""
 
 import os
-from pathlib import Path
+import time
 
 import torch
-from noisy import Noisy, first_time, note, rank
+from noisy import HELD, RELEASED, Noisy, first_time, rank
 
 from trial_api import PyTorchCallback
 
@@ -16,6 +16,14 @@ class Diverges(Noisy):
         is_bad = batch_idx in self.hparams.get("nan_at", ()) and rank() == self.plan.get("rank", 0)
         is_bad = is_bad and (not self.plan.get("once") or first_time(f"nan-{batch_idx}"))
         return super().loss(batch, batch_idx) * (float("nan") if is_bad else 1)
+
+
+class LooksBestAndDiverges(Noisy):
+    def loss(self, batch, batch_idx):
+        loss, is_first = super().loss(batch, batch_idx), self.context.get_trial_id() == 1
+        if batch_idx is None:
+            return loss - 100 * is_first
+        return loss * (float("nan") if is_first and batch_idx == 2 else 1)
 
 
 class HasInfinities(Noisy):
@@ -55,6 +63,30 @@ class FailsInValidation(Noisy):
         return super().evaluate_batch(batch)
 
 
+class Gated(Noisy):
+    """Stands still at `gate_at` until it is released."""
+
+    def follow_plan(self, batches):
+        super().follow_plan(batches)
+        while batches == self.plan.get("gate_at") and not RELEASED.exists():
+            HELD.touch()
+            time.sleep(0.02)
+
+
+class Waits(PyTorchCallback):
+    def on_checkpoint_upload_end(self, uuid):
+        """Having this hook makes training wait for each save."""
+
+
+class SavesAtOnce(Noisy):
+    def build_callbacks(self):
+        return super().build_callbacks() | {"waits": Waits()}
+
+
+class AllAtOnce(Diverges, Gated, SavesAtOnce):
+    pass
+
+
 class LosesItsServer(Noisy):
     def follow_plan(self, batches):
         if batches == 6 and (first_time("refused") or first_time("refused again")):
@@ -82,8 +114,3 @@ class Breaks(Noisy):
 class ReadsTheClock(Noisy):
     def loss(self, batch, batch_idx):
         return super().loss(batch, batch_idx) * (1 + os.getpid() / 1e7)
-
-
-class ReadsAFile(Noisy):
-    def before_model(self):
-        note("factor", Path("factor.txt").read_text())

@@ -43,9 +43,9 @@ def plan_replay(store: Store, trial_id: int, to_batch: int | None, debugs: bool,
     reports = store.reports([trial_id], None)
     reached = max(batches_trained(store, trial), failed_at or 0, *(report.batches for report in reports))
     if to_batch is None:
-        has_diverged = debugs and trial.has_diverged
-        debug_at, until = failed_at if has_diverged else None, reached + (failure is not None)
-        latest = trial.batches if failure else until - 1
+        debug_at, until, latest = failed_at if debugs and trial.has_diverged else None, reached, reached - 1
+        if failure is not None:  # A process that died left no position, but did not get to its next report.
+            until, latest = reached + (experiment.config.scheduling_unit if failed_at is None else 1), trial.batches
     else:
         _check_was_reached(trial, to_batch, reached, debugs)
         debug_at, until = (to_batch, to_batch + 1) if debugs else (None, to_batch)

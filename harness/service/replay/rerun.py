@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -15,9 +16,11 @@ from harness.errors import InputError
 from harness.executors.local.gpus import GpuClaims, describe_busy, seeing_only
 from harness.executors.local.slots import slots_for
 from harness.locks import try_lock
+from harness.memory import peak_of
 from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
-from harness.protocol.events import CheckpointSaved, Event
+from harness.protocol.events import CheckpointSaved, Ended, Event
+from harness.protocol.exits import ExitWatch
 from harness.protocol.spec import AttemptSpec, Replay
 from harness.protocol.version import VERSION
 from harness.protocol.worker_variables import worker_environment
@@ -50,9 +53,12 @@ def replay(store: Store, plan: Plan, shares_gpus: bool, show: Callable[[str], No
             )
             variables = seeing_only(gpus, variables_for(launch, Path(plan.experiment.code_path), spec))
             folder = scratch.attempt(plan.experiment.id, plan.trial.id, number)
-            _run(folder, spec, launch.python, variables, show)
+            exit_watch, code = ExitWatch(), _run(folder, spec, launch.python, variables, show)
             own = folder.read_events(0)[0]
             events += own
+            if not any(isinstance(event, Ended) for event in own):
+                peak = peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
+                events.append(Ended("failed", exit_watch.describe("The worker", code, peak)))
             saved = next((event for event in own if isinstance(event, CheckpointSaved)), None)
             resume_from = spec.storage / saved.uuid if saved else None
             if saved is None or saved.batches != _end_of(plan, number):
@@ -132,7 +138,7 @@ def _spec_for(
 
 def _run(
     folder: AttemptFolder, spec: AttemptSpec, python: str, variables: dict[str, str], show: Callable[[str], None]
-) -> None:
+) -> int:
     folder.path.mkdir()
     folder.log.touch()
     spec.write(folder.spec)
@@ -156,7 +162,7 @@ def _run(
             stack.callback(signal.signal, number, signal.signal(number, handler))
         if worker.stdout is not None:
             _relay(worker.stdout.fileno(), spec.config.secrets, show)
-        worker.wait()
+        return worker.wait()
 
 
 def _relay(pipe: int, secrets: Secrets, show: Callable[[str], None]) -> None:

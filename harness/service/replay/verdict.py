@@ -1,5 +1,6 @@
 """Compares a replay with what the trial recorded: its reports, its failure, and a checkpoint at the replay's end."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,18 +33,20 @@ def checkpoint_to_compare(store: Store, plan: Plan) -> CheckpointRecord | None:
 def judge(
     store: Store, plan: Plan, events: Sequence[Event], progress: int | None, saved: Path | None, scratch: Home
 ) -> Verdict:
-    ended = events[-1] if events and isinstance(events[-1], Ended) else Ended("failed", "The worker died.")
+    ended = next(event for event in reversed(events) if isinstance(event, Ended))
     message = (ended.message or "").replace(str(scratch.root), str(store.home.root))
     has_quit = "BdbQuit" in message
     has_failed = ended.has_failed and not has_quit
-    was_cut_short = has_quit or (ended.outcome == "paused" and (progress or 0) < plan.until)
+    was_cut_short = has_quit or (
+        ended.outcome == "paused" and (progress or 0) < min(plan.until, plan.trial.total_batches or 0)
+    )
     same, differences = _compare_reports(store, plan, events)
     if saved and not (has_failed or was_cut_short) and (recorded := checkpoint_to_compare(store, plan)):
         if names := _differing_tensors(store.path_of(recorded), saved):
             differences.append(f"The checkpoint at batch {plan.until} differs in {abbreviate(names)}.")
         else:
             same.append(f"the weights and the optimizer's state at batch {plan.until}, bit for bit")
-    if has_failed and plan.failure and (message == plan.failure.message or _is_the_same_fault(ended, plan.failure)):
+    if has_failed and plan.failure and _is_the_same(dataclasses.replace(ended, message=message), plan.failure):
         same.append("the failure")
     elif has_failed:
         differences.append("The replay has failed, and the trial did not fail in that way.")
@@ -54,8 +57,11 @@ def judge(
     return Verdict(same, list(map(secrets.hide_in_output, differences)), failure, was_cut_short)
 
 
-def _is_the_same_fault(one: Ended, other: Ended) -> bool:
-    return one.fault is not None and one.fault == other.fault
+def _is_the_same(one: Ended, other: Ended) -> bool:
+    """Compare two failures. An exception may quote a path, and a death its use of memory after the first sentence."""
+    if one.fault and other.fault:
+        return one.fault == other.fault or (one.fault.batch, one.message) == (other.fault.batch, other.message)
+    return (one.message or "").partition(". ")[0] == (other.message or "").partition(". ")[0]
 
 
 def _compare_reports(store: Store, plan: Plan, events: Sequence[Event]) -> tuple[list[str], list[str]]:

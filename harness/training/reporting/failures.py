@@ -22,7 +22,6 @@ from harness.protocol.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_p
 from harness.protocol.faults import Fault
 from harness.protocol.rank_folder import RankEnding
 from harness.text import byte_size
-from harness.training.divergence import NotFinite
 from trial_api import InvalidHP, TrialError
 
 _FRAMEWORK_PATHS = (
@@ -39,6 +38,14 @@ _USE_LESS_GPU_MEMORY = (
 )
 
 
+class NotFinite(HarnessError):
+    """The weights are NaN or infinite, and must not be reported on or saved."""
+
+    def __init__(self, message: str, fault: Fault) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
 def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch) -> RankEnding:
     """Return the ending for an exception at that position, which is None while the trial is being built."""
     if isinstance(error, InvalidHP):
@@ -46,7 +53,8 @@ def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch)
     if isinstance(error, NotFinite):
         return RankEnding("failed", str(error), fault=error.fault)
     if isinstance(error, bdb.BdbQuit):
-        return RankEnding("broken", "BdbQuit: breakpoint() needs a terminal. For one, use `harness trial replay`.")
+        message = "BdbQuit: breakpoint() has no terminal in an experiment."
+        return RankEnding("broken", message, fault=Fault.of_exception(message, batches))
     if shortage := _memory_shortage(error, exit_watch):
         fault = Fault.of_exception("out of memory", batches)  # The figures differ from one attempt to the next.
         return RankEnding("failed", shortage, users_traceback(error), fault=fault)

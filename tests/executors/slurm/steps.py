@@ -34,8 +34,12 @@ def wait_until_training(harness, number):
 
 
 def kill_the_scheduler(harness):
+    """Kill its keeper too, as a reboot of the login node would."""
     (scheduler,) = harness.processes("harness.scheduler")
-    scheduler.kill()
+    for process in (scheduler.parent(), scheduler):
+        process.suspend()
+    for process in (scheduler.parent(), scheduler):
+        process.kill()
 
 
 def preempt(slurm):

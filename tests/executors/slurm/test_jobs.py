@@ -18,6 +18,7 @@ from tests.executors.slurm.steps import (
     undisturbed,
     wait_until_training,
 )
+from tests.scheduler.test_outages import stored_in, unmounted
 from tests.support.lab import LEARNED, saved_state, wait_for
 from tests.support.layouts import on
 
@@ -214,3 +215,30 @@ def test_each_node_sees_its_gpus_however_they_are_asked_for(harness, slurm):
         printed = harness("run", harness.config("echo $SLURMD_NODENAME sees $CUDA_VISIBLE_DEVICES.", **keys))
         assert "n1 sees 0,1." in printed
         assert "n2 sees 0,1." in printed
+
+
+def test_a_job_replays_skips_and_counts_its_failures_without_a_scheduler(harness, slurm):
+    keys = {"min_checkpoint_period": {"batches": 4}, **on_slurm(runtime={"max_skipped_steps": 1})}
+    keys["hparams"] |= {"nan_at": [9]}
+    plan = {"gate_at": 1, "kill_at": [5], "raise_at": 11}
+    harness("experiment", "create", harness.config("unattended:AllAtOnce", data=plan, max_restarts=2, **keys))
+    harness.wait_until_held()
+    kill_the_scheduler(harness)
+    harness.release()
+    (job,) = slurm.jobs()
+    wait_for(lambda: slurm.jobs()[job] == "COMPLETED", 240)
+    harness("experiment", "wait", 1, expect=1)
+    trial = harness.trial()
+    assert (trial["attempts"], trial["restarts"], trial["skipped_batches"], trial["batches"]) == (5, 2, [9], 10)
+    assert "the same exception at the same batch" in harness("trial", "logs", 1)
+
+
+def test_a_job_gives_its_nodes_back_in_a_long_outage(harness, slurm):
+    storage = stored_in(harness.folder / "storage", retry_seconds=0)
+    harness("experiment", "create", harness.config("unattended:Gated", data={"gate_at": 2}, **storage, **on_slurm()))
+    harness.wait_until_held()
+    with unmounted(harness.folder / "storage"):
+        harness.release()
+        wait_for(lambda: set(slurm.jobs().values()) == {"COMPLETED"} and "is not there" in harness("queue"))
+    harness("experiment", "wait", 1)
+    assert (harness.trial()["attempts"], harness.trial()["restarts"], len(slurm.jobs())) == (2, 0, 2)
