@@ -89,17 +89,22 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[Findin
             yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
         elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
-        elif path[:1] == ("notify",) and "events" not in path and detail["type"] != "value_error":
-            yield path, "expected text." if path[1:] else "expected `webhook: ADDRESS` or `command: LINE` under it."
-        elif path and path[-1] in SECRET_KEYS:
-            yield (*prefix, *path), "expected text. Put it in quotes."
-        elif "environment_variables" in path and detail["type"] != "value_error":  # the value may be a secret
-            yield (*prefix, *path), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
+        elif detail["type"] != "value_error" and (expected := _form_of_a_secret(path)):
+            yield (*prefix, *path), expected
         elif detail["type"] != "missing":
             yield (*prefix, *path), _wrong_value(detail, _section_at(model, path))
         elif path not in meant.values():  # a misspelt key is one mistake, not two
             example = _EXAMPLES.get(dotted((*prefix, *path)))
             yield (*prefix, *path), f"is required. Add it{f', as in `{example}`' if example else ''}."
+
+
+def _form_of_a_secret(path: KeyPath) -> str | None:
+    """Return what is expected at a key whose value may be a secret, and so must not be quoted."""
+    if path == ("notify",):
+        return "expected `webhook: ADDRESS` or `command: LINE` under it."
+    if path in (("notify", "webhook"), ("notify", "command")) or (path and path[-1] in SECRET_KEYS):
+        return "expected text. Put it in quotes."
+    return "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]." if "environment_variables" in path else None
 
 
 def _path_of(detail: ErrorDetails) -> KeyPath:
