@@ -57,7 +57,8 @@ def logs(trial_id: int, follow: bool, rank: int | None, head: int | None, tail: 
 @click.option("--share-gpus", is_flag=True, help="Use a GPU even if it is busy.")
 def replay(trial_id: int, to_batch: int | None, debugs: bool, rank: int | None, share_gpus: bool) -> int:
     """Rerun a trial here from its nearest checkpoint, changing nothing. Exits 1 unless it does as it did."""
-    from harness.service.replay import plan, rerun  # A late import keeps the other commands quick.
+    from harness.cli.render.display import drop_output_once_it_blocks  # Late imports keep the other commands quick.
+    from harness.service.replay import plan, rerun
 
     connection = connect()
     planned = connection.query(plan.plan_replay, trial_id, to_batch, debugs, rank)
@@ -66,7 +67,8 @@ def replay(trial_id: int, to_batch: int | None, debugs: bool, rank: int | None, 
     if planned.debug_at is not None:
         end = f"batch_idx {planned.debug_at}"
     echo(f"Replaying trial {trial_id} from {start} to {end}.")
-    verdict = connection.query(rerun.replay, planned, share_gpus, functools.partial(click.echo, nl=False))
+    output = rerun.Output(functools.partial(click.echo, nl=False), drop_output_once_it_blocks)
+    verdict = connection.query(rerun.replay, planned, share_gpus, output)
     if verdict.failure:
         echo(verdict.failure)
     if verdict.differences:

@@ -8,6 +8,8 @@ from harness.protocol.events import Ended
 from harness.protocol.faults import Fault, RestartState
 
 _LONGEST_DELAY_SECONDS = 300
+# No attempt starts during an outage that the scheduler sees. So many in a row mean one that it does not see.
+_MOST_OUTAGES_IN_A_ROW = 12
 
 
 class NextStep(enum.Enum):
@@ -49,18 +51,21 @@ def decide(
             waits = ending.outcome == "held" or waits_at_a_rung
             return Decision(NextStep.WAIT if waits else NextStep.RESUME, state, ending.message)
     match ending.fault:
-        case Fault("outage"):
-            delay = back_off(state.outages, config)
-            return Decision(
-                NextStep.WAIT_FOR_THE_DISK, replace(state, outages=state.outages + 1), ending.message, delay
+        case Fault("outage") if state.outages >= _MOST_OUTAGES_IN_A_ROW:
+            note = (
+                f"Attempt {attempt} failed, as did the {state.outages} before it, although the disk seemed to be back."
             )
-        case Fault("nonfinite", batch=int(batch)):
+            return Decision(NextStep.FAIL, state, f"{note} {ending.message}")
+        case Fault("outage"):
+            delay, note = back_off(state.outages, config), f"This failure spends no restart. {ending.message}"
+            return Decision(NextStep.WAIT_FOR_THE_DISK, replace(state, outages=state.outages + 1), note, delay)
+        case Fault("nonfinite", batch=int(batch)) if batch != state.suspect_until:
             note = f"{ending.message} Replaying from the last checkpoint, to find the batch that did it."
             return Decision(NextStep.REPLAY, replace(state, suspect_until=batch), note)
-        case Fault("skippable", skips=skips):
+        case Fault("skippable", skips=skips) if not set(skips) <= set(state.skipped_batches):
             skipping = replace(state, suspect_until=0, skipped_batches=state.skipped_batches + skips)
             return Decision(NextStep.REPLAY, skipping, ending.message)
-        case Fault("diverged"):
+        case Fault("nonfinite" | "skippable" | "diverged"):  # Another replay would find nothing new.
             return Decision(NextStep.DIVERGE, state, ending.message)
     return _after_a_crash(attempt, ending, state, config)
 
@@ -71,7 +76,7 @@ def _after_a_crash(attempt: int, ending: Ended, state: RestartState, config: Exp
     elif ending.fault is not None and ending.fault == state.last_exception:
         why = "it raised the same exception at the same batch before, so a restart would only repeat it"
     elif state.failures >= config.max_restarts:
-        why = f"max_restarts ({config.max_restarts}) is used up"
+        why = f"max_restarts ({config.max_restarts}) is used up, with no new checkpoint in between"
     else:
         delay = back_off(state.failures, config)
         state = replace(state, failures=state.failures + 1, last_exception=ending.fault or state.last_exception)

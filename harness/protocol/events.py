@@ -104,7 +104,7 @@ class Ended(Event):
         is_a_crash = self.has_failed and (self.fault is None or self.fault.kind == "exception")
         if outage is None or not is_a_crash:
             return self
-        return Ended("failed", f"{outage} So this failure spends no restart: {self.message}", Fault("outage"))
+        return Ended("failed", f"{outage} That is taken for the cause of this: {self.message}", Fault("outage"))
 
 
 _KINDS: dict[str, type[Event]] = {

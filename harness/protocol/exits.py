@@ -5,6 +5,7 @@ import signal
 
 from harness.memory import describe_use, oom_kills
 
+ANOTHER_RANK_FAILED = "Another rank has failed."
 USE_LESS_MEMORY = "Lower the batch size or the loader's num_workers, or run fewer trials at once."
 _LOST_A_PEER = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(remote process|aborted)|Horovod has been shut down",
@@ -13,7 +14,7 @@ _LOST_A_PEER = re.compile(
 
 
 def tells_of_a_lost_peer(message: str) -> bool:
-    return _LOST_A_PEER.search(message) is not None
+    return message == ANOTHER_RANK_FAILED or _LOST_A_PEER.search(message) is not None
 
 
 class ExitWatch:

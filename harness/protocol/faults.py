@@ -6,6 +6,14 @@ from typing import Literal, Self
 
 import xxhash
 
+from harness.disks import OUT_OF_REACH, OUT_OF_SPACE
+
+# An exception from a script or from a loader's worker arrives only as text.
+_FROM_OUTSIDE = re.compile(
+    r"(Connection|Timeout|URL|HTTP)\w*Error|Timeout:|gaierror|StorageOutage|StoreUnreachable"
+    rf"|\[Errno ({'|'.join(map(str, (*OUT_OF_REACH, *OUT_OF_SPACE)))})\]"
+)
+
 
 @dataclass(frozen=True)
 class Fault:
@@ -24,7 +32,10 @@ class Fault:
     skips: tuple[int, ...] = ()
 
     @classmethod
-    def of_exception(cls, text: str, batch: int | None) -> Self:
+    def of_exception(cls, text: str, batch: int | None, causes: str = "") -> Self | None:
+        """Return None if a network or a disk has caused the exception, so that even an exact replay may not meet it."""
+        if _FROM_OUTSIDE.search(f"{text}\n{causes}"):
+            return None
         without_addresses = re.sub(r"\b0x[\da-f]{6,}\b", "", text)
         return cls("exception", batch, xxhash.xxh3_64_hexdigest(without_addresses.encode(errors="replace")))
 

@@ -1,4 +1,4 @@
-"""The scheduler's process: `python -m harness.scheduler HOME LOCK_DESCRIPTOR KEEPERS_PID`."""
+"""The scheduler's process: `python -m harness.scheduler HOME LOCK_DESCRIPTOR LOCK_INODE KEEPERS_PID`."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import harness
-from harness.disks import MARKER, outage_of
+from harness.disks import outage_of
 from harness.executors.local.executor import LocalExecutor
 from harness.garbage import collect_rarely
 from harness.locks import sign, try_lock
@@ -28,9 +28,10 @@ _SECONDS_BETWEEN_TRIES = 1
 class Process:
     """Runs one `Scheduler` after another while there is work, and hands over to a new process when it has to."""
 
-    def __init__(self, home: Home, first_lock: int, keeper: int) -> None:
+    def __init__(self, home: Home, first_lock: int, inode: int, keeper: int) -> None:
         self._home = home
         self._first_lock = first_lock  # It stays open, and so tells whether the home was deleted or moved.
+        self._inode = inode
         self._keeper = keeper
         self._installed = _installation()
         self._pythons = [sys.executable]
@@ -96,7 +97,11 @@ class Process:
             time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def _is_absent(self) -> bool:
-        return not os.path.exists(self._home.root / MARKER)  # noqa: PTH110 (Path's raises if the disk does not answer)
+        """Return whether the home is away. A command may have made a new one in its place, which does not count."""
+        try:
+            return self._home.scheduler_lock.stat().st_ino != self._inode
+        except OSError:
+            return True
 
     def _was_deleted(self) -> bool:
         with contextlib.suppress(OSError):
@@ -124,4 +129,4 @@ def _installation() -> int | None:
 
 if __name__ == "__main__":
     collect_rarely()
-    Process(Home(Path(sys.argv[1])), first_lock=int(sys.argv[2]), keeper=int(sys.argv[3])).serve()
+    Process(Home(Path(sys.argv[1])), *map(int, sys.argv[2:])).serve()

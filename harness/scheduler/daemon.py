@@ -17,11 +17,15 @@ from harness.store.store import Store
 
 _EXIT_SECONDS = 3
 _CATCHING_UP_SECONDS = 10
-# The keeper starts the scheduler again whenever a signal ends it, and a scheduler whose keeper has died starts a new
-# pair. The module's name is in a variable, so that killing every process with that name spares the keeper.
+# The keeper starts the scheduler again whenever a signal ends it, unless a hundred in a row have died at once. A
+# scheduler whose keeper has died starts a new pair. The module's name is in a variable, so that killing every process
+# with that name spares the keeper.
 _KEEPER = """
-until "$1" -P -m "$HARNESS_SCHEDULER" "$2" "$3" $$; do
-    code=$? && [ $code -gt 128 ] || exit $code
+short_lives=0
+until began=$(command -p date +%s); "$1" -P -m "$HARNESS_SCHEDULER" "$2" "$3" "$4" $$; do
+    code=$?
+    short_lives=$(( $(command -p date +%s) - began < 3 ? short_lives + 1 : 0 ))
+    [ $code -gt 128 ] && [ $short_lives -lt 100 ] || exit $code
     command -p sleep 0.2
 done
 """
@@ -43,7 +47,16 @@ def start_scheduler(home: Home, python: str) -> "subprocess.Popen[bytes] | None"
         home.caught_up_mark.unlink(missing_ok=True)
         with home.scheduler_log.open("ab") as log:
             return subprocess.Popen(
-                ["/bin/sh", "-c", _KEEPER, "harness-keeper", python, str(home.root), str(lock)],
+                [
+                    "/bin/sh",
+                    "-c",
+                    _KEEPER,
+                    "harness-keeper",
+                    python,
+                    str(home.root),
+                    str(lock),
+                    str(os.fstat(lock).st_ino),
+                ],
                 env=os.environ | {"HARNESS_SCHEDULER": "harness.scheduler"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,

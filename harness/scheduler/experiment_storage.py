@@ -72,7 +72,7 @@ def settle_folder(store: Store, experiment: ExperimentRecord, config: Experiment
 
 
 def make_folder_if_unused(store: Store, experiment: ExperimentRecord) -> None:
-    """Make the experiment's folder in the storage. One that should hold checkpoints has to come back by itself."""
+    """Make the folder of a new or reopened experiment. One that should hold checkpoints has to come back by itself."""
     folder = experiment.storage
     kept = store.experiment_checkpoints(experiment.id)
     if folder and not is_url(folder) and not any(store.path_of(each).is_relative_to(folder) for each in kept):

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
-from harness.disks import manage_reserve
+from harness.disks import manage_reserve, outage_of
+from harness.errors import HarnessError
 from harness.records import BUSY, State
 from harness.scheduler.daemon import Daemon
 from harness.service.recovery.check_home import check_home
@@ -55,7 +57,8 @@ class Connection(Reader):
     ) -> _Result:
         """Run the command, and start a scheduler if that leaves it work."""
         manage_reserve(self._store.home.reserve)
-        result = command(self._store, *args, **kwargs)
+        with _naming_an_outage(self._store.home):
+            result = command(self._store, *args, **kwargs)
         self._daemon.ensure_running()
         return result
 
@@ -87,10 +90,22 @@ class Connection(Reader):
         self._store.close()
 
 
+@contextlib.contextmanager
+def _naming_an_outage(home: Home) -> Iterator[None]:
+    """SQLite's own words for a full or read-only disk suggest a damaged file."""
+    try:
+        yield
+    except sqlite3.OperationalError:
+        if cause := outage_of(home.root):
+            raise HarnessError(cause) from None
+        raise
+
+
 def checked_store(say: Callable[[str], object] = _log.warning) -> Store:
     home = Home.open()
     manage_reserve(home.reserve)
-    store = Store(home)
+    with _naming_an_outage(home):
+        store = Store(home)
     try:
         check_home(store, say)
     except BaseException:

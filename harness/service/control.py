@@ -13,7 +13,7 @@ from harness.policy.lifecycle import Action, refusal, state_after
 from harness.protocol.metadata import Metadata
 from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
-from harness.scheduler.experiment_storage import checked_root, make_folder_if_unused, settle_folder
+from harness.scheduler.experiment_storage import checked_root, settle_folder
 from harness.service.continuing import check_can_continue, reopen_trials
 from harness.service.submit.environment import launch_to_go_on
 from harness.service.submit.new_version import NewCode, drafting
@@ -56,7 +56,6 @@ def activate(store: Store, experiment_id: int) -> None:
     launch = _background_launch(stored, stored.config)
     with store.transaction():
         store.transition(store.experiment(experiment_id), Action.ACTIVATE, in_foreground=False, launch=launch)
-        make_folder_if_unused(store, stored)
 
 
 def continue_(

@@ -68,7 +68,8 @@ class ForegroundRun:
             launch = experiment.launch
         in_foreground = experiment.in_foreground or not is_active or bool(launch.allocation)
         store.transition(experiment, action, in_foreground=in_foreground, launch=launch)
-        make_folder_if_unused(store, experiment)
+        if action is Action.CONTINUE:
+            make_folder_if_unused(store, experiment)
 
     def _is_retried(self, trial: TrialRecord) -> bool:
         """Return whether to try a trial again. In a search, one that has diverged has its result."""

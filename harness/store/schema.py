@@ -159,7 +159,7 @@ def _migrate_to_4(connection: sqlite3.Connection, home: Home) -> None:
         if (home.attempt(*numbers).path / "job").exists():
             connection.execute("UPDATE attempts SET executor = 'slurm' WHERE id = ?", (attempt_id,))
     # Version 3 made an experiment's folder in the storage at its first attempt. Now a missing one counts as an outage.
-    sql = """SELECT storage FROM experiments WHERE state = 'ACTIVE' AND storage NOT LIKE '%://%'
+    sql = """SELECT storage FROM experiments WHERE ended_at ISNULL AND storage NOT LIKE '%://%'
         AND storage || '/trial-' NOT IN (SELECT rtrim(storage, '0123456789') FROM attempts)"""
     for (folder,) in connection.execute(sql).fetchall():
         with contextlib.suppress(OSError):

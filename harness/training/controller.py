@@ -22,7 +22,7 @@ from harness.seeds import derive_seed
 from harness.training.data.loaders import Loaders
 from harness.training.distributed.pause_vote import PauseVote
 from harness.training.divergence import DivergenceWatch
-from harness.training.evaluation import searcher_metric, validate
+from harness.training.evaluation import from_rank_0, searcher_metric, validate
 from harness.training.live_trial import LiveTrial, name_of_class
 from harness.training.metrics import TrainingMetrics, on_host
 from harness.training.reporting.attempt import Attempt
@@ -118,7 +118,6 @@ class PyTorchTrialController:
                     with self._saving_the_training_on_failure():
                         self._validate()
                 case SnapshotBeforeEnd():
-                    self._divergence.check(self._sequencer.batches)
                     self._saver.remember_before_closing()
                 case Save():
                     self._save(workload)
@@ -139,10 +138,10 @@ class PyTorchTrialController:
             self._live.backend.mark_step()
         else:
             point = self._restore(point, verified_point)
-            self._divergence.note_restored()
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             with self._live.rng.preserved():  # an uninterrupted run would not have drawn here
                 self._live.callbacks.call("on_training_start")
+        self._divergence.note_started()
         uuid = point.name if point and point.start is None else None
         started = Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epoch_length)
         self._attempt.started(started, position=lambda: sequencer.batches)
@@ -251,7 +250,7 @@ class PyTorchTrialController:
         self._run.precision.finish_batch()
 
     def _skip(self, batch_idx: int) -> None:
-        _log.warning("Skipping batch %d, which made the weights diverge.", batch_idx)
+        _log.warning("Skipping batch %d, whose optimizer step made the weights diverge.", batch_idx)
         self._metrics.add({})
         for optimizer in self._run.optimizers:
             optimizer.zero_grad()  # A checkpoint in mid-step may have brought some.
@@ -298,15 +297,17 @@ class PyTorchTrialController:
         most = 1 if self._schedule.is_a_test else None
         metrics = validate(self._live, self._loaders, self._sequencer.batches, self._attempt.heartbeat.beat, most)
         self._reporter.report("validation", self._sequencer.batches, metrics)
-        searcher = self._attempt.spec.config.searcher
         # Rank 0's value counts: a hook may have changed it, and all must agree on whether it calls for a checkpoint.
-        reads_it = self._attempt.rank == 0 and self._schedule.needs_its_metric
-        value = searcher_metric(metrics, searcher, self._run.experiment_id) if reads_it else math.nan
-        sequencer = self._sequencer
-        passes = self._attempt.rank or self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
-        value, passes = self._live.ranks.broadcast((value, passes))
-        sequencer.record_validation(value)
-        sequencer.is_held = not passes
+        value, passes = from_rank_0(self._live.ranks, lambda: self._judge(metrics))
+        self._sequencer.record_validation(value)
+        self._sequencer.is_held = not passes
+
+    def _judge(self, metrics: dict[str, Any]) -> tuple[float, bool]:
+        """Return the searcher's metric, and whether the trial may go on."""
+        searcher, sequencer, value = self._attempt.spec.config.searcher, self._sequencer, math.nan
+        if self._schedule.needs_its_metric:
+            value = searcher_metric(metrics, searcher, self._run.experiment_id)
+        return value, self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
 
     def _save(self, workload: Save) -> None:
         self._divergence.check(self._sequencer.batches)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from harness.checkpoint.format import shards
-from harness.checkpoint.state.names import named_parameters
+from harness.checkpoint.state.names import bare_name, named_parameters
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec
 from harness.text import abbreviate
@@ -25,7 +25,11 @@ class _Defect(enum.IntEnum):
 
 
 class DivergenceWatch:
-    """Checks the parameters that the optimizers train. Its checks are collectives, and raise on every rank."""
+    """Checks the parameters that the optimizers train, their state, and normalization layers' running statistics.
+
+    Other buffers are left alone, since they may hold masks or placeholders. A check is a collective, and raises on
+    every rank.
+    """
 
     def __init__(self, live: LiveTrial, spec: AttemptSpec) -> None:
         self._live, self._run = live, live.run
@@ -39,17 +43,22 @@ class DivergenceWatch:
         self._checked_at: int | None = None
         self._first_bad_gradient: int | None = None  # of the batches since the last optimizer step
 
-    def note_restored(self) -> None:
-        """Tolerate the infinities that came with a checkpoint too."""
+    def note_started(self) -> None:
+        """Tolerate the infinities that came with a checkpoint or from `on_training_start` too."""
         self._tolerated = dict.fromkeys(self._own_defects(), _Defect.INFINITE) | self._tolerated
 
     def check(self, batches: int) -> None:
         """Raise NotFinite unless the weights are sound. This reads each weight once."""
         last_sound, self._checked_at = self._checked_at, batches
-        if last_sound != batches and (defects := self._new_defects()):
-            since = "" if last_sound is None else f", and were sound after {last_sound}"
-            message = f"The weights are not finite after {batches} batches{since}: {_describe(defects)}."
-            raise NotFinite(message, Fault("nonfinite", batches))
+        if not (defects := self._new_defects()):
+            return
+        if batches == self._suspect_until:  # This is the replay, and it has found no batch to blame.
+            fix = "No batch did that, so look at the callbacks, the validation and the checkpoint that it began with."
+            message = f"The trial diverged after {batches} batches: {_describe(defects)}. {fix}"
+            raise NotFinite(message, Fault("diverged", batches))
+        since = "" if last_sound in (None, batches) else f", and were sound after {last_sound}"
+        message = f"The weights are not finite after {batches} batches{since}: {_describe(defects)}."
+        raise NotFinite(message, Fault("nonfinite", batches))
 
     def is_suspect(self, batch_idx: int) -> bool:
         return batch_idx < self._suspect_until
@@ -73,15 +82,18 @@ class DivergenceWatch:
     def _blame(self, batch_idx: int, defects: Mapping[str, _Defect], checkpointed_at: int) -> NotFinite:
         first = batch_idx if self._first_bad_gradient is None else self._first_bad_gradient
         finding = f"at batch {first}, counting from 0 as batch_idx does: {_describe(defects)}."
-        if self._may_skip:
+        if batch_idx in self.skipped_batches:
+            fix = "That batch was skipped, so look at the callbacks and the checkpoint that it began with."
+        elif self._may_skip:
             size = self._run.aggregation_frequency
             step = range(batch_idx // size * size, batch_idx // size * size + size)
             skips = tuple(each for each in step if each >= checkpointed_at)
             message = f"The weights diverge {finding} Going on without batch {abbreviate(list(map(str, skips)))}."
             return NotFinite(message, Fault("skippable", first, skips=skips))
-        fix = "Lower the learning rate, clip the gradients, or skip such batches with runtime.max_skipped_steps."
-        if self._most_skipped:
+        elif self._most_skipped:
             fix = f"runtime.max_skipped_steps ({self._most_skipped}) is used up."
+        else:
+            fix = "Lower the learning rate, clip the gradients, or skip such batches with runtime.max_skipped_steps."
         return NotFinite(f"The trial diverged {finding} {fix}", Fault("diverged", first))
 
     def _new_defects(self) -> dict[str, _Defect]:
@@ -89,13 +101,25 @@ class DivergenceWatch:
         return {name: defect for found in self._live.ranks.allgather(own) for name, defect in found.items()}
 
     def _own_defects(self) -> dict[str, _Defect]:
-        in_order = [each for each in parameters_of(*self._run.optimizers) if each.requires_grad]
-        if _sums_are_finite(in_order):
+        models, optimizers = self._run.models, self._run.optimizers
+        trained = {each: _state_of(each, optimizers) for each in parameters_of(*optimizers) if each.requires_grad}
+        statistics = {
+            (index, name): buffer
+            for index, model in enumerate(models)
+            for name, buffer in model.named_buffers()
+            if name.endswith(("running_mean", "running_var"))
+        }
+        moments = (tensor for state in trained.values() for tensor in state.values())
+        if _sums_are_finite([*trained, *statistics.values(), *moments]):
             return {}
-        trained = set(in_order)
-        named = named_parameters(self._run.models, self._run.optimizers).items()
-        defects = {name: _defect_of(part) for name, each in named if each in trained for part in _local_parts([each])}
-        return {name: defect for name, defect in defects.items() if defect}
+        parameters = {name: each for name, each in named_parameters(models, optimizers).items() if each in trained}
+        others = {f"models/{i}/{bare_name(models[i], name)}": each for (i, name), each in statistics.items()}
+        defects = _defects_in(parameters | others)
+        # The state of a parameter that is not finite tells nothing more, and may copy infinities that are meant.
+        states = {name: trained[each] for name, each in parameters.items() if name not in defects}
+        return defects | _defects_in(
+            {f"the optimizer's {key} of {name}": each for name, state in states.items() for key, each in state.items()}
+        )
 
     def _has_bad_gradients(self) -> bool:
         """Return False under a loss scaler, whose gradients overflow in the ordinary course of training."""
@@ -118,8 +142,25 @@ def _sums_are_finite(tensors: Iterable[torch.Tensor]) -> bool:
     return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device.values())
 
 
-def _defect_of(tensor: torch.Tensor) -> _Defect:
-    return _Defect.NAN if tensor.isnan().any() else _Defect.INFINITE if tensor.isinf().any() else _Defect.NONE
+def _defects_in(tensors: Mapping[str, torch.Tensor]) -> dict[str, _Defect]:
+    parts = ((name, part) for name, each in tensors.items() for part in _local_parts([each]))
+    return {
+        name: _Defect.NAN if part.isnan().any() else _Defect.INFINITE
+        for name, part in parts
+        if not part.isfinite().all()
+    }
+
+
+def _state_of(parameter: torch.Tensor, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:
+    """Return the optimizers' values for each element of the parameter. An infinite one freezes that element."""
+    states = (getattr(optimizer, "state", {}).get(parameter) for optimizer in optimizers)
+    return {
+        key: value
+        for state in states
+        if isinstance(state, dict)
+        for key, value in state.items()
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and value.shape == parameter.shape
+    }
 
 
 def _describe(defects: Mapping[str, _Defect]) -> str:

@@ -5,12 +5,14 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from harness.config.sections.searcher import Searcher
-from harness.errors import nearest
+from harness.errors import HarnessError, nearest
+from harness.protocol.exits import ANOTHER_RANK_FAILED
+from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.text import one_line
 from harness.training.callbacks import overrides
@@ -19,6 +21,8 @@ from harness.training.live_trial import LiveTrial
 from harness.training.metrics import BatchSize, all_on_host, detach_metrics, on_host, reduce_validation, reportable
 from trial_api import PyTorchTrial, TrialError
 from trial_api._runtime import merge_metrics
+
+_Value = TypeVar("_Value")
 
 
 def validate(
@@ -90,9 +94,23 @@ def _size_of(batch: Any, fetched: int | None, trial: PyTorchTrial) -> BatchSize:
 
 
 def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
+    def evaluate() -> dict[str, Any]:
+        return on_host(detach_metrics(live.trial.evaluate_full_dataset(data_loader=loader), "evaluate_full_dataset"))
+
     with live.backend.evaluating_unevenly(), live.run.precision.autocast():
-        result = live.trial.evaluate_full_dataset(data_loader=loader) if live.ranks.rank == 0 else {}
-    return live.ranks.broadcast(on_host(detach_metrics(result, "evaluate_full_dataset")))
+        return from_rank_0(live.ranks, evaluate)
+
+
+def from_rank_0(ranks: Ranks, compute: Callable[[], _Value]) -> _Value:
+    """Compute a value on rank 0 for all. If that raises, the others raise too, so that all can take part in a save."""
+    try:
+        results = [compute()] if ranks.rank == 0 else []
+    except Exception:
+        ranks.broadcast([])
+        raise
+    if not (results := ranks.broadcast(results)):
+        raise HarnessError(ANOTHER_RANK_FAILED)
+    return results[0]
 
 
 @contextlib.contextmanager

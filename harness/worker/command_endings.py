@@ -18,7 +18,6 @@ _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
 _NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
 _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
-_COMES_FROM_OUTSIDE = re.compile(r"[\w.]*(Connection|Timeout|URL|HTTP|Storage|StoreUnreachable)")
 
 
 def ending_of_command(folder: RankFolder, code: int) -> RankEnding | None:
@@ -53,9 +52,7 @@ def _last_exception(folder: AttemptFolder) -> Ended | None:
 def _fault_of(exception: str, folder: AttemptFolder) -> Fault | None:
     """Return None unless the script has reported its steps. Without them, nobody knows how far it had got."""
     reports = [event for event in folder.read_events(0)[0] if isinstance(event, ScriptReported)]
-    if not reports or _COMES_FROM_OUTSIDE.match(exception):
-        return None
-    return Fault.of_exception(exception, reports[-1].batches)
+    return Fault.of_exception(exception, reports[-1].batches) if reports else None
 
 
 def _uncaught_exceptions(log: Path) -> Iterator[tuple[int | None, str]]:

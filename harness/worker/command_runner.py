@@ -1,7 +1,9 @@
 """Runs an attempt at a trial whose entrypoint is a command."""
 
+import dataclasses
 import logging
 import os
+import re
 import resource
 import shlex
 import signal
@@ -13,7 +15,7 @@ from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
 from harness.errors import HarnessError, cause_of
-from harness.memory import peak_of
+from harness.memory import describe_use, peak_of
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
 from harness.protocol.exits import ExitWatch
@@ -29,6 +31,7 @@ from harness.worker.command_endings import ending_of_command, explained
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
+_REFUSED_MEMORY = re.compile(r"(\b|Array)MemoryError|can't allocate memory")
 _SIGNALLED = "The command ended after a signal told it to stop, which spends no restart."
 _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"' INT TERM"""
 
@@ -36,6 +39,11 @@ _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FIL
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
     ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder)
+    if ended.has_failed and _REFUSED_MEMORY.search(ended.message or ""):
+        used = describe_use(peak_of(resource.getrusage(resource.RUSAGE_CHILDREN)))
+        ended = dataclasses.replace(
+            ended, message=f"{ended.message}\nThe command ran out of memory, having used {used}."
+        )
     if ended.message == _SIGNALLED and _is_always_signalled(folder, spec):  # it would be started again for ever
         return Ended(
             "broken",

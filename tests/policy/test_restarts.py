@@ -58,7 +58,17 @@ def test_only_failures_with_no_further_checkpoint_between_them_add_up():
 def test_restarts_back_off_until_there_is_progress():
     made = decisions(*[CRASH] * 11, (CRASH, 1), max_restarts=20)
     assert [each.delay for each in made] == [0, 2, 4, 8, 16, 32, 64, 128, 256, 300, 300, 0]
-    assert [each.delay for each in decisions(*[OUTAGE] * 2000, max_restarts=0)[::1999]] == [0, 300]
+    assert decisions(*[CRASH] * 2000, max_restarts=2000)[-1].delay == 300
+
+
+def test_outages_back_off_too_and_one_that_the_scheduler_never_sees_ends_the_trial():
+    made = decisions(*[OUTAGE] * 13, max_restarts=0)
+    assert [(each.step.name, each.delay) for each in made[-2:]] == [("WAIT_FOR_THE_DISK", 300), ("FAIL", 0)]
+
+
+@pytest.mark.parametrize("fault", [Fault("nonfinite", 4), Fault("skippable", 3, skips=(3,))])
+def test_a_replay_that_finds_nothing_new_is_the_last(fault):
+    assert steps(*[Ended("failed", "NaN.", fault)] * 2) == "REPLAY DIVERGE"
 
 
 @pytest.mark.parametrize(
@@ -70,6 +80,9 @@ def test_restarts_back_off_until_there_is_progress():
         ([raised("KeyError: 1", 7), raised("KeyError: 1", 8)], "RESTART"),
         ([raised("KeyError: 1", 7), raised("KeyError: 2", 7)], "RESTART"),
         ([CRASH, CRASH], "RESTART"),
+        ([raised("OSError: Caught in a worker. [Errno 116] Stale file handle", 7)] * 2, "RESTART"),
+        ([raised("requests.exceptions.ReadTimeout: slow", 7)] * 2, "RESTART"),
+        ([raised("FileNotFoundError: [Errno 2] No such file", 7)] * 2, "FAIL"),
     ],
 )
 def test_the_same_exception_at_the_same_batch_twice_ends_the_trial(endings, last):
@@ -119,7 +132,7 @@ def test_the_log_counts_the_restarts():
     assert [each.note for each in decisions(CRASH, CRASH, CRASH)] == [
         "Attempt 1 failed, using restart 1 of 2. It crashed.",
         "Attempt 2 failed, using restart 2 of 2 in 2 seconds. It crashed.",
-        "Attempt 3 failed, and max_restarts (2) is used up. It crashed.",
+        "Attempt 3 failed, and max_restarts (2) is used up, with no new checkpoint in between. It crashed.",
     ]
 
 

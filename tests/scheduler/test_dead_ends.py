@@ -1,14 +1,17 @@
 """Whatever dies or is deleted, experiments go on or end, with no command typed."""
 
+import json
 import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 import venv
 
 import psutil
 import pytest
 
+from harness.locks import is_held
 from harness.scheduler import attempt_watch
 from harness.service import control
 from tests.scheduler.test_searches import choices, searcher
@@ -42,6 +45,19 @@ def test_the_scheduler_and_its_keeper_bring_each_other_back(harness):
     harness.release()
     wait_for(lambda: not harness.processes())
     assert (harness.trial()["state"], harness.trial()["attempts"]) == ("COMPLETED", 2)
+
+
+def test_an_empty_home_in_its_place_is_not_taken_for_one_that_is_away(harness):
+    harness("experiment", "create", harness.config(WAITS))
+    harness.wait_until_held()
+    away = harness.home.rename(harness.folder / "away")
+    wait_for(lambda: not is_held(away / "scheduler.lock"))
+    assert harness.json("experiment", "list") == []
+    time.sleep(1.5)  # Nothing shows that the scheduler has looked at the new home.
+    shutil.rmtree(harness.home)
+    away.rename(harness.home)
+    harness.release()
+    wait_for(lambda: json.loads((harness.experiment_folder() / "experiment.json").read_text())["state"] == "COMPLETED")
 
 
 def test_a_deleted_home_leaves_no_scheduler(harness):

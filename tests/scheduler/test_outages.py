@@ -169,6 +169,13 @@ def test_kill_and_delete_work_on_a_full_home(on_a_disk, disk):
 
 
 @slow
+def test_a_read_only_home_is_named_as_such(on_a_disk, disk):
+    on_a_disk("queue")
+    with disk.out("read-only"):
+        assert f"{on_a_disk.home} cannot be written: Read-only" in on_a_disk("experiment", "list", expect=1)
+
+
+@slow
 def test_a_short_soak():
     command = ["unshare", "--map-root-user", "--mount", sys.executable, ROOT / "benchmarks/soak/measure.py", "20"]
     found = json.loads(subprocess.check_output(command))

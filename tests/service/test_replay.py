@@ -100,6 +100,7 @@ def test_a_failure_that_does_not_come_back(lab, replay):
 @slow
 def test_a_divergence_and_a_skip(lab, replay):
     keys = {"hparams": {"nan_at": [1, 6]}, "runtime": {"max_skipped_steps": 1}, **KEYS}
+    keys["optimizations"] = {"aggregation_frequency": 2}
     lab.run("unattended:Diverges", expect="ERROR", **keys)
     assert "state at batch 4, bit for bit" in replay(1, "--to-batch", 4)
     output = replay(1, "--pdb", typed="p batch_idx\nc\n")
@@ -122,12 +123,24 @@ def test_breakpoint_works_on_a_terminal(lab, harness, replay):
 
 
 @slow
+def test_a_reader_that_has_stalled_does_not_hold_up_a_signal(lab, harness, replay):
+    lab.run("unattended:Floods")
+    process = harness.start("trial", "replay", 1)
+    process.stdout.read(100_000)
+    process.terminate()
+    assert process.wait(60) == 130
+    assert not list(lab.store.home.root.glob("replay-*"))
+
+
+@slow
 def test_each_stretch_has_the_code_and_the_hyperparameters_that_it_had(lab, replay):
     lab.write("mine.py", TYPO)
     lab.run("mine:Mine", 6, expect="ERROR", checkpoint_storage={"save_trial_best": 0})
     lab.write("mine.py", MENDED)
     control.continue_(lab.store, 1, [], code=NewCode(lab.code))
-    lab.resume(lab.finish(1), "searcher.max_length.batches=12", "hyperparameters.global_batch_size=2")
+    mended = lab.finish(1)
+    assert "2 reports of metrics, and the weights" in replay(1)
+    lab.resume(mended, "searcher.max_length.batches=12", "hyperparameters.global_batch_size=2")
     output = replay(1)
     assert "from its start to batch 12" in output
     assert "state at batch 12, bit for bit" in output

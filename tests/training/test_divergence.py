@@ -32,6 +32,27 @@ def test_a_fault_that_recurs_ends_the_trial_and_is_named(lab, batch, saved):
     assert all(math.isfinite(loss) for _, loss in result.history())
 
 
+@pytest.mark.parametrize("hook", ["on_training_start", "on_training_epoch_end", "on_validation_end"])
+def test_weights_that_a_hook_spoils_are_neither_saved_nor_replayed_for_ever(lab, hook):
+    keys = {
+        "hparams": {"hook": hook},
+        "runtime": {"max_skipped_steps": 9},
+        "perform_initial_validation": "start" in hook,
+    }
+    result = lab.run("unattended:SpoiledByAHook", expect="ERROR", **keys)
+    assert (result.trial["diverged"], result.saved_at(), "look at the callbacks" in result.log) == (True, [], True)
+
+
+def test_running_statistics_that_a_scaler_does_not_protect_count_too(lab):
+    result = lab.run("unattended:SpoilsItsStatistics", runtime={"precision": "fp16"}, expect="ERROR")
+    assert "batch 5, counting from 0 as batch_idx does: models/0/1.running_mean has NaN" in result.trial["message"]
+
+
+def test_an_infinite_state_of_the_optimizer_which_would_freeze_the_weights_counts_too(lab):
+    result = lab.run(TRIAL, hparams={"nan_at": [5], "factor": 1e25}, expect="ERROR")
+    assert "5, counting from 0 as batch_idx does: the optimizer's exp_avg_sq of models/0/0" in result.trial["message"]
+
+
 def test_a_pause_does_not_save_them(lab):
     result = lab.run(TRIAL, data={"pause_at": [6]}, expect="ERROR", **nan_at(5))
     assert (result.saved_at(), "after 6 batches, and were sound after 4" in result.log) == ([4], True)

@@ -22,8 +22,9 @@ def test_an_exception_in_validation_saves_the_training_as_it_was_before(lab, ref
     lab.resume(failed, "data.typo_at=null").assert_equals(reference(TRIAL, **keys))
 
 
-def test_large_weights_that_the_validation_has_changed_are_saved_by_the_restart(lab):
-    keys = {"hparams": {"swaps": True, "width": 10_000}, "max_restarts": 1, **EVERY_FOUR}
+@pytest.mark.parametrize("change", ["swaps", "writes_one"])
+def test_large_weights_that_the_validation_has_changed_are_saved_by_the_restart(lab, change):
+    keys = {"hparams": {change: True, "width": 10_000}, "max_restarts": 1, **EVERY_FOUR}
     failed = lab.run(TRIAL, data={"typo_at": 4}, expect="ERROR", **keys)
     assert (failed.saved_at("failure"), len(failed.journal("batch"))) == ([4], 8)
     lab.resume(failed, "data.typo_at=null").assert_equals(lab.run(TRIAL, **keys))
@@ -36,6 +37,18 @@ def test_on_several_ranks_too(lab, backend, ranks, trained):
     failed = lab.run(TRIAL, data={"typo_at": 4, "ranks": ranks}, expect="ERROR", **keys)
     assert (failed.saved_at("failure"), len(failed.journal("batch"))) == ([4], trained)
     lab.resume(failed, "data.typo_at=null").assert_equals(lab.run(TRIAL, **keys))
+
+
+@slow
+def test_a_mistake_that_only_rank_0_sees_costs_no_training(lab):
+    failed = lab.run(searcher={"metric": "los"}, expect="ERROR", **on(2))
+    assert (failed.saved_at("failure"), "validation gives only" in failed.trial["message"]) == ([12], True)
+    assert len(lab.resume(failed, "searcher.metric=loss").journal("batch")) == 12
+
+
+def test_a_scripts_refused_allocation_too(lab):
+    message = lab.run("python -c 'bytearray(2**50)'", expect="ERROR").trial["message"]
+    assert re.match(r"MemoryError\nThe command ran out of memory, having used [\d.]+ MB of the", message)
 
 
 def test_a_refused_allocation_is_named_with_the_memory_in_use(lab):

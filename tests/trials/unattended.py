@@ -15,7 +15,7 @@ class Diverges(Noisy):
     def loss(self, batch, batch_idx):
         is_bad = batch_idx in self.hparams.get("nan_at", ()) and rank() == self.plan.get("rank", 0)
         is_bad = is_bad and (not self.plan.get("once") or first_time(f"nan-{batch_idx}"))
-        return super().loss(batch, batch_idx) * (float("nan") if is_bad else 1)
+        return super().loss(batch, batch_idx) * (self.hparams.get("factor", float("nan")) if is_bad else 1)
 
 
 class LooksBestAndDiverges(Noisy):
@@ -24,6 +24,20 @@ class LooksBestAndDiverges(Noisy):
         if batch_idx is None:
             return loss - 100 * is_first
         return loss * (float("nan") if is_first and batch_idx == 2 else 1)
+
+
+class SpoiledByAHook(Noisy):
+    def build_callbacks(self):
+        class Hooked(PyTorchCallback):
+            pass
+
+        setattr(Hooked, self.hparams["hook"], lambda *_, **__: self.model[0].bias.data.fill_(float("nan")))
+        return {"spoils": Hooked()}
+
+
+class SpoilsItsStatistics(Noisy):
+    def loss(self, batch, batch_idx):
+        return super().loss((batch[0] * (float("nan") if batch_idx == 5 else 1), *batch[1:]), batch_idx)
 
 
 class HasInfinities(Noisy):
@@ -58,6 +72,8 @@ class FailsInValidation(Noisy):
         return {"swaps": Swaps(self.model[0].weight)} if self.hparams.get("swaps") else {}
 
     def evaluate_batch(self, batch):
+        if self.hparams.get("writes_one"):
+            self.model[0].weight[1001, 1] += 1
         if self.context.current_train_batch() + 1 == self.plan.get("typo_at") and rank() in self.plan.get("ranks", [0]):
             return self.modle(batch)
         return super().evaluate_batch(batch)

@@ -34,7 +34,7 @@ class Storage:
         except OSError as error:
             raise (StorageOutage if is_outage(error) else StorageError)(
                 f"Cannot write checkpoints to {self.folder}: {cause_of(error)}. "
-                "Free some space there, check its disk and its permissions, or choose another checkpoint_storage."
+                "Check that its disk is mounted, writable and has room, or choose another checkpoint_storage."
             ) from None
 
     def make(self) -> None:

@@ -12,13 +12,17 @@ from harness.checkpoint.format.lazy_tensor import Loader, References
 from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
 from harness.memory import has_room_for
 from harness.ranks import Ranks
+from trial_api._runtime import torch_internals
 
 _SMALL_BYTES = 1 << 16
 
 
 class StateSnapshot:
     def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks, is_light: bool = False) -> None:
-        """A light snapshot copies only the small tensors, and tells a change to a large one from a sample of it."""
+        """A light snapshot copies only the small tensors.
+
+        It tells a change to a large one from torch's count of writes, and from a sample for writes through `.data`.
+        """
         self._references = references
         self._ranks = ranks
         self._is_light = is_light
@@ -58,7 +62,7 @@ class StateSnapshot:
 
     def _digest(self, tensor: torch.Tensor) -> object:
         if self._is_light and tensor.nbytes >= _SMALL_BYTES:
-            return spot_digest(tensor)
+            return spot_digest(tensor), None if tensor.is_inference() else torch_internals.write_count(tensor)
         return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
 
 

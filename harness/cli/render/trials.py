@@ -27,7 +27,9 @@ def _output_lines(trial: TrialView) -> list[str]:
 def result_lines(trial: TrialView) -> list[str]:
     lines = _output_lines(trial)
     if skipped := trial["skipped_batches"]:
-        lines.append(f"Skipped batches, which made the weights diverge: {abbreviate(list(map(str, skipped)), 10)}")
+        lines.append(
+            f"Skipped batches, whose steps made the weights diverge: {abbreviate(list(map(str, skipped)), 10)}"
+        )
     if trial["best_validation"]:
         lines.append(f"Best validation: {best_text(trial)}")
     if checkpoint := trial["best_checkpoint"] or trial["latest_checkpoint"]:

@@ -16,7 +16,6 @@ from harness.text import one_line
 
 SECONDS_BETWEEN_LOOKS = 2
 _SECONDS_TO_ANSWER = 30
-_NO_DEVICES = 6  # nvidia-smi's exit code on a machine that has the driver and no GPU
 
 
 def _ask_nvidia_smi(variables: Mapping[str, str], *arguments: str) -> list[str]:
@@ -34,15 +33,11 @@ def _ask_nvidia_smi(variables: Mapping[str, str], *arguments: str) -> list[str]:
     except subprocess.TimeoutExpired:
         fault = f"does not answer within {_SECONDS_TO_ANSWER} seconds"
     else:
-        if done.returncode == 0 or (done.returncode == _NO_DEVICES and not _device_files()):
+        if done.returncode == 0:
             return done.stdout.splitlines()
         said = (done.stdout + done.stderr).strip().partition("\n")[0].rstrip(".")
         fault = f"fails with code {done.returncode}: {one_line(said)}"
     raise InputError(f"nvidia-smi {fault}. Mend the driver, which often takes only a reboot. {ASK_FOR_THE_CPU}")
-
-
-def _device_files() -> list[Path]:
-    return list(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _uuids(variables: Mapping[str, str]) -> list[str]:
@@ -50,7 +45,7 @@ def _uuids(variables: Mapping[str, str]) -> list[str]:
     try:
         lines = [line for line in _ask_nvidia_smi(variables, "-L") if line.startswith("GPU ")]
     except FileNotFoundError:
-        lines = [""] * len(_device_files())
+        lines = ["" for _ in Path("/dev").glob("nvidia[0-9]*")]
     return [next(iter(re.findall(r"UUID: ([\w-]+)", line)), str(index)) for index, line in enumerate(lines)]
 
 

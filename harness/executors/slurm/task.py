@@ -20,6 +20,7 @@ from harness.garbage import importing_for_good
 from harness.memory import peak_of
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.exits import ExitWatch
+from harness.protocol.faults import Fault
 from harness.protocol.heartbeat import seconds_between_looks
 from harness.protocol.rank_folder import RankEnding, RankFolder
 from harness.protocol.spec import AttemptSpec
@@ -102,8 +103,11 @@ def _fault_of_the_storage(spec: AttemptSpec, ranks: list[int], node_name: str) -
             return RankEnding("failed", f"Node {node_name} does not reach the storage. {error}")
     needs_the_folder = (settings.host_path or settings.container_path) and settings.save_on_rank in (None, *ranks)
     if needs_the_folder and not _appears(spec.storage.parent / MARKER):  # The submission made this marker.
+        unseen = f"Node {node_name} does not see the storage {spec.storage.parent}."
+        if any(path.parent == spec.storage for path in (*spec.checkpoints, *spec.script_checkpoints)):
+            return RankEnding("failed", unseen, fault=Fault("outage"))  # The nodes have seen it before.
         fix = "Choose a checkpoint_storage that every node and the login node mount, or set its save_on_rank."
-        return RankEnding("broken", f"Node {node_name} does not see the storage {spec.storage.parent}. {fix}")
+        return RankEnding("broken", f"{unseen} {fix}")
     return None
 
 

@@ -40,21 +40,29 @@ def plan_replay(store: Store, trial_id: int, to_batch: int | None, debugs: bool,
     trial, experiment = store.trial(trial_id), store.experiment_of(trial_id)
     stretches, failure = _stretches_of(store, experiment, trial), _failure_of(store, trial)
     failed_at = failure.fault.batch if failure and failure.fault else None
+    # Weights that a bad batch has spoiled show only at its optimizer step.
+    step = experiment.config.optimizations.aggregation_frequency if trial.has_diverged else 1
+    shows_by = None if failed_at is None else (failed_at // step + 1) * step
     reports = store.reports([trial_id], None)
     reached = max(batches_trained(store, trial), failed_at or 0, *(report.batches for report in reports))
     if to_batch is None:
         debug_at, until, latest = failed_at if debugs and trial.has_diverged else None, reached, reached - 1
         if failure is not None:  # A process that died left no position, but did not get to its next report.
-            until, latest = reached + (experiment.config.scheduling_unit if failed_at is None else 1), trial.batches
+            until = shows_by or reached + experiment.config.scheduling_unit
+            latest = trial.batches
     else:
         _check_was_reached(trial, to_batch, reached, debugs)
         debug_at, until = (to_batch, to_batch + 1) if debugs else (None, to_batch)
-        latest, failure = until - 1, failure if failed_at is not None and failed_at < until else None
+        latest, failure = until - 1, failure if shows_by is not None and shows_by <= until else None
     saved = (each for each in store.checkpoints(trial_id) if each.reason != BY_SCRIPT and each.batches <= latest)
     checkpoint = next(iter(CheckpointHealth(store).intact(saved)), None)
     start = checkpoint.batches if checkpoint else 0
     first = max((index for index, each in enumerate(stretches) if each.start <= start), default=0)
-    stretches = [stretches[first], *(each for each in stretches[first + 1 :] if each.start < until)]
+    # A stretch that begins at the very end may hold a validation that failed under the earlier code.
+    stretches = [
+        stretches[first],
+        *(each for each in stretches[first + 1 :] if each.start < until + (debug_at is None)),
+    ]
     rank = _failed_rank(failure) if rank is None else rank
     if rank >= (ranks := stretches[-1].spec.config.resources.ranks):
         raise InputError(f"--rank is {rank}, and trial {trial_id} has {ranks}. Give one from 0 to {ranks - 1}.")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.checkpoint.stores.remote import is_url
 from harness.config.secrets import Secrets
@@ -21,6 +22,7 @@ from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, Event
 from harness.protocol.exits import ExitWatch
+from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec, Replay
 from harness.protocol.version import VERSION
 from harness.protocol.worker_variables import worker_environment
@@ -40,12 +42,20 @@ _PROMPT = b"(Pdb) "
 _LONGEST_LINE = 1 << 16
 
 
-def replay(store: Store, plan: Plan, shares_gpus: bool, show: Callable[[str], None]) -> Verdict:
-    """Rerun the trial, and compare it with the records. `show` gets the trial's output unless it has a terminal."""
+class Output(NamedTuple):
+    """Where the trial's output goes unless it has a terminal."""
+
+    show: Callable[[str], None]
+    hurry: Callable[[], None]  # After a signal, `show` must not block.
+
+
+def replay(store: Store, plan: Plan, shares_gpus: bool, output: Output) -> Verdict:
+    """Rerun the trial, and compare it with the records."""
     launch = with_its_own_python(renewed(plan.experiment.launch), plan.experiment.launch)
     with store.home.throwaway("replay") as scratch, _gpus_for(plan, launch, shares_gpus) as gpus:
         _mirror(store.home, scratch, plan)
         events: list[Event] = []
+        saved_at = None
         resume_from = store.path_of(plan.checkpoint) if plan.checkpoint else None
         for number, stretch in enumerate(plan.stretches, start=1):
             spec = _spec_for(store, scratch, plan, stretch, number, resume_from).model_copy(
@@ -53,17 +63,19 @@ def replay(store: Store, plan: Plan, shares_gpus: bool, show: Callable[[str], No
             )
             variables = seeing_only(gpus, variables_for(launch, Path(plan.experiment.code_path), spec))
             folder = scratch.attempt(plan.experiment.id, plan.trial.id, number)
-            exit_watch, code = ExitWatch(), _run(folder, spec, launch.python, variables, show)
+            exit_watch, code = ExitWatch(), _run(folder, spec, launch.python, variables, output)
             own = folder.read_events(0)[0]
             events += own
             if not any(isinstance(event, Ended) for event in own):
                 peak = peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
                 events.append(Ended("failed", exit_watch.describe("The worker", code, peak)))
             saved = next((event for event in own if isinstance(event, CheckpointSaved)), None)
-            resume_from = spec.storage / saved.uuid if saved else None
-            if saved is None or saved.batches != _end_of(plan, number):
+            if saved is not None:
+                resume_from, saved_at = spec.storage / saved.uuid, saved.batches
+            if saved_at != _end_of(plan, number):
                 break
-        return judge(store, plan, events, folder.read_progress(), resume_from, scratch)
+        final = resume_from if saved_at == plan.until else None
+        return judge(store, plan, events, folder.read_progress(), final, scratch)
 
 
 @contextlib.contextmanager
@@ -136,9 +148,7 @@ def _spec_for(
     return recorded.model_copy(update=changes)
 
 
-def _run(
-    folder: AttemptFolder, spec: AttemptSpec, python: str, variables: dict[str, str], show: Callable[[str], None]
-) -> int:
+def _run(folder: AttemptFolder, spec: AttemptSpec, python: str, variables: dict[str, str], output: Output) -> int:
     folder.path.mkdir()
     folder.log.touch()
     spec.write(folder.spec)
@@ -157,11 +167,19 @@ def _run(
         )
         stack.enter_context(worker)
         stack.callback(worker.kill)
-        # Ctrl-C belongs to the debugger. Outside it, the worker stops at its next step.
-        for number, handler in ((signal.SIGINT, signal.SIG_IGN), (signal.SIGTERM, signal.default_int_handler)):
-            stack.callback(signal.signal, number, signal.signal(number, handler))
+
+        def on_signal(number: int, _: object) -> None:
+            """Leave Ctrl-C to the worker, which has it from a terminal already. It stops at its next step."""
+            if not has_a_terminal:
+                output.hurry()
+                worker.send_signal(signal.SIGINT)
+            if number == signal.SIGTERM:
+                raise KeyboardInterrupt
+
+        for number in PAUSE_SIGNALS:
+            stack.callback(signal.signal, number, signal.signal(number, on_signal))
         if worker.stdout is not None:
-            _relay(worker.stdout.fileno(), spec.config.secrets, show)
+            _relay(worker.stdout.fileno(), spec.config.secrets, output.show)
         return worker.wait()
 
 

@@ -49,7 +49,8 @@ def judge(
     if has_failed and plan.failure and _is_the_same(dataclasses.replace(ended, message=message), plan.failure):
         same.append("the failure")
     elif has_failed:
-        differences.append("The replay has failed, and the trial did not fail in that way.")
+        recorded_end = f"failed with: {plan.failure.message}" if plan.failure else "did not fail there."
+        differences.append(f"The replay has failed as above, and the trial {recorded_end}")
     elif plan.failure and not was_cut_short:
         differences.append(f"The trial's failure has not come back: {plan.failure.message}")
     secrets = plan.experiment.config.secrets

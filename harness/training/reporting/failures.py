@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import re
 import resource
-import socket
 import traceback
 from pathlib import Path
 
@@ -13,9 +12,7 @@ import torch
 
 import harness
 import trial_api
-from harness.checkpoint.errors import CheckpointError, StorageOutage
-from harness.checkpoint.stores.remote import StoreUnreachable
-from harness.disks import OUT_OF_REACH, OUT_OF_SPACE
+from harness.checkpoint.errors import CheckpointError
 from harness.errors import HarnessError
 from harness.memory import describe_use, peak_of
 from harness.protocol.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_peer
@@ -32,7 +29,6 @@ _FRAMEWORK_PATHS = (
 _ALWAYS_REPEAT = (SyntaxError, ImportError, NameError, TrialError, CheckpointError)
 # Later on, these may come from one bad read of the data.
 _REPEAT_WHILE_BUILDING = (AttributeError, TypeError)
-_FROM_OUTSIDE = (ConnectionError, TimeoutError, socket.gaierror, StorageOutage, StoreUnreachable)
 _USE_LESS_GPU_MEMORY = (
     "Lower global_batch_size and raise optimizations.aggregation_frequency, or set runtime.precision to bf16."
 )
@@ -69,19 +65,18 @@ def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch)
         message,
         users_traceback(error),
         lost_a_peer,
-        fault=None if lost_a_peer or _comes_from_outside(error) else Fault.of_exception(message, batches),
+        fault=None if lost_a_peer else Fault.of_exception(message, batches, _causes_of(error)),
     )
 
 
-def _comes_from_outside(error: BaseException | None) -> bool:
-    """Return whether a network or a disk has caused the error, so that even an exact replay may not meet it."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, _FROM_OUTSIDE) or getattr(error, "errno", None) in (*OUT_OF_REACH, *OUT_OF_SPACE):
-            return True
-        seen.add(id(error))
-        error = error.__cause__ or error.__context__
-    return False
+def _causes_of(error: BaseException) -> str:
+    """Return the kind and the text of the error and of each that led to it."""
+    lines: list[str] = []
+    link: traceback.TracebackException | None = traceback.TracebackException.from_exception(error, lookup_lines=False)
+    while link is not None:
+        lines += link.format_exception_only()
+        link = link.__cause__ or link.__context__
+    return "".join(lines)
 
 
 def _memory_shortage(error: BaseException, exit_watch: ExitWatch) -> str | None:

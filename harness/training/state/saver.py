@@ -32,7 +32,7 @@ from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store, state_size
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
-from harness.training.state.storage_wait import patience_for, write_patiently
+from harness.training.state.storage_wait import patience_for, show_outage, write_patiently
 from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")
@@ -202,6 +202,7 @@ class Saver:
                 raise
         _log.warning("The storage is still out. This checkpoint is dropped, and training goes on.")
         self._met_an_outage = True
+        show_outage(None)  # The scheduler probes the disk itself from now on, and sees sooner that it is back.
         return None
 
     def _capture(self, replacements: dict[str, Any]) -> EncodedState:
