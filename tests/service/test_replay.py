@@ -139,7 +139,7 @@ def test_each_stretch_has_the_code_and_the_hyperparameters_that_it_had(lab, repl
     lab.write("mine.py", MENDED)
     control.continue_(lab.store, 1, [], code=NewCode(lab.code))
     mended = lab.finish(1)
-    assert "2 reports of metrics, and the weights" in replay(1)
+    assert "3 reports of metrics, and the weights" in replay(1)
     lab.resume(mended, "searcher.max_length.batches=12", "hyperparameters.global_batch_size=2")
     output = replay(1)
     assert "from its start to batch 12" in output
