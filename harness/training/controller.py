@@ -98,7 +98,7 @@ class PyTorchTrialController:
                     with contextlib.suppress(NotFinite):  # as may be why the trial has given up
                         self._save(Save("end", is_last=True))
                 raise
-        self._attempt.poll(self._sequencer.batches)
+        self._attempt.poll(self._sequencer.batches)  # This notes the position at which it has stopped.
         return self._sequencer.is_finished
 
     def _all_arrive(self, place: str) -> bool:
@@ -200,16 +200,18 @@ class PyTorchTrialController:
     def _train(self, until: int) -> None:
         while True:
             self._train_batch(batch_idx := self._sequencer.batches)
-            divergence = self._divergence
-            if divergence.is_suspect(batch_idx) and divergence.check_suspect(
-                batch_idx, self._sequencer.checkpointed_at
-            ):
-                self._saver.hasten()  # so that a machine which goes wrong again costs no second replay of this
+            if self._divergence.is_suspect(batch_idx):
+                self._check_suspect(batch_idx)
             self._poll()
             if self._run.ends_accumulation(batch_idx):
                 self._pause_vote.after_step()
             if self._sequencer.batches >= until or self._sequencer.is_interrupted():
                 return
+
+    def _check_suspect(self, batch_idx: int) -> None:
+        has_passed_them_all = self._divergence.check_suspect(batch_idx, self._sequencer.checkpointed_at)
+        if has_passed_them_all:
+            self._saver.hasten()  # so that a machine which goes wrong again costs no second replay of these
 
     def _train_batch(self, batch_idx: int) -> None:
         live, run = self._live, self._run

@@ -158,6 +158,18 @@ def test_a_real_disk_under_the_home(on_a_disk, disk, lab, kind):
 
 
 @slow
+def test_wait_says_what_it_waits_for(harness):
+    harness(
+        "experiment", "create", harness.config("true", **stored_in(storage := harness.folder / "storage")), "--paused"
+    )
+    with unmounted(storage):
+        harness("experiment", "activate", 1)
+        waiting = harness.start("experiment", "wait", 1)
+        assert "is not there. Mount its disk" in waiting.stdout.readline()
+    assert (waiting.communicate()[0].splitlines()[0], waiting.returncode) == ("Experiment 1 is COMPLETED", 0)
+
+
+@slow
 def test_kill_and_delete_work_on_a_full_home(on_a_disk, disk):
     harness = on_a_disk
     harness("experiment", "create", harness.config(**HELD))

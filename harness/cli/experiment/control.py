@@ -56,8 +56,12 @@ def kill(experiment_id: int) -> None:
 @options.as_json
 def wait(experiment_id: int, as_json: bool) -> int:
     """Wait until an experiment ends or is paused. Exits 1 unless all of it completed."""
-    connection = connect()
-    state = connection.wait(experiment_id)
+    connection, said = connect(), None
+    for state in connection.while_busy(experiment_id):  # noqa: B007 (the last one is the result)
+        cause = connection.query(experiments.waiting_for, experiment_id)
+        if cause not in (None, said) and not as_json:
+            echo(f"Waiting. {cause}", err=True)
+        said = cause
     shortfall = connection.query(shortfall_of, experiment_id) if state is State.COMPLETED else None
     if as_json:
         print_json(connection.query(experiments.summary, experiment_id))
