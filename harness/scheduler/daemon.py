@@ -22,10 +22,11 @@ _CATCHING_UP_SECONDS = 10
 # with that name spares the keeper.
 _KEEPER = """
 short_lives=0
-until began=$(command -p date +%s); "$1" -P -m "$HARNESS_SCHEDULER" "$2" "$3" "$4" $$; do
+until began=$(command -p date +%s); (exec "$1" -P -m "$HARNESS_SCHEDULER" "$2" "$3" "$4" $$ 2>&1); do
     code=$?
+    [ $code -gt 128 ] || exit $code
     short_lives=$(( $(command -p date +%s) - began < 3 ? short_lives + 1 : 0 ))
-    [ $code -gt 128 ] && [ $short_lives -lt 100 ] || exit $code
+    [ $short_lives -lt 100 ] || { echo "Signal $((code - 128)) ends it at every start."; exit $code; }
     command -p sleep 0.2
 done
 """
@@ -60,7 +61,7 @@ def start_scheduler(home: Home, python: str) -> "subprocess.Popen[bytes] | None"
                 env=os.environ | {"HARNESS_SCHEDULER": "harness.scheduler"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
+                stderr=subprocess.DEVNULL,  # It would get only the shell's word of each kill.
                 cwd="/",
                 pass_fds=[lock],
                 start_new_session=True,

@@ -15,6 +15,7 @@ from harness.protocol.exits import ANOTHER_RANK_FAILED
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.text import one_line
+from harness.training.backends.single import NULL_CONTEXT
 from harness.training.callbacks import overrides
 from harness.training.data.loaders import CountedBatch, Loaders
 from harness.training.live_trial import LiveTrial
@@ -95,21 +96,25 @@ def _size_of(batch: Any, fetched: int | None, trial: PyTorchTrial) -> BatchSize:
 
 def _evaluate_full_dataset(live: LiveTrial, loader: Iterable[Any]) -> dict[str, Any]:
     def evaluate() -> dict[str, Any]:
-        return on_host(detach_metrics(live.trial.evaluate_full_dataset(data_loader=loader), "evaluate_full_dataset"))
+        with live.run.precision.autocast():
+            result = live.trial.evaluate_full_dataset(data_loader=loader)
+        return detach_metrics(result, "evaluate_full_dataset")
 
-    with live.backend.evaluating_unevenly(), live.run.precision.autocast():
-        return from_rank_0(live.ranks, evaluate)
+    return from_rank_0(live.ranks, lambda: on_host(evaluate()), all_within=live.backend.evaluating_unevenly())
 
 
-def from_rank_0(ranks: Ranks, compute: Callable[[], _Value]) -> _Value:
+def from_rank_0(
+    ranks: Ranks, compute: Callable[[], _Value], all_within: contextlib.AbstractContextManager[Any] = NULL_CONTEXT
+) -> _Value:
     """Compute a value on rank 0 for all. If that raises, the others raise too, so that all can take part in a save."""
-    try:
-        results = [compute()] if ranks.rank == 0 else []
-    except Exception:
-        ranks.broadcast([])
-        raise
+    results, failure = [], None
+    with all_within:  # Leaving it may be a collective, so the exception must not cut that short.
+        try:
+            results = [compute()] if ranks.rank == 0 else []
+        except Exception as error:
+            failure = error
     if not (results := ranks.broadcast(results)):
-        raise HarnessError(ANOTHER_RANK_FAILED)
+        raise failure or HarnessError(ANOTHER_RANK_FAILED)
     return results[0]
 
 

@@ -83,7 +83,17 @@ def test_the_daily_commands(harness):
     harness("e", "wait", 1, "--polling-interval", 1)
     assert "step 16  test" in harness("e", "create", config, "-f", "--config", "hyperparameters.step=2")
     assert json.loads(next(csv.DictReader(harness("e", "lt", 2, "--csv").splitlines()))["H-Params"])["step"] == 2
-    assert harness("t", "logs", 1, "--head", 1).split() == ["step", "1", "training", "x=1"]
+    assert harness("t", "logs", 1, "--head", 2).split() == [
+        "harness:",
+        "Running",
+        "on",
+        "the",
+        "CPU.",
+        "step",
+        "1",
+        "training",
+        "x=1",
+    ]
     assert harness("t", "logs", 1, "--tail", 1).split() == ["step", "16", "test", "best=2"]
     harness("e", "describe", "1,2", "--metrics", "--outdir", "tables")
     assert len((harness.folder / "tables/workloads.csv").read_text().splitlines()) == 1 + 2 * (16 + 8 + 1)

@@ -59,7 +59,7 @@ def test_launched_ranks_resume_exactly(lab, reference, entrypoint):
 def test_the_first_cause_among_launched_ranks_is_shown(lab):
     entrypoint = f"{LAUNCHER}.torch_distributed python3 det_script.py"
     failed = lab.run(entrypoint, data={"raise_at": [2]}, expect="ERROR", **TWO)
-    assert failed.trial["message"] == "Rank 1: ArithmeticError: the data is sour"
+    assert failed.trial["message"].splitlines()[0] == "Rank 1: ArithmeticError: the data is sour"
 
 
 @pytest.mark.slow

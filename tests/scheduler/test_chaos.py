@@ -70,4 +70,4 @@ def test_random_kills_of_worker_and_scheduler_change_nothing(harness, lab):
     on_disk = {entry.name for entry in (harness.home / "experiments/1/trial-1/checkpoints").iterdir()}
     assert on_disk == {checkpoint["uuid"] for checkpoint in harness.json("checkpoint", "list")}
     assert harness.processes() == []
-    assert set((harness.home / "scheduler.log").read_text().split()) <= {"Killed"}
+    assert (harness.home / "scheduler.log").read_text() == ""

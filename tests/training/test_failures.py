@@ -46,6 +46,12 @@ def test_a_mistake_that_only_rank_0_sees_costs_no_training(lab):
     assert len(lab.resume(failed, "searcher.metric=loss").journal("batch")) == 12
 
 
+@slow
+def test_an_exception_in_the_midst_of_a_sharded_model_on_rank_0_costs_none_either(lab):
+    failed = lab.run("unattended:FailsOnTheFullDataset", expect="ERROR", **on(2, "fsdp"))
+    assert (failed.saved_at("failure"), "cannot be multiplied" in failed.trial["message"]) == ([12], True)
+
+
 def test_a_scripts_refused_allocation_too(lab):
     message = lab.run("python -c 'bytearray(2**50)'", expect="ERROR").trial["message"]
     assert re.match(r"MemoryError\nThe command ran out of memory, having used [\d.]+ MB of the", message)

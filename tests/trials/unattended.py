@@ -6,7 +6,7 @@ import time
 import torch
 from noisy import HELD, RELEASED, Noisy, first_time, rank
 
-from trial_api import PyTorchCallback
+from trial_api import PyTorchCallback, PyTorchTrial
 
 
 class Diverges(Noisy):
@@ -77,6 +77,13 @@ class FailsInValidation(Noisy):
         if self.context.current_train_batch() + 1 == self.plan.get("typo_at") and rank() in self.plan.get("ranks", [0]):
             return self.modle(batch)
         return super().evaluate_batch(batch)
+
+
+class FailsOnTheFullDataset(Noisy):
+    evaluate_batch = PyTorchTrial.evaluate_batch
+
+    def evaluate_full_dataset(self, data_loader):
+        return {"loss": self.model(torch.ones(2, 99))}
 
 
 class Gated(Noisy):

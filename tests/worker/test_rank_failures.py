@@ -58,7 +58,7 @@ def test_a_rank_in_trouble_is_named_and_all_restart_from_the_last_checkpoint(lab
 @slow
 def test_ranks_that_do_not_notice_a_failure_are_killed(lab):
     failed = lab.run("rank_faults:OutlastsAFailure", expect="ERROR", **on(2))
-    assert failed.trial["message"] == "Rank 1: RuntimeError: the first cause"
+    assert failed.trial["message"].splitlines()[0] == "Rank 1: RuntimeError: the first cause"
 
 
 def test_ranks_die_with_their_supervisor(lab):
