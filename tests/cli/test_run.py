@@ -182,6 +182,7 @@ def test_validate_reports_each_file(harness):
 
 
 @pytest.mark.parametrize("output", [subprocess.DEVNULL, subprocess.PIPE], ids=["a flood", "nobody reads"])
+@pytest.mark.slow
 def test_no_amount_of_output_keeps_a_signal_from_pausing(harness, output):
     process = harness.start("run", harness.config("unattended:Floods", 100_000, data={"hold_at": 100}), stdout=output)
     harness.wait_until_held()

@@ -79,6 +79,7 @@ def test_a_gpu_with_anothers_process_on_it_is_busy(lab, driver):
     assert "sees 0,1" in lab.finish(number).log
 
 
+@pytest.mark.slow
 def test_two_homes_never_get_the_same_gpu(driver, tmp_path):
     homes = [Command(tmp_path / name) for name in "abc"]
     try:

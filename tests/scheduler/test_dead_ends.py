@@ -47,6 +47,7 @@ def test_the_scheduler_and_its_keeper_bring_each_other_back(harness):
     assert (harness.trial()["state"], harness.trial()["attempts"]) == ("COMPLETED", 2)
 
 
+@pytest.mark.slow
 def test_an_empty_home_in_its_place_is_not_taken_for_one_that_is_away(harness):
     harness("experiment", "create", harness.config(WAITS))
     harness.wait_until_held()
@@ -60,6 +61,7 @@ def test_an_empty_home_in_its_place_is_not_taken_for_one_that_is_away(harness):
     wait_for(lambda: json.loads((harness.experiment_folder() / "experiment.json").read_text())["state"] == "COMPLETED")
 
 
+@pytest.mark.slow
 def test_a_deleted_home_leaves_no_scheduler(harness):
     harness("experiment", "create", harness.config(WAITS))
     harness.wait_until_held()
@@ -73,6 +75,7 @@ def test_a_deleted_home_leaves_no_scheduler(harness):
     assert not harness.home.exists()
 
 
+@pytest.mark.slow
 def test_a_deleted_python_fails_its_experiment_by_name_and_the_rest_go_on(harness):
     harness.environment["HARNESS_SLOTS"] = "1"
     python = another_python(harness.folder / "venv")
@@ -88,6 +91,7 @@ def test_a_deleted_python_fails_its_experiment_by_name_and_the_rest_go_on(harnes
     assert f"The experiment's Python, {python}, is gone" in trial["message"]
 
 
+@pytest.mark.slow
 def test_an_experiment_keeps_its_python_while_that_exists(harness):
     python = another_python(harness.folder / "venv")
     run_with(

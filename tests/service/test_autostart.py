@@ -32,6 +32,7 @@ def system(harness):
     return set_up
 
 
+@pytest.mark.slow
 def test_with_cron_an_experiment_goes_on_after_a_reboot_and_other_lines_stay(harness, system):
     system(systemctl=RECORDS, crontab=CRONTAB)
     (crontab := harness.folder / "crontab").write_text(own := "# mine\n\n0 * * * * backup\n")
