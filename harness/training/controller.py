@@ -112,7 +112,8 @@ class PyTorchTrialController:
                 case Train(until):
                     self._train(until)
                 case Report():
-                    self._divergence.check(self._sequencer.batches)
+                    if not self._live.backend.is_lazy:  # There the weights would have to be fetched, as for a save.
+                        self._divergence.check(self._sequencer.batches)
                     self._report_training()
                 case Validate():
                     with self._saving_the_training_on_failure():

@@ -2,11 +2,10 @@
 
 import enum
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from harness.checkpoint.format import shards
 from harness.checkpoint.state.names import bare_name, named_parameters
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec
@@ -39,7 +38,7 @@ class DivergenceWatch:
         self._most_skipped = spec.config.runtime.max_skipped_steps
         self._may_skip = steps_skipped < self._most_skipped and spec.replay is None
         # A model may be built with infinities on purpose, as a CRF's forbidden transitions are.
-        self._tolerated = self._own_defects()
+        self._tolerated = {} if live.backend.is_lazy else self._own_defects()
         self._checked_at: int | None = None
         self._first_bad_gradient: int | None = None  # of the batches since the last optimizer step
 
@@ -110,14 +109,14 @@ class DivergenceWatch:
             if name.endswith(("running_mean", "running_var"))
         }
         moments = (tensor for state in trained.values() for tensor in state.values())
-        if _sums_are_finite([*trained, *statistics.values(), *moments]):
+        if self._sums_are_finite([*trained, *statistics.values(), *moments]):
             return {}
         parameters = {name: each for name, each in named_parameters(models, optimizers).items() if each in trained}
         others = {f"models/{i}/{bare_name(models[i], name)}": each for (i, name), each in statistics.items()}
-        defects = _defects_in(parameters | others)
+        defects = self._defects_in(parameters | others)
         # The state of a parameter that is not finite tells nothing more, and may copy infinities that are meant.
         states = {name: trained[each] for name, each in parameters.items() if name not in defects}
-        return defects | _defects_in(
+        return defects | self._defects_in(
             {f"the optimizer's {key} of {name}": each for name, state in states.items() for key, each in state.items()}
         )
 
@@ -126,29 +125,26 @@ class DivergenceWatch:
         precision = self._run.precision
         gradients = (each.grad for each in parameters_of(*self._run.optimizers) if each.grad is not None)
         is_scaled = precision.apex is not None or (precision.scaler is not None and precision.scaler.is_enabled())
-        return not is_scaled and not all(self._live.ranks.allgather(_sums_are_finite(gradients)))
+        return not is_scaled and not all(self._live.ranks.allgather(self._sums_are_finite(gradients)))
 
+    def _readable(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        with_values = (each for each in tensors if not (torch.nn.parameter.is_lazy(each) or each.is_meta))
+        return map(self._live.backend.readable, with_values)
 
-def _local_parts(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    with_values = (each for each in tensors if not (torch.nn.parameter.is_lazy(each) or each.is_meta))
-    return [shards.local_part(each.detach())[0] for each in with_values]
+    def _sums_are_finite(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Return True only if every element is finite. A sum needs no memory, and one wait serves a whole device."""
+        by_device: dict[torch.device, list[torch.Tensor]] = {}
+        for part in self._readable(tensors):
+            by_device.setdefault(part.device, []).append(part.sum(dtype=torch.float32 if part.itemsize < 4 else None))
+        return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device.values())
 
-
-def _sums_are_finite(tensors: Iterable[torch.Tensor]) -> bool:
-    """Return True only if every element is finite. A sum needs no memory, and one wait serves a whole device."""
-    by_device: dict[torch.device, list[torch.Tensor]] = {}
-    for part in _local_parts(tensors):
-        by_device.setdefault(part.device, []).append(part.sum(dtype=torch.float32 if part.itemsize < 4 else None))
-    return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device.values())
-
-
-def _defects_in(tensors: Mapping[str, torch.Tensor]) -> dict[str, _Defect]:
-    parts = ((name, part) for name, each in tensors.items() for part in _local_parts([each]))
-    return {
-        name: _Defect.NAN if part.isnan().any() else _Defect.INFINITE
-        for name, part in parts
-        if not part.isfinite().all()
-    }
+    def _defects_in(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, _Defect]:
+        defects = {}
+        for name, tensor in tensors.items():
+            for part in self._readable([tensor]):
+                if not part.isfinite().all():
+                    defects[name] = _Defect.NAN if part.isnan().any() else _Defect.INFINITE
+        return defects
 
 
 def _state_of(parameter: torch.Tensor, optimizers: Iterable[torch.optim.Optimizer]) -> dict[str, torch.Tensor]:

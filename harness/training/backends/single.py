@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint.format import shards
 from harness.checkpoint.state.models import NamedTensors
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.optimizers import OptimizerState
@@ -20,6 +21,8 @@ NULL_CONTEXT = contextlib.nullcontext()
 
 class SingleProcess:
     name = "single"
+    # A lazy device compiles each new computation, and may lay its inputs out anew. So the runtime does none on it.
+    is_lazy = False
 
     def __init__(self, device: torch.device, process_groups: ProcessGroups) -> None:
         self.device = device
@@ -91,6 +94,10 @@ class SingleProcess:
 
     def object_part(self, thing: object, is_bookkeeping: bool = False) -> ObjectState:
         return ObjectState(thing, per_rank=True, is_bookkeeping=is_bookkeeping)
+
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return this rank's values of the tensor, in a form that the runtime may compute on."""
+        return shards.local_part(tensor.detach())[0]
 
     def for_saving(self, state: EncodedState) -> EncodedState:
         return state

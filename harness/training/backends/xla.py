@@ -26,6 +26,7 @@ _log = logging.getLogger("harness")
 
 class Xla(Ddp):
     name = "xla"
+    is_lazy = True
 
     @classmethod
     def start_library(
@@ -97,6 +98,9 @@ class Xla(Ddp):
 
     def mark_step(self) -> None:
         torch_xla.sync()
+
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        return (self._fetch(tensor)[0] if tensor.device == self.device else tensor).detach()
 
     def for_saving(self, state: EncodedState) -> EncodedState:
         fetched = {name: self._fetch(tensor) for name, tensor in state.tensors.items() if tensor.device == self.device}

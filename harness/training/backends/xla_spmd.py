@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
@@ -75,6 +76,7 @@ class XlaSpmd(Xla):
                 self.mark_sharding(leaf, (_BATCH_AXIS, *[None] * (leaf.ndim - 1)))
 
     def _fetch(self, tensor: torch.Tensor) -> tuple[torch.Tensor, str | None]:
+        xm.wait_device_ops()  # Shards cannot be listed while the last step is still running.
         sharding = xla_shards.sharding_of(tensor)
         return xla_shards.fetch(tensor), f"{self._label} {sharding}" if sharding else None
 

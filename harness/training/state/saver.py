@@ -136,7 +136,9 @@ class Saver:
         if self._before_closing is not None:
             return self._before_closing
         with self._rng.preserved():
-            return StateSnapshot(self._state.capture(), self._state.references, self._ranks, is_light=True)
+            return StateSnapshot(
+                self._state.capture(), self._state.references, self._ranks, is_light=not self._backend.is_lazy
+            )
 
     def save_as_it_was(self, snapshot: StateSnapshot, progress: Progress) -> None:
         """Save the state as it was before a validation that has failed halfway, unless some of that state is lost."""

@@ -1,4 +1,4 @@
-"""What only XLA has. The tests in `tests/ranks` run on it as well."""
+"""What only XLA has. The tests in `tests/training/distributed` run on it as well."""
 
 import itertools
 import json
@@ -46,7 +46,7 @@ def test_a_resume_is_exact_whatever_the_cadence_and_saves_xlas_generator(lab, mo
     often = {"min_validation_period": {"batches": 1}, "checkpoint_policy": "all", "scheduling_unit": 1}
     assert lab.run("libraries:Marked", **meshed(backend), **often).learned() == straight.learned()
     assert isinstance(straight.learned()["rng"]["xla_rng_state"], int)
-    assert "harness:" not in straight.log
+    assert [line for line in straight.log.splitlines() if "harness:" in line] == ["harness: Running on xla:0."]
 
 
 @each_mode
