@@ -19,7 +19,8 @@ REPRODUCES = "reproduces what was recorded"
 
 @pytest.fixture
 def replay(harness, lab):
-    harness.environment["HARNESS_HOME"] = str(lab.store.home.root)
+    harness.home = lab.store.home.root  # The fixture ends the processes of this home.
+    harness.environment["HARNESS_HOME"] = str(harness.home)
 
     def run(*arguments, typed="", expect=0):
         process = harness.start("trial", "replay", *arguments, stdin=subprocess.PIPE)

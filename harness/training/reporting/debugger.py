@@ -13,7 +13,7 @@ from harness.protocol.spec import AttemptSpec
 
 
 class Debugger:
-    """It does nothing in any other attempt, or on a rank that does not have the terminal."""
+    """Stops the rank that has the terminal in a replay with `--pdb`. In any other rank or attempt it does nothing."""
 
     def __init__(self, spec: AttemptSpec, rank: int) -> None:
         replay = spec.replay if spec.replay and spec.replay.debugs and spec.replay.rank == rank else None
