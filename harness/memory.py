@@ -75,5 +75,10 @@ def peak_of(usage: resource.struct_rusage) -> int:
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def peak_of_children() -> int:
+    """Return the most bytes that any one descendant held, of those that have ended and been waited for."""
+    return peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
+
+
 def describe_use(peak: int) -> str:
     return f"{byte_size(peak)} of the {byte_size(min(limit for limit, _ in _limits()))} that it could have"

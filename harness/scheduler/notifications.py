@@ -50,7 +50,7 @@ class Notifier:
         if not (notify.command or notify.webhook) or experiment is None or experiment.state not in ENDED:
             return
         trials, state = self._store.trials(experiment.id), experiment.state
-        failed = [each for each in trials if each.has_failed or each.state is state is State.ERROR]
+        failed = [each for each in trials if each.has_failed or (state is State.ERROR and each.state is State.ERROR)]
         if state is State.CANCELED:
             self._send(before, state, "ended", "was canceled.")
         elif failed:

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import os
 import re
-import resource
 import shlex
 import signal
 import subprocess
@@ -15,7 +14,7 @@ from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
 from harness.errors import HarnessError, cause_of
-from harness.memory import describe_use, peak_of
+from harness.memory import describe_use, peak_of_children
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
 from harness.protocol.exits import ExitWatch
@@ -40,7 +39,7 @@ def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
     log_to_stderr(logging.INFO)
     ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder)
     if ended.has_failed and _REFUSED_MEMORY.search(ended.message or ""):
-        used = describe_use(peak_of(resource.getrusage(resource.RUSAGE_CHILDREN)))
+        used = describe_use(peak_of_children())
         ended = dataclasses.replace(
             ended, message=f"{ended.message}\nThe command ran out of memory, having used {used}."
         )
@@ -136,5 +135,4 @@ def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int, exit_watch: Exi
     if code in _CANNOT_RUN:
         return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
     code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command
-    peak = peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
-    return RankEnding("failed", exit_watch.describe("The command", code, peak), is_silent=True)
+    return RankEnding("failed", exit_watch.describe("The command", code, peak_of_children()), is_silent=True)

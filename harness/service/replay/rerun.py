@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from harness.errors import InputError
 from harness.executors.local.gpus import GpuClaims, describe_busy, seeing_only
 from harness.executors.local.slots import slots_for
 from harness.locks import try_lock
-from harness.memory import peak_of
+from harness.memory import peak_of_children
 from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, Event
@@ -63,12 +62,12 @@ def replay(store: Store, plan: Plan, shares_gpus: bool, output: Output) -> Verdi
             )
             variables = seeing_only(gpus, variables_for(launch, Path(plan.experiment.code_path), spec))
             folder = scratch.attempt(plan.experiment.id, plan.trial.id, number)
-            exit_watch, code = ExitWatch(), _run(folder, spec, launch.python, variables, output)
+            exit_watch = ExitWatch()  # It counts the kernel's kills from now on.
+            code = _run(folder, spec, launch.python, variables, output)
             own = folder.read_events(0)[0]
             events += own
             if not any(isinstance(event, Ended) for event in own):
-                peak = peak_of(resource.getrusage(resource.RUSAGE_CHILDREN))
-                events.append(Ended("failed", exit_watch.describe("The worker", code, peak)))
+                events.append(Ended("failed", exit_watch.describe("The worker", code, peak_of_children())))
             saved = next((event for event in own if isinstance(event, CheckpointSaved)), None)
             if saved is not None:
                 resume_from, saved_at = spec.storage / saved.uuid, saved.batches
