@@ -72,7 +72,6 @@ state_dict_hooks = _Attribute[dict[int, Any]]("_state_dict_hooks", Module)
 save_to_state_dict = _Attribute[object]("_save_to_state_dict", Module)
 layer_versions = _Attribute[Any]("_metadata", lambda: Module().state_dict())  # absent from a hand-made state dict
 step_pre_hooks = _Attribute[Any]("_optimizer_step_pre_hooks", lambda: _SampleOptimizer([{}], {}))
-write_count = _Attribute[int]("_version", lambda: Tensor)
 backward_hooks = _Attribute[Any]("_backward_hooks", lambda: Tensor)
 post_accumulate_grad_hooks = _Attribute[Any]("_post_accumulate_grad_hooks", lambda: Tensor)
 loader_iterator_factory = _Attribute[object]("_get_iterator", lambda: DataLoader)

@@ -9,28 +9,23 @@ import xxhash
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import Decoder, Encoder, Json
 from harness.checkpoint.format.lazy_tensor import Loader, References
-from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
+from harness.checkpoint.format.tensor_file import raw_bytes
 from harness.memory import has_room_for
 from harness.ranks import Ranks
-from trial_api._runtime import torch_internals
 
 _SMALL_BYTES = 1 << 16
 
 
 class StateSnapshot:
     def __init__(self, state: Mapping[str, Any], references: References, ranks: Ranks, is_light: bool = False) -> None:
-        """A light snapshot copies only the small tensors.
-
-        It tells a change to a large one from torch's count of writes, and from a sample for writes through `.data`.
-        """
+        """A light snapshot copies only the small tensors. It notices a change to a large one, but cannot undo that."""
         self._references = references
         self._ranks = ranks
-        self._is_light = is_light
         encoder = Encoder(references)
         self._trees = {name: encoder.encode(value, name) for name, value in state.items()}
         self._live = encoder.tensors
         held = {name: shards.local_part(tensor)[0] for name, tensor in self._live.items()}
-        self._digests = {name: self._digest(tensor) for name, tensor in held.items()}
+        self._digests = {name: _digest(tensor) for name, tensor in held.items()}
         # Short of memory, only the small tensors are copied. Closing a trial rarely changes the others.
         everything = not is_light and has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
         self._copies = {n: t.to("cpu", copy=True) for n, t in held.items() if everything or t.nbytes < _SMALL_BYTES}
@@ -43,7 +38,7 @@ class StateSnapshot:
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
         live = encoder.tensors.items()
-        same = {n: t for n, t in live if self._digests.get(n) == self._digest(shards.local_part(t)[0])}
+        same = {n: t for n, t in live if self._digests.get(n) == _digest(shards.local_part(t)[0])}
         differing = {name: _tensor_names(tree) - same.keys() for name, tree in self._trees.items()}
         changed = {name for name, tree in self._trees.items() if differing[name] or tree != trees.get(name)}
         lost = {name for name, tensors in differing.items() if not tensors <= self._copies.keys()}
@@ -60,10 +55,10 @@ class StateSnapshot:
     def _old(self, name: str) -> torch.Tensor:
         return shards.with_local_part(self._live[name], self._copies[name].to(self._live[name].device))
 
-    def _digest(self, tensor: torch.Tensor) -> object:
-        if self._is_light and tensor.nbytes >= _SMALL_BYTES:
-            return spot_digest(tensor), None if tensor.is_inference() else torch_internals.write_count(tensor)
-        return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
+
+def _digest(tensor: torch.Tensor) -> object:
+    """Hash every byte, since a write through `.data` escapes torch's count of writes, and may escape a sample."""
+    return tensor.dtype, tensor.shape, xxhash.xxh3_64_intdigest(raw_bytes(tensor))
 
 
 def _tensor_names(node: Json) -> set[str]:
