@@ -3,6 +3,8 @@ import json
 import os
 import re
 import subprocess
+import sys
+import tempfile
 
 import pytest
 
@@ -10,6 +12,8 @@ from tests.support.command import Command
 from tests.support.disk import Disk
 from tests.support.executor import SharedExecutor
 from tests.support.lab import Lab
+from tests.support.paths import ROOT
+from tests.support.scripts import Scripts
 from tests.support.shared_disk import SharedDisk
 
 # The graphs stay the same, and only their machine code is slower.
@@ -142,3 +146,21 @@ def harness(tmp_path):
     command.environment["XLA_FLAGS"] = XLA_COMPILES_QUICKLY
     yield command
     command.kill_everything()
+
+
+@pytest.fixture(scope="session")
+def warm_python():
+    """The words that stand for `python` in an entrypoint."""
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONHASHSEED": "0"}
+    program = ROOT / "tests/support/warm_python.py"
+    with tempfile.TemporaryDirectory() as folder:  # A socket's path has to be short.
+        command = [sys.executable, "-uP", program, "--serve", f"{folder}/socket"]
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE) as server:
+            assert server.stdout.readline() == b"ready\n"
+            yield f"{sys.executable} -IS {program} {folder}/socket"
+            server.kill()
+
+
+@pytest.fixture
+def scripts(lab, warm_python):
+    return Scripts(lab, warm_python)

@@ -103,6 +103,23 @@ def set_allocator_settings(settings: str) -> None:
     _require(torch, name if hasattr(torch._C, name.removeprefix("_C.")) else older)(settings)
 
 
+class _ReducerWithFixedBuckets:
+    def __init__(self, reducer: object) -> None:
+        _require(reducer, "_rebuild_buckets")
+        self._reducer = reducer
+
+    def _rebuild_buckets(self) -> bool:
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._reducer, name)
+
+
+def keep_ddp_buckets(ddp: Any) -> None:
+    """Stop DDP from regrouping its gradients after a process's first step, which changes the order of their sums."""
+    ddp.reducer = _ReducerWithFixedBuckets(_require(ddp, "reducer"))
+
+
 def optimizers_in_backward(parameter: Tensor) -> list[torch.optim.Optimizer]:
     """Return the optimizers that `_apply_optimizer_in_backward` has attached. Other parameters lack the attribute."""
     return list(vars(parameter).get("_in_backward_optimizers", ()))

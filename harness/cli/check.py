@@ -9,19 +9,23 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.output import echo, notice, print_json
-from harness.cli.submit_options import read_submission
+from harness.cli.submit_options import TakesACommand, read_submission
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.log_lines import LOG_PREFIX, untagged
 from harness.protocol.spec import DryRun
-from harness.service.check.dry_run import dry_runs
+from harness.service.check.dry_run import can_be_checked, dry_runs
 from harness.service.submit.submission import with_resolved_start
 
 _STEPS = 14  # so that the pause comes after an odd number
+_NOTHING_TO_CHECK = (
+    "The script trains through neither transformers, Lightning, harness.Loop nor harness.Trainer, so the harness "
+    "cannot pause it at a chosen step. For a loop of your own, use harness.Loop."
+)
 
 
-@click.command()
-@options.config_file
+@click.command(cls=TakesACommand)
+@options.optional_config_file
 @options.code_folder
 @options.overrides
 @click.option(
@@ -31,23 +35,32 @@ _STEPS = 14  # so that the pause comes after an odd number
     help=f"How long to train. Default: {_STEPS} optimizer steps.",
 )
 @options.as_json
-def check(config: Path, code: Path | None, overrides: tuple[str, ...], batches: int | None, as_json: bool) -> int:
+def check(
+    config: Path | None,
+    command: list[str],
+    code: Path | None,
+    overrides: tuple[str, ...],
+    batches: int | None,
+    as_json: bool,
+) -> int:
     """Prove that a trial resumes exactly: train briefly with no save, then with a pause. Exits 1 if they differ."""
-    submitted = read_submission(config, code, overrides, InitialCheckpoint())
+    submitted = read_submission(config, command, code, overrides, InitialCheckpoint())
+    if not can_be_checked(submitted):
+        raise InputError(_NOTHING_TO_CHECK)
     if submitted.start is not None:
         submitted = connect().command(with_resolved_start, submitted, notice)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers and their files are cleared away
     batches = batches or _STEPS * submitted.config.optimizations.aggregation_frequency
     with dry_runs(submitted) as run:
         straight = run(DryRun(batches=batches, saves=False, pauses=False))
+        if not straight.traces[0].exists():
+            raise InputError(_NOTHING_TO_CHECK)
         paused = run(DryRun(batches=batches, pauses=True))
         from harness.service.check.divergence import first_divergence  # imports torch
 
-        if not straight.traces[0].exists():
-            raise InputError("The script fits no PyTorchTrial, and a loop of its own cannot be checked.")
         total = max(straight.checkpoints)
         if paused.paused_at is None:
-            raise InputError(f"The trial ended after {total} batches, too soon for a pause. Raise searcher.max_length.")
+            raise InputError(f"The trial ended after {total} batches, too soon for a pause. Let it train for longer.")
         divergence = first_divergence(
             straight, paused, lambda saves: run(DryRun(batches=total, saves=saves, pauses=False))
         )

@@ -12,6 +12,7 @@ PATH_OR_URL = click.Path(readable=False)  # It stays text, since a Path would dr
 experiment_id = click.argument("experiment_id", type=ID)
 trial_id = click.argument("trial_id", type=ID)
 config_file = click.argument("config", type=PATH)
+optional_config_file = click.argument("config", type=PATH, required=False)
 code_folder = click.argument("code", metavar="[DIR]", required=False, type=click.Path(path_type=Path))
 overrides = click.option(
     "--config", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a config key, as in hyperparameters.lr=0.01."

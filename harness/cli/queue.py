@@ -37,6 +37,8 @@ def queue(as_json: bool) -> None:
     for each in view["running"]:
         if each["waiting_for"]:
             echo(f"Trial {each['trial_id']} is waiting. {each['waiting_for']}")
+        if view["waiting"] and each["slots"] and not each["is_preemptible"]:
+            echo(f"Trial {each['trial_id']} is not paused for others. Its resources.preemptible can allow that.")
     if view["waiting"]:
         keys = "experiment_id", "name", "priority", "trials", "slots_per_trial"
         waiting = [(*map(each.get, keys), _cause_of(each)) for each in view["waiting"]]

@@ -14,7 +14,7 @@ from harness.cli.render.leaderboard import leaderboard
 from harness.cli.render.output import notice, table_lines
 from harness.cli.render.progress import LEADERS, SearchFollower, TrialFollower
 from harness.cli.render.trials import outcome_lines, result_lines
-from harness.cli.submit_options import read_submission, start_options
+from harness.cli.submit_options import TakesACommand, read_submission, start_options
 from harness.errors import HarnessError, InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import BUSY, State
@@ -23,6 +23,7 @@ from harness.service.connection import Connection
 from harness.service.foreground import ForegroundRun, foreground_for
 from harness.service.queries import checkpoints, experiments, trials
 from harness.service.queries.outcome import shortfall_of
+from harness.service.queries.queue import lost_in_a_pause
 
 _PATIENCE_SECONDS = 10  # a Ctrl-C this long after the first stops the waiting, though not the pause
 
@@ -45,15 +46,16 @@ class _Signals:
             self.gave_up = time.monotonic() - self._first_at > _PATIENCE_SECONDS
 
 
-@click.command()
-@options.config_file
+@click.command(cls=TakesACommand)
+@options.optional_config_file
 @options.code_folder
 @options.overrides
 @options.includes
 @click.option("--fresh", is_flag=True, help="Start a new experiment even if this one has been run before.")
 @start_options
 def run(
-    config: Path,
+    config: Path | None,
+    command: list[str],
     code: Path | None,
     overrides: tuple[str, ...],
     includes: tuple[Path, ...],
@@ -62,10 +64,11 @@ def run(
 ) -> int:
     """Train in the foreground. Ctrl-C pauses, and the same command continues.
 
-    DIR holds the code, and defaults to CONFIG's folder. Exits 0 if completed, 1 if any trial failed, 2 on bad input,
-    and 128+n if paused by signal n.
+    DIR holds the code, and defaults to CONFIG's folder. A COMMAND needs no CONFIG: harness run -- python train.py
+
+    Exits 0 if completed, 1 if any trial failed, 2 on bad input, and 128+n if paused by signal n.
     """
-    submitted = read_submission(config, code, overrides, start, includes, in_foreground=True)
+    submitted = read_submission(config, command, code, overrides, start, includes, in_foreground=True)
     foreground = foreground_for(submitted)
     if foreground.is_redundant:
         return 0
@@ -107,9 +110,10 @@ def _follow(connection: Connection, experiment: ForegroundRun, display: PlainDis
             if signals.first and not asked_to_pause and state in BUSY:
                 asked_to_pause = True
                 when = "at the next optimizer step" if experiment.config.entry.trial_class else "when the script can"
+                losses = connection.query(lost_in_a_pause, experiment.id)
                 with contextlib.suppress(InputError):  # it has just ended
                     connection.command(control.pause, experiment.id)
-                display.line(f"Pausing {when}...")
+                display.line("\n".join([*losses, f"Pausing {when}..."]))
             follower.show(state, is_hurried=lambda: signals.first is not None)
             if signals.was_repeated and state in BUSY:
                 signals.was_repeated = False
@@ -128,6 +132,8 @@ def _unfinished_line(connection: Connection, experiment: ForegroundRun, state: S
     if experiment.config.searcher.is_a_search:
         return f"Experiment {number} is paused. The same command continues it."
     batch = next((checkpoint["batches"] for checkpoint in connection.query(checkpoints.kept, number)), 0)
+    if not batch and experiment.config.entry.trial_class is None:
+        return f"Experiment {number} is paused. The same command starts the script again, in the same working folder."
     return f"Experiment {number} is paused at batch {batch}. The same command continues it."
 
 

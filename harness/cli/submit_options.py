@@ -1,6 +1,7 @@
 """What an experiment starts from: its files, and the options that name a checkpoint."""
 
 import functools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import click
 from harness.checkpoint.stores.remote import is_url
 from harness.cli import options
 from harness.cli.render.output import notice
-from harness.config.loading import load_config
+from harness.config.loading import config_for, load_config
 from harness.config.sections.base import LARGEST_COUNT
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
@@ -25,6 +26,22 @@ _OPTIONS = (
     ),
     options.trust_pickle,
 )
+
+
+class TakesACommand(click.Command):
+    """Passes the words after `--` on as `command`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        cut = args.index("--") if "--" in args else len(args)
+        command = args[cut + 1 :]
+        if command and command[0].endswith((".yaml", ".yml", ".json")):  # Here `--` only ends the options.
+            cut, command = len(args), []
+        rest = super().parse_args(ctx, args[:cut])
+        ctx.params["command"] = command
+        return rest
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
 
 
 def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,14 +76,20 @@ def start_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def read_submission(
-    config: Path,
+    config: Path | None,
+    command: Sequence[str],
     code: Path | None,
     overrides: Sequence[str],
     start: InitialCheckpoint,
     includes: Sequence[Path] = (),
     in_foreground: bool = False,
 ) -> Submission:
-    submitted = submission_of(load_config(config, overrides, notice), config, code, start, includes, in_foreground)
+    if config is None and not command:
+        raise InputError("There is nothing to run. Give a config file, or a command, as in `-- python train.py`.")
+    if config is not None and not config.exists() and re.fullmatch(r"python[\d.]*|torchrun|accelerate", str(config)):
+        raise InputError(f"{config} is no config file. Put `--` before a command, as in `-- {config} train.py`.")
+    loaded = load_config(config, overrides, notice, command) if config else config_for(command, overrides, notice)
+    submitted = submission_of(loaded, config or Path.cwd() / "<command>", code, start, includes, in_foreground)
     if "startup-hook.sh" in submitted.code.files and "startup-hook.sh" not in str(submitted.config.entrypoint):
         notice(
             "startup-hook.sh is not run, since it would change this Python environment. Run what you need of it once."

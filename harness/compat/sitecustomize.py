@@ -1,6 +1,7 @@
-"""Notes the signals that a trial's script catches, since one that exits with 0 on SIGTERM has not completed.
+"""Prepares each Python process of a trial's command. Python imports this as it starts, since it is on a trial's path.
 
-Python imports this as it starts, because this folder is on a trial's path.
+It notes the signals that the script catches, since one that exits with 0 on SIGTERM has not completed, and has
+`harness.integrations.imports` called for the libraries that the harness attaches to.
 """
 
 import importlib.machinery
@@ -47,13 +48,25 @@ def _note_signals(path: str) -> None:
     set_noting_handler(signal.SIGINT, get_handler(signal.SIGINT))
 
 
+def _is_a_launcher() -> bool:
+    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
+    return program.rpartition("/")[2].startswith(_LAUNCHERS) and not program.endswith(".py")
+
+
 def _signals_file() -> str | None:
     """Return the file to note signals in, or None in a process that the command itself may end with a signal."""
-    program = next((word for word in sys.orig_argv[1:] if not word.startswith("-")), "")
-    is_a_launcher = program.rpartition("/")[2].startswith(_LAUNCHERS) and not program.endswith(".py")
-    path = os.environ.get("HARNESS_SIGNALS_FILE") if is_a_launcher else os.environ.pop("HARNESS_SIGNALS_FILE", None)
+    path = os.environ.get("HARNESS_SIGNALS_FILE") if _is_a_launcher() else os.environ.pop("HARNESS_SIGNALS_FILE", None)
     is_in_the_background = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # as a shell starts `command &`
     return None if is_in_the_background else path
+
+
+def _watch_imports() -> None:
+    if importlib.util.find_spec("harness") is not None:
+        importlib.import_module("harness.integrations.imports").watch(_is_a_launcher())
+    elif os.environ.get("HARNESS_SEED"):
+        print(
+            f"harness: {sys.executable} lacks trial-harness, so no trainer that it runs is attached.", file=sys.stderr
+        )
 
 
 def _run_shadowed_sitecustomize() -> None:
@@ -67,4 +80,6 @@ def _run_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if signals_file := _signals_file():
         _note_signals(signals_file)
+    if os.environ.get("HARNESS_ATTACH"):
+        _watch_imports()
     _run_shadowed_sitecustomize()

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.placeholders import check_placeholders
 from harness.config.problems import ConfigError, Finding, KeyPath, dotted, shortened
 from harness.config.searcher_checks import check_searcher
 from harness.config.secrets import SECRET_KEYS, may_hold_a_secret
@@ -55,6 +56,8 @@ def validate(document: Document) -> ExperimentConfig:
     if "ignored" in raw:  # a field of the model, but no key of the file
         findings.append((("ignored",), _unknown_key(ExperimentConfig, ("ignored",), None)))
     findings += [*_check_batch_size(raw), *_check_against_slots(raw)]
+    if _is_a_command(raw):
+        findings += check_placeholders(raw["entrypoint"], section_of(raw, "hyperparameters"))
     # A searcher's key is not also missing if a hint already gives it as the right spelling of another.
     hints = " ".join(message for _, message in findings if message.startswith("unknown key"))
     of_searcher = check_searcher(raw, _is_a_command(raw))

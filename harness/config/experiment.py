@@ -62,6 +62,8 @@ class Resources(Section):
     """The most slots that all the experiment's trials hold at once."""
     priority: Count = 42
     """A smaller number is more urgent, and pauses trials with a larger one."""
+    preemptible: bool | None = None
+    """Whether other experiments may pause its trials. Left out, they may not pause a script that has never saved."""
     resource_pool: SlurmName | None = None
     """Slurm's partition."""
     is_single_node: bool | None = None
@@ -138,6 +140,8 @@ class Runtime(Section):
     """The wait before the second restart in a row. It doubles for each further one, up to 5 minutes."""
     max_skipped_steps: Count = 0
     """How many optimizer steps to leave out because they make weights NaN or infinite. One more ends the trial."""
+    attach: bool = True
+    """Give a script's transformers or Lightning trainer metrics, checkpoints and an exact resume."""
     share_gpus: bool = False
     """Use a GPU even if another process or home holds it."""
     linked_paths: list[Annotated[str, AfterValidator(_check_linked_path)]] = []
@@ -152,7 +156,7 @@ class ExperimentConfig(Section):
     description: str | None = None
     labels: list[str] = []
     entrypoint: Annotated[str | list[str], BeforeValidator(check_entrypoint)]
-    """The trial class, as `module:Class`, or a command: a line for the shell, or a list of words."""
+    """The trial class, as `module:Class`, or a command, in which `{{name}}` stands for a hyperparameter."""
     hyperparameters: dict[str, Any] = {}
     """What `context.get_hparam` returns: constants, ranges to sample from, or mappings of them."""
     data: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,38 @@ from harness.text import HIDDEN
 
 Say = Callable[[str], object]
 _LENGTH_KEYS = [path[-1] for path in LENGTH_PATHS]
+_THE_COMMAND = SourceLocation("the command")
+_LAUNCHED_RANKS = re.compile(
+    r"(torchrun|accelerate launch)( (?!\S+\.py )\S+)*? --(nproc[-_]per[-_]node|num[-_]processes)[ =](?P<count>\d{1,6}) "
+)
 
 
 def _say_nothing(_: str) -> None:
     pass
 
 
-def load_config(path: Path, overrides: Sequence[str] = (), say: Say = _say_nothing) -> ExperimentConfig:
-    """Read and validate an experiment file, and pass each notice about it to `say`."""
-    return _to_config(read_yaml(read_text(path), str(path)), overrides, say)
+def load_config(
+    path: Path, overrides: Sequence[str] = (), say: Say = _say_nothing, command: Sequence[str] = ()
+) -> ExperimentConfig:
+    """Read and validate an experiment file, and pass each notice about it to `say`. A command is its entrypoint."""
+    document = read_yaml(read_text(path), str(path))
+    if command and isinstance(document.value, dict):
+        document.value["entrypoint"] = _as_entrypoint(command)
+        document.locations[("entrypoint",)] = _THE_COMMAND
+    return _to_config(document, overrides, say)
+
+
+def config_for(command: Sequence[str], overrides: Sequence[str], say: Say) -> ExperimentConfig:
+    """Return the config of a command that has no experiment file. It has a slot for each rank that it launches."""
+    values: dict[str, Any] = {"entrypoint": _as_entrypoint(command), "searcher": {"name": "single", "metric": "loss"}}
+    if ranks := _LAUNCHED_RANKS.match(" ".join(command)):
+        values["resources"] = {"slots_per_trial": int(ranks["count"])}
+    return _to_config(Document(values, {(): _THE_COMMAND}), overrides, say)
+
+
+def _as_entrypoint(command: Sequence[str]) -> str | list[str]:
+    """Return the words. One word alone was quoted as a whole, and so is a line for the shell."""
+    return command[0] if len(command) == 1 else list(command)
 
 
 def upgraded_values(path: Path, overrides: Sequence[str], say: Say) -> dict[str, Any]:

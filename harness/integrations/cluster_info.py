@@ -1,22 +1,26 @@
 """What a process can learn about the trial that it is part of."""
 
 import socket
-from dataclasses import dataclass
 from typing import Any
 
 from harness.integrations.checkpoint_lookup import latest_checkpoint
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.spec import AttemptSpec
 from harness.training.distributed.network import LOOPBACK, own_node, ranks_by_node
 
 
-@dataclass(frozen=True)
 class TrialInfo:
-    trial_id: int
-    experiment_id: int
-    trial_seed: int
-    hparams: dict[str, Any]
-    _config: dict[str, Any]  # private in Determined, but published programs read it
+    def __init__(self, spec: AttemptSpec) -> None:
+        self.trial_id, self.experiment_id, self.trial_seed = spec.trial_id, spec.experiment_id, spec.seed
+        self._hparams = spec.hparams
+        self._config = config = spec.config.as_trials_see_it()  # It is private in Determined, but programs read it.
+        config["searcher"] = {key: value for key, value in config["searcher"].items() if value is not None}
+
+    @property
+    def hparams(self) -> dict[str, Any]:
+        if folder := AttemptFolder.of_this_process():
+            folder.mark(Mark.READS_HYPERPARAMETERS)
+        return self._hparams
 
 
 class ClusterInfo:
@@ -25,11 +29,9 @@ class ClusterInfo:
     master_url = "local"  # there is none, and `determined.experimental.client` needs none
 
     def __init__(self, spec: AttemptSpec) -> None:
-        config = spec.config.as_trials_see_it()
-        config["searcher"] = {key: value for key, value in config["searcher"].items() if value is not None}
-        self.trial = TrialInfo(spec.trial_id, spec.experiment_id, spec.seed, spec.hparams, config)
+        self.trial = TrialInfo(spec)
         self.latest_checkpoint = latest_checkpoint(spec)
-        self.user_data = config["data"]
+        self.user_data = self.trial._config["data"]
         self.task_id = spec.task_id
         self.allocation_id = f"{self.task_id}.{spec.attempt}"
         self.agent_id = socket.gethostname()
@@ -52,3 +54,9 @@ def get_cluster_info() -> ClusterInfo | None:
     """Return what is known of this process's trial, or None outside an experiment."""
     folder = AttemptFolder.of_this_process()
     return ClusterInfo(AttemptSpec.read(folder.spec)) if folder else None
+
+
+def hyperparameters() -> dict[str, Any]:
+    """Return the trial's hyperparameters. Outside an experiment there are none."""
+    info = get_cluster_info()
+    return info.trial.hparams if info else {}

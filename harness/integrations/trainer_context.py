@@ -15,7 +15,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
 from harness.executors.devices.visible import visible_gpus
 from harness.integrations import standalone
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
@@ -88,6 +88,9 @@ def _in_an_experiment(
     answer_with_stacks(own := folder.rank(place.rank))
     torch.set_num_threads(spec.threads)
     with attempt.pausing_on_signals():
+        folder.mark(Mark.STOPS_ITSELF)
+        if hparams is None:
+            folder.mark(Mark.READS_HYPERPARAMETERS)
         try:
             if place.size == 1 < spec.config.resources.ranks:
                 raise TrialError(

@@ -12,6 +12,7 @@ class Holder:
 
     attempt_id: int
     slots: Sequence[str]
+    is_preemptible: bool = True
 
 
 @dataclass(eq=False)
@@ -82,7 +83,8 @@ def _take_from_others(
 ) -> list[str] | None:
     """Pause other trials, if that frees enough slots. An equal gives only its lead, so nothing is taken back."""
     shares = {each: each.share for each in claims}
-    left = {each: list(each.holders) for each in claims if each is not claim and each.priority >= claim.priority}
+    others = (each for each in claims if each is not claim and each.priority >= claim.priority)
+    left = {each: [holder for holder in each.holders if holder.is_preemptible] for each in others}
     chosen: list[tuple[Claim, Holder]] = []
 
     def can_give(other: Claim) -> bool:

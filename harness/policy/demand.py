@@ -1,7 +1,7 @@
 """What an experiment holds and wants, for the allotment of slots and for `harness queue`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from harness.config.sections.base import LARGEST_COUNT
@@ -25,7 +25,9 @@ def demand_of(
     running: Sequence[AttemptRecord],
     now: float,
     may_create: bool = True,
+    protected: Container[int] = (),
 ) -> Demand:
+    """Return the demand. `protected` has the ids of the attempts that other experiments may not pause."""
     resources, launch = experiment.config.resources, experiment.launch
     ids = {trial.id for trial in progress.trials}
     own = sorted((attempt for attempt in running if attempt.trial_id in ids), key=lambda attempt: attempt.id)
@@ -39,7 +41,7 @@ def demand_of(
     next_up: list[TrialRecord | int] = [trial for trial in ready if trial.restart_at <= now]
     if may_create:
         next_up += progress.next_numbers(min(most, _MOST_NEW_AT_ONCE))
-    holders = [Holder(attempt.id, attempt.slots) for attempt in own if attempt.asked_to_stop_at is None]
+    holders = [Holder(each.id, each.slots, each.id not in protected) for each in own if each.asked_to_stop_at is None]
     claim = Claim(
         experiment.id,
         launch.slots,

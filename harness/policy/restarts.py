@@ -106,6 +106,7 @@ class Evidence:
     was_killed: bool = False  # at the user's request
     predates_upgrade: bool = False  # the modules that it needs may have been replaced under it
     missing_metric: str | None = None  # why a search could not rank it, were it to complete now
+    unread_hyperparameters: str | None = None  # why its result would say nothing of its sample
     outage: str | None = None  # why the home or the storage cannot be written now
 
 
@@ -119,4 +120,6 @@ def ending_of(evidence: Evidence) -> Ended:
         return Ended("paused", f"{excuse} {ending.message}")
     if ending.outcome == "completed" and evidence.missing_metric:
         return Ended("broken", evidence.missing_metric)
+    if ending.outcome in ("completed", "held") and evidence.unread_hyperparameters:
+        return Ended("broken", evidence.unread_hyperparameters)
     return ending.during(evidence.outage)

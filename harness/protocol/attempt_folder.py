@@ -1,6 +1,7 @@
 """The files of one attempt at a trial."""
 
 import contextlib
+import enum
 import os
 import urllib.parse
 from dataclasses import dataclass
@@ -14,6 +15,17 @@ from harness.protocol.rank_folder import RankFolder
 
 ATTEMPT_VARIABLE = "HARNESS_ATTEMPT"
 _MILLION = 1_000_000
+
+
+class Mark(enum.StrEnum):
+    """What a script and its worker tell each other in an attempt."""
+
+    STOPS_ITSELF = "stop by itself"  # It looks for the request to pause, and saves.
+    READS_HYPERPARAMETERS = "read hyperparameters"
+    ATTACHED = "attach"  # It trains through a trainer that the harness has attached to, or through `harness.Loop`.
+    FINISHED = "finish training"
+    LEAVES = "leave"  # It has noted how the attempt ends, and waits until the rest of its command is signalled.
+    TERMINATED = "terminate on node"  # The worker's answer to that, followed by its node's number.
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,11 @@ class AttemptFolder:
         """The file with a line for the uuid of each checkpoint that the worker has begun to write."""
         return self.path / "begun-saves"
 
+    def note_begun_save(self, uuid: str) -> None:
+        """The list only serves to clear up after a kill, so a failure to write it is ignored."""
+        with contextlib.suppress(OSError), self.begun_saves.open("a") as begun:
+            print(uuid, file=begun)
+
     @property
     def caught_signals(self) -> Path:
         """The file with a byte for each signal that a script's own handler has taken."""
@@ -60,6 +77,10 @@ class AttemptFolder:
     def rendezvous(self) -> Path:
         """The file through which the ranks find each other."""
         return self.path / "rendezvous"
+
+    def pythons(self, node: int) -> Path:
+        """Return the folder with a command's `python` and `python3`."""
+        return self.path / f"bin-{node}"
 
     def rank(self, rank: int) -> RankFolder:
         return RankFolder(self.path / "ranks" / str(rank))
@@ -88,6 +109,9 @@ class AttemptFolder:
 
     def was_done(self, deed: str) -> bool:
         return exists_uncached(self._mark_of(deed))
+
+    def mark(self, mark: Mark) -> None:
+        self.is_first_to(mark)
 
     def _mark_of(self, deed: str) -> Path:
         return self.path / f"did-{urllib.parse.quote_plus(deed, errors='replace')[:200]}"

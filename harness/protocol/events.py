@@ -33,7 +33,7 @@ class Started(Event):
     checkpoint_uuid: str | None
     batches: int
     reports: int  # how many reports of metrics came before this point
-    total_batches: int
+    total_batches: int | None  # A script's loop may not know.
     epoch_length: int | None
 
 
@@ -41,7 +41,7 @@ class Started(Event):
 class Replanned(Event):
     """An epoch has another length than the one before it, so a length in epochs is another number of batches."""
 
-    total_batches: int
+    total_batches: int | None
     epoch_length: int | None
 
 
@@ -62,7 +62,7 @@ class NondeterminismFound(Event):
 @dataclass(frozen=True)
 class MetricsReported(Event):
     number: int
-    group: Literal["training", "validation"]
+    group: str
     batches: int
     metrics: dict[str, Any]
 

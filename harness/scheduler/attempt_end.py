@@ -3,9 +3,11 @@
 import contextlib
 import time
 
+from harness.config.placeholders import searched_but_not_passed, unread_message
 from harness.executors.base import Exit
 from harness.policy.lifecycle import Action
 from harness.policy.restarts import Evidence, NextStep, decide, ending_of
+from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.version import VERSION
@@ -49,6 +51,8 @@ def record_outcome(
             was_killed=experiment.state is State.STOPPING_KILLED or trial.state is State.CANCELED,
             predates_upgrade=predates_upgrade,
             missing_metric=_missing_metric(store, experiment, trial),
+            # A worker from before the upgrade has left no mark.
+            unread_hyperparameters=None if predates_upgrade else _unread_hyperparameters(store, experiment, trial),
             outage=outage,
         )
     )
@@ -88,6 +92,16 @@ def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialReco
     reported = "; ".join(f"{sorted(each)} for {group}" for group, each in names.items() if each) or "nothing"
     return (
         f"{searcher.missing_metric_prefix} the script ended without a validation that has it as a number, so the "
-        f"search cannot rank it. It reported {reported}. Inside `with determined.core.init() as core:`, call "
-        f"core.train.report_validation_metrics(step, {{{searcher.metric!r}: value}})."
+        f"search cannot rank it. It reported {reported}. Name one of its validation metrics, or call "
+        f"harness.report({{{searcher.metric!r}: value}})."
     )
+
+
+def _unread_hyperparameters(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
+    config = experiment.config
+    if not config.searcher.is_a_search or config.entry.trial_class is not None:
+        return None
+    names = searched_but_not_passed(config.entrypoint, config.hyperparameters)
+    folders = map(store.folder_of, store.attempts(trial.id))
+    has_read = any(folder.was_done(Mark.READS_HYPERPARAMETERS) for folder in folders)
+    return unread_message(names) if names and not has_read else None

@@ -18,6 +18,7 @@ from harness.policy.lifecycle import Action, allows, closing_action
 from harness.policy.slots import gpus_of
 from harness.protocol.spec import DryRun
 from harness.records import ExperimentRecord, State, TrialRecord
+from harness.scheduler import preemption
 from harness.scheduler.attempt_start import start_attempt
 from harness.scheduler.attempt_watch import AttemptWatch
 from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
@@ -146,7 +147,9 @@ class Scheduler:
         if experiment.state is State.ACTIVE and has_work:
             if experiment.launch.host not in (None, socket.gethostname()):
                 return None
-            demand = demand_of(experiment, progress, running, time.time(), not self._sampler.is_slow(experiment.id))
+            protected = {attempt.id for attempt in running if preemption.is_protected(store, attempt)}
+            may_create = not self._sampler.is_slow(experiment.id)
+            demand = demand_of(experiment, progress, running, time.time(), may_create, protected)
             self._plan_expires_at = min(self._plan_expires_at, demand.changes_at)
             if experiment.id in self._outages.causes:
                 demand.claim.wanted = 0
@@ -182,7 +185,10 @@ class Scheduler:
         running = {attempt.id: attempt for attempt in self._store.running_attempts()}
         taken = {slot for attempt in running.values() for slot in attempt.slots}
         lacking = {number: why for number, demand in demands.items() if (why := self._drop_busy_gpus(demand, taken))}
-        allotment = allot([demand.claim for demand in demands.values()], taken)
+        allotment = allot(claims := [demand.claim for demand in demands.values()], taken)
+        is_any_protected = any(not holder.is_preemptible for claim in claims for holder in claim.holders)
+        if is_any_protected and len(claims) > 1 and any(claim.granted < claim.wanted for claim in claims):
+            self._plan_expires_at = min(self._plan_expires_at, time.time() + preemption.SECONDS_BETWEEN_LOOKS)
         for attempt_id, winner in allotment.pauses.items():
             why = "to keep to the experiment's limits" if winner is None else f"to make room for experiment {winner}"
             note = f"Pausing {why}. It resumes by itself, and spends no restart."

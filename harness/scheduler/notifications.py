@@ -56,7 +56,8 @@ class Notifier:
         elif failed:
             what = "failed" if state is State.ERROR else f"completed, but {len(failed)} of {len(trials)} trials failed"
             first, store = failed[0], self._store
-            advice = way_forward(experiment, first, store.attempts(first.id), bool(store.checkpoints(first.id)))
+            attempts, has_saved = store.attempts(first.id), bool(store.checkpoints(first.id))
+            advice = way_forward(experiment, first, attempts, has_saved, store.was_attached(attempts))
             cause = experiment.config.secrets.hide_in_output(first.message or "")[:_LONGEST_MESSAGE]
             self._send(before, state, "failed", f"{what}. Trial {first.id}: {cause}{advice}")
         else:

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.policy.lifecycle import Action, state_after
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.records import (
     ALL,
     BUSY,
@@ -126,6 +126,10 @@ class ExperimentTables(MirroredDatabase):
 
     def folder_of(self, attempt: AttemptRecord) -> AttemptFolder:
         return self.home.attempt(self.trial(attempt.trial_id).experiment_id, attempt.trial_id, attempt.number)
+
+    def was_attached(self, attempts: list[AttemptRecord]) -> bool:
+        """Return whether the last of these attempts trained in a script's own loop, or in a library's."""
+        return bool(attempts) and self.folder_of(attempts[-1]).was_done(Mark.ATTACHED)
 
     def rung_entries(self, experiment_id: int) -> list[RungEntry]:
         """Return the entries of the experiment's trials, in the order in which they came."""

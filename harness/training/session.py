@@ -12,7 +12,7 @@ from harness.checkpoint.stores.local import Storage
 from harness.config.experiment import ExperimentConfig
 from harness.training.backends import open_backend, start_library
 from harness.training.controller import PyTorchTrialController
-from harness.training.data.private_generators import note_system_seeds
+from harness.training.data.system_seeds import note_system_seeds
 from harness.training.device.choice import describe
 from harness.training.device.determinism import Determinism
 from harness.training.distributed.process_groups import ProcessGroups

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.events import Ended, ScriptReported
+from harness.protocol.events import Ended, MetricsReported, ScriptReported
 from harness.protocol.exits import tells_of_a_lost_peer
 from harness.protocol.faults import Fault
 from harness.protocol.log_lines import untagged
@@ -51,7 +51,7 @@ def _last_exception(folder: AttemptFolder) -> Ended | None:
 
 def _fault_of(exception: str, folder: AttemptFolder) -> Fault | None:
     """Return None unless the script has reported its steps. Without them, nobody knows how far it had got."""
-    reports = [event for event in folder.read_events(0)[0] if isinstance(event, ScriptReported)]
+    reports = [event for event in folder.read_events(0)[0] if isinstance(event, ScriptReported | MetricsReported)]
     return Fault.of_exception(exception, reports[-1].batches) if reports else None
 
 

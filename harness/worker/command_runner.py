@@ -1,5 +1,6 @@
 """Runs an attempt at a trial whose entrypoint is a command."""
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -8,32 +9,39 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
+from harness.config.placeholders import fill_line, fill_words
 from harness.errors import HarnessError, cause_of
 from harness.files import has_appeared
 from harness.memory import describe_use, peak_of_children
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
 from harness.protocol.exits import ExitWatch
+from harness.protocol.heartbeat import seconds_between_looks
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import PAUSE_SIGNALS, pausing_on_signals
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
+from harness.snapshots.trainers import may_attach
 from harness.training.distributed.network import own_node, places_on, ranks_by_node
 from harness.training.state import object_store
 from harness.worker.command_device import check_device
 from harness.worker.command_endings import ending_of_command, explained
+from harness.worker.termination import Termination
 
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
 _REFUSED_MEMORY = re.compile(r"(\b|Array)MemoryError|can't allocate memory")
 _SIGNALLED = "The command ended after a signal told it to stop, which spends no restart."
-_NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"' INT TERM"""
+_TERMINATED = "The command was sent SIGTERM, and has ended. It will start again in the same working folder."
+# A trap waits for the running command, and so lets it save. Exiting then keeps the shell from the next one.
+_NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FILE"; exit 0' INT TERM"""
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
@@ -55,6 +63,7 @@ def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
 
 def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
     signals: list[int] = []
+    was_terminated = False
 
     def pause(number: int) -> None:
         signals.append(number)
@@ -63,14 +72,21 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
     with pausing_on_signals(pause):
         try:
             exit_watch = ExitWatch()
-            ending = check_device(folder, spec) or _ending(folder, spec, _run(folder, spec), exit_watch)
+            if (ending := check_device(folder, spec)) is None:
+                code, was_terminated = _wait(_start(folder, spec), folder, spec)
+                ending = _ending(folder, spec, code, exit_watch)
         except OSError as error:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
+    if folder.was_done(Mark.LEAVES) and ending.outcome != "failed":
+        return ending
     caught = folder.caught_signals.read_bytes() if has_appeared(folder.caught_signals) else b""
-    # A launcher signals the other ranks when one fails, so a failure is excused only by a signal that came here.
-    was_told_to_stop = signals or (ending.outcome == "completed" and any(each in caught for each in PAUSE_SIGNALS))
-    if ending.outcome in ("failed", "completed") and was_told_to_stop:
+    if ending.outcome == "completed" and any(each in caught for each in PAUSE_SIGNALS) and not was_terminated:
         return RankEnding("paused", _SIGNALLED)
+    if ending.outcome == "completed" and folder.was_done(Mark.FINISHED):
+        return ending  # The request to pause came after training, and the script has run on to its end.
+    # A launcher signals the other ranks when one fails, so a failure is excused only by a signal that came here.
+    if ending.outcome in ("failed", "completed") and (signals or was_terminated):
+        return RankEnding("paused", _SIGNALLED if signals else _TERMINATED)
     return ending
 
 
@@ -83,17 +99,41 @@ def _is_always_signalled(folder: AttemptFolder, spec: AttemptSpec) -> bool:
     return True
 
 
-def _run(folder: AttemptFolder, spec: AttemptSpec) -> int:
-    entrypoint = spec.config.entrypoint
-    # The shell has to outlast a signal that reaches every process, for as long as its command is saving.
-    words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {entrypoint}"] if isinstance(entrypoint, str) else entrypoint
-    pythons = _write_pythons(folder.path / f"bin-{own_node(spec)}")
+def _start(folder: AttemptFolder, spec: AttemptSpec) -> "subprocess.Popen[bytes]":
+    if isinstance(entrypoint := spec.config.entrypoint, str):
+        words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {fill_line(entrypoint, spec.hparams)}"]
+    else:
+        words = fill_words(entrypoint, spec.hparams)
+    pythons = _write_pythons(folder.pythons(own_node(spec)))
     programs = pythons, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)
+    attaches, sources = spec.config.runtime.attach, spec.snapshot.rglob("*.py") if spec.snapshot else ()
     variables = {
         "PATH": os.pathsep.join(map(str, programs)),
-        "HARNESS_SIGNALS_FILE": str(folder.caught_signals),  # for `harness/compat/sitecustomize.py`
+        # `harness/compat/sitecustomize.py` reads these.
+        "HARNESS_SIGNALS_FILE": str(folder.caught_signals),
+        "HARNESS_ATTACH": "1" if attaches else "",
+        "HARNESS_SEED": str(spec.seed) if attaches and may_attach(sources, entrypoint) else "",
     }
-    return subprocess.call(words, cwd=spec.code, env=os.environ | variables)
+    return subprocess.Popen(words, cwd=spec.code, env=os.environ | variables)
+
+
+def _wait(command: "subprocess.Popen[bytes]", folder: AttemptFolder, spec: AttemptSpec) -> tuple[int, bool]:
+    """Return the command's exit code, and whether it had to be sent SIGTERM for a pause."""
+    seconds = seconds_between_looks(spec)
+    while not _needs_a_signal(folder):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return command.wait(seconds), False
+    if command.poll() is not None:
+        return command.returncode, False
+    termination = Termination(command.pid)
+    while termination.advance():
+        folder.is_first_to(f"{Mark.TERMINATED} {own_node(spec)}")
+        time.sleep(seconds)
+    return command.wait(), True
+
+
+def _needs_a_signal(folder: AttemptFolder) -> bool:
+    return folder.was_done(Mark.LEAVES) or (folder.stop_is_requested() and not folder.was_done(Mark.STOPS_ITSELF))
 
 
 def _write_pythons(folder: Path) -> Path:

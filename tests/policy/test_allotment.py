@@ -32,6 +32,15 @@ def test_the_least_urgent_and_newest_yield_and_only_if_that_is_enough():
     assert outcome(claim(1, "ab", priority=0), claim(2, "cd"), claim(3, wanted=1, priority=1, size=3)) == ([], "")
 
 
+def test_a_trial_that_is_not_preemptible_is_passed_over():
+    def holding(protected):
+        holders = [Holder(ord(slot), slot, is_preemptible=slot not in protected) for slot in FOUR]
+        return Claim(1, FOUR, 42, 1, 1, 4, holders, 0)
+
+    assert outcome(holding("d"), claim(2, wanted=1, priority=1)) == ([], "c")
+    assert outcome(holding("bcd"), claim(2, wanted=1, priority=1, size=2)) == ([], "")
+
+
 def test_a_slot_that_is_being_freed_is_not_freed_twice_or_given_back():
     assert outcome(claim(1, "abc", 9), claim(2, wanted=1, priority=1), stopping="d") == ([], "")
     assert outcome(claim(1, "ab", 9), claim(2, wanted=1, priority=1, size=2), stopping="d") == ([], "")

@@ -115,7 +115,7 @@ def test_a_script_may_signal_a_process_of_its_own(lab):
 @pytest.mark.parametrize(
     ("trial", "advice"),
     [
-        ("true", "core.train.report_validation_metrics(step, {'lost': value})"),
+        ("true", "harness.report({'lost': value})"),
         (SCORED, "--config searcher.metric=loss"),
     ],
 )

@@ -14,6 +14,7 @@ from harness.text import one_line
 
 METADATA_FILE = "metadata.json"
 CHECKSUMS_FILE = ".checksums.json"
+OUR_PART = ".harness"  # In an attached trainer's checkpoint, it holds what that library does not save.
 
 
 def files_in(folder: Path) -> Iterator[tuple[str, Path]]:

@@ -11,6 +11,7 @@ from harness.service import control, deleting
 from harness.service.connection import Connection
 from harness.service.queries import experiments
 from harness.service.queries.outcome import shortfall_of
+from harness.service.queries.queue import lost_in_a_pause
 
 _PATIENCE_SECONDS = 10
 
@@ -20,7 +21,10 @@ _PATIENCE_SECONDS = 10
 def pause(experiment_id: int) -> None:
     """Checkpoint at the next optimizer step, and free the slots."""
     connection = connect()
+    losses = connection.query(lost_in_a_pause, experiment_id)
     connection.command(control.pause, experiment_id)
+    for loss in losses:
+        echo(loss)
     _report_stop(connection, experiment_id)
 
 

@@ -10,7 +10,7 @@ from harness.cli.connecting import connect
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import echo, notice
 from harness.cli.render.trials import outcome_lines
-from harness.cli.submit_options import read_submission, start_options
+from harness.cli.submit_options import TakesACommand, read_submission, start_options
 from harness.config.loading import overrides_in
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
@@ -31,8 +31,8 @@ _follow = click.option(
 )
 
 
-@click.command()
-@options.config_file
+@click.command(cls=TakesACommand)
+@options.optional_config_file
 @options.code_folder
 @options.overrides
 @options.includes
@@ -46,7 +46,8 @@ _follow = click.option(
 @click.option("--template", hidden=True)
 @start_options
 def create(
-    config: Path,
+    config: Path | None,
+    command: list[str],
     code: Path | None,
     overrides: tuple[str, ...],
     includes: tuple[Path, ...],
@@ -64,7 +65,7 @@ def create(
         raise InputError(f"There are no templates, so {template} cannot be applied. Put its keys in the config.")
     if local:
         overrides = (*overrides, "runtime.executor=local")
-    submitted = read_submission(config, code, overrides, start, includes)
+    submitted = read_submission(config, command, code, overrides, start, includes)
     connection = connect()
     if test:
         submitted = connection.command(submission.with_resolved_start, submitted, notice)

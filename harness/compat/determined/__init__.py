@@ -51,6 +51,6 @@ def import_from_path(path: str | os.PathLike[str]) -> Iterator[None]:
 def __getattr__(name: str) -> Any:
     if name in _NEED_TORCH:
         return getattr(importlib.import_module("trial_api"), _NEED_TORCH[name])
-    if name in ("pytorch", "errors", "experimental", "horovod", "launch", "tensorboard"):
+    if name in ("pytorch", "errors", "experimental", "horovod", "launch", "tensorboard", "transformers"):
         return importlib.import_module(f"{__name__}.{name}")
     raise _absent.error_for(__name__, name)

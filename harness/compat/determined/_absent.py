@@ -11,7 +11,7 @@ _OWN_LOOP = "Write a PyTorchTrial, or keep your own loop and use determined.core
 _INSTEAD = {
     r"keras|estimator|tensorpack|tensorflow": f"Keras and TensorFlow are not supported. {_OWN_LOOP}",
     r"deepspeed|dsat": f"DeepSpeed is not supported. {ABSENT_LAUNCHERS['deepspeed']}",
-    r"lightning|transformers": f"There is no adapter for that trainer. {_OWN_LOOP}",
+    r"lightning": "A script with Lightning's own Trainer needs no adapter. Submit it as it is.",
     r"pytorch\.experimental": "There is no batch inference. Use load_trial_from_checkpoint_path in a script.",
     r"(\b|_)models?(\b|_)|\.Model": "There is no model registry. Use get_checkpoint with a checkpoint's uuid.",
     r"(?i)user|whoami|workspace|project|oauth|pool": "There is one user and one home. Use labels to group experiments.",

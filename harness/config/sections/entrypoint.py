@@ -26,7 +26,7 @@ def _names_a_class(text: str) -> bool:
 
 def check_entrypoint(entrypoint: object) -> object:
     if isinstance(entrypoint, list) and not all(isinstance(word, str) for word in entrypoint):
-        raise ValueError("a command's words are text. Put its numbers in quotes.")
+        raise ValueError("a command's words are text. Put its numbers in quotes, and each {{name}} too.")
     text = "".join(entrypoint) if isinstance(entrypoint, str | list) else ""
     if not text.strip() or "\0" in text:
         raise ValueError("expected module:Class or a command, as in model_def:MyTrial or python3 train.py.")

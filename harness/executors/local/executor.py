@@ -207,12 +207,20 @@ def _start_cold(worker: _Worker) -> None:
 
 
 def _kill_session(session: int, folder: AttemptFolder, was_witnessed: bool) -> None:
-    """End what a dead worker left running, such as loader workers."""
+    """End what a dead worker left running, such as loader workers and torchrun's ranks."""
+    ran_a_command = has_appeared(folder.pythons(node=0))
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
             # Unless the worker was there a moment ago, its id may be a stranger's by now.
-            if os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder)):
+            is_in_the_session = os.getsid(pid) == session and (was_witnessed or _belongs_to(pid, folder))
+            if is_in_the_session or (ran_a_command and _is_a_rank_of(pid, folder)):
                 os.kill(pid, signal.SIGKILL)
+
+
+def _is_a_rank_of(pid: int, folder: AttemptFolder) -> bool:
+    """Return whether torchrun started the process for this attempt. It gives each rank a session of its own."""
+    variables = psutil.Process(pid).environ()
+    return variables.get(ATTEMPT_VARIABLE) == str(folder.path) and "TORCHELASTIC_RUN_ID" in variables
 
 
 def _ending_for(worker: _Worker | None) -> Ended:

@@ -19,7 +19,7 @@ from harness.integrations.core.distributed import DistributedContext, DummyDistr
 from harness.integrations.core.preempt import PreemptContext, PreemptMode
 from harness.integrations.core.searcher import SearcherContext
 from harness.integrations.core.train import TrainContext
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import pausing_on_signals
@@ -27,6 +27,7 @@ from harness.ranks import RankInfo
 from harness.store.home import Home
 
 _log = logging.getLogger("harness")
+OPEN_CONTEXTS: "list[Context]" = []
 _Storage = str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -64,9 +65,12 @@ class Context:
         self._stack = contextlib.ExitStack()
 
     def start(self) -> None:
+        OPEN_CONTEXTS.append(self)
+        self._stack.callback(OPEN_CONTEXTS.remove, self)
         self._stack.callback(self.train.close)
         if (link := self._link) is not None and link.spec.config.entry.trial_class is None:
             self._stack.enter_context(pausing_on_signals(lambda _: setattr(link, "was_signalled", True)))
+            link.folder.mark(Mark.STOPS_ITSELF)
 
     def close(self) -> None:
         self._stack.close()

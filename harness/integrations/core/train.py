@@ -5,7 +5,6 @@ import enum
 import logging
 import operator
 import sys
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.validations import ExperimentValidations
+from harness.integrations.plots import Plots
 from harness.protocol import batch_metrics as each_batch
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
@@ -48,8 +48,7 @@ class TrainContext:
     def __init__(self, link: AttemptClient | None, tensorboard: Path, writes_tensorboard: bool) -> None:
         self._link = link
         self._tensorboard = tensorboard
-        self._writes_tensorboard = writes_tensorboard
-        self._writer: Any = None
+        self._plots = Plots(tensorboard) if writes_tensorboard else None
         self._groups: set[str] = set()
         self._validations = ExperimentValidations(link.folder, link.spec.config.searcher) if link else None
         self._metadata: dict[str, Any] | None = None
@@ -79,7 +78,8 @@ class TrainContext:
         link.emit(ScriptReported(group, steps, values, is_first))
         link.steps = max(link.steps, steps)
         link.folder.write_progress(link.steps)
-        self._plot(group, steps, values)
+        if self._plots is not None:
+            self._plots.add(group, steps, values)
         if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
             link.has_reported_its_metric = True
             self._tell_searcher(link, steps, values, value)
@@ -94,18 +94,6 @@ class TrainContext:
         elif not self._said_no_time:
             self._said_no_time = True
             _log.warning("The searcher counts %s. Report it with each validation, or no trial stops.", searcher.unit)
-
-    def _plot(self, group: str, steps: int, values: dict[str, Any]) -> None:
-        if not self._writes_tensorboard:
-            return
-        from tensorboard.compat.proto.event_pb2 import Event  # slow to import
-        from tensorboard.compat.proto.summary_pb2 import Summary
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-        self._writer = self._writer or EventFileWriter(str(self._tensorboard))
-        numbers = {name: value for name, value in values.items() if isinstance(value, int | float)}
-        points = [Summary.Value(tag=f"{group}/{name}", simple_value=value) for name, value in numbers.items()]
-        self._writer.add_event(Event(wall_time=time.time(), step=steps, summary=Summary(value=points)))
 
     def report_progress(self, progress: float) -> None:
         if not 0 <= progress <= 1:
@@ -137,9 +125,9 @@ class TrainContext:
 
     def upload_tensorboard_files(self, selector: Any = None, mangler: Any = None) -> None:
         """Flush the TensorBoard files. Nothing is uploaded, since TensorBoard reads them in place."""
-        if self._writer is not None:
-            self._writer.flush()
+        if self._plots is not None:
+            self._plots.flush()
 
     def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
+        if self._plots is not None:
+            self._plots.close()

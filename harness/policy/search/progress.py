@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.placeholders import UNREAD_PREFIX
 from harness.policy.search.methods import method_of
 from harness.policy.search.rungs import Rung
 from harness.records import RungEntry, State, TrialRecord
@@ -77,7 +78,7 @@ class SearchProgress:
 
     def left_to_create(self) -> list[int]:
         """Return how many trials each bracket has yet to create."""
-        if self._begins_with_identical_failures() or self.lacks_its_metric():
+        if self._begins_with_identical_failures() or self.lacks_its_metric() or self.ignores_its_samples():
             return [0] * len(self.brackets)
         left = []
         for index, (bracket, members) in enumerate(zip(self.brackets, self._members, strict=True)):
@@ -100,6 +101,10 @@ class SearchProgress:
         valid = self._past.trials.total() - self._past.invalid.total()
         valid += sum(trial.state is State.COMPLETED and not trial.is_invalid for trial in self.trials)
         return not (valid or any(self._entries_of.values()))
+
+    def ignores_its_samples(self) -> bool:
+        """Return whether a trial has failed because its script never read what the search varies."""
+        return any(trial.state is State.ERROR and UNREAD_PREFIX in (trial.message or "") for trial in self.trials)
 
     def room(self) -> list[int]:
         """Return how many more trials each bracket may have under way."""

@@ -1,10 +1,15 @@
 """Finds where the runs of `harness check` first differ, and the likely reason."""
 
+import contextlib
 import json
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format.script_folder import OUR_PART
+from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.tools.difference import differences
 from harness.service.check.dry_run import DryRunResult
@@ -12,7 +17,8 @@ from harness.service.check.dry_run import DryRunResult
 # Causes are listed before their effects, since a wrong batch or learning rate also changes the weights.
 _ORDER = ("dataset", "rng", "lr_schedulers", "scaler", "callbacks", "objects", "attributes", "models", "optimizers")
 # These say how a run would be resumed, which depends on its saves. The batches show what comes of them.
-_NOT_COMPARED = ("before_closing/", "data/", "attributes/set_up", "attributes/lost")
+_NOT_COMPARED = ("before_closing/", "data/", "attributes/set_up", "attributes/lost", "loop/")
+_TRAINED = ("models", "optimizers", "lr_schedulers", "scaler")
 _UNSEEDED = (
     "two runs differ even without a save or a pause. Look for the clock, an unseeded generator such as "
     "np.random.default_rng(), or kernels that are not deterministic."
@@ -83,12 +89,21 @@ def _differences(one: DryRunResult, other: DryRunResult, ignored: Container[str]
         if json.dumps((group, batches, metrics)) != json.dumps(theirs):
             yield _Difference(batches, len(_ORDER) + 3, f"metrics/{group}")
     for batches in one.checkpoints.keys() & other.checkpoints.keys():
-        for found in differences(
-            open_checkpoint(one.checkpoints[batches]), open_checkpoint(other.checkpoints[batches])
-        ):
+        for found in _differences_in(one.checkpoints[batches], other.checkpoints[batches]):
             name, kind = found["name"], _kind(found["name"])
             if name not in ignored and not _without_rank(name).startswith(_NOT_COMPARED):
                 yield _Difference(batches, _ORDER.index(kind) if kind in _ORDER else len(_ORDER), name)
+
+
+def _differences_in(one: Path, other: Path) -> Iterator[Any]:
+    if not (one / OUR_PART).is_dir():
+        yield from differences(open_checkpoint(one), open_checkpoint(other))
+        return
+    yield from _differences_in(one / OUR_PART, other / OUR_PART)
+    with contextlib.suppress(CheckpointError):  # A PEFT adapter does not open, and our part has its weights too.
+        first, second = (open_checkpoint(locate(folder)[0], trust_pickle=True) for folder in (one, other))
+        # The rest of a library's files holds times, and paths in the working folder.
+        yield from (each for each in differences(first, second) if _kind(each["name"]) in _TRAINED)
 
 
 def _trace(run: DryRunResult) -> list[dict[str, Any]]:

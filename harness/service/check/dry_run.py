@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from harness.records import State
 from harness.scheduler.loop import Scheduler
 from harness.service.queries.logs import LogReader
 from harness.service.submit import submission
+from harness.snapshots.mentions import text_of
+from harness.snapshots.trainers import may_attach
 from harness.store.home import Home
 from harness.store.store import Store
 
@@ -29,6 +32,16 @@ class DryRunResult:
     traces: list[Path]
     metrics: list[tuple[str, int, dict[str, object]]]
     log: list[str]
+
+
+def can_be_checked(submitted: submission.Submission) -> bool:
+    """Return False for a script that plainly has no loop of ours. It would be run to its very end in vain."""
+    config, code = submitted.config, submitted.code
+    sources = [code.original(name) for name in code.files if name.endswith(".py")]
+    names_no_source = not re.search(r"\.py\b", str(config.entrypoint))
+    if config.entry.trial_class or config.entry.launcher or names_no_source or may_attach(sources, config.entrypoint):
+        return True
+    return any(re.search(r"\bTrainer\b", text_of(source)) for source in sources)
 
 
 @contextlib.contextmanager

@@ -2,10 +2,13 @@
 
 import math
 import time
+from datetime import UTC, datetime
 
+from harness.executors.registry import EXECUTORS
 from harness.policy.demand import demand_of
 from harness.policy.slots import free_slots
 from harness.records import AttemptRecord, State
+from harness.scheduler.preemption import is_protected, would_lose_its_work
 from harness.scheduler.search_history import progress_of
 from harness.service.queries.trials import batches_trained, job_id, job_waits_for, waiting_for
 from harness.service.queries.views import QueueView, RunningTrial, WaitingExperiment
@@ -29,6 +32,25 @@ def lacks_free_slots(store: Store, experiment_id: int) -> bool:
     return bool(slots) and free_slots(slots, experiment.config.resources.slots_per_trial, taken) is None
 
 
+def lost_in_a_pause(store: Store, experiment_id: int) -> list[str]:
+    """Return a sentence for each running trial that has nothing to resume from, as far as the harness knows."""
+    own = (each for each in store.running_attempts() if store.trial(each.trial_id).experiment_id == experiment_id)
+    return [
+        f"Trial {each.trial_id} has never saved a checkpoint. It gets SIGTERM, and loses the {_time_run(each)} that "
+        "it has run, unless its script resumes from its own files. Its working folder is kept."
+        for each in own
+        if would_lose_its_work(store, each) and EXECUTORS[each.executor].has_started(store.folder_of(each))
+    ]
+
+
+def _time_run(attempt: AttemptRecord) -> str:
+    now = datetime.now(UTC)
+    seconds = (now - datetime.fromisoformat(attempt.started_at or now.isoformat())).total_seconds()
+    if seconds < 120:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+
+
 def _running_trial(store: Store, attempt: AttemptRecord) -> RunningTrial:
     trial, config = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id).config
     return RunningTrial(
@@ -38,6 +60,7 @@ def _running_trial(store: Store, attempt: AttemptRecord) -> RunningTrial:
         trial_id=trial.id,
         slots=attempt.slots,
         is_stopping=attempt.asked_to_stop_at is not None,
+        is_preemptible=not is_protected(store, attempt),
         batches=batches_trained(store, trial),
         total_batches=trial.total_batches,
         slurm_job=job_id(store, trial),

@@ -154,7 +154,8 @@ def view_of(
         parent_id=trial.parent_id,
         state=State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state,
         message=trial.message
-        and secrets.hide_in_output(trial.message) + way_forward(experiment, trial, attempts, bool(saved)),
+        and secrets.hide_in_output(trial.message)
+        + way_forward(experiment, trial, attempts, bool(saved), store.was_attached(attempts)),
         waiting_for=_trial_waits_for(store, experiment, trial),
         diverged=trial.has_diverged,
         exact=nondeterminism is None and all(each["exact"] for each in resumes),

@@ -106,6 +106,7 @@ class RunningTrial(_InTheQueue):
     trial_id: int
     slots: list[str]
     is_stopping: bool
+    is_preemptible: bool
     batches: int
     total_batches: int | None
     slurm_job: int | None

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from harness.errors import InputError
+from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import BY_SCRIPT, Ended, Started
 from harness.protocol.spec import AttemptSpec
 from harness.records import CheckpointRecord, ExperimentRecord, State, TrialRecord
@@ -92,6 +93,11 @@ def _stretches_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord
     attempts, is_a_class = store.attempts(trial.id), experiment.config.entry.trial_class is not None
     for attempt in attempts:
         folder = store.folder_of(attempt)
+        if folder.was_done(Mark.ATTACHED):
+            raise InputError(
+                f"Trial {trial.id} is a script with a loop of its own or a library's, which cannot be replayed. "
+                "To debug it, run the script by itself with the same arguments."
+            )
         start = next((event.batches for event in folder.read_events(0)[0] if isinstance(event, Started)), None)
         if start is None and attempt == attempts[-1] and trial.state is State.ERROR and (is_a_class or stretches):
             start = trial.batches  # It failed while it was being built.

@@ -75,7 +75,9 @@ def _opened(
     if is_for_a_command and is_sealed(given):
         if fault := fault_in(given):
             raise InputError(f"Cannot start from that checkpoint: {fault}.")
-        return as_it_is
+        return as_it_is.model_copy(
+            update={"trust_pickle": start.trust_pickle or _is_ours(store, start, given.resolve())}
+        )
     try:
         return _opened_by_us(store, start, given, say)
     except InputError:
@@ -84,16 +86,22 @@ def _opened(
         raise
 
 
+def _is_ours(store: Store, start: InitialCheckpoint, path: Path) -> bool:
+    recorded = store.checkpoint(path.name)
+    location = store.location_of(recorded) if recorded else ""
+    return location == str(path) or (start.url is not None and f"{location}/".startswith(f"{start.url}/"))
+
+
 def _opened_by_us(store: Store, start: InitialCheckpoint, given: Path, say: Callable[[str], None]) -> InitialCheckpoint:
     from harness.checkpoint.restore.find_latest import locate
     from harness.checkpoint.restore.opening import open_checkpoint  # imports torch
 
     try:
         path, notes = locate(given.resolve())
-        recorded = store.checkpoint(path.name)
-        location = store.location_of(recorded) if recorded else ""
-        is_ours = location == str(path) or (start.url is not None and f"{location}/".startswith(f"{start.url}/"))
-        settled: dict[str, Any] = {"path": str(path), "trust_pickle": start.trust_pickle or is_ours}
+        settled: dict[str, Any] = {
+            "path": str(path),
+            "trust_pickle": start.trust_pickle or _is_ours(store, start, path),
+        }
         try:
             manifest = open_checkpoint(path).manifest  # a trusted pickle is run in the worker, beside its classes
         except UntrustedPickle:

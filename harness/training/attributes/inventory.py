@@ -5,7 +5,7 @@ import inspect
 import sys
 import types
 from collections import deque
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from harness.training.attributes.watch import size_of
 SAMPLER, DATASET, COLLATE, VALIDATION, GLOBALS = "sampler", "dataset", "collate_fn", "validation", "globals"
 TRAINING_DATA = (SAMPLER, DATASET, COLLATE, GLOBALS)  # the roots from which the order and the records may draw
 
+IsClosed = Callable[[object], bool]
 _Place = tuple[str, Any, Node | None, Any]  # an object's path, the object, its parent, and its key there
 _MOST_NODES = 50_000  # for each root
 _SHORT, _MOST_ITEMS = 64, 2000  # A container that exceeds both is watched as a whole, and its items get no nodes.
@@ -35,8 +36,14 @@ _MOST_BYTES_HASHED = 2 << 30  # Arrays past this may be files that are mapped in
 
 
 class Inventory:
-    def __init__(self, roots: Mapping[str, object], saved_elsewhere: Iterable[object] = ()) -> None:
-        """An object belongs to the first root that reaches it. Of `saved_elsewhere`, only plain attributes count."""
+    def __init__(
+        self, roots: Mapping[str, object], saved_elsewhere: Iterable[object] = (), is_closed: IsClosed | None = None
+    ) -> None:
+        """An object belongs to the first root that reaches it. Of `saved_elsewhere`, only plain attributes count.
+
+        An object that `is_closed` can be referred to, and is never looked into.
+        """
+        self._is_closed = is_closed
         self._roots = {name: thing for name, thing in roots.items() if thing is not None}
         self._saved_elsewhere = {id(thing): thing for thing in saved_elsewhere}
         self.too_large: set[str] = set()  # the roots that reach more objects than are listed
@@ -98,12 +105,14 @@ class Inventory:
 
     def _visit(self, place: _Place, root: str, pending: deque[_Place]) -> Iterator[Node]:
         path, thing, parent, key = place
-        for node in self._nodes_for(thing, root):
+        is_closed = self._is_closed is not None and self._is_closed(thing)
+        for node in [Node(thing)] if is_closed else self._nodes_for(thing, root):
             node.root, node.parent, node.key = root, parent, key
             node.path = _path_of(node, path)
             yield node
             pending.extend(_children_of(node))
-        pending.extend((path, code, parent, key) for code in _code_behind(thing))
+        if not is_closed:
+            pending.extend((path, code, parent, key) for code in _code_behind(thing))
 
     def _nodes_for(self, thing: Any, root: str) -> list[Node]:
         is_saved = id(thing) in self._saved_elsewhere
@@ -164,7 +173,7 @@ def _container_node(thing: Any, root: str) -> Node:
 
 def _other_node(thing: Any) -> Node:
     match kind_of(thing):
-        case Kind.FUNCTION if thing.__closure__ and is_own(thing):
+        case Kind.FUNCTION if is_own(thing):
             return ClosureNode(thing)
         case Kind.SHARED_NUMBER:
             return SharedNumberNode(thing)

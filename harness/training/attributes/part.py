@@ -51,16 +51,24 @@ def track(
         "trial": trial,
         **{f"callbacks/{name}": each for name, each in callbacks.items()},
     }
-    modules = [each for each in (*run.models, *run.objects.values()) if isinstance(each, Module)]
-    saved: list[object] = [part for m in modules for part in (*m.modules(), *m.parameters(), *m.buffers())]
-    saved += [each for each in run.objects.values() if kind_of(each) is Kind.GENERATOR]
-    saved += [*parameters_of(*run.optimizers), *_state_of_optimizers(run.optimizers)]
-    saved.append(run.precision.scaler)
+    saved = [*saved_with([*run.models, *run.objects.values()], run.optimizers), run.precision.scaler]
     with_state = [each for each in callbacks.values() if overrides(each, PyTorchCallback, "state_dict")]
     wrapped = [*run.saved_objects(), *with_state]
+    return AttributeTracker(roots, run.backend.device, secret_test(secrets), saved, wrapped, hashes_large_values)
+
+
+def saved_with(things: Sequence[object], optimizers: Sequence[torch.optim.Optimizer]) -> list[object]:
+    """Return the objects whose values are saved with those modules, generators and optimizers."""
+    modules = [each for each in things if isinstance(each, Module)]
+    saved: list[object] = [part for m in modules for part in (*m.modules(), *m.parameters(), *m.buffers())]
+    saved += [each for each in things if kind_of(each) is Kind.GENERATOR]
+    return [*saved, *parameters_of(*optimizers), *_state_of_optimizers(optimizers)]
+
+
+def secret_test(secrets: Secrets) -> Callable[[str], bool]:
+    """Return a function that tells whether a text holds one of those secrets, or a credential of the environment."""
     variables = Secrets((name, value) for name, value in os.environ.items() if names_a_credential(name))
-    is_secret = functools.partial(_is_secret, [secrets, variables])
-    return AttributeTracker(roots, run.backend.device, is_secret, saved, wrapped, hashes_large_values)
+    return functools.partial(_is_secret, [secrets, variables])
 
 
 def _is_secret(known: list[Secrets], text: str) -> bool:

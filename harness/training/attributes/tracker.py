@@ -18,11 +18,12 @@ from harness.training.attributes.inventory import (
     TRAINING_DATA,
     VALIDATION,
     Inventory,
+    IsClosed,
     owner_of,
 )
 from harness.training.attributes.kinds import Kind, kind_of
 from harness.training.attributes.nodes.base import ABSENT, CONTENTS, Marker, Node
-from harness.training.attributes.nodes.keyed import DictNode, KeyedNode, NamespaceNode
+from harness.training.attributes.nodes.keyed import DictNode, KeyedNode, NamespaceNode, ObjectNode
 from harness.training.attributes.nodes.whole import TensorNode, WatchedNode
 from harness.training.attributes.packing import SECRET, Key, Packer, Unpacker
 from harness.training.attributes.set_up import SPOIL_A_RESUME, Entry, SetUp, is_lost_state
@@ -60,9 +61,10 @@ class AttributeTracker:
         saved_elsewhere: Iterable[object] = (),
         wrapped: Iterable[object] = (),
         hashes_large_values: bool = True,
+        is_closed: IsClosed | None = None,
     ) -> None:
         """Note the objects as they are now. Make it before anything is restored or trained."""
-        self.inventory = Inventory(roots, saved_elsewhere)
+        self.inventory = Inventory(roots, saved_elsewhere, is_closed)
         self.inventory.begin(hashes_large_values)
         for node in self.inventory.nodes:
             if isinstance(node, WatchedNode) and node.root in TRAINING_DATA:
@@ -73,6 +75,7 @@ class AttributeTracker:
         self.is_secret = is_secret
         self._state_dicts = StateDicts(self.inventory, wrapped)
         self._restored: set[Entry] = set()
+        self._left_to_others: set[Node] = set()
         self._has_dropped = False
         self._budget = HashBudget()
         self.is_trusted = True  # whether what is restored may be anything, or comes from a checkpoint of unknown source
@@ -102,7 +105,34 @@ class AttributeTracker:
     def _changed(self, roots: Container[str] | None, thorough: bool = False) -> list[Entry]:
         self.look(roots)
         may_hash = always if thorough else self._budget.grants
-        return [Entry(node, key) for node in self._nodes(roots) for key in node.changed(may_hash)]
+        changed = []
+        for node in self._nodes(roots):
+            if node not in self._left_to_others:
+                changed += [Entry(node, key) for key in node.changed(may_hash)]
+            elif isinstance(node, ObjectNode) and node.root != GLOBALS:
+                changed += [Entry(node, key) for key in node.changed(never) if kind_of(node.get(key)) is Kind.ATOM]
+        return changed
+
+    @contextlib.contextmanager
+    def plain_values_as_built(self) -> Iterator[None]:
+        """Put numbers, texts and generators back for the length of the block, so another tracker starts from them."""
+        now = {entry: entry.value for entry in self._changed(None) if _is_plain(entry)}
+        for entry in now:
+            entry.node.revert(entry.key)
+        try:
+            yield
+        finally:
+            for entry, value in now.items():
+                entry.node.put(entry.key, value)
+
+    def leave_to(self, other: "AttributeTracker") -> None:
+        """Save only the plain numbers, texts and generators of the objects that the other tracker has.
+
+        The other knows which of the rest are caches. It may have begun later, and then takes earlier changes for built.
+        """
+        theirs = {id(node.thing) for node in other.inventory.nodes if node.root != GLOBALS}
+        shared = (node for node in self.inventory.compared if id(node.thing) in theirs)
+        self._left_to_others.update(node for node in shared if kind_of(node.thing) is not Kind.GENERATOR)
 
     @contextlib.contextmanager
     def reading_data(self, roots: Container[str] = (DATASET,)) -> Iterator[None]:
@@ -292,6 +322,12 @@ class AttributeTracker:
 
     def _holds_new_tensors(self, value: Any) -> bool:
         return size_of(value, _LEVELS_OF_A_MODEL, seen=set(self.inventory.by_id)).tensors > 0
+
+
+def _is_plain(entry: Entry) -> bool:
+    if isinstance(entry.node, ObjectNode):
+        return kind_of(entry.value) is kind_of(entry.built) is Kind.ATOM
+    return kind_of(entry.node.thing) is Kind.GENERATOR
 
 
 def _is_of_the_process(entry: Entry) -> bool:

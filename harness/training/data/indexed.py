@@ -17,10 +17,9 @@ from harness.training.attributes.tracker import AttributeTracker, Changes
 from harness.training.data.fingerprint import fingerprint
 from harness.training.data.loader_workers import worker_seeds
 from harness.training.data.private_generators import SeededIndices, SeededWorker
-from harness.training.data.stream import TrainingStream, length_of, set_epoch
+from harness.training.data.stream import END, TrainingStream, length_of, set_epoch
 from harness.training.state.rng import PrivateRng
 from trial_api._runtime import (
-    Run,
     get_state,
     has_state_dict,
     is_stateful,
@@ -30,7 +29,6 @@ from trial_api._runtime import (
 )
 
 _log = logging.getLogger("harness")
-_END = object()
 _READ_AHEAD = 256
 
 
@@ -58,13 +56,13 @@ class IndexedStream(TrainingStream):
     def __init__(
         self,
         loader: DataLoader[Any],
-        run: Run,
+        seed: int,
         ranks: Ranks,
         attributes: AttributeTracker,
         positions_itself: bool,
         shards_itself: bool,
     ) -> None:
-        super().__init__(run.seed, ranks, attributes, positions_itself, shards_itself)
+        super().__init__(seed, ranks, attributes, positions_itself, shards_itself)
         self._stride = 1 if shards_itself else ranks.size  # the number of ranks that take the batches in turn
         self._wait = ranks.rank % self._stride  # the number of other ranks' batches before this rank's next
         self._checks_order = self.is_staggered = self._stride > 1
@@ -74,9 +72,10 @@ class IndexedStream(TrainingStream):
         generators = [getattr(sampler, "generator", None) for sampler in self._samplers]
         self._stateful = [thing for thing in (*self._samplers, *generators) if is_stateful(thing)]
         self._is_batched = loader.batch_sampler is not None
-        # Swapping generators costs more than a small batch. Only torch's stateless samplers may run ahead.
+        # Swapping generators costs more than a small batch. Only samplers known to be stateless may run ahead.
         self._are_torchs = all(type(sampler).__module__.startswith("torch.") for sampler in self._samplers)
-        self._read_ahead = _READ_AHEAD if self._are_torchs and not self._stateful else 1
+        are_known = all(type(sampler).__module__.startswith(("torch.", "accelerate.")) for sampler in self._samplers)
+        self._read_ahead = _READ_AHEAD if are_known and not self._stateful else 1
         self._sampler = _SwappableSampler()
         sampling = (
             {"batch_sampler": self._sampler} if self._is_batched else {"sampler": self._sampler, "batch_size": None}
@@ -97,22 +96,24 @@ class IndexedStream(TrainingStream):
         self._saved_read_ahead: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
-        while True:
-            if self._batches is None:
-                indices, rng = self._begin_pass(self._pass)
-                self._batches = self._fetch(indices, rng)
-            batch = next(self._batches, _END)
-            if batch is not _END:
-                self._records, self._consumed = self._requested.popleft()
-                self._wait, self._saved_read_ahead = self._stride - 1, None
-                if self._watched_fetch is not None:
-                    self._watched_fetch.close()
-                    self._watched_fetch = None
-                if self._checks_order:
-                    self._check_order()
-                return batch
-            self._records, self._wait = self._end_of_pass
+        while (batch := self.next_of_pass()) is END:
             self._next_pass()
+        return batch
+
+    def next_of_pass(self) -> Any:
+        if self._batches is None:
+            self._batches = self._fetch(*self._begin_pass(self._pass))
+        if (batch := next(self._batches, END)) is END:
+            self._records, self._wait = self._end_of_pass
+            return END
+        self._records, self._consumed = self._requested.popleft()
+        self._wait, self._saved_read_ahead = self._stride - 1, None
+        if self._watched_fetch is not None:
+            self._watched_fetch.close()
+            self._watched_fetch = None
+        if self._checks_order:
+            self._check_order()
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         state = {
@@ -278,7 +279,11 @@ class IndexedStream(TrainingStream):
     def _next_pass(self) -> None:
         if self._records == 0:
             raise self._no_batch_error()
-        self._pass, self._records, self._batches = self._pass + 1, 0, None
+        self.go_to_pass(self._pass + 1)
+
+    def go_to_pass(self, index: int) -> None:
+        self._pass, self._records, self._batches, self._saved_read_ahead = index, 0, None, None
+        self._requested.clear()
 
     def _read_ahead_state(self) -> dict[str, Any] | None:
         """Return the samplers' lead over training, which workers cause. The trial may edit them meanwhile."""

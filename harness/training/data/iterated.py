@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from harness.ranks import Ranks
@@ -13,9 +14,9 @@ from harness.training.attributes.tracker import AttributeTracker
 from harness.training.data.fingerprint import is_same_on_all_ranks
 from harness.training.data.iterable_reader import Header, IterableReader, MessageKind, WorkerProgress
 from harness.training.data.loader_workers import WorkerInit, worker_seeds
-from harness.training.data.stream import TrainingStream, is_plain_loader, length_of
+from harness.training.data.stream import END, TrainingStream, is_plain_loader, length_of
 from trial_api import TrialError
-from trial_api._runtime import Run, plain_loader_like, torch_internals
+from trial_api._runtime import plain_loader_like, torch_internals
 
 _log = logging.getLogger("harness")
 
@@ -36,14 +37,14 @@ class IteratedStream(TrainingStream):
     def __init__(
         self,
         loader: Iterable[Any],
-        run: Run,
+        seed: int,
+        device: torch.device,
         ranks: Ranks,
         attributes: AttributeTracker,
         positions_itself: bool,
         shards_itself: bool,
     ) -> None:
-        super().__init__(run.seed, ranks, attributes, positions_itself, shards_itself)
-        seed, device = run.seed, run.backend.device
+        super().__init__(seed, ranks, attributes, positions_itself, shards_itself)
         # Whether every rank reads all batches and keeps its share. It is None until the first batch tells.
         self._is_round_robin = False if shards_itself or ranks.size == 1 else None
         self._checks_sharding = shards_itself
@@ -87,8 +88,7 @@ class IteratedStream(TrainingStream):
         self._saved: dict[str, Any] | None = None
 
     def next_batch(self) -> Any:
-        self._fetches += 1
-        batch = self._read_watched() if self._fetches.bit_count() == 1 else self._read()
+        batch = self._now_and_then_watched(self._read)
         if self._checks_sharding:
             self._check_sharding(batch)
         if self._is_round_robin is None:
@@ -101,9 +101,20 @@ class IteratedStream(TrainingStream):
                 batch = later
         return batch
 
-    def _read_watched(self) -> Any:
+    def next_of_pass(self) -> Any:
+        return self._now_and_then_watched(self._read_in_pass)
+
+    def go_to_pass(self, index: int) -> None:
+        self._pass, self._messages, self._saved = index, None, None
+        for inbox in self._inboxes:
+            inbox.clear()
+
+    def _now_and_then_watched(self, read: Callable[[], Any]) -> Any:
+        self._fetches += 1
+        if self._fetches.bit_count() > 1:
+            return read()
         with self._attributes.reading_data():
-            return self._read()
+            return read()
 
     def _check_sharding(self, batch: Any) -> None:
         self._checks_sharding = False
@@ -129,21 +140,25 @@ class IteratedStream(TrainingStream):
         return False
 
     def _read(self) -> Any:
-        while True:
-            if self._messages is None:
-                deque(self._begin_pass(), maxlen=0)
-            while self._turns:
-                header, batch = self._receive(self._turns[0])
-                self._note_progress(header)
-                if header.kind is MessageKind.BATCH:
-                    self._turns.rotate(-1)
-                    return batch
-                self._turns.popleft()
-            assert self._messages is not None
-            deque(self._messages, maxlen=0)  # lets torch end the pass
+        while (batch := self._read_in_pass()) is END:
             if not any(progress.batches for progress in self._progress.values()):
                 raise self._no_batch_error()
-            self._pass, self._messages = self._pass + 1, None
+            self.go_to_pass(self._pass + 1)
+        return batch
+
+    def _read_in_pass(self) -> Any:
+        if self._messages is None:
+            deque(self._begin_pass(), maxlen=0)
+        while self._turns:
+            header, batch = self._receive(self._turns[0])
+            self._note_progress(header)
+            if header.kind is MessageKind.BATCH:
+                self._turns.rotate(-1)
+                return batch
+            self._turns.popleft()
+        assert self._messages is not None
+        deque(self._messages, maxlen=0)  # lets torch end the pass
+        return END
 
     def _note_progress(self, header: Header) -> None:
         self._progress[header.worker] = header.progress

@@ -4,10 +4,15 @@ import multiprocessing
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from harness.seeds import derive_seed
+from trial_api._runtime import torch_internals
+
+iterate_keeping_workers = DataLoader.__iter__
 
 
 def worker_seeds(seed: int, pass_index: int, persistent: bool) -> torch.Generator:
@@ -29,6 +34,21 @@ class WorkerInit:
             signal.siginterrupt(number, False)
         if self.trial_init is not None:
             self.trial_init(worker_id)
+
+
+def start_workers_for_each_pass() -> None:
+    """Have every loader that no stream reads start new workers for each pass, since a resume could not keep the old."""
+
+    def iterate(loader: DataLoader[Any]) -> Any:
+        torch_internals.persistent_iterator.replace(loader, None)  # It may have made one before this was called.
+        own_init, loader.worker_init_fn = loader.worker_init_fn, WorkerInit(loader.worker_init_fn)
+        try:
+            return iterate_keeping_workers(loader)
+        finally:
+            loader.worker_init_fn = own_init
+            torch_internals.persistent_iterator.replace(loader, None)
+
+    setattr(DataLoader, "__iter__", iterate)  # noqa: B010 (to the type checker, a method cannot be assigned)
 
 
 def end_leftover_workers() -> None:

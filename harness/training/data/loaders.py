@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import IterableDataset
 
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
@@ -20,7 +19,7 @@ from harness.training.data.iterated import IteratedStream
 from harness.training.data.loader_workers import WorkerInit
 from harness.training.data.private_generators import seed_the_unseeded
 from harness.training.data.sharding import is_self_managed, shards_itself, share_of
-from harness.training.data.stream import TrainingStream, is_plain_loader, length_of
+from harness.training.data.stream import TrainingStream, has_indices, is_plain_loader, length_of
 from harness.training.state.rng import PrivateRng
 from trial_api import PyTorchTrial, TrialError
 from trial_api._runtime import Run, has_state_dict
@@ -50,7 +49,7 @@ class Loaders:
         self._validation = _check_iterable(trial.build_validation_data_loader(), "build_validation_data_loader")
         self._ranks = ranks
         self._shards_validation = ranks.size > 1 and not shards_itself(self._validation, run, ranks)
-        self.attributes = track(_roots_of(training) | {VALIDATION: self._validation})
+        self.attributes = track(roots_of(training) | {VALIDATION: self._validation})
         seed_the_unseeded(self.attributes.inventory, run.seed, ranks.rank)
         self.stream = _open_stream(training, run, ranks, self.attributes, self._is_sharded)
         # The stream saves an iterable's state, so this concerns only a dataset with indices.
@@ -104,7 +103,7 @@ def _check_iterable(loader: Any, method: str) -> Iterable[Any]:
     return loader
 
 
-def _roots_of(loader: Iterable[Any]) -> dict[str, object]:
+def roots_of(loader: Iterable[Any]) -> dict[str, object]:
     if not is_plain_loader(loader):
         return {DATASET: loader}
     return {DATASET: loader.dataset, COLLATE: loader.collate_fn, SAMPLER: sampler_chain(loader)[0]}
@@ -118,6 +117,6 @@ def _open_stream(
     positions_itself = run.initial_batch_was_read and (skips or is_self_managed(loader, run))
     if positions_itself and run.initial_batch:
         _log.info("The trial asked for get_initial_batch(), so its training loader is left to skip by itself.")
-    if is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset):
-        return IndexedStream(loader, run, ranks, attributes, positions_itself, is_sharded)
-    return IteratedStream(loader, run, ranks, attributes, positions_itself, is_sharded)
+    if has_indices(loader):
+        return IndexedStream(loader, run.seed, ranks, attributes, positions_itself, is_sharded)
+    return IteratedStream(loader, run.seed, run.backend.device, ranks, attributes, positions_itself, is_sharded)

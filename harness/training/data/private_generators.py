@@ -1,10 +1,7 @@
 """Seeds the random generators that a dataset, its transforms or a `collate_fn` hold for themselves."""
 
-import functools
 import logging
 import random
-import secrets
-from collections import deque
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -28,11 +25,11 @@ from harness.training.attributes.kinds import is_own
 from harness.training.attributes.nodes.base import CONTENTS, Node
 from harness.training.attributes.nodes.keyed import ObjectNode
 from harness.training.data.loader_workers import WorkerInit
+from harness.training.data.system_seeds import has_a_system_seed
 from harness.training.state.rng import GlobalRng
 
 _log = logging.getLogger("harness")
 _BATCHES_WATCHED = 3
-_SYSTEM_SEEDS: deque[int] = deque(maxlen=4096)
 
 
 def _seed(node: Node, seed: int) -> None:
@@ -45,36 +42,18 @@ def _seed(node: Node, seed: int) -> None:
         generator.manual_seed(seed)
 
 
-@functools.cache
-def note_system_seeds() -> None:
-    """Remember from now on the seeds that NumPy takes from the system. A user's own seed may look just like one."""
-    draw = secrets.randbits
-
-    def draw_and_note(bits: int) -> int:
-        _SYSTEM_SEEDS.append(seed := draw(bits))
-        return seed
-
-    vars(np.random.bit_generator)["randbits"] = draw_and_note
-
-
 def seed_the_unseeded(inventory: Inventory, seed: int, rank: int) -> None:
     """Seed the data's generators that took their seed from the operating system, so that two runs are alike.
 
     Only NumPy's tell where their seed came from. One of Python's is taken to be like a NumPy generator beside it.
     """
     generators = [node for node in inventory.generators() if node.root in (*TRAINING_DATA, VALIDATION)]
-    unseeded = [node for node in generators if _has_a_random_seed(node.thing)]
+    unseeded = [node for node in generators if has_a_system_seed(node.thing)]
     owners = set(map(owner_of, unseeded))
     for node in generators:
         if node in unseeded or (isinstance(node.thing, random.Random) and owner_of(node) in owners):
             _seed(node, derive_seed(seed, "unseeded", 0 if node.root == SAMPLER else rank))
             node.rebase(CONTENTS)
-
-
-def _has_a_random_seed(generator: object) -> bool:
-    seeds = generator.bit_generator.seed_seq if isinstance(generator, np.random.Generator) else None
-    entropy = getattr(seeds, "entropy", None)
-    return isinstance(entropy, int) and entropy in _SYSTEM_SEEDS
 
 
 class SeededIndices:

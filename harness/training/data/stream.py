@@ -2,14 +2,16 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from harness.ranks import Ranks
 from harness.training.attributes.inventory import COLLATE, DATASET
 from harness.training.attributes.tracker import AttributeTracker, Changes
+from harness.training.data.loader_workers import iterate_keeping_workers
 from trial_api import TrialError
 from trial_api._runtime import torch_internals
 
+END = object()  # stands for the batch after a pass's last
 _COPIED_TO_WORKERS = (DATASET, COLLATE)
 
 
@@ -42,6 +44,14 @@ class TrainingStream(abc.ABC):
 
     @abc.abstractmethod
     def next_batch(self) -> Any: ...
+
+    @abc.abstractmethod
+    def next_of_pass(self) -> Any:
+        """Return the next batch, or END if this pass has no more. It is for a loader that shards itself."""
+
+    @abc.abstractmethod
+    def go_to_pass(self, index: int) -> None:
+        """Drop what is left of this pass, so that the next batch is the first of that one."""
 
     @abc.abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -90,16 +100,21 @@ class TrainingStream(abc.ABC):
         """Start a pass. Workers see the dataset as it is when they start, so a resume gives them the same one."""
         has_workers, self._has_workers = self._has_workers, True
         if not loader.num_workers or (loader.persistent_workers and has_workers):
-            return iter(loader)
+            return iterate_keeping_workers(loader)
         now = self._attributes.capture(_COPIED_TO_WORKERS)
         if not self._forks_as_saved:
             self._at_fork = now
-            return iter(loader)
+            return iterate_keeping_workers(loader)
         self._forks_as_saved = False
         self._attributes.restore(self._at_fork or {}, _COPIED_TO_WORKERS)
-        batches = iter(loader)
+        batches = iterate_keeping_workers(loader)
         self._attributes.restore(now, _COPIED_TO_WORKERS)
         return batches
+
+
+def has_indices(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Return whether it is a plain loader whose sampler gives indices, as opposed to one of an iterable dataset."""
+    return is_plain_loader(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
 def is_plain_loader(loader: Any) -> TypeGuard[DataLoader[Any]]:

@@ -72,6 +72,11 @@ def join(store: Store, place: RankInfo, device: torch.device, saving_rank: int |
     os.environ.update(place.as_environment())
     store.set_timeout(_FOR_EVER)
     _start_default_group(store, place, device)
+    return beside_the_default_group(place, saving_rank, store)
+
+
+def beside_the_default_group(place: RankInfo, saving_rank: int | None, store: Store | None = None) -> ProcessGroups:
+    """Create the runtime's own groups, as a collective."""
     runtime, writers = (GroupRanks(_new_group(), place) for _ in range(2))
     files = DIRECT if saving_rank is None else RelayedAccess(_new_group(), saving_rank)
     return ProcessGroups(GroupRanks(dist.group.WORLD, place), runtime, writers, files, store)

@@ -47,6 +47,10 @@ class Attempt:
         if self._events is not None:
             self._events.emit(event)
 
+    def close(self) -> None:
+        if self._events is not None:
+            self._events.close()
+
     def started(self, event: Started, position: Callable[[], int]) -> None:
         self.emit(event)
         self._position = position

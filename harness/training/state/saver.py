@@ -1,11 +1,8 @@
 """Saves the state map of any training loop: captures it, has it written, announces it, and keeps the safety timer."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-import math
-import time
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -32,15 +29,12 @@ from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store, state_size
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
+from harness.training.state.safety_timer import SafetyTimer
 from harness.training.state.storage_wait import patience_for, show_outage, write_patiently
 from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")
 _PRIVATE_SECTIONS = ("environment", "checkpoint_storage", "notify")
-_SHORTEST_SAFETY_SECONDS = 120
-_TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
-_RATIO_AFTER_A_FAILURE = 10
-_SLOWDOWN_WHILE_WRITING = 0.1
 _SECONDS_TO_PREPARE = 30
 _HEADROOM_BEFORE_A_STEP = 10  # Room for this many states is needed, as gradients, activations and moments are to come.
 _TORN = (
@@ -94,8 +88,7 @@ class Saver:
         self._waits = bool(hooks.written or hooks.stored)
         self._warned_of_differences = self._was_dropped = self._met_an_outage = False
         self._before_closing: StateSnapshot | None = None
-        self._began_at = self._saved_at = time.monotonic()
-        self._seconds_stopped = 0.0
+        self._timer = SafetyTimer(spec)
 
     def begin(self, restored: ResumePoint | None) -> None:
         """Note the state that training begins with, so that saves can link the tensors that stay unchanged."""
@@ -105,14 +98,7 @@ class Saver:
                 reuse.inherit(restored.saved.path, restored.saved.manifest, self._spec.checkpoints[:2])
 
     def _seconds_until_due(self) -> float:
-        cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * self._writer.seconds_writing
-        automatic = max(cost * _TRAIN_TO_SAVE_RATIO, _SHORTEST_SAFETY_SECONDS)
-        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic
-        state = self._spec.restart_state
-        if state.failures or state.outages:
-            # What ended the last attempt may come again soon. So the period starts short, and doubles with each save.
-            period = min(period, max(self._saved_at - self._began_at, cost * _RATIO_AFTER_A_FAILURE, 1))
-        return self._saved_at + self._seconds_stopped + period - time.monotonic()
+        return self._timer.seconds_until_due(self._writer.seconds_writing)
 
     def safety_checkpoint_is_due(self) -> bool:
         """Return whether it is time to save. Raise the error of a background save that has failed."""
@@ -150,7 +136,7 @@ class Saver:
 
     def hasten(self) -> None:
         """Make a safety checkpoint due at once."""
-        self._saved_at = -math.inf
+        self._timer.hasten()
 
     def save(
         self,
@@ -164,24 +150,32 @@ class Saver:
 
         `next_data` is asked for the fingerprint of the next batch once the state is written.
         """
-        hooks = self._hooks
-        is_needed = is_last or reason == "validation"  # No later checkpoint could take its place.
         self._writer.wait()
         self._attempt.saving_heartbeat.beat()
         self._prepared |= {False, True}  # this save allocates the buffer, so nothing is left to prepare
-        self._saved_at = began = time.monotonic()
+        with self._timer.saving():
+            self._save(progress, reason, is_last, in_place_of_the_live or {}, next_data)
+
+    def _save(
+        self,
+        progress: Progress,
+        reason: str,
+        is_last: bool,
+        replacements: dict[str, Any],
+        next_data: Callable[[], str | None],
+    ) -> None:
+        hooks = self._hooks
+        is_needed = is_last or reason == "validation"  # No later checkpoint could take its place.
         hooks.before()
         description = self._ranks.broadcast(self._describe(progress))
         announce = functools.partial(self._announce, description, reason, is_needed)
         retrying = functools.partial(self._write_patiently, is_needed)
         if self._commits:
-            # The list of begun saves only serves to clear up after a kill, so a failure to write it is ignored.
-            with contextlib.suppress(OSError), self._attempt.folder.begun_saves.open("a") as begun:
-                print(description.uuid, file=begun)
+            self._attempt.folder.note_begun_save(description.uuid)
         if self._spec.upload_to is not None:
             self._attempt.emit(UploadBegun(description.uuid))
         with self._rng.preserved():
-            state = dataclasses.replace(self._capture(in_place_of_the_live or {}), next_data=next_data)
+            state = dataclasses.replace(self._capture(replacements), next_data=next_data)
             if is_last or self._waits:
                 folder = retrying(lambda: self._writer.write(description, state, is_last))
                 if folder and hooks.written and self._commits:
@@ -193,7 +187,6 @@ class Saver:
                 stepped = state_size.optimizer_tensors(self._hooked) if self._writer.gpu else []
                 addresses = {each.data_ptr() for each in stepped}
                 self._writer.write_in_background(description, state, announce, addresses, retrying)
-        self._seconds_stopped = time.monotonic() - began
 
     def lost_the_last_save(self) -> bool:
         """Wait for the save in flight, and return whether it was dropped."""

@@ -62,6 +62,11 @@ class TrialRestorer(Restorer):
 
     def match(self, saved: SavedState, undoes_closing: bool = False) -> Plan:
         point, batches, total = self._point, self._run.initial_batch, self._sequencer.total_batches
+        if point.is_exact and "loop" in saved.parts:
+            raise CheckpointError(
+                f"{saved.path} was saved by a script's loop, whose place in the data a trial class cannot take. "
+                "Use --warm-start."
+            )
         if point.start is not None and batches > total:
             raise CheckpointError(
                 f"{saved.path} is at batch {batches}, past searcher.max_length ({total} batches). "

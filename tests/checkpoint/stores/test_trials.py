@@ -45,6 +45,13 @@ def test_ranks_pause_and_resume_through_the_store_and_retention_reaches_it(bucke
     assert bucket.checkpoints() == set()
 
 
+def test_a_scripts_trainer_resumes_through_the_store(bucket, scripts):
+    keys = {"checkpoint_storage": bucket.settings()}
+    calm, rough = scripts.check_exact("script_transformers", "twice", pauses=[2, 11], **keys)
+    assert bucket.checkpoints() == listed(calm) | listed(rough)
+    assert (fetched(scripts.lab, rough) / "model.safetensors").exists()
+
+
 def test_a_trial_trains_through_an_outage_and_waits_out_another(bucket, lab):
     keys = {"batches": 400, "min_checkpoint_period": {"batches": 20}, "scheduling_unit": 100}
     lab.submit(data={"hold_at": 1}, checkpoint_storage=bucket.settings(retry_seconds=0), **keys)

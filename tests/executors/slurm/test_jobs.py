@@ -22,6 +22,7 @@ from tests.executors.slurm.steps import (
 from tests.scheduler.test_outages import stored_in, unmounted
 from tests.support.lab import LEARNED, saved_state, wait_for
 from tests.support.layouts import on
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slurm
 
@@ -229,3 +230,28 @@ def test_a_job_gives_its_nodes_back_in_a_long_outage(harness, slurm):
         wait_for(lambda: set(slurm.jobs().values()) == {"COMPLETED"} and "is not there" in harness("queue"))
     harness("experiment", "wait", 1)
     assert (harness.trial()["attempts"], harness.trial()["restarts"], len(slurm.jobs())) == (2, 0, 2)
+
+
+def test_a_plain_loop_survives_a_preemption(harness, slurm):
+    script = (ROOT / "examples/plain_loop/train.py").read_text()
+    waits = (
+        "        while len(list(Path('..').glob('attempt-*'))) == 1 and best_accuracy and not Path(STOP).exists():\n"
+    )
+    slowed = script.replace(
+        "        optimizer.zero_grad()\n", f"{waits}            time.sleep(0.1)\n        optimizer.zero_grad()\n"
+    )
+    head = "import os, time\nfrom pathlib import Path\nSTOP = os.environ['HARNESS_ATTEMPT'] + '/stop'\n"
+    (harness.code / "train.py").write_text(head + slowed)
+    searcher = {"metric": "val_loss", "max_length": None}
+    harness("experiment", "create", harness.config("python train.py --epochs 3", searcher=searcher, **on_slurm()))
+    wait_for(lambda: list(attempt(harness, 1).parent.glob("checkpoints/*/manifest.json")))
+    preempt(slurm)
+    harness("experiment", "wait", 1)
+    (harness.code / "train.py").write_text(script)
+    harness("run", harness.config("python train.py --epochs 3", searcher=searcher, file="calm.yaml"))
+    preempted, calm = harness.trial(1), harness.trial(2)
+    assert (preempted["attempts"], preempted["restarts"], preempted["exact"]) == (2, 0, True)
+    assert preempted["metrics"] == calm["metrics"]
+    assert saved_state(preempted["latest_checkpoint"]["path"], LEARNED) == saved_state(
+        calm["latest_checkpoint"]["path"], LEARNED
+    )

@@ -310,7 +310,7 @@ def test_a_secret_is_left_out_wherever_it_lies(secret):
         return Thing(listed=Listed(), by_url={"s3cret": Thing()}, counts={})
 
     def step(thing):
-        thing.token, thing.steps = secret, 1
+        thing.token, thing.steps = copy.deepcopy(secret), 1  # The parameter itself counts as built, as a global does.
         thing.listed.items.append("s3cret")
         thing.by_url["s3cret"].calls = thing.counts["s3cret"] = 1
         thing.by_url["s3cret"].lock = threading.Lock()

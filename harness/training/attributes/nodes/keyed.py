@@ -198,11 +198,13 @@ class SharedNumberNode(ObjectNode):
 
 
 class ClosureNode(KeyedNode):
+    """A function's variables: those of its closure, and any attributes that it has been given."""
+
     def _cells(self) -> dict[str, Any]:
         return dict(zip(self.thing.__code__.co_freevars, self.thing.__closure__ or (), strict=True))
 
     def _read(self) -> Mapping[Any, Any]:
-        variables = {}
+        variables = {name: value for name, value in vars(self.thing).items() if not name.startswith("__")}
         for name, cell in self._cells().items():
             with contextlib.suppress(ValueError):  # It has no value yet.
                 variables[name] = cell.cell_contents
@@ -210,8 +212,8 @@ class ClosureNode(KeyedNode):
 
     def put(self, key: Any, value: Any) -> None:
         if key not in self._cells():
-            raise TypeError("the function has no such variable")
-        if value is not ABSENT:
+            assign(vars(self.thing), key, value)
+        elif value is not ABSENT:
             self._cells()[key].cell_contents = value
 
 

@@ -1,0 +1,1 @@
+"""A script's training loaders, in a form that resumes exactly."""

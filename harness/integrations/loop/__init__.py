@@ -1,0 +1,1 @@
+"""`harness.Loop`: an exact resume for a training loop that the script has written itself."""

@@ -1,0 +1,1 @@
+"""The attachment to Lightning's `Trainer`, under either of its package names."""

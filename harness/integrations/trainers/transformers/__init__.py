@@ -1,0 +1,1 @@
+"""The attachment to the `Trainer` of transformers and its subclasses."""
