@@ -6,13 +6,20 @@ import sys
 import tempfile
 from importlib.metadata import version
 
+import attaching
 import growth
 import psutil
 import saving
 import starting
 import stepping
 
-PARTS = {"saving": saving.rows, "stepping": stepping.rows, "starting": starting.rows, "growth": growth.rows}
+PARTS = {
+    "saving": saving.rows,
+    "stepping": stepping.rows,
+    "attaching": attaching.rows,
+    "starting": starting.rows,
+    "growth": growth.rows,
+}
 
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HARNESS_SLOTS": "2"}
