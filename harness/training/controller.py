@@ -179,7 +179,8 @@ class PyTorchTrialController:
             _log.warning(
                 "%d ranks do not divide global_batch_size %d, so it is %d.", ranks, asked, asked // ranks * ranks
             )
-        if not sequencer.is_finished:
+        # Another tool's position is only a count, which has to become the stream's before a checkpoint can keep it.
+        if not sequencer.is_finished or (point is not None and not point.is_exact):
             self._catch_up_with_data()
         self._enter_epoch(sequencer.batches)
         if run.epochs.starts_at(sequencer.batches):
@@ -240,7 +241,7 @@ class PyTorchTrialController:
                 _log.info("%s", progress)
                 next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
             self._poll()
-            if self._attempt.requests.pause:
+            if self._attempt.requests.pause and not self._sequencer.is_finished:
                 # A save may follow, and the replay is not done.
                 self._attributes.tracker.restore(restored, TRAINING_DATA)
                 return

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from harness.checkpoint.foreign import determined, distributed, ignite, lightning, state_file, trainer_folder
+from harness.checkpoint.foreign import deepspeed, determined, distributed, ignite, lightning, state_file, trainer_folder
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format import reader
 from harness.checkpoint.format.saved_state import SavedState
@@ -14,4 +14,13 @@ class Layout(Protocol):
 
 
 # The first that detects a source reads it.
-LAYOUTS: tuple[Layout, ...] = (reader, trainer_folder, distributed, determined, lightning, ignite, state_file)
+LAYOUTS: tuple[Layout, ...] = (
+    reader,
+    deepspeed,
+    trainer_folder,
+    distributed,
+    determined,
+    lightning,
+    ignite,
+    state_file,
+)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
+from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.by_shape import as_count, rng_states
 from harness.checkpoint.foreign.file_readers.dcp_folder import METADATA_FILE, read_dcp_folder
 from harness.checkpoint.foreign.source import STATE_FILES, STATE_SUFFIXES, Source, read_json
@@ -33,6 +33,7 @@ _NAMES = {
     "rng": ("random_states_{n}.pkl", "rng_state{_n}.pth", "rng_state_{n}.pth"),
 }
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.(safetensors|bin)$")
+ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _HOLDS_NO_STATE = "training_args.bin"
 
@@ -64,7 +65,7 @@ def detect(source: Source) -> bool:
     if not source.path.is_dir() or source.first_of(*STATE_FILES):
         return False
     if (first := next(_files(source, "models"), None)) is None:
-        return bool(_shards(source.path) or source.first_of(*_ADAPTERS))  # reading says what is wrong with these
+        return bool(_shards(source.path) or source.first_of(*_ADAPTERS))  # Reading says what shards lack.
     # On its own, a `model.pt` is as likely to hold everything.
     return first.suffix not in (".pt", ".pth") or any(_files(source, "optimizers"))
 
@@ -73,27 +74,41 @@ def read(source: Source) -> SavedState:
     saved = SavedState(source.path, _layout_name(source))
     paths = {kind: list(_files(source, kind)) for kind in LIST_KEYS}
     if not paths["models"] and (adapter := source.first_of(*_ADAPTERS)):
-        raise CheckpointError(
-            f"{source.path} holds a PEFT adapter, such as a LoRA adapter, in {adapter.name}, and not the weights of "
-            "its base model. Such a checkpoint cannot be read. Load the adapter in the trial's __init__, with "
-            "PeftModel.from_pretrained(model, PATH, is_trainable=True), and start without a checkpoint."
-        )
+        settings = source.first_of(ADAPTER_CONFIG)
+        paths["models"], saved.adapter = [adapter], read_json(settings) if settings else {}
     if not paths["models"]:
         shard = _shards(source.path)[0]
         raise DamagedCheckpoint(source.path, f"has shards such as {shard}, and not the one index that lists them")
     for kind, key in LIST_KEYS.items():
         saved.fields[key] = [_read(source, path) for path in paths[kind]]
+    saved.files = set(itertools.chain(*paths.values()))
+    _read_the_rest(source, saved)
+    return saved
+
+
+def read_files_around(source: Source, engine_folder: Path, saved: SavedState) -> None:
+    """Add what a trainer keeps beside DeepSpeed's folder. Its weights there are only a copy of the engine's."""
+    schedulers = list(_files(source, "lr_schedulers"))
+    if schedulers and not saved.fields.get(key := LIST_KEYS["lr_schedulers"]):
+        saved.fields[key] = [_read(source, path) for path in schedulers]
+    if settings := source.first_of(ADAPTER_CONFIG):  # The Trainer then leaves the frozen weights out.
+        saved.adapter = read_json(settings)
+    copies = [*_files(source, "models"), *map(source.path.joinpath, _ADAPTERS)]
+    saved.files = {engine_folder, *engine_folder.iterdir(), *source.path.glob("global_step*"), *copies, *schedulers}
+    _read_the_rest(source, saved)
+
+
+def _read_the_rest(source: Source, saved: SavedState) -> None:
     if scaler := source.first_of("scaler.pt"):
         saved.fields["scaler_state_dict"] = source.read_dict(scaler)
     saved.own_parts = [functools.partial(_own_parts, source, file) for file in _files(source, "rng")]
     if saved.own_parts:
         saved.fields["rng_state"] = saved.own_parts[0]()["rng"]
-    if file := source.first_of("trainer_state.json"):
-        steps = as_count(read_json(file).get("global_step"))
-        saved.position = None if steps is None else SavedPosition(steps, f"{file.name}: global_step", counts_steps=True)
-    saved.files = {*itertools.chain(*paths.values()), *_files(source, "rng"), *filter(None, [scaler])}
+    file = source.first_of("trainer_state.json")
+    if file and (steps := as_count(read_json(file).get("global_step"))) is not None:
+        saved.position = SavedPosition(steps, f"{file.name}: global_step", counts_steps=True)
+    saved.files |= {*_files(source, "rng"), *filter(None, [scaler])}
     saved.note_unused_files(_other_state(source.path, saved.files))
-    return saved
 
 
 def _other_state(folder: Path, used: set[Path]) -> list[str]:

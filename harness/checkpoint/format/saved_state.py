@@ -44,6 +44,7 @@ class SavedState:
     wholes: dict[str, Any] = field(default_factory=dict)  # labelled entries that were taken apart, as they were
     single_kinds: set[str] = field(default_factory=set)  # stored under a key that allows only one
     model_holds_others: bool = False  # as a LightningModule holds networks, losses and metrics
+    adapter: dict[str, Any] | None = None  # PEFT's settings, if the first model is only an adapter
     files: set[Path] = field(default_factory=set)  # what the layout has read, if the checkpoint is a folder
     unused_files: list[str] = field(default_factory=list)
 

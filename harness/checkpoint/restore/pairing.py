@@ -11,6 +11,7 @@ import torch
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.foreign.kinds import Kind, kind_named, words_of
 from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.huggingface.reading import fit_to_live_models
 from harness.checkpoint.restore.normalize import SINGULAR_KEYS
 from harness.checkpoint.restore.renaming import (
     Renaming,
@@ -22,6 +23,7 @@ from harness.checkpoint.restore.renaming import (
 )
 from harness.checkpoint.restore.unused_state import kind_of
 from harness.checkpoint.state.hook_view import EXTRAS, LIST_KEYS
+from harness.checkpoint.state.models import ModelWeights
 from harness.checkpoint.state.names import by_bare_name
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.optimizers import OptimizerState, has_torchs_shape, parameter_keys, rekeyed
@@ -40,6 +42,7 @@ def under_live_names(saved: SavedState, state: StateMap, attributes: Mapping[str
                 f"{saved.path} has one {SINGULAR_KEYS[kind]}, and the trial wraps {count} {kind.replace('_', ' ')}. "
                 f"Wrap one, or save them as a list under {LIST_KEYS[kind]}."
             )
+    fit_to_live_models(saved, [each.model for each in state.parts.values() if isinstance(each, ModelWeights)])
     return _Pairing(saved, state, attributes).result()
 
 

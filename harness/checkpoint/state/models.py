@@ -29,6 +29,10 @@ class ModelWeights(Part):
     def __init__(self, model: Module) -> None:
         self._model = model
 
+    @property
+    def model(self) -> Module:
+        return self._model
+
     def capture(self) -> dict[str, Any]:
         state = by_bare_name(self._model, self._model.state_dict().items())
         # Tensors without an address are known to be tied only by being one object.
@@ -141,6 +145,10 @@ class ModelModes(Part):
 
     def __init__(self, model: Module) -> None:
         self._model = model
+
+    @property
+    def model(self) -> Module:
+        return self._model
 
     def capture(self) -> dict[str, Any]:
         model = self._model
@@ -267,6 +275,12 @@ def _buffer_slots(model: Module, persistent: bool) -> dict[str, tuple[Module, st
         for key, buffer in torch_internals.own_buffers(layer).items()
         if (key not in torch_internals.non_persistent_buffer_names(layer)) == persistent and not is_lazy(buffer)
     }
+
+
+def saved_tensors(model: Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and persistent buffers under each of their names. Unlike `state_dict`, it runs no hook."""
+    buffers = {name: buffer for name, buffer in _buffers(model, persistent=True).items() if buffer is not None}
+    return by_bare_name(model, model.named_parameters(remove_duplicate=False)) | buffers
 
 
 def _buffers(model: Module, persistent: bool) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """A part never starts afresh while the checkpoint has state of its kind, in the file or beside it."""
 
 import copy
-import functools
 import importlib
 import json
 import random
@@ -14,19 +13,13 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.format.lazy_tensor import Loader
 from harness.checkpoint.format.saved_state import SavedState
-from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.restore.leftovers import Leftovers
-from harness.checkpoint.restore.opening import open_checkpoint
-from harness.checkpoint.restore.pairing import under_live_names
 from harness.checkpoint.state.models import ModelWeights
-from harness.checkpoint.state.names import named_parameters
 from harness.checkpoint.state.objects import ObjectState, ScalerState, SchedulerState
-from harness.checkpoint.state.optimizers import OptimizerState
 from harness.checkpoint.state.state_map import StateMap
-from harness.errors import InputError
 from tests.support.lab import TRIALS, resume_from, warm_start
+from tests.support.restoring import restore
 
 slow = pytest.mark.slow
 TRIAL = "averaging:Averaging"
@@ -61,22 +54,12 @@ def live(trials, tmp_path):
     model = trials.network()
     optimizer = torch.optim.Adam(model.parameters())
 
-    def restore(files, parts=None, given=None, attributes=None):
+    def restore_files(files, parts=None, given=None, attributes=None):
         write(tmp_path, files)
-        names = functools.partial(named_parameters, [model], [optimizer])
-        own = {"models/0": ModelWeights(model), "optimizers/0": OptimizerState(optimizer, names)}
-        state = StateMap(own | {name: as_part(name, thing) for name, thing in (parts or {}).items()}, {})
-        saved = open_checkpoint(locate(tmp_path / (given or next(iter(files))))[0])
-        leftovers = Leftovers(saved, state, attributes or {}, is_exact=False, is_a_warm_start=False)
-        leftovers.look_beside(trust_pickle=False)
-        matched = leftovers.share_out(under_live_names(saved, state, attributes or {}), dict)
-        leftovers.raise_refusals(is_a_new_trial=True)
-        plan = state.match(matched, Loader(torch.device("cpu"), {}, False), saved.path, False)
-        plan.apply()
-        plan.report.adapted += saved.notes
-        return plan.report
+        parts = {name: as_part(name, thing) for name, thing in (parts or {}).items()}
+        return restore(tmp_path / (given or next(iter(files))), model, optimizer, parts, attributes)
 
-    return types.SimpleNamespace(model=model, optimizer=optimizer, restore=restore)
+    return types.SimpleNamespace(model=model, optimizer=optimizer, restore=restore_files)
 
 
 def as_part(name, thing):
@@ -355,11 +338,9 @@ def test_renamed_generators_are_known_by_their_form(tmp_path):
     assert parts == {"objects/c": saved["objects/b"], "objects/d": saved["objects/a"]}
 
 
-def test_a_peft_adapter_is_refused_by_name(lab, saver):
-    write(lab.folder, {"run/checkpoint-1/adapter_model.safetensors": saver.ema, "run/checkpoint-1/optimizer.pt": {}})
-    for path in ("run", "run/checkpoint-1"):
-        with pytest.raises(InputError, match="holds a PEFT adapter"):
-            lab.submit(start=resume_from(lab.folder / path))
+def test_an_adapter_is_refused_by_a_model_that_has_none(live, saver):
+    with pytest.raises(CheckpointError, match=r"holds a PEFT adapter.*give it to peft\.get_peft_model"):
+        live.restore({"run/checkpoint-1/adapter_model.safetensors": saver.ema}, given="run")
 
 
 FSDP = {"resources": {"slots_per_trial": 2}, "runtime": {"backend": "fsdp"}}

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
-from harness.checkpoint.foreign.file_readers.safe_pickle import Function, end_of_pickle, parsing, unpickle
+from harness.checkpoint.foreign.file_readers.safe_pickle import Function, StandIn, end_of_pickle, parsing, unpickle
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor
 from harness.checkpoint.stores.file_access import DIRECT
 
@@ -134,6 +134,7 @@ class _Contents:
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *_: tensor,
             "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, args, state: rebuild(*args),
             "torch.Tensor": lambda: None,
+            "builtins.getattr": _name_of_a_member,
         }
 
     def read(self, stream: Any) -> Any:
@@ -201,6 +202,8 @@ class _Contents:
     def _find(self, name: str) -> Any:
         if name in self._functions:
             return Function(self._functions[name])
+        if name.startswith("deepspeed."):  # Its loss scaler, its stage and its map of fragments only hold data.
+            return StandIn
         module, _, kind = name.rpartition(".")
         if module in ("torch", "torch.storage", "torch.cuda") and kind.endswith("Storage"):
             return _STORAGE_DTYPES.get(kind.removesuffix("Storage"))
@@ -233,6 +236,13 @@ class _Contents:
 
         tensor = StoredTensor(dtype, shape, [Piece([0] * len(shape), shape, read, read)], storage.was_on_cpu)
         return self._tensors.setdefault((storage, dtype, offset, shape, strides), tensor)
+
+
+def _name_of_a_member(kind: Any, name: str) -> str:
+    """Stand in for `getattr`, through which early releases of Python 3.11 pickle the member of an enum."""
+    if not (isinstance(kind, type) and issubclass(kind, StandIn)):
+        raise UntrustedPickle("The checkpoint", "builtins.getattr")
+    return name
 
 
 def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
