@@ -1,16 +1,8 @@
 """`harness checkpoint`. The commands that open a checkpoint import torch, and only when they run."""
 
-import contextlib
-import os
-import sys
-from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
-
 import click
 
-from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.checkpoint.stores.remote import is_url
+from harness.checkpoint.errors import DamagedCheckpoint
 from harness.cli import download, options
 from harness.cli.connecting import connect
 from harness.cli.groups import Group
@@ -22,20 +14,17 @@ from harness.cli.render.output import (
     print_table,
     say_what_is_borrowed,
 )
-from harness.errors import InputError
-from harness.integrations.local_copy import LocalCopy, local_copy
+from harness.cli.shipping import average, export, path_or_uuid
 from harness.protocol.log_lines import format_value
 from harness.service import deleting
 from harness.service.queries import checkpoints, experiments, trials
+from harness.service.shipping.opening import given, open_copy
 from harness.text import byte_size
 
-if TYPE_CHECKING:
-    from harness.checkpoint.format.saved_state import SavedState
 
-
-@click.group(cls=Group, commands=[download.of_checkpoint])
+@click.group(cls=Group, commands=[download.of_checkpoint, export, average])
 def checkpoint() -> None:
-    """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, a folder of them, or a URL."""
+    """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, a folder of them, a URL or a uuid."""
 
 
 @checkpoint.command("list")
@@ -78,39 +67,16 @@ def delete(uuids: str, yes: bool) -> int:
     return 0
 
 
-def _open(copy: LocalCopy, trust_pickle: bool) -> "SavedState":
-    from harness.checkpoint.restore.find_latest import locate
-    from harness.checkpoint.restore.opening import open_checkpoint
-
-    if not copy.path.exists():
-        raise InputError(f"{copy.path} does not exist. Give a checkpoint's file or folder.")
-    if trust_pickle:
-        sys.path.append(str(Path.cwd()))  # where the classes in a pickle most likely are
-    found, notes = locate(copy.path.resolve())
-    saved = open_checkpoint(found, trust_pickle)
-    saved.notes[:0] = notes
-    return saved
-
-
-@contextlib.contextmanager
-def _as_bad_input() -> Iterator[None]:
-    """Exit code 1 is kept for a command's finding: damage for `verify`, a difference for `diff`."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise InputError(f"{str(error).rstrip('.')}.") from None
-
-
 @checkpoint.command()
-@click.argument("path", type=options.PATH_OR_URL)
+@click.argument("path", type=path_or_uuid)
 @options.trust_pickle
 @options.as_json
 def inspect(path: str, trust_pickle: bool, as_json: bool) -> None:
     """Show a checkpoint's layout, position and parts."""
     from harness.checkpoint.tools import inspection
 
-    with _as_bad_input(), local_copy(path) as copy:
-        found = inspection.inspect(_open(copy, trust_pickle))
+    with given(path) as copy:
+        found = inspection.inspect(open_copy(copy, trust_pickle))
     found |= {"path": copy.with_url(found["path"]), "notes": list(map(copy.with_url, found["notes"]))}
     if as_json:
         print_json(found)
@@ -126,14 +92,14 @@ def inspect(path: str, trust_pickle: bool, as_json: bool) -> None:
 
 
 @checkpoint.command()
-@click.argument("path", type=options.PATH_OR_URL)
+@click.argument("path", type=path_or_uuid)
 @options.trust_pickle
 @options.as_json
 def verify(path: str, trust_pickle: bool, as_json: bool) -> int:
     """Read all of a checkpoint, and check it against any checksums that it has. Exits 1 if it is damaged."""
-    with _as_bad_input(), local_copy(path) as copy:
+    with given(path) as copy:
         try:
-            saved = _open(copy, trust_pickle)
+            saved = open_copy(copy, trust_pickle)
             saved.verify()
             found, notes = copy.with_url(str(saved.path)), list(map(copy.with_url, saved.notes))
             result = {"path": found, "intact": True, "error": None, "notes": notes}
@@ -150,8 +116,8 @@ def verify(path: str, trust_pickle: bool, as_json: bool) -> int:
 
 
 @checkpoint.command()
-@click.argument("a", type=options.PATH_OR_URL)
-@click.argument("b", type=options.PATH_OR_URL)
+@click.argument("a", type=path_or_uuid)
+@click.argument("b", type=path_or_uuid)
 @click.option("--part", "parts", multiple=True, metavar="NAME", help="Compare only this, such as `models`.")
 @options.trust_pickle
 @options.as_json
@@ -159,8 +125,8 @@ def diff(a: str, b: str, parts: tuple[str, ...], trust_pickle: bool, as_json: bo
     """Show which tensors and settings differ, and by how much. Exits 1 if any do."""
     from harness.checkpoint.tools.difference import differences
 
-    with _as_bad_input(), local_copy(a) as copy_of_a, local_copy(b) as copy_of_b:
-        found = list(differences(_open(copy_of_a, trust_pickle), _open(copy_of_b, trust_pickle), parts))
+    with given(a) as copy_of_a, given(b) as copy_of_b:
+        found = list(differences(open_copy(copy_of_a, trust_pickle), open_copy(copy_of_b, trust_pickle), parts))
     if as_json:
         print_json({"identical": not found, "differences": found})
     elif found:
@@ -179,43 +145,3 @@ def diff(a: str, b: str, parts: tuple[str, ...], trust_pickle: bool, as_json: bo
     else:
         echo("No differences.")
     return 1 if found else 0
-
-
-@checkpoint.command()
-@click.argument("path", type=options.PATH_OR_URL)
-@click.argument("destination", metavar="OUT", type=options.PATH_OR_URL)
-@click.option(
-    "--format",
-    "format_name",
-    type=click.Choice(["safetensors", "torch", "determined"]),
-    help="Left out, OUT's ending decides.",
-)
-@options.trust_pickle
-@options.as_json
-def export(path: str, destination: str, format_name: str | None, trust_pickle: bool, as_json: bool) -> None:
-    """Merge a checkpoint's shards, and write it as OUT in another format."""
-    from harness.checkpoint.tools import export as exporting
-
-    if is_url(destination):
-        raise InputError("OUT is a URL, and an export is written only to a disk. Give a path, and upload that.")
-    out = Path(destination)
-    format_name = format_name or {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch"}.get(out.suffix)
-    if format_name is None:
-        raise InputError(f"The name {out.name} does not tell a format. Add --format safetensors, torch or determined.")
-    if os.path.lexists(out):
-        raise InputError(f"{out} already exists. Remove it, or choose another name.")
-    if not out.parent.is_dir():
-        raise InputError(f"The folder {out.parent} does not exist. Create it, or choose another.")
-    with _as_bad_input(), local_copy(path) as copy:
-        saved = _open(copy, trust_pickle)
-        if saved.path.is_dir() and out.resolve().is_relative_to(saved.path):
-            raise InputError(f"{out} is inside the checkpoint, which is never modified. Choose a place outside it.")
-        left_out = exporting.export(saved, out, format_name, trust_pickle)
-    notes = list(map(copy.with_url, saved.notes))
-    if as_json:
-        print_json({"path": str(out.resolve()), "format": format_name, "left_out": left_out, "notes": notes})
-        return
-    for line in (*notes, f"Wrote {out}"):
-        echo(line)
-    if left_out:
-        echo(f"That format has no place for: {', '.join(left_out)}.")

@@ -10,8 +10,8 @@ from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.manifest import Manifest
 from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.restore.opening import open_checkpoint
-from harness.integrations.local_copy import local_copy
 from harness.integrations.trust import OwnCode, own_code_of
+from harness.store.local_copy import local_copy
 from harness.training.inference.load_trial import restore_trial
 from trial_api import PyTorchTrial
 

@@ -30,6 +30,10 @@ def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
     return checkpoint
 
 
+def location_of(store: Store, checkpoint_uuid: str) -> str:
+    return store.location_of(kept_checkpoint(store, checkpoint_uuid))
+
+
 def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: bool = False) -> Path:
     """Copy a checkpoint. A new `target` appears only once it is whole, and one that already has it is left alone."""
     target = target.expanduser().absolute()

@@ -93,6 +93,21 @@ class RuntimeInfo(_Entry):
     """What else decides the device's bits, such as the GPU's model and cuDNN's version. Format 1 has none."""
 
 
+class PretrainedModel(_Entry):
+    """A model of transformers or PEFT that lies in a saved one, with what its own folder needs."""
+
+    part: str
+    prefix: str
+    """What its weights' names begin with in that part."""
+    is_trained: bool
+    files: dict[FileName, str]
+    """The text of `config.json` and the like."""
+    names: dict[str, str]
+    """Each weight's name in the library's file, by its name after the prefix."""
+    fault: str | None = None
+    """Why it cannot be exported."""
+
+
 class Description(_Entry):
     """What a checkpoint says about itself."""
 
@@ -102,6 +117,8 @@ class Description(_Entry):
     hyperparameters: dict[str, Any]
     trial: TrialInfo
     runtime: RuntimeInfo
+    pretrained: list[PretrainedModel] = []
+    """Format 1 has none."""
 
 
 class Manifest(Description):

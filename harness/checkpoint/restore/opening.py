@@ -9,6 +9,7 @@ from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format import reader
 from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.format.saved_state import SavedState
+from harness.checkpoint.format.script_folder import OUR_PART
 from harness.checkpoint.restore.normalize import upgrade
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 from harness.files import uncached
@@ -37,3 +38,9 @@ def open_checkpoint(path: Path, trust_pickle: bool = False, files: FileAccess = 
     source = Source(path, trust_pickle, files)
     with parsing(path, "a checkpoint in any known layout"):
         return upgrade(detect(source).read(source))
+
+
+def our_part_of(saved: SavedState) -> SavedState | None:
+    """Return what an attached trainer's checkpoint holds in our format, beside the library's own files."""
+    folder = (saved.path if saved.path.is_dir() else saved.path.parent) / OUR_PART
+    return open_checkpoint(folder) if folder.is_dir() else None

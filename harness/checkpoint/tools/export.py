@@ -18,6 +18,7 @@ from harness.checkpoint.format.lazy_tensor import AnyTensor, Loader
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.format.tensor_file import write_tensor_file
+from harness.checkpoint.huggingface.writing import write_pretrained
 from harness.checkpoint.restore.position import known_position
 from harness.checkpoint.restore.renaming import is_averaged
 from harness.checkpoint.state.copies.part import WEIGHT_COPIES
@@ -30,9 +31,9 @@ _TORCH_KEYS = {"models": "model", "optimizers": "optimizer", "lr_schedulers": "l
 _OFTEN_EMPTY = (VALIDATED_WEIGHTS, WEIGHT_COPIES)
 
 
-def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool) -> list[str]:
+def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool, model: str | None = None) -> list[str]:
     """Write `out`, which appears only once it is whole. Return the names of what the format has no place for."""
-    if format_name == "safetensors":
+    if format_name in ("safetensors", "huggingface"):
         saved = dataclasses.replace(saved, parts=as_validated(saved.parts))
     elif saved.parts.get(VALIDATED_WEIGHTS):
         saved.notes.append(
@@ -42,7 +43,10 @@ def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool) -
     parts = {name: part for name, part in tidy_parts(saved).items() if part or name not in _OFTEN_EMPTY}
     partial = out.with_name(f"export-{uuid.uuid4().hex[:8]}.partial")
     try:
-        left_out = _WRITERS[format_name](saved, parts, partial, Loader(torch.device("cpu"), {}, trust_pickle))
+        if format_name == "huggingface":
+            left_out = write_pretrained(saved, parts, partial, model)
+        else:
+            left_out = _WRITERS[format_name](saved, parts, partial, Loader(torch.device("cpu"), {}, trust_pickle))
         (sync_tree if partial.is_dir() else sync)(partial)
         partial.rename(out)
         sync(out.parent)
