@@ -100,7 +100,7 @@ class Experiment:
 
     def describe(self) -> dict[str, Any]:
         """Return what `harness experiment describe --json` prints."""
-        return dict(query(experiments.describe, self.id))
+        return dict(query(experiments.report, self.id))
 
     @property
     def state(self) -> str:
@@ -139,7 +139,7 @@ class Experiment:
 
     def list_trials(self) -> list[Trial]:
         """Return its trials, best first."""
-        return [Trial(number) for number in self.describe()["ranking"]]
+        return [Trial(number) for number in query(experiments.describe, self.id)["ranking"]]
 
     def iter_metrics(self, group: str | None = None) -> Iterator[Metrics]:
         """Return the reports so far, trial by trial."""

@@ -18,6 +18,11 @@ _PLACEHOLDER = re.compile(r"\{\{ *(\w[\w./-]*) *\}\}")
 _STRETCH = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|(?P<single_quoted>'[^']*')|[^\\"']+""", re.DOTALL)
 
 
+def values_for(hparams: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """Return what the placeholders stand for. `{{seed}}` is the trial's seed, unless a hyperparameter has that name."""
+    return {"seed": seed, **hparams}
+
+
 def names_in(entrypoint: str | Sequence[str]) -> list[str]:
     words = [entrypoint] if isinstance(entrypoint, str) else entrypoint
     return list(dict.fromkeys(name for word in words for name in _PLACEHOLDER.findall(word)))
@@ -84,7 +89,7 @@ def check_placeholders(entrypoint: str | Sequence[str], hyperparameters: Mapping
     for name in names_in(entrypoint):
         if "\0" in known.get(name, ""):
             yield ("entrypoint",), f"{{{{{name}}}}} may hold a NUL character, as no argument can. Remove that."
-        elif name not in known:
+        elif name not in known and name != "seed":
             meant = nearest(name, known)
             listed = f"It has {abbreviate(sorted(known), 8)}." if known else f"Add `{dotted((name,))}:` under that key."
             fix = f"Did you mean {{{{{meant}}}}}?" if meant else listed

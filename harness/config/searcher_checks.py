@@ -26,6 +26,7 @@ def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[Finding]
         return
     given = {key: value for key, value in section.items() if value is not None}
     yield from _check_length(given, raw.get("min_validation_period"), is_a_command)
+    yield from _check_patience(given, raw.get("min_validation_period"), is_a_command)
     name = given.get("name")
     if not isinstance(name, str) or name not in _KEYS:
         return
@@ -39,6 +40,20 @@ def check_searcher(raw: dict[str, Any], is_a_command: bool) -> Iterator[Finding]
     yield from _check_counts(name, given)
     if name == "grid":
         yield from _check_grid(section_of(raw, "hyperparameters"))
+
+
+def _check_patience(given: dict[str, Any], validation_period: Any, is_a_command: bool) -> Iterator[Finding]:
+    if "patience" not in given and given.get("min_delta"):
+        yield ("searcher", "min_delta"), "applies to `patience`. Add that, as in `patience: 3`."
+    if "patience" in given and not (is_a_command or _is_periodic(validation_period)):
+        yield (
+            ("searcher", "patience"),
+            "counts validations, and only the last batch has one. Set `min_validation_period`.",
+        )
+
+
+def _is_periodic(period: Any) -> bool:
+    return isinstance(period, dict) and any(period.values())
 
 
 def _check_grid(hyperparameters: dict[str, Any]) -> Iterator[Finding]:
@@ -73,5 +88,5 @@ def _check_length(given: dict[str, Any], validation_period: Any, is_a_command: b
     elif "max_length" not in given:
         why = f" as a bound, since only the trial knows its {metric}" if metric else ""
         yield ("searcher", "max_length"), f"is required{why}. Add it, as in `max_length: {{batches: 1000}}`."
-    elif metric is not None and not (isinstance(validation_period, dict) and any(validation_period.values())):
+    elif metric is not None and not _is_periodic(validation_period):
         yield ("searcher", "time_metric"), f"{metric} is read at validations. Set `min_validation_period`."

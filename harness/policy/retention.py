@@ -60,9 +60,11 @@ def expendable(
     kept = sorted(ranked, key=lambda each: each.trial_id in failed_trials)[: settings.save_experiment_best]
     # A trial that is under way may yet fail or diverge, and then ranks below all that have completed.
     kept += [each for each in ranked if each.trial_id in completed_trials][: settings.save_experiment_best]
+    # With repeats, the best sample is known only at the end, and need not have the best single checkpoint.
+    best_of_each = max(settings.save_trial_best, config.searcher.repeats > 1 and settings.save_experiment_best > 0)
     for trial_id, own in by_trial.items():
         kept += own[: settings.save_trial_latest]
-        kept += best_first(own, config.searcher)[: settings.save_trial_best]
+        kept += best_first(own, config.searcher)[:best_of_each]
         if trial_id not in completed_trials:
             kept += own[:_KEPT_WHILE_UNFINISHED]
             kept += [each for each in own if each.reason == BY_SCRIPT]  # the script may still hold their names

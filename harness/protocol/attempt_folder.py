@@ -24,6 +24,7 @@ class Mark(enum.StrEnum):
     READS_HYPERPARAMETERS = "read hyperparameters"
     ATTACHED = "attach"  # It trains through a trainer that the harness has attached to, or through `harness.Loop`.
     FINISHED = "finish training"
+    PLATEAUED = "reach a plateau"  # It keeps its own position, and its next stop is the trial's end.
     LEAVES = "leave"  # It has noted how the attempt ends, and waits until the rest of its command is signalled.
     TERMINATED = "terminate on node"  # The worker's answer to that, followed by its node's number.
 

@@ -49,6 +49,8 @@ class AttemptSpec(BaseModel):
     config: ExperimentConfig
     hparams: dict[str, Any]
     seed: int
+    number: int | None = None  # The trial's place in its search. Release 0.1.0 left it out.
+    reseeds: bool = False  # An attached loop mixes the trial's seed into the script's own.
     threads: int
     on_gpu: bool
     code: Path  # the folder that the trial runs in

@@ -73,6 +73,8 @@ def _spec(store: Store, experiment: ExperimentRecord, trial: TrialRecord, on_gpu
         config=experiment.config,
         hparams=trial.hparams,
         seed=trial.seed,
+        number=trial.number,
+        reseeds=experiment.config.searcher.repeats > 1,
         threads=threads,
         on_gpu=on_gpu,
         code=WorkingFolder(home.trial(experiment.id, trial.id)).path,

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from harness.errors import HarnessError
 from harness.policy.lifecycle import Action
 from harness.policy.search.methods import method_of
+from harness.policy.search.samples import by_sample
 from harness.policy.search.sampling import trial_seed
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler.searches import create_trial
@@ -107,9 +108,10 @@ class Sampler:
 
     def _request(self, experiment: ExperimentRecord, number: int, guides: list[TrialRecord]) -> dict[str, Any]:
         config, results = experiment.config, []
-        for trial in guides:
-            if not trial.is_invalid:
-                best = None if trial.state is State.ERROR else self._store.best_validation(trial.id, config.searcher)
-                score = config.searcher.score(best[0]) if best else math.nan
-                results.append((trial.hparams, math.inf if math.isnan(score) else score))
+        for own in by_sample((trial for trial in guides if not trial.is_invalid), config.searcher.repeats):
+            bests = [
+                None if t.state is State.ERROR else self._store.best_validation(t.id, config.searcher) for t in own
+            ]
+            score = config.searcher.score(sum(best[0] if best else math.nan for best in bests) / len(own))
+            results.append((own[0].hparams, math.inf if math.isnan(score) else score))
         return {"section": config.hyperparameters, "seed": trial_seed(config, number), "results": results}

@@ -35,7 +35,8 @@ class History:
     def progress(self, experiment: ExperimentRecord) -> SearchProgress:
         """Return the progress, whose `trials` are those that are not at rest. Call it inside a transaction."""
         store = self._store
-        if method_of(experiment.config).sampler_module:  # Such a method learns from all trials.
+        # Such a method learns from all trials, and a repeat is judged together with its sample's others.
+        if method_of(experiment.config).sampler_module or experiment.config.searcher.repeats > 1:
             return progress_of(store, experiment)
         if self._others_writes != (others_writes := store.stamp()[0]):
             self._forget(others_writes)
@@ -46,7 +47,7 @@ class History:
         running = {attempt.trial_id for attempt in store.running_attempts()}
         for trial in trials:
             if trial.id not in running and _is_at_rest(trial, progress):
-                self._at_rest[trial.id] = trial, trial.number % len(progress.brackets), progress.counted_entries(trial)
+                self._at_rest[trial.id] = trial, progress.bracket_of(trial), progress.counted_entries(trial)
                 self._count(trial.id, +1)
         moving = [trial for trial in trials if trial.id not in self._at_rest]
         self._moving = {trial.id for trial in moving}

@@ -27,12 +27,22 @@ def create_trial(
         number=number,
         state=State.ACTIVE,
         seed=seed,
-        hparams=method_of(config).hyperparameters(number, seed) if hparams is None else hparams,
+        hparams=_hyperparameters(store, experiment, number, seed) if hparams is None else hparams,
         threads=start.threads,
         parent_id=parent_of(store, start),
         created_at=timestamp(),
     )
     return store.trial(trial_id)
+
+
+def _hyperparameters(store: Store, experiment: ExperimentRecord, number: int, seed: int) -> dict[str, Any]:
+    config = experiment.config
+    sample, repeat = divmod(number, config.searcher.repeats)
+    if repeat and (first := store.numbered_trial(experiment.id, number - repeat)):
+        return first.hparams
+    return method_of(config).hyperparameters(
+        sample, trial_seed(config, sample) if config.searcher.is_a_search else seed
+    )
 
 
 def parent_of(store: Store, start: InitialCheckpoint | None) -> int | None:

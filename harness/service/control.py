@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.loading import check_has_its_secrets, override_config
+from harness.config.sections.brackets import with_the_brackets_of
 from harness.config.yaml.writer import write_yaml
 from harness.executors.registry import EXECUTORS
 from harness.policy.lifecycle import Action, refusal, state_after
@@ -14,7 +15,7 @@ from harness.protocol.metadata import Metadata
 from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
 from harness.scheduler.experiment_storage import checked_root, settle_folder
-from harness.service.continuing import check_can_continue, reopen_trials
+from harness.service.continuing import check_can_continue, reopen_rungs, reopen_trials
 from harness.service.submit.environment import launch_to_go_on
 from harness.service.submit.new_version import NewCode, drafting
 from harness.snapshots.working_folder import WorkingFolder
@@ -75,9 +76,13 @@ def continue_(
         experiment = store.experiment(experiment_id)
         state_after(experiment, Action.CONTINUE)  # This check comes first, since its error is the clearest.
         config = override_config(experiment.config, overrides)
+        config = config.model_copy(
+            update={"searcher": with_the_brackets_of(experiment.config.searcher, config.searcher)}
+        )
         check_can_continue(store, experiment, config)
         settle_folder(store, experiment, config, root)
         reopen_trials(store, experiment, config)
+        reopen_rungs(store, experiment, config)
         if accepts_changed_files:
             for trial in store.trials(experiment_id):
                 WorkingFolder(store.home.trial(experiment_id, trial.id)).accept_changed_links()

@@ -95,6 +95,9 @@ class ExperimentTables(MirroredDatabase):
     def trials(self, experiment_id: int, page: Page = ALL) -> list[TrialRecord]:
         return self.select(TrialRecord, "WHERE experiment_id = ? ORDER BY id", experiment_id, page=page)
 
+    def numbered_trial(self, experiment_id: int, number: int) -> TrialRecord | None:
+        return self.find(TrialRecord, "WHERE experiment_id = ? AND number = ?", experiment_id, number)
+
     def trials_by_id(self, ids: Iterable[int]) -> list[TrialRecord]:
         return self.select(TrialRecord, "WHERE id IN (SELECT value FROM json_each(?)) ORDER BY id", list(ids))
 

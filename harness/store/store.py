@@ -1,9 +1,13 @@
 """The store, which is all of the database's tables behind one connection."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from harness.config.sections.searcher import Searcher
 from harness.policy.retention import best_first
+from harness.policy.search.samples import SampleResult, rank_samples
+from harness.records import TrialRecord
 from harness.store.checkpoints import CheckpointTables
 from harness.store.metrics import MetricTables
 
@@ -14,3 +18,13 @@ class Store(CheckpointTables, MetricTables):
         records: list[Any] = [*self.metrics(trial_id, "validation"), *self.checkpoints(trial_id)]
         ranked = best_first(records, searcher)
         return (ranked[0].metrics[searcher.metric], ranked[0].batches) if ranked else None
+
+    def ranked_samples(self, trials: Sequence[TrialRecord], searcher: Searcher) -> list[SampleResult]:
+        bests = {trial.id: best[0] for trial in trials if (best := self.best_validation(trial.id, searcher))}
+        return rank_samples(trials, bests, searcher)
+
+    def has_plateaued(self, trial_id: int, searcher: Searcher, until: float = math.inf) -> bool:
+        """Return whether the trial's validations up to that batch have used up the searcher's patience."""
+        reports = self.metrics(trial_id, "validation") if searcher.patience else []
+        values = (report.metrics.get(searcher.metric) for report in reports if report.batches <= until)
+        return searcher.has_plateaued(value for value in values if isinstance(value, int | float))

@@ -394,6 +394,8 @@ class PyTorchTrialController:
         value, passes = from_rank_0(self._live.ranks, lambda: self._judge(metrics))
         self._sequencer.record_validation(value)
         self._sequencer.is_held = not passes
+        if self._sequencer.has_plateaued:
+            _log.info("Stopping early, since %s.", self._attempt.spec.config.searcher.plateau_message)
 
     def _judge(self, metrics: dict[str, Any]) -> tuple[float, bool]:
         """Return the searcher's metric, and whether the trial may go on."""

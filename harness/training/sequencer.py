@@ -73,6 +73,8 @@ class WorkloadSequencer:
         self._validated_at: int | None = None
         self.checkpointed_at = 0
         self._best: float | None = None
+        self._validated: list[float] = []  # the searcher's metric at each validation, if the searcher has a patience
+        self.has_plateaued = False
         self._validation_wants_checkpoint = False
         self._reports_first = self._owes_validation = False
         self.has_unsaved_work = False
@@ -141,7 +143,7 @@ class WorkloadSequencer:
 
     @property
     def is_finished(self) -> bool:
-        return self.batches >= self.total_batches or self._stops_itself()
+        return self.batches >= self.total_batches or self._stops_itself() or self.has_plateaued
 
     @property
     def will_save_before_end(self) -> bool:
@@ -170,11 +172,16 @@ class WorkloadSequencer:
         is_best = not math.isnan(score) and (self._best is None or score < self._best)
         if is_best:
             self._best = score
+        if self._searcher.patience:
+            self._follow_plateau([*self._validated, metric])
         skips_checkpoint = self.checkpointed_at == self.batches and not self._saves_each_validation
         policy = "none" if skips_checkpoint else self._schedule.checkpoint_policy
         self._validation_wants_checkpoint = policy == "all" or (policy == "best" and is_best)
         self._validated_at, self._owes_validation = self.batches, False
         self.has_unsaved_work = self.has_unsaved_work or not skips_checkpoint
+
+    def _follow_plateau(self, validated: list[float]) -> None:
+        self._validated, self.has_plateaued = validated, self._searcher.has_plateaued(validated)
 
     def record_checkpoint(self) -> None:
         self.checkpointed_at = self.batches
@@ -192,12 +199,15 @@ class WorkloadSequencer:
             "stop_requested": self._run.stop_requested,
         }
         rare = {"owes_validation": self._owes_validation, "epoch_changes": self._run.epochs.changes}
+        rare["validated"] = self._validated
         return state | {key: value for key, value in rare.items() if value}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.batches = self.checkpointed_at = state["batches"]
         self.reported_at, self._validated_at = state["reported_at"], state["validated_at"]
-        self._best = state["best"] if state["ranking"] == self._ranking() else None
+        ranks_alike = state["ranking"] == self._ranking()
+        self._best = state["best"] if ranks_alike else None
+        self._follow_plateau(state.get("validated", []) if ranks_alike and self._searcher.patience else [])
         self._run.stop_requested, self._owes_validation = state["stop_requested"], "owes_validation" in state
         if self._stops_itself() and self.total_batches > state["total_batches"]:
             self._run.stop_requested = False  # The user has lengthened the trial, so it trains on.

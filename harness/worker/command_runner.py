@@ -15,7 +15,7 @@ from pathlib import Path
 from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
-from harness.config.placeholders import fill_line, fill_words
+from harness.config.placeholders import fill_line, fill_words, values_for
 from harness.errors import HarnessError, cause_of
 from harness.files import has_appeared
 from harness.memory import describe_use, peak_of_children
@@ -77,6 +77,8 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
                 ending = _ending(folder, spec, code, exit_watch)
         except OSError as error:
             return RankEnding("broken", f"Cannot run the entrypoint: {error.filename}: {cause_of(error)}.")
+    if folder.was_done(Mark.PLATEAUED) and ending.outcome in ("paused", "held", "completed"):
+        return RankEnding("completed")
     if folder.was_done(Mark.LEAVES) and ending.outcome != "failed":
         return ending
     caught = folder.caught_signals.read_bytes() if has_appeared(folder.caught_signals) else b""
@@ -100,10 +102,11 @@ def _is_always_signalled(folder: AttemptFolder, spec: AttemptSpec) -> bool:
 
 
 def _start(folder: AttemptFolder, spec: AttemptSpec) -> "subprocess.Popen[bytes]":
+    values = values_for(spec.hparams, spec.seed)
     if isinstance(entrypoint := spec.config.entrypoint, str):
-        words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {fill_line(entrypoint, spec.hparams)}"]
+        words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {fill_line(entrypoint, values)}"]
     else:
-        words = fill_words(entrypoint, spec.hparams)
+        words = fill_words(entrypoint, values)
     pythons = _write_pythons(folder.pythons(own_node(spec)))
     programs = pythons, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)
     attaches, sources = spec.config.runtime.attach, spec.snapshot.rglob("*.py") if spec.snapshot else ()

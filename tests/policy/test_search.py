@@ -59,7 +59,7 @@ def test_a_grid_is_the_product_of_evenly_spaced_points(leaf, points):
     section = {"a": {"b": leaf}, "c": {"type": "categorical", "vals": [[1], None]}, "d": 7}
     expected = [{"a": {"b": point}, "c": choice, "d": 7} for point in points for choice in ([1], None)]
     grid = method_of(searching(name="grid").model_copy(update={"hyperparameters": section}))
-    assert [grid.hyperparameters(number, seed=0) for number in range(grid.trial_count())] == expected
+    assert [grid.hyperparameters(number, seed=0) for number in range(grid.sample_count())] == expected
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_in_any_order_a_search_ends_with_its_best_trials_at_the_top(seed):
     assert all(progress.held_at(trial).goes_on is False for trial in valid)
     for index, bracket in enumerate(progress.brackets):
         members = sorted((t for t in valid if t.number % len(progress.brackets) == index), key=lambda t: quality[t.id])
-        assert len(members) == bracket.trials
+        assert len(members) == bracket.samples
         for rung in range(len(bracket.rungs)):
             deserving = members[: max(math.floor(len(members) / 3**rung), 1)]
             assert all(progress.standing(trial)[0] > rung for trial in deserving)

@@ -19,11 +19,13 @@ from harness.cli.render.output import (
     print_table,
 )
 from harness.cli.render.trials import outcome_lines, print_trial
+from harness.config.experiment import ExperimentConfig
+from harness.config.sections.hyperparameters import ranges
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, trials
 from harness.service.queries.metrics import reports
-from harness.service.queries.views import ExperimentSummary, ExperimentView, Report, TrialView
-from harness.text import byte_size
+from harness.service.queries.views import ExperimentReport, ExperimentSummary, Report, TrialView
+from harness.text import byte_size, one_line
 
 _Rows = list[Sequence[Any]]
 
@@ -121,7 +123,7 @@ def config(experiment_id: int, as_json: bool) -> None:
 def describe(experiment_ids: str, with_metrics: bool, as_csv: bool, outdir: Path | None, as_json: bool) -> None:
     """Show an experiment and its trials, best first. JSON also has the config."""
     connection, ids = connect(), map(options.ID, experiment_ids.split(","))
-    details = [connection.query(experiments.describe, number, with_metrics or not as_json) for number in ids]
+    details = [connection.query(experiments.report, number, with_metrics or not as_json) for number in ids]
     if as_json:
         print_listing([], details if len(details) > 1 else details[0], as_csv, as_json)
     elif as_csv or outdir:
@@ -146,7 +148,16 @@ def _write_tables(tables: dict[str, _Rows], folder: Path | None) -> None:
             print_csv(rows, file)
 
 
-def _print_experiment(reader: Reader, details: ExperimentView, with_metrics: bool) -> None:
+def _importance_lines(details: ExperimentReport, config: ExperimentConfig) -> list[str]:
+    found = details["importance"]
+    if found["shares"]:
+        shares = ", ".join(f"{one_line(name)} {share:.0%}" for name, share in found["shares"].items())
+        return [f"Importance, over {found['samples']} samples: {shares}"]
+    is_of_interest = config.searcher.compares_samples and len(ranges(config.hyperparameters)) > 1
+    return [f"Importance: not known. {found['unknown_because']}"] if is_of_interest else []
+
+
+def _print_experiment(reader: Reader, details: ExperimentReport, with_metrics: bool) -> None:
     print_table(
         [
             ("Experiment", details["id"]),
@@ -161,7 +172,7 @@ def _print_experiment(reader: Reader, details: ExperimentView, with_metrics: boo
     if config.searcher.is_a_search:
         echo()
         print_table(leaderboard(details, config))
-        echo("\n".join(["", *outcome_lines(reader, details["id"])]))
+        echo("\n".join(["", *outcome_lines(reader, details["id"]), *_importance_lines(details, config)]))
     if with_metrics or not config.searcher.is_a_search:
         for trial in details["trials"]:
             echo()

@@ -1,13 +1,14 @@
-"""A search's trials, best first, each with its curve and the hyperparameters that vary."""
+"""A search's samples, best first, each with its curve and the hyperparameters that vary."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.problems import KeyPath, dotted
-from harness.config.sections.hyperparameters import ranges
-from harness.service.queries.views import ExperimentView, TrialView
+from harness.config.problems import dotted
+from harness.config.sections.hyperparameters import ranges, value_at
+from harness.protocol.log_lines import format_value
+from harness.service.queries.views import ExperimentView, SampleView, TrialView
 
 _BARS = "▁▂▃▄▅▆▇█"
 _CURVE_WIDTH = 16
@@ -18,12 +19,25 @@ def leaderboard(details: ExperimentView, config: ExperimentConfig, most: int | N
     by_id = {trial["id"]: trial for trial in details["trials"]}
     paths = list(ranges(config.hyperparameters))
     metric = config.searcher.metric
-    rows: list[list[Any]] = [["Rank", "Trial", "State", "Batches", metric, "Curve", *map(dotted, paths)]]
-    for place, trial in enumerate((by_id[number] for number in details["ranking"][:most]), start=1):
-        best = best_value(trial)
-        values = [_rounded(_at(trial["hyperparameters"], path)) for path in paths]
-        rows.append([place, trial["id"], shown_state(trial), trial["batches"], best, curve(trial, metric), *values])
+    repeats = config.searcher.repeats
+    header = ["Rank", "Trials" if repeats > 1 else "Trial", "State", "Batches", metric, "Curve", *map(dotted, paths)]
+    rows: list[list[Any]] = [header]
+    for place, sample in enumerate(details["samples"][:most], start=1):
+        trials = [by_id[number] for number in sample["trial_ids"]]
+        ids = ",".join(map(str, sorted(sample["trial_ids"])))
+        states = ", ".join(dict.fromkeys(map(shown_state, trials)))
+        result = mean_text(sample, repeats) if repeats > 1 else sample["mean"]
+        values = [_rounded(value_at(trials[0]["hyperparameters"], path)) for path in paths]
+        rows.append([place, ids, states, min(t["batches"] for t in trials), result, curve(trials[0], metric), *values])
     return rows
+
+
+def mean_text(sample: SampleView, repeats: int) -> str | None:
+    if sample["mean"] is None:
+        return None
+    spread = "" if sample["std"] is None else f" ± {sample['std']:.2g}"
+    lack = f" ({sample['results']} of {repeats} seeds)" if sample["results"] < repeats else ""
+    return f"{format_value(sample['mean'])}{spread}{lack}"
 
 
 def shown_state(trial: TrialView) -> str:
@@ -52,12 +66,6 @@ def _thinned(values: Sequence[float]) -> Sequence[float]:
     if len(values) <= _CURVE_WIDTH:
         return values
     return [values[index * (len(values) - 1) // (_CURVE_WIDTH - 1)] for index in range(_CURVE_WIDTH)]
-
-
-def _at(hparams: Any, path: KeyPath) -> Any:
-    for step in path:
-        hparams = hparams[step]
-    return hparams
 
 
 def _rounded(value: Any) -> Any:

@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-from harness.cli.render.leaderboard import curve, shown_state
+from harness.cli.render.leaderboard import curve, mean_text, shown_state
 from harness.cli.render.output import echo, print_table
 from harness.protocol.log_lines import format_value, metrics_text
 from harness.records import State
@@ -43,6 +43,8 @@ def result_lines(trial: TrialView) -> list[str]:
         lines.append(
             f"Skipped batches, whose steps made the weights diverge: {abbreviate(list(map(str, skipped)), 10)}"
         )
+    if trial["plateaued"]:
+        lines.append(f"It stopped early on a plateau, at batch {trial['batches']}.")
     if not trial["exact"]:
         lines.append(f"Exact: {exactness_text(trial)}.")
     if trial["best_validation"]:
@@ -62,7 +64,13 @@ def search_result_lines(details: ExperimentView, top: list[CheckpointView]) -> l
     if best["diverged"]:
         return lines
     if best["best_validation"] and not math.isnan(best["best_validation"]["value"]):
-        lines.append(f"Best trial: {best['id']}, with {best_text(best)}")
+        searcher, sample = details["config"]["searcher"], details["samples"][0]
+        if (repeats := searcher["repeats"]) > 1:
+            whose = "Best mean" if len(details["samples"]) > 1 else "Mean"
+            lines.append(
+                f"{whose} over {repeats} seeds: {format_value(searcher['metric'])}={mean_text(sample, repeats)}"
+            )
+        lines.append(f"{'Its best' if repeats > 1 else 'Best'} trial: {best['id']}, with {best_text(best)}")
         lines.append(f"Hyperparameters: {format_value(best['hyperparameters'])}")
         lines += _output_lines(best)
     return lines + [f"Checkpoint of trial {c['trial_id']} at batch {c['batches']}: {c['path']}" for c in top]
@@ -82,12 +90,13 @@ def print_trial(trial: TrialView, metric: str, with_metrics: bool) -> None:
     def path_of(checkpoint: CheckpointView | None) -> str | None:
         return f"{checkpoint['path']} (batch {checkpoint['batches']})" if checkpoint else None
 
+    plateau = ", where it stopped on a plateau" if trial["plateaued"] else ""
     print_table(
         [
             ("Trial", f"{trial['id']} of experiment {trial['experiment_id']}"),
             ("State", shown_state(trial)),
             *([("Waiting", trial["waiting_for"])] if trial["waiting_for"] else []),
-            ("Batches", f"{trial['batches']} of {format_value(trial['total_batches'])}"),
+            ("Batches", f"{trial['batches']} of {format_value(trial['total_batches'])}{plateau}"),
             ("Restarts", trial["restarts"]),
             *([("Exact", exactness_text(trial))] if trial["resumes"] or not trial["exact"] else []),
             *([("Skipped batches", trial["skipped_batches"])] if trial["skipped_batches"] else []),

@@ -111,3 +111,20 @@ def ranges(section: Mapping[str, Any]) -> dict[KeyPath, Hyperparameter]:
     found: dict[KeyPath, Hyperparameter] = {}
     map_leaves(section, found.setdefault)
     return {path: leaf for path, leaf in found.items() if not isinstance(leaf, Const)}
+
+
+def value_at(hparams: Any, path: KeyPath) -> Any:
+    for step in path:
+        hparams = hparams[step]
+    return hparams
+
+
+def as_constants(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the section that gives every trial just these values."""
+
+    def constant(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        return as_constants(value) if _nests(value) else {"type": "const", "val": value}
+
+    return {name: constant(value) for name, value in hparams.items()}

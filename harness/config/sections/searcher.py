@@ -1,6 +1,8 @@
 """The `searcher` section. `searcher_checks` knows which keys go with which name."""
 
+import math
 import re
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag, field_validator, model_validator
@@ -30,7 +32,7 @@ class Searcher(Section):
     max_time: PositiveCount | None = None
     """How long a trial trains, in `time_metric`."""
     max_trials: PositiveCount | None = None
-    """How many trials to run."""
+    """How many samples to try. Each takes `repeats` trials."""
     max_concurrent_trials: Count | None = None
     """The most trials at once: by default 16, or 4 for `tpe`. 0 means no limit, but lets `adaptive_asha` choose."""
     divisor: float | None = Field(default=None, gt=1, allow_inf_nan=False)
@@ -45,6 +47,12 @@ class Searcher(Section):
     """For `adaptive_asha`: each bracket's number of rungs, in place of `mode`."""
     stop_once: bool | None = None
     """End a trial that falls behind at a rung, instead of pausing it. The default is true if `time_metric` is set."""
+    repeats: Annotated[PositiveCount, Field(le=1000)] = 1
+    """How many seeds each sample of the hyperparameters is trained on. Samples rank by their mean."""
+    patience: PositiveCount | None = None
+    """End a trial after this many validations in a row that do not improve on its best."""
+    min_delta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
+    """For `patience`: by how much a validation has to be better to count as an improvement."""
     source_trial_id: PositiveCount | None = None
     """Warm-start from this trial's newest checkpoint."""
     source_checkpoint_uuid: str | None = None
@@ -80,9 +88,25 @@ class Searcher(Section):
         """The start of every message about a missing metric. `SearchProgress.lacks_its_metric` matches on this text."""
         return f"searcher.metric is {self.metric!r}, but"
 
+    def has_plateaued(self, values: Iterable[float]) -> bool:
+        """Return whether a trial whose validations gave these values, in this order, is out of patience."""
+        best, stale = math.inf, 0
+        for score in map(self.score, values):
+            best, stale = (score, 0) if score < best - self.min_delta else (best, stale + 1)
+        return self.patience is not None and stale >= self.patience
+
+    @property
+    def plateau_message(self) -> str:
+        return f"{self.metric} has not improved in {self.patience} validation{'s' * (self.patience != 1)}"
+
+    @property
+    def compares_samples(self) -> bool:
+        return self.name != "single"
+
     @property
     def is_a_search(self) -> bool:
-        return self.name != "single"
+        """Whether there are several trials to rank, if only the repeats of one sample."""
+        return self.compares_samples or self.repeats > 1
 
     @property
     def has_source(self) -> bool:

@@ -78,6 +78,8 @@ class Attachment:
         self.ranks = ranks = groups.runtime
         log_to_stderr(logging.WARNING if ranks.rank else logging.INFO)
         self.backend, self.rng = SingleProcess(device, groups), GlobalRng(device)
+        if spec.reseeds:  # A trainer seeds itself with a constant, which would make all repeats alike.
+            self.rng.seed(derive_seed(torch.initial_seed(), "repeat", spec.seed))
         self.attempt = attempt = _StagesAttempt(folder, spec, ranks.rank, is_watched=False)
         self.stage = attempt.stage = ranks.broadcast(Stage.next_in(folder))
         if groups.files.is_direct:
@@ -117,7 +119,8 @@ class Attachment:
 
     def has_nothing_left(self, length: object) -> bool:
         """Note the script's own length, in any form. Return whether the stage had finished, and is no longer now."""
-        self._length = repr([length, self.limits.steps, self.limits.epochs])
+        searcher = self.spec.config.searcher
+        self._length = repr([length, self.limits.steps, self.limits.epochs, searcher.patience, searcher.min_delta])
         if (resumption := self.resumption) is None or not resumption.progress["is_finished"]:
             return False
         return self._is_superseded or resumption.progress["length"] == self._length
@@ -133,6 +136,7 @@ class Attachment:
             "reports": history.reports,
             "best": history.best,
             "has_validated": history.has_validated,
+            "validated": history.validated,
             "ranking": [searcher.metric, searcher.smaller_is_better],
             "length": self._length,
             "is_finished": self._is_finished,
@@ -144,10 +148,9 @@ class Attachment:
         assert self.resumption is not None
         history, searcher = self.history, self.spec.config.searcher
         history.steps, history.reports, history.has_validated = state["steps"], state["reports"], state["has_validated"]
-        is_its_own = self.resumption.point.start is None
-        history.best = (
-            state["best"] if is_its_own and state["ranking"] == [searcher.metric, searcher.smaller_is_better] else None
-        )
+        ranks_alike = state["ranking"] == [searcher.metric, searcher.smaller_is_better]
+        history.best = state["best"] if ranks_alike and self.resumption.point.start is None else None
+        history.validated = list(state["validated"]) if ranks_alike else []
 
     def restore(self, parts: Mapping[str, Part], references: References, is_last: bool = True) -> None:
         assert self.resumption is not None
@@ -204,8 +207,12 @@ class Attachment:
 
     @property
     def is_over(self) -> bool:
-        """Whether the config's length is reached, so that the script has to end its training."""
-        return self.limits.are_reached(self.history.steps, self.history.epochs())
+        """Whether the config's length or patience is used up, so that training has to end. This is a collective."""
+        return self.has_plateaued() or self.limits.are_reached(self.history.steps, self.history.epochs())
+
+    def has_plateaued(self) -> bool:
+        has_patience = self.spec.config.searcher.patience is not None
+        return has_patience and script_ranks.any_rank_has([self.history.has_plateaued()], self.ranks)[0]
 
     def note_batch(self, batch: Any) -> None:
         """Take note of a batch of the coming step."""
@@ -289,6 +296,8 @@ class Attachment:
         """Save the finished stage. If a pause is due by now, it comes first, so that what follows runs only once."""
         history, self._is_finished = self.history, True
         history.flush(may_be_held=False)
+        if history.has_plateaued():
+            _log.info("Stopping early, since %s.", self.spec.config.searcher.plateau_message)
         was_finished = self.resumption is not None and self.resumption.progress["is_finished"]
         if any(self.ranks.allgather(self._has_news())) or not was_finished:
             self._save("end", is_last=True)

@@ -1,6 +1,7 @@
 """What the services of one Core context share: the attempt, if there is one, and where the script stands."""
 
-from harness.protocol.attempt_folder import AttemptFolder
+from harness.integrations.core.validations import ExperimentValidations
+from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import Event, EventWriter, RungsReached
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.verdicts import Verdicts
@@ -12,8 +13,9 @@ class AttemptClient:
         self.spec = AttemptSpec.read(folder.spec)
         self.own = folder.rank(rank)
         self.steps = 0  # This is the furthest step that the script has reported or saved.
-        self.is_held = self.was_signalled = False
+        self.is_held = self.was_signalled = self._has_plateaued = False
         self.follows_operations = self.has_reported_its_metric = False
+        self.validations = ExperimentValidations(folder, self.spec.config.searcher)
         self._events = EventWriter(folder.events)
         self._verdicts = Verdicts(folder, self.emit, self.spec.rungs_cleared, on_wait=lambda: None)
 
@@ -23,9 +25,16 @@ class AttemptClient:
     def reach_rungs(self, count: int, metric: float, waits: bool) -> None:
         self.is_held = not self._verdicts.lets_pass(RungsReached(count, self.steps, metric), waits)
 
+    def look_for_a_plateau(self) -> bool:
+        """Call this after a validation. On a plateau the script is asked to stop, and that completes the trial."""
+        if (has_plateaued := self.validations.has_plateaued()) and self.folder.is_first_to(Mark.PLATEAUED):
+            self.folder.note(f"Stopping early, since {self.spec.config.searcher.plateau_message}.")
+        self._has_plateaued |= has_plateaued
+        return has_plateaued
+
     def is_asked_to_stop(self) -> bool:
         is_tried = self.spec.dry_run is not None and self.steps > 0 and not self.follows_operations
-        return is_tried or self.is_held or self.was_signalled or self.folder.stop_is_requested()
+        return is_tried or self._has_plateaued or self.is_held or self.was_signalled or self.folder.stop_is_requested()
 
     def note_pause(self) -> None:
         if self.spec.dry_run is None:  # A dry run ends here instead of pausing.

@@ -11,7 +11,6 @@ from typing import Any
 
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
-from harness.integrations.core.validations import ExperimentValidations
 from harness.integrations.plots import Plots
 from harness.protocol import batch_metrics as each_batch
 from harness.protocol.events import ScriptReported
@@ -50,7 +49,6 @@ class TrainContext:
         self._tensorboard = tensorboard
         self._plots = Plots(tensorboard) if writes_tensorboard else None
         self._groups: set[str] = set()
-        self._validations = ExperimentValidations(link.folder, link.spec.config.searcher) if link else None
         self._metadata: dict[str, Any] | None = None
         self._said_no_time = False
 
@@ -82,6 +80,7 @@ class TrainContext:
             self._plots.add(group, steps, values)
         if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
             link.has_reported_its_metric = True
+            link.look_for_a_plateau()
             self._tell_searcher(link, steps, values, value)
 
     def _tell_searcher(self, link: AttemptClient, steps: int, values: dict[str, Any], value: float) -> None:
@@ -117,7 +116,7 @@ class TrainContext:
         return Metadata(self._link.folder.path.parent).read(OF_THE_TRIAL) if self._link else self._metadata
 
     def get_experiment_best_validation(self) -> float | None:
-        return self._validations.best() if self._validations else None
+        return self._link.validations.best() if self._link else None
 
     def get_tensorboard_path(self) -> Path:
         self._tensorboard.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,7 @@ from harness.records import RungEntry, TrialRecord
 class SearchMethod:
     # Its trials are independent draws. So an invalid one is replaced, and if the first all fail alike, all would.
     draws_samples: ClassVar[bool] = True
-    # It ends trials early, at rungs that follow from its size and length. Those can then no longer be changed.
+    # It ends trials early, at rungs that follow from its length. That can then no longer be changed.
     stops_early: ClassVar[bool] = False
     # For a method that learns from results: the module whose process suggests hyperparameters from `guides_of`.
     sampler_module: ClassVar[str | None] = None
@@ -21,12 +21,12 @@ class SearchMethod:
 
     def __init__(self, config: ExperimentConfig) -> None:
         self.config = config
-        self.brackets: list[Bracket] = brackets_of(config.searcher, self.trial_count())
+        self.brackets: list[Bracket] = brackets_of(config.searcher, self.sample_count())
 
-    def trial_count(self) -> int:
+    def sample_count(self) -> int:
         return self.config.searcher.max_trials or 1
 
-    def hyperparameters(self, number: int, seed: int) -> dict[str, Any]:
+    def hyperparameters(self, sample: int, seed: int) -> dict[str, Any]:
         return sample_hyperparameters(self.config, seed)
 
     def guides_of(self, number: int, trials: Sequence[TrialRecord]) -> list[TrialRecord]:

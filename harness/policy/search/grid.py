@@ -39,12 +39,12 @@ class GridSearch(SearchMethod):
     def _counts(self) -> dict[KeyPath, int]:
         return {path: _count(leaf) for path, leaf in ranges(self.config.hyperparameters).items()}
 
-    def trial_count(self) -> int:
+    def sample_count(self) -> int:
         return math.prod(self._counts().values())
 
-    def hyperparameters(self, number: int, seed: int) -> dict[str, Any]:
+    def hyperparameters(self, sample: int, seed: int) -> dict[str, Any]:
         """Return that point of the grid. The last hyperparameter changes fastest."""
         indices = {}
         for path, count in reversed(self._counts().items()):
-            number, indices[path] = divmod(number, count)
+            sample, indices[path] = divmod(sample, count)
         return map_leaves(self.config.hyperparameters, lambda path, leaf: _value(leaf, indices.get(path, 0)))

@@ -9,6 +9,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.placeholders import UNREAD_PREFIX
 from harness.policy.search.methods import method_of
 from harness.policy.search.rungs import Rung
+from harness.policy.search.samples import by_sample, pooled
 from harness.records import RungEntry, State, TrialRecord
 
 _INVALID_PER_TRIAL = 10  # A search replaces at most this many invalid trials for each trial that it plans.
@@ -45,8 +46,8 @@ class SearchProgress:
         self._entries_of: dict[int, list[RungEntry]] = collections.defaultdict(list)
         for entry in entries:
             self._entries_of[entry.trial_id].append(entry)
-        count = len(self.brackets)
-        self._members = [[trial for trial in trials if trial.number % count == index] for index in range(count)]
+        indices = range(len(self.brackets))
+        self._members = [[trial for trial in trials if self.bracket_of(trial) == index] for index in indices]
         self._past = past or TrialsAtRest()
         self._made = [len(members) + self._past.trials[index] for index, members in enumerate(self._members)]
 
@@ -54,10 +55,13 @@ class SearchProgress:
     def has_unfinished_trials(self) -> bool:
         return self._past.waiting.total() > 0 or any(trial.state is State.ACTIVE for trial in self.trials)
 
+    def bracket_of(self, trial: TrialRecord) -> int:
+        return trial.number // self._searcher.repeats % len(self.brackets)
+
     def rungs_of(self, trial: TrialRecord) -> list[int]:
         """Return the rungs at which the trial's worker has to report."""
         has_rungs = self.method.stops_early or self._searcher.time_metric is not None
-        return list(self.brackets[trial.number % len(self.brackets)].rungs) if has_rungs else []
+        return list(self.brackets[self.bracket_of(trial)].rungs) if has_rungs else []
 
     def standing(self, trial: TrialRecord) -> Standing:
         entries = self._entries_of[trial.id]
@@ -80,12 +84,17 @@ class SearchProgress:
         """Return how many trials each bracket has yet to create."""
         if self._begins_with_identical_failures() or self.lacks_its_metric() or self.ignores_its_samples():
             return [0] * len(self.brackets)
-        left = []
+        left, repeats = [], self._searcher.repeats
         for index, (bracket, members) in enumerate(zip(self.brackets, self._members, strict=True)):
-            invalid = sum(trial.is_invalid for trial in members) + self._past.invalid[index]
-            replaced = min(invalid, _INVALID_PER_TRIAL * bracket.trials) if self.method.draws_samples else 0
-            left.append(max(bracket.trials + replaced - self._made[index], 0))
-        return left
+            invalid = len(by_sample((each for each in members if each.is_invalid), repeats)) + self._past.invalid[index]
+            replaced = min(invalid, _INVALID_PER_TRIAL * bracket.samples) if self.method.draws_samples else 0
+            left.append((bracket.samples + replaced) * repeats - self._made[index])
+        # A search that has been enlarged may have given the first bracket more than is now its share.
+        for index in range(1, len(left)):
+            if left[0] < 0 < left[index]:
+                taken = min(-left[0], left[index])
+                left[0], left[index] = left[0] + taken, left[index] - taken
+        return [max(count, 0) for count in left]
 
     def _begins_with_identical_failures(self) -> bool:
         messages = {trial.message if trial.has_failed else None for trial in self.trials[:_FAILURES_ALIKE]}
@@ -113,12 +122,13 @@ class SearchProgress:
 
     def next_numbers(self, most: int) -> list[int]:
         """Return the numbers of the trials that could be created now, so that the brackets advance alike."""
-        made, count = list(self._made), len(self.brackets)
+        made, count, repeats = list(self._made), len(self.brackets), self._searcher.repeats
         allowed = list(map(min, self.left_to_create(), self.room()))
         numbers: list[int] = []
         while len(numbers) < most and (open_ := [index for index in range(count) if allowed[index] > 0]):
-            index = min(open_, key=lambda each: made[each] / self.brackets[each].trials)
-            number = made[index] * count + index
+            index = min(open_, key=lambda each: made[each] // repeats / self.brackets[each].samples)
+            sample, repeat = divmod(made[index], repeats)
+            number = (sample * count + index) * repeats + repeat
             if any(trial.state is State.ACTIVE for trial in self.method.guides_of(number, self.trials)):
                 break
             numbers.append(number)
@@ -139,19 +149,38 @@ class SearchProgress:
         decided: dict[RungEntry, bool] = {}
         for index, left in enumerate(self.left_to_create()):
             valid = [trial for trial in self._members[index] if not trial.is_invalid]
-            counted = [entry for trial in valid for entry in self.counted_entries(trial)]
-            rungs = len(self.brackets[index].rungs)
+            samples, rungs = by_sample(valid, self._searcher.repeats), len(self.brackets[index].rungs)
             for number in range(rungs):
-                rung = self._past.rungs[index, number].joined_by(entry for entry in counted if entry.rung == number)
-                if number == rungs - 1:
-                    decided |= dict.fromkeys(rung.undecided, False)
-                    continue
-                on_the_way = Standing(entered=number, cleared=number)
-                failures = sum(t.state is State.ERROR and self.standing(t) == on_the_way for t in valid)
+                entries, failures = self._entries_at(number, samples, self._members[index] if left else ())
+                rung = self._past.rungs[index, number].joined_by(entries)
                 more_may_come = left or any(self._may_yet_enter(trial, number) for trial in valid)
                 more_may_come = more_may_come or any(self._past.waiting[index, below] for below in range(number))
-                decided |= self.method.judge(rung, failures, is_full=not more_may_come)
+                if number == rungs - 1:
+                    verdicts = dict.fromkeys(rung.undecided, False)
+                else:
+                    verdicts = self.method.judge(rung, failures, is_full=not more_may_come)
+                # A trial that comes after its sample's verdict, as when it is retried, gets that verdict.
+                verdicts |= {entry: entry.goes_on for entry in entries if entry.goes_on is not None}
+                for entry, goes_on in verdicts.items():
+                    decided |= {own: goes_on for own in entries.get(entry, [entry]) if own.goes_on is None}
         return decided
+
+    def _entries_at(
+        self, rung: int, samples: list[list[TrialRecord]], growing: Sequence[TrialRecord]
+    ) -> tuple[dict[RungEntry, list[RungEntry]], int]:
+        """Return each whole sample's entry with those of its trials, and how many samples failed on their way there."""
+        repeats, on_the_way = self._searcher.repeats, Standing(entered=rung, cleared=rung)
+        unfinished = {trial.id for own in by_sample(growing, repeats) if len(own) < repeats for trial in own}
+        entries, failures = {}, 0
+        for own in samples:
+            arrived = [entry for trial in own for entry in self.counted_entries(trial) if entry.rung == rung]
+            if own[0].id in unfinished or any(self._may_yet_enter(trial, rung) for trial in own):
+                continue
+            if arrived:
+                entries[pooled(arrived, own)] = arrived
+            else:
+                failures += any(trial.state is State.ERROR and self.standing(trial) == on_the_way for trial in own)
+        return entries, failures
 
     def _may_yet_enter(self, trial: TrialRecord, rung: int) -> bool:
         if (entry := self.held_at(trial)) is not None:

@@ -1,4 +1,4 @@
-"""One trial, with no search."""
+"""One sample of the hyperparameters, with no search."""
 
 from harness.policy.search.base import SearchMethod
 

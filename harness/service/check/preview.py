@@ -44,11 +44,12 @@ def preview(config: ExperimentConfig, epoch_length: int | None) -> SearchPlan:
 
     rows: list[PlanRow] = []
     for index, bracket in enumerate(method_of(config).brackets):
-        arriving = bracket.trials
+        arriving = bracket.samples
         for rung in bracket.rungs:
             passing = 0 if rung == bracket.rungs[-1] else max(math.floor(arriving / divisor), 1)
             if arriving > passing:
-                rows.append(PlanRow(bracket=index, trials=arriving - passing, length=rung, batches=in_batches(rung)))
+                trials = (arriving - passing) * searcher.repeats
+                rows.append(PlanRow(bracket=index, trials=trials, length=rung, batches=in_batches(rung)))
             arriving = passing
     trials, longest = sum(row["trials"] for row in rows), searcher.extent
     is_known = all(row["batches"] for row in rows)

@@ -88,11 +88,18 @@ def kept(store: Store, experiment_id: int, trial_id: int | None = None) -> list[
 
 
 def ranked_records(store: Store, records: list[CheckpointRecord], searcher: Searcher) -> list[CheckpointRecord]:
-    """Return the checkpoints that have the searcher's metric, best first. Those of failed trials come last."""
+    """Return the checkpoints that have the searcher's metric, best first. Those of failed trials come last.
+
+    With repeats, they come sample by sample, so that no lucky seed leads.
+    """
     trials = store.trials_by_id({record.trial_id for record in records})
     failed = {trial.id for trial in trials if trial.state is State.ERROR}
     by_metric = best_first(sorted(records, key=lambda each: each.id), searcher)
-    return sorted(by_metric, key=lambda each: each.trial_id in failed)
+    places: dict[int, int] = {}
+    if searcher.repeats > 1 and trials:
+        samples = store.ranked_samples(store.trials(trials[0].experiment_id), searcher)
+        places = {trial.id: place for place, sample in enumerate(samples) for trial in sample.trials}
+    return sorted(by_metric, key=lambda each: (each.trial_id in failed, places.get(each.trial_id, 0)))
 
 
 def best(

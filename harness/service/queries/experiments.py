@@ -1,15 +1,13 @@
 """Queries about experiments."""
 
-import math
-
 from harness.config.experiment import ExperimentConfig
-from harness.config.sections.searcher import Searcher
 from harness.policy.search.progress import SearchProgress
+from harness.policy.search.samples import SampleResult, rank_samples
 from harness.records import ALL, BUSY, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.search_history import progress_of
-from harness.service.queries import trials
+from harness.service.queries import importance, trials
 from harness.service.queries.health import CheckpointHealth
-from harness.service.queries.views import ExperimentSummary, ExperimentView, TrialView
+from harness.service.queries.views import ExperimentReport, ExperimentSummary, ExperimentView, SampleView
 from harness.store.store import Store
 
 
@@ -46,20 +44,26 @@ def describe(store: Store, experiment_id: int, with_metrics: bool = False) -> Ex
     experiment = store.experiment(experiment_id)
     progress, health = progress_of(store, experiment), CheckpointHealth(store)
     views = [trials.view_of(store, experiment, trial, progress, health, with_metrics) for trial in progress.trials]
-    ranking = [view["id"] for view in sorted(views, key=lambda view: _rank(view, experiment.config.searcher))]
-    overview = _summary_of(store, experiment, progress)
-    return ExperimentView(**overview, config=experiment.config.as_shown(), trials=views, ranking=ranking)
+    bests = {view["id"]: view["best_validation"]["value"] for view in views if view["best_validation"]}
+    samples = rank_samples(progress.trials, bests, experiment.config.searcher)
+    return ExperimentView(
+        **_summary_of(store, experiment, progress),
+        config=experiment.config.as_shown(),
+        trials=views,
+        ranking=[trial.id for sample in samples for trial in sample.trials],
+        samples=[_sample_view(sample) for sample in samples],
+    )
 
 
-def _rank(trial: TrialView, searcher: Searcher) -> tuple[int, float]:
-    """Rank by the best validation. Then come trials with only NaN, failed ones, those with no result, and diverged."""
-    if trial["diverged"]:
-        return 4, 0
-    if trial["best_validation"] is None:
-        return 3, 0
-    value = trial["best_validation"]["value"]
-    score = 0 if math.isnan(value) else searcher.score(value)
-    return 2 if trial["state"] == State.ERROR else int(math.isnan(value)), score
+def report(store: Store, experiment_id: int, with_metrics: bool = False) -> ExperimentReport:
+    """Return the description together with what is too costly to poll."""
+    details = describe(store, experiment_id, with_metrics)
+    return ExperimentReport(**details, importance=importance.of_experiment(store, experiment_id))
+
+
+def _sample_view(sample: SampleResult) -> SampleView:
+    trial_ids = [trial.id for trial in sample.trials]
+    return SampleView(trial_ids=trial_ids, results=len(sample.values), mean=sample.mean, std=sample.spread)
 
 
 def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> ExperimentSummary:

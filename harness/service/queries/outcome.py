@@ -2,6 +2,7 @@
 
 import math
 
+from harness.policy.search.samples import by_sample
 from harness.records import CheckpointState
 from harness.service.queries.checkpoints import ranked_records
 from harness.service.queries.health import CheckpointHealth
@@ -20,6 +21,11 @@ def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = Fals
     bests = filter(None, (store.best_validation(trial.id, searcher) for trial in trials if not trial.has_diverged))
     if searcher.is_a_search and all(math.isnan(value) for value, _ in bests):
         return f"No trial has a validation of {one_line(searcher.metric)} that is a number, so there is no best."
+    if _repeats_are_alike(store, experiment_id):
+        return (
+            "Its repeats all reported the same values, so they tell nothing of the spread over seeds. "
+            "Have the script seed itself from the trial's seed, as with `--seed {{seed}}` in the entrypoint."
+        )
     kept = store.experiment_checkpoints(experiment_id)
     result = next(iter(ranked_records(store, kept, searcher) or kept), None)
     if result is not None:
@@ -28,3 +34,15 @@ def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = Fals
         damaged = (each for trial in trials for each in store.checkpoints(trial.id, CheckpointState.DAMAGED))
         fault = next((f"{store.location_of(each)} is damaged" for each in damaged), None)
     return fault and f"Its checkpoint is lost: {fault}. Put it back, or train again with `harness run --fresh`."
+
+
+def _repeats_are_alike(store: Store, experiment_id: int) -> bool:
+    """Return whether a script has ignored its seeds. A trial class is seeded for it, and may just draw nothing."""
+    config = store.experiment(experiment_id).config
+    if config.searcher.repeats == 1 or config.entry.trial_class is not None:
+        return False
+    histories = [
+        {repr([(each.kind, each.batches, each.metrics) for each in store.reports([trial.id], None)]) for trial in own}
+        for own in by_sample(store.trials(experiment_id), config.searcher.repeats)
+    ]
+    return all(len(distinct) == 1 for distinct in histories)

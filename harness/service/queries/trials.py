@@ -158,6 +158,7 @@ def view_of(
         + way_forward(experiment, trial, attempts, bool(saved), store.was_attached(attempts)),
         waiting_for=_trial_waits_for(store, experiment, trial),
         diverged=trial.has_diverged,
+        plateaued=trial.state is State.COMPLETED and store.has_plateaued(trial.id, searcher),
         exact=nondeterminism is None and all(each["exact"] for each in resumes),
         nondeterminism=nondeterminism,
         resumes=resumes,

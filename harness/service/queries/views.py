@@ -53,6 +53,7 @@ class TrialView(TypedDict):
     message: str | None
     waiting_for: str | None
     diverged: bool
+    plateaued: bool
     exact: bool
     nondeterminism: str | None
     resumes: list[ResumeView]
@@ -90,10 +91,30 @@ class ExperimentSummary(TypedDict):
     code_version: int
 
 
+class SampleView(TypedDict):
+    """One choice of hyperparameters, with the mean and the standard deviation of its trials' best validations."""
+
+    trial_ids: list[int]  # best first
+    results: int  # how many of them have a validation
+    mean: float | None
+    std: float | None
+
+
+class Importance(TypedDict):
+    shares: dict[str, float]  # largest first
+    samples: int
+    unknown_because: str | None
+
+
 class ExperimentView(ExperimentSummary):
     config: dict[str, Any]
     trials: list[TrialView]
     ranking: list[int]
+    samples: list[SampleView]  # best first
+
+
+class ExperimentReport(ExperimentView):
+    importance: Importance
 
 
 class _InTheQueue(TypedDict):

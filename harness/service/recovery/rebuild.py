@@ -170,19 +170,22 @@ def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec:
     if in_database is not None and in_database.experiment_id == experiment_id:
         store.reopen(in_database, **values)
         return
-    # The spec lacks the trial's number in its search, so that is recovered from its seed.
-    numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
     store.insert(
         TrialRecord,
         id=spec.trial_id,
         experiment_id=experiment_id,
-        number=next((number for number in numbers if trial_seed(spec.config, number) == spec.seed), 0),
+        number=_number_by_its_seed(spec) if spec.number is None else spec.number,
         state=State.ACTIVE,
         seed=spec.seed,
         parent_id=parent_of(store, spec.start),
         created_at=timestamp(folder.spec.stat().st_mtime),
         **values,
     )
+
+
+def _number_by_its_seed(spec: AttemptSpec) -> int:
+    numbers = range(_MOST_TRIAL_NUMBERS if spec.config.searcher.is_a_search else 0)
+    return next((number for number in numbers if trial_seed(spec.config, number) == spec.seed), 0)
 
 
 def _record_attempt(store: Store, folder: AttemptFolder, spec: AttemptSpec) -> None:

@@ -61,7 +61,8 @@ def submission_of(
     if not has_start and start != InitialCheckpoint():
         raise InputError("--weights-only and --trust-pickle apply to a checkpoint. Add --resume-from or --warm-start.")
     if start.keeps_position and config.searcher.is_a_search:
-        raise InputError("--resume-from continues one trial, and this is a search. Use --warm-start.")
+        kind = "a search" if config.searcher.compares_samples else f"{config.searcher.repeats} repeats"
+        raise InputError(f"--resume-from continues one trial, and this is {kind}. Use --warm-start.")
     check_has_its_secrets(config)
     home = Home.open()
     launch = launch_for(config, in_foreground)

@@ -37,6 +37,7 @@ class History:
         self.plots = Plots(spec.tensorboard)
         self.steps, self.reports, self.best = stage.steps, stage.reports, stage.best
         self.has_validated = stage.has_validated
+        self.validated: list[float] = []  # the stage's values of the searcher's metric, if that has a patience
         self.total_steps: int | None = None
         self.epochs: Callable[[], float] = lambda: 0
         self.is_muted = False  # A resumed script repeats some of what it did before the checkpoint.
@@ -48,18 +49,27 @@ class History:
 
     def flush(self, may_be_held: bool) -> None:
         """Record what has been gathered. If that reaches a rung and `may_be_held`, wait for the searcher's verdict."""
+        searcher = self._spec.config.searcher
         for group in sorted(self._pending):
             values = self._pending.pop(group)
             if group == "validation":
-                values = with_a_loss(values, self._spec.config.searcher)
+                values = with_a_loss(values, searcher)
             position = {"batches": self.steps, "epochs": int(self.epochs())}
             self._emit(MetricsReported(self.reports, group, self.steps, position | values))
             self.reports += 1
             with contextlib.suppress(OSError):  # The log's disk is full.
                 print(metrics_line(group, self.steps, self.total_steps, values), file=sys.stderr)
             self.plots.add(group, self.steps, values)
+            if group == "validation" and searcher.patience and isinstance(values.get(searcher.metric), int | float):
+                self.validated.append(values[searcher.metric])
             if group == "validation" and self.steps:
                 self._judge(values, may_be_held)
+
+    def has_plateaued(self) -> bool:
+        """Return whether the patience is used up, counting a validation that is yet to be recorded."""
+        searcher = self._spec.config.searcher
+        latest = with_a_loss(self._pending.get("validation", {}), searcher).get(searcher.metric)
+        return searcher.has_plateaued([*self.validated, latest] if isinstance(latest, int | float) else self.validated)
 
     def _judge(self, values: dict[str, Any], may_be_held: bool) -> None:
         config, self.has_validated = self._spec.config, True
@@ -96,7 +106,7 @@ def position_in(searcher: Searcher, values: Mapping[str, Any]) -> float:
 
 
 def with_a_loss(values: dict[str, Any], searcher: Searcher) -> dict[str, Any]:
-    """Let a validation's only loss count as `loss` too, if a single trial asks for that, as one with no config does."""
+    """Let a validation's only loss count as `loss` too, if that is asked for outside a search, as with no config."""
     losses = [name for name in values if "loss" in name.lower() and "train" not in name.lower()]
-    stands_in = searcher.metric == "loss" and not searcher.is_a_search and len(losses) == 1
+    stands_in = searcher.metric == "loss" and not searcher.compares_samples and len(losses) == 1
     return values | {"loss": values[losses[0]]} if stands_in else values

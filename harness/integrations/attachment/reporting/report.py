@@ -41,7 +41,10 @@ def report(
         steps = None if step is None else as_steps(step)
         steps = _record(group, values, steps)
         if group == "validation" and (client := _client()) is not None:
-            _enter_rungs(client, {"batches": steps} | in_jsons_types(values))
+            if not client.folder.was_done(Mark.ATTACHED) and client.look_for_a_plateau():
+                _stop(client)
+            else:
+                _enter_rungs(client, {"batches": steps} | in_jsons_types(values))
 
 
 def report_outside_training(metrics: Mapping[str, Any], is_a_test: bool) -> None:
@@ -89,10 +92,10 @@ def _enter_rungs(client: AttemptClient, values: dict[str, Any]) -> None:
         # After the last rung the script has only to finish, as by saving its model.
         client.reach_rungs(sum(rung <= now for rung in rungs), value, waits=now < rungs[-1])
         if client.is_held:
-            _stop_at_the_rung(client)
+            _stop(client)
 
 
-def _stop_at_the_rung(client: AttemptClient) -> None:
+def _stop(client: AttemptClient) -> None:
     client.note_pause()
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         leave(client.folder, own_node(client.spec))

@@ -326,7 +326,10 @@ class AttachedFit:
         if not self._is_mid_step:
             attachment.end_step(self._loss)
             if attachment.is_over:
-                trainer.should_stop, self._fit_loop.min_epochs, self._epoch_loop.min_steps = True, 0, None
+                self._stop()
+
+    def _stop(self) -> None:
+        self._trainer.should_stop, self._fit_loop.min_epochs, self._epoch_loop.min_steps = True, 0, None
 
     def _log_metrics(self, log: _Method, metrics: Mapping[str, Any], *arguments: Any, **options: Any) -> None:
         if self._trainer.training:
@@ -335,4 +338,7 @@ class AttachedFit:
 
     def _validate(self, run: _Method) -> Any:
         with self._objects.part.validating():
-            return run()
+            results = run()
+        if self._attachment.has_plateaued():
+            self._stop()
+        return results

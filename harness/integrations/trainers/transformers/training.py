@@ -237,7 +237,9 @@ class AttachedTraining:
 
     def _evaluate(self, evaluate: _Method, *arguments: Any, **options: Any) -> Any:
         with self._objects.part.validating():
-            return evaluate(*arguments, **options)
+            metrics = evaluate(*arguments, **options)
+        self._trainer.control.should_training_stop |= self._attachment.has_plateaued()
+        return metrics
 
     def _finalize_training(self, finalize: _Method, *arguments: Any, **options: Any) -> Any:
         if not self._has_begun:
