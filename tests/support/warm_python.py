@@ -65,9 +65,10 @@ def watch(script, client):
     import signal
 
     try:
-        if client not in select.select([client, os.pidfd_open(script)], [], [])[0]:
-            ended = os.waitid(os.P_PID, script, os.WEXITED | os.WNOWAIT)
-            client.sendall(b"%d\n" % (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status))
+        while not select.select([client], [], [], 0.02)[0]:
+            if ended := os.waitid(os.P_PID, script, os.WEXITED | os.WNOWAIT | os.WNOHANG):
+                client.sendall(b"%d\n" % (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status))
+                break
     finally:
         os.killpg(script, signal.SIGKILL)
         os._exit(0)
