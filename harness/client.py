@@ -3,9 +3,10 @@
 Every object reads the home when it is asked, so none goes stale. Faults are raised as `harness.HarnessError`.
 """
 
+import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ from harness.records import BUSY
 from harness.service import control, deleting
 from harness.service.connection import command, connected, query
 from harness.service.downloads import copy_out
-from harness.service.queries import checkpoints, experiments, metrics, trials
+from harness.service.forking import create as forking
+from harness.service.queries import checkpoints, diff, experiments, metrics, trials, usage
 from harness.service.queries.logs import LogReader
 from harness.service.queries.views import CheckpointView
+from harness.service.shipping import evaluation, exporting
 from harness.service.submit.from_python import create_from
 
 __all__ = [
@@ -24,7 +27,10 @@ __all__ = [
     "Experiment",
     "Metrics",
     "Trial",
+    "average_checkpoints",
     "create_experiment",
+    "evaluate",
+    "export_checkpoint",
     "get_experiment",
     "get_trial",
     "list_experiments",
@@ -41,6 +47,7 @@ class Metrics:
     group: str
     batches: int
     metrics: dict[str, Any]
+    time: float | None = field(default=None, compare=False)  # in seconds since the epoch
 
 
 @dataclass(frozen=True)
@@ -54,6 +61,14 @@ class Checkpoint:
     def download(self, path: _PathLike | None = None) -> Path:
         """Copy it to the folder `path`, by default `checkpoints/UUID`, which `harness.load_trial` takes."""
         return command(copy_out, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
+
+    def evaluate(self, split: str = "validation", *, overrides: Sequence[str] = ()) -> dict[str, Any]:
+        """Return its metrics on that data, under its own trial's config and code."""
+        return evaluate(self.path, split=split, overrides=overrides)
+
+    def export(self, path: _PathLike, format: str | None = None) -> Path:  # noqa: A002
+        """Write it as `harness checkpoint export` does."""
+        return export_checkpoint(self.path, path, format)
 
 
 def _checkpoint(view: CheckpointView) -> Checkpoint:
@@ -93,6 +108,14 @@ class Trial:
         """Return the checkpoints that are kept and whole, oldest first."""
         return [_checkpoint(view) for view in query(checkpoints.of_trials, [self.id]) if view["state"] == "COMPLETED"]
 
+    def iter_usage(self) -> Iterator[dict[str, Any]]:
+        """Return the samples of its speed and resources so far, as `harness trial usage --json` prints them."""
+        return map(dict, query(usage.samples, self.id))
+
+    def fork(self, at_batch: int | None = None, *, overrides: Sequence[str] = ()) -> "Experiment":
+        """Start an experiment that branches off at that batch, by default at the newest checkpoint."""
+        return Experiment(command(forking.fork, self.id, at_batch, _listed(overrides))["experiment_id"])
+
 
 @dataclass(frozen=True)
 class Experiment:
@@ -120,6 +143,14 @@ class Experiment:
 
     def activate(self) -> None:
         command(control.activate, self.id)
+
+    def continue_(self, *, overrides: Sequence[str] = ()) -> None:
+        """Train on after its end, as with a greater length or more trials."""
+        command(control.continue_, self.id, _listed(overrides))
+
+    def diff(self, other: "Experiment") -> dict[str, Any]:
+        """Return what `harness experiment diff --json` prints."""
+        return dict(query(diff.diff, self.id, other.id))
 
     def cancel(self) -> None:
         command(control.cancel, self.id)
@@ -163,8 +194,60 @@ def create_experiment(
     `model_dir` holds the code. It defaults to the file's folder, or for a dict to the current one. Each of the
     `overrides` is a `KEY=VALUE`, as for `--config`.
     """
-    overrides = [overrides] if isinstance(overrides, str) else overrides
-    return Experiment(create_from(config, model_dir, overrides))
+    return Experiment(create_from(config, model_dir, _listed(overrides)))
+
+
+def _listed(overrides: Sequence[str]) -> Sequence[str]:
+    return [overrides] if isinstance(overrides, str) else overrides
+
+
+def evaluate(
+    checkpoint: _PathLike,
+    config: _PathLike | None = None,
+    model_dir: _PathLike | None = None,
+    *,
+    split: str = "validation",
+    overrides: Sequence[str] = (),
+    weights_only: bool = False,
+    trust_pickle: bool = False,
+) -> dict[str, Any]:
+    """Return a checkpoint's metrics, as `harness evaluate` does. Only one of this home's needs no config."""
+    file, code = (None if each is None else Path(each).expanduser() for each in (config, model_dir))
+    request = evaluation.Request(
+        os.fspath(checkpoint), file, code, _listed(overrides), split, weights_only, trust_pickle
+    )
+    return query(evaluation.evaluate, request)["metrics"]
+
+
+def export_checkpoint(
+    checkpoint: _PathLike,
+    path: _PathLike,
+    format: str | None = None,  # noqa: A002
+    *,
+    model: str | None = None,
+    trust_pickle: bool = False,
+) -> Path:
+    """Write a checkpoint of any layout in another format, and return its path. Its notes are logged as warnings."""
+    return _written(exporting.export(os.fspath(checkpoint), os.fspath(path), format, model, trust_pickle))
+
+
+def average_checkpoints(
+    checkpoints: Sequence[Checkpoint | _PathLike],
+    path: _PathLike,
+    format: str | None = None,  # noqa: A002
+    *,
+    model: str | None = None,
+    trust_pickle: bool = False,
+) -> Path:
+    """Write the mean of the checkpoints' weights, and return its path."""
+    locations = [each.path if isinstance(each, Checkpoint) else os.fspath(each) for each in checkpoints]
+    return _written(exporting.average(locations, os.fspath(path), format, model, trust_pickle))
+
+
+def _written(export: exporting.Export) -> Path:
+    for note in export["notes"]:
+        logging.getLogger("harness").warning("%s", note)
+    return Path(export["path"])
 
 
 def get_experiment(experiment_id: int) -> Experiment:

@@ -8,8 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 from harness.config.experiment import ExperimentConfig
 from harness.protocol.events import Outcome
 from harness.protocol.faults import Fault, RestartState
+from harness.protocol.forks import Fork
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.resumes import Resume
+from harness.protocol.usage import Usage
 
 # An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
 KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")
@@ -100,6 +102,7 @@ class ExperimentRecord(Record):
     served_at: float  # when it was created or last got slots, which orders those that wait
     is_archived: bool
     code_version: int = 1  # `continue --code` adds one
+    fork: Fork | None = None
     waiting_for: str | None = None  # the disk or the GPU that keeps its trials from going on, for display
 
 
@@ -124,6 +127,7 @@ class TrialRecord(Record):
     restart_state: RestartState = dataclasses.field(default_factory=RestartState)
     restart_at: float = 0  # Its next attempt starts no earlier, in seconds since the epoch.
     has_diverged: bool = False
+    forked_at: int | None = None  # Its reports up to this batch are its parent's.
 
     @property
     def has_failed(self) -> bool:
@@ -150,6 +154,7 @@ class AttemptRecord(Record):
     code_version: int = 1
     resume: Resume | None = None  # what it found when it checked itself against the attempts before it
     nondeterminism: str | None = None  # why its kernels may not repeat
+    usage: Usage | None = None  # It is summed up when the attempt ends.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,9 @@ import click
 from harness.checkpoint.errors import DamagedCheckpoint
 from harness.cli import download, options
 from harness.cli.connecting import connect
+from harness.cli.exporting import average, export, path_or_uuid
 from harness.cli.groups import Group
+from harness.cli.render.origins import git_text
 from harness.cli.render.output import (
     confirmed,
     echo,
@@ -14,7 +16,6 @@ from harness.cli.render.output import (
     print_table,
     say_what_is_borrowed,
 )
-from harness.cli.shipping import average, export, path_or_uuid
 from harness.protocol.log_lines import format_value
 from harness.service import deleting
 from harness.service.queries import checkpoints, experiments, trials
@@ -49,8 +50,8 @@ def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: 
 @options.as_json
 def describe(uuid: str, as_json: bool) -> None:
     """Show what the home has recorded of the checkpoint with this uuid."""
-    view = connect().query(checkpoints.describe, uuid)
-    print_listing(view.items(), view, False, as_json)
+    view = connect().query(checkpoints.report, uuid)
+    print_listing({**view, "git": git_text(view["git"])}.items(), view, False, as_json)
 
 
 @checkpoint.command()
@@ -83,7 +84,7 @@ def inspect(path: str, trust_pickle: bool, as_json: bool) -> None:
         return
     position = "unknown" if found["batches"] is None else f"batch {found['batches']} ({found['batches_source']})"
     facts = {"Path": found["path"], "Layout": found["layout"], "Position": position, "Size": byte_size(found["size"])}
-    print_table(facts.items())
+    print_table([*facts.items(), *([("Commit", git_text(found["git"]))] if found["git"] else [])])
     echo()
     rows = [(p["name"], p["label"], p["tensors"], byte_size(p["size"]), p["checksum"]) for p in found["parts"]]
     print_table([("Part", "Saved as", "Tensors", "Size", "Checksum"), *rows])

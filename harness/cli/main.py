@@ -15,8 +15,9 @@ from harness.text import printable
 _SUMMARIES = {
     "run": "Train in the foreground. Ctrl-C pauses, and the same command continues.",
     "experiment": "Run experiments in the background, and look after them.",
-    "trial": "Look at one trial, replay it, or end it.",
+    "trial": "Look at one trial, replay it, fork it, or end it.",
     "checkpoint": "Find, examine and convert checkpoints.",
+    "evaluate": "Score a checkpoint, and train nothing.",
     "queue": "Show who holds each slot, and who waits.",
     "tensorboard": "Serve TensorBoard for some experiments.",
     "validate": "Check experiment files.",

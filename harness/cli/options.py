@@ -17,6 +17,8 @@ code_folder = click.argument("code", metavar="[DIR]", required=False, type=click
 overrides = click.option(
     "--config", "overrides", metavar="KEY=VALUE", multiple=True, help="Set a config key, as in hyperparameters.lr=0.01."
 )
+config_overlay = click.option("--config-file", type=PATH, metavar="FILE", help="Set the keys that this YAML file has.")
+paused = click.option("--paused", is_flag=True, help="Leave it for `activate` to start.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 with_metrics = click.option("--metrics", "with_metrics", is_flag=True, help="Include every report of metrics.")
 trust_pickle = click.option("--trust-pickle", is_flag=True, help="Load pickled objects, which can run any code.")

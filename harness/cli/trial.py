@@ -6,16 +6,19 @@ import click
 
 from harness.cli import download, options
 from harness.cli.connecting import connect
+from harness.cli.groups import Group
 from harness.cli.render.logs import LogFilter, print_logs
-from harness.cli.render.output import echo, print_json
+from harness.cli.render.output import echo, exact_time, print_json, print_listing
 from harness.cli.render.trials import print_trial
 from harness.service import control
 from harness.service.queries import experiments, trials
+from harness.service.queries.usage import samples
+from harness.service.queries.views import UsageSample
 
 
-@click.group(commands=[download.of_trial])
+@click.group(cls=Group, commands=[download.of_trial], later={"fork": "experiment.create.fork"})
 def trial() -> None:
-    """Look at one trial, replay it, or end it."""
+    """Look at one trial, replay it, fork it, or end it."""
 
 
 @trial.command()
@@ -31,6 +34,17 @@ def describe(trial_id: int, with_metrics: bool, as_json: bool) -> None:
     else:
         config = connection.query(experiments.config, details["experiment_id"])
         print_trial(details, config.searcher.metric, with_metrics)
+
+
+@trial.command()
+@options.trial_id
+@options.as_csv
+@options.as_json
+def usage(trial_id: int, as_csv: bool, as_json: bool) -> None:
+    """Print every sample of a trial's speed, and of its use of the CPU, memory and GPUs."""
+    found = connect().query(samples, trial_id)
+    rows = [list({**each, "time": exact_time(each["time"])}.values()) for each in found]
+    print_listing([list(UsageSample.__annotations__), *rows], found, as_csv, as_json)
 
 
 @trial.command()

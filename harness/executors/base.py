@@ -125,6 +125,10 @@ class Executor(abc.ABC):
     def is_alive(self, folder: AttemptFolder) -> bool:
         """Return whether the attempt may still report. After False, the events that are read next are its last."""
 
+    def sample_usage(self, folder: AttemptFolder, slots: list[str]) -> None:
+        """See to it that a live attempt is sampled. A batch job does that by itself."""
+        return
+
     def ask_to_stop(self, folder: AttemptFolder) -> None:
         folder.request_stop()
 

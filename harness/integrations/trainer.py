@@ -92,7 +92,11 @@ class Trainer:
             self._start_from(
                 stack.enter_context(resolve_checkpoint(name, attempt.spec, attempt.spec.storage)), resumes=False
             )
-        if not session.train(self._trial, schedule) or attempt.spec.replay:  # A replay skips what follows `fit`.
+        is_finished, spec = session.train(self._trial, schedule), attempt.spec
+        # What follows `fit` is for the finished trial alone, so not for an evaluation, a fork's trunk or a replay.
+        if is_finished and (spec.split_to_score or spec.trunk_until):
+            raise SystemExit
+        if not is_finished or spec.replay:
             attempt.folder.rank(attempt.rank).note_pause("paused")
             raise SystemExit(PAUSED_EXIT)
 

@@ -107,6 +107,7 @@ class Evidence:
     predates_upgrade: bool = False  # the modules that it needs may have been replaced under it
     missing_metric: str | None = None  # why a search could not rank it, were it to complete now
     unread_hyperparameters: str | None = None  # why its result would say nothing of its sample
+    trunk: tuple[int, int] | None = None  # where a fork's replay of its parent was to pause, and how far it has saved
     outage: str | None = None  # why the home or the storage cannot be written now
 
 
@@ -118,6 +119,10 @@ def ending_of(evidence: Evidence) -> Ended:
     if ending.has_failed and evidence.predates_upgrade:
         excuse = "trial-harness was upgraded during this attempt, so its failure spends no restart."
         return Ended("paused", f"{excuse} {ending.message}")
+    if ending.outcome == "completed" and evidence.trunk:  # The parent's end is not the fork's.
+        until, saved = evidence.trunk
+        cause = f"The replay of the parent ended at batch {saved}, and the parent had gone on to {until}."
+        return Ended("paused") if saved >= until else Ended("broken", f"{cause} Fork at a batch that it has saved.")
     if ending.outcome == "completed" and evidence.missing_metric:
         return Ended("broken", evidence.missing_metric)
     if ending.outcome in ("completed", "held") and evidence.unread_hyperparameters:

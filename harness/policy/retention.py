@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.searcher import Searcher
 from harness.protocol.events import BY_SCRIPT
+from harness.protocol.forks import ON_THE_TRUNK
 
 _KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
 
@@ -65,6 +66,8 @@ def expendable(
     for trial_id, own in by_trial.items():
         kept += own[: settings.save_trial_latest]
         kept += best_first(own, config.searcher)[:best_of_each]
+        if trial_id not in completed_trials or config.searcher.is_a_search:  # A fork's trials start from this one.
+            kept += [each for each in own if each.reason == ON_THE_TRUNK][:1]
         if trial_id not in completed_trials:
             kept += own[:_KEPT_WHILE_UNFINISHED]
             kept += [each for each in own if each.reason == BY_SCRIPT]  # the script may still hold their names

@@ -23,6 +23,7 @@ class Mark(enum.StrEnum):
     STOPS_ITSELF = "stop by itself"  # It looks for the request to pause, and saves.
     READS_HYPERPARAMETERS = "read hyperparameters"
     ATTACHED = "attach"  # It trains through a trainer that the harness has attached to, or through `harness.Loop`.
+    TRAINS_AGAIN = "train again"  # It has begun a second stage.
     FINISHED = "finish training"
     PLATEAUED = "reach a plateau"  # It keeps its own position, and its next stop is the trial's end.
     LEAVES = "leave"  # It has noted how the attempt ends, and waits until the rest of its command is signalled.
@@ -99,6 +100,17 @@ class AttemptFolder:
     def batch_metrics(self) -> Path:
         """The file with a line for each report of training metrics, which has the values that it averages."""
         return self.path / "batch_metrics.jsonl"
+
+    @property
+    def pace(self) -> Path:
+        return self.path / "pace.jsonl"
+
+    def resources(self, task: int) -> Path:
+        """Return the file with samples of what the worker, or one of a cluster's tasks, uses."""
+        return self.path / f"resources-{task}.jsonl"
+
+    def resource_samples(self) -> list[Path]:
+        return sorted(self.path.glob("resources-*.jsonl"))
 
     def is_first_to(self, deed: str) -> bool:
         """Return True to only one of the attempt's processes, and only once."""

@@ -77,6 +77,7 @@ class ScriptReported(Event):
     is_first: bool  # A group's first report in an attempt supersedes earlier attempts' reports from this batch on.
 
 
+SCORES = "scores"  # the group of the one report that `harness evaluate` waits for
 BY_SCRIPT = "script"  # the reason for a checkpoint whose files are a script's own
 
 

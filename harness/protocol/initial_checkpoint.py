@@ -11,6 +11,7 @@ class InitialCheckpoint(BaseModel):
     weights_only: bool = False
     at_batch: int | None = None
     trust_pickle: bool = False
+    is_only_scored: bool = False  # What only training needs is then left out, unless the resume is exact.
     # The fields below are filled in when the experiment is created.
     path: str = ""
     url: str | None = None  # This is the URL that `path` was downloaded from, if any.

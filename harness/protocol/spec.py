@@ -6,10 +6,12 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from harness.checkpoint.format.manifest import GitState
 from harness.checkpoint.stores.remote import Remote
 from harness.config.experiment import ExperimentConfig
 from harness.files import replace_durably, uncached
 from harness.protocol.faults import RestartState
+from harness.protocol.forks import Branch
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
 
@@ -20,6 +22,7 @@ class DryRun(BaseModel):
     batches: int
     saves: bool = True
     pauses: bool
+    split: str | None = None  # For `harness evaluate`: it trains nothing, and scores its start on this data.
 
 
 class Replay(BaseModel):
@@ -64,6 +67,8 @@ class AttemptSpec(BaseModel):
     start: InitialCheckpoint | None  # The trial starts from this while it has no checkpoint of its own.
     dry_run: DryRun | None = None
     replay: Replay | None = None
+    branch: Branch | None = None  # in a fork
+    git: GitState | None = None
     rungs: list[int] = []  # The searcher judges the trial at these positions, in the searcher's unit.
     rungs_cleared: int = 0
     restarts: int = 0  # how many the trial has had
@@ -72,6 +77,14 @@ class AttemptSpec(BaseModel):
     # With an object store, `storage` only stages the files.
     upload_to: Remote | None = None
     downloads: dict[str, Remote] = {}  # This locates, by uuid, the checkpoints that are on an object store.
+
+    @property
+    def trunk_until(self) -> int | None:
+        return self.branch.until if self.branch else None
+
+    @property
+    def split_to_score(self) -> str | None:
+        return self.dry_run.split if self.dry_run else None
 
     @property
     def task_id(self) -> str:

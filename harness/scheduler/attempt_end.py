@@ -10,9 +10,11 @@ from harness.policy.restarts import Evidence, NextStep, decide, ending_of
 from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.usage import usage_of
 from harness.protocol.version import VERSION
 from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.checkpoint_gc import apply_retention
+from harness.scheduler.forks import departure_from_the_parent
 from harness.scheduler.outages import outage_for
 from harness.store.database import timestamp
 from harness.store.store import Store
@@ -20,14 +22,15 @@ from harness.store.store import Store
 
 def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None:
     """Record the end, and return a line for the trial's log if there is something to say."""
-    predates_upgrade = False
+    spec = None
     with contextlib.suppress(FileNotFoundError, ValueError):  # it never started, or a power cut has emptied its spec
-        predates_upgrade = AttemptSpec.read(store.folder_of(attempt).spec).version < VERSION
+        spec = AttemptSpec.read(store.folder_of(attempt).spec)
+    predates_upgrade, trunk_until = (spec.version < VERSION, spec.trunk_until) if spec else (False, None)
     # A job that has gone on by itself has already judged this attempt.
     needs_an_excuse = attempt.outcome in (None, "failed", "broken") and not exit_.has_successor
     outage = outage_for(store, store.experiment_of(attempt.trial_id)) if needs_an_excuse else None
     with store.transaction():
-        note = record_outcome(store, attempt, exit_.ending, predates_upgrade, outage)
+        note = record_outcome(store, attempt, exit_.ending, trunk_until, predates_upgrade, outage)
         trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
         if exit_.has_successor:
             names = "executor", "slots", "storage", "asked_to_stop_at", "code_version"
@@ -41,9 +44,15 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
 
 
 def record_outcome(
-    store: Store, attempt: AttemptRecord, observed: Ended, predates_upgrade: bool = False, outage: str | None = None
+    store: Store,
+    attempt: AttemptRecord,
+    observed: Ended,
+    trunk_until: int | None,
+    predates_upgrade: bool = False,
+    outage: str | None = None,
 ) -> str | None:
     trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
+    saved = next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0)
     ending = ending_of(
         Evidence(
             reported=Ended(attempt.outcome, attempt.message, attempt.fault) if attempt.outcome else None,
@@ -53,15 +62,17 @@ def record_outcome(
             missing_metric=_missing_metric(store, experiment, trial),
             # A worker from before the upgrade has left no mark.
             unread_hyperparameters=None if predates_upgrade else _unread_hyperparameters(store, experiment, trial),
+            trunk=None if trunk_until is None else (trunk_until, saved),
             outage=outage,
         )
     )
     ended_at = attempt.ended_at or timestamp()
     values = {"outcome": ending.outcome, "message": ending.message, "fault": ending.fault}
-    store.update(attempt, is_running=False, ended_at=ended_at, **values)
+    store.update(attempt, is_running=False, ended_at=ended_at, usage=usage_of(store.folder_of(attempt)), **values)
+    if trunk_until is not None and (departure := departure_from_the_parent(store, experiment, trial)):
+        store.update(attempt, nondeterminism=departure)
     if trial.state is not State.ACTIVE:
         return ending.message
-    saved = next((checkpoint.batches for checkpoint in store.checkpoints(trial.id)), 0)
     decision = decide(attempt.number, ending, trial.restart_state, saved, experiment.config)
     restarts = trial.restarts + (decision.step is NextStep.RESTART)
     restart_at = time.time() + decision.delay if decision.delay else 0

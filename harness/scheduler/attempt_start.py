@@ -16,8 +16,10 @@ from harness.protocol.events import BY_SCRIPT
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec, DryRun
 from harness.records import ExperimentRecord, Launch, State, TrialRecord
+from harness.scheduler.forks import for_a_fork
 from harness.scheduler.search_history import progress_of_one
 from harness.snapshots.code_archive import prepare_for_sharing
+from harness.snapshots.provenance import read_provenance
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import stored_location
 from harness.store.store import Store
@@ -37,7 +39,10 @@ def start_attempt(
         variables = experiment.config.environment.variables(on_gpu=bool(gpus))
         # Sums depend on the number of threads, so a trial's never changes.
         threads = trial.threads or threads_per_slot(experiment.launch, variables)
-        spec = _spec(store, experiment, trial, bool(gpus), threads).model_copy(update={"dry_run": dry_run})
+        spec = _spec(store, experiment, trial, bool(gpus), threads)
+        spec = for_a_fork(store, experiment, trial, spec) if experiment.fork else spec
+        provenance = read_provenance(home.snapshot_of(experiment, spec.code_version))
+        spec = spec.model_copy(update={"dry_run": dry_run, "git": provenance and provenance.git})
         store.update(trial, threads=threads)
         values = {"executor": experiment.launch.executor, "slots": slots, "storage": stored_location(spec)}
         store.add_attempt(trial.id, spec.attempt, code_version=spec.code_version, **values)

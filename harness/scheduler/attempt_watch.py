@@ -46,6 +46,8 @@ class AttemptWatch:
             # This is asked first, so that a dead worker's last events are read.
             alive = executor.is_alive(folder) and not self._give_up_if_unkillable(attempt, folder)
             ingest(self._store, attempt, folder)
+            if alive:
+                executor.sample_usage(folder, attempt.slots)
             self.outages.pop(attempt.trial_id, None)
             if alive and (cause := folder.read_outage()):
                 self.outages[attempt.trial_id] = cause

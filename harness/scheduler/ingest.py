@@ -18,6 +18,7 @@ from harness.protocol.events import (
     Started,
     UploadBegun,
 )
+from harness.protocol.forks import ON_THE_TRUNK
 from harness.records import AttemptRecord, CheckpointRecord, CheckpointState
 from harness.scheduler.checkpoint_gc import apply_retention
 from harness.store.database import timestamp
@@ -86,7 +87,7 @@ def _note_position(store: Store, trial_id: int, event: Event) -> None:
 def _supersede(store: Store, trial_id: int, start: Started) -> None:
     """Drop what earlier attempts reported past the point at which this one has started."""
     store.forget_reports(trial_id, start.reports)
-    tried = {each.uuid: each for each in store.checkpoints(trial_id) if each.reason != BY_SCRIPT}
+    tried = {each.uuid: each for each in store.checkpoints(trial_id) if each.reason not in (BY_SCRIPT, ON_THE_TRUNK)}
     for uuid in passed_over(tried, start.checkpoint_uuid):
         store.update(tried[uuid], state=CheckpointState.DAMAGED)
     position = {"batches": start.batches, "total_batches": start.total_batches, "epoch_length": start.epoch_length}
@@ -104,7 +105,8 @@ def _add_checkpoint(store: Store, attempt: AttemptRecord, event: CheckpointSaved
         size=event.size,
         reason=event.reason,
         # The checkpoint keeps a copy of the metrics, since `continue` drops a closing validation from the history.
-        metrics=store.validation_at(attempt.trial_id, event.batches),
+        # One on a fork's trunk has its parent's result, which must not rank among the fork's.
+        metrics=None if event.reason == ON_THE_TRUNK else store.validation_at(attempt.trial_id, event.batches),
         created_at=timestamp(event.time),
     )
     store.forget_upload(event.uuid)

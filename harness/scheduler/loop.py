@@ -23,6 +23,7 @@ from harness.scheduler.attempt_start import start_attempt
 from harness.scheduler.attempt_watch import AttemptWatch
 from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
 from harness.scheduler.experiment_storage import forget_shell_variables
+from harness.scheduler.forks import trunk_is_growing
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import OutageWatch, show_waiting
 from harness.scheduler.sampler import Sampler
@@ -148,7 +149,7 @@ class Scheduler:
             if experiment.launch.host not in (None, socket.gethostname()):
                 return None
             protected = {attempt.id for attempt in running if preemption.is_protected(store, attempt)}
-            may_create = not self._sampler.is_slow(experiment.id)
+            may_create = not (self._sampler.is_slow(experiment.id) or trunk_is_growing(store, experiment))
             demand = demand_of(experiment, progress, running, time.time(), may_create, protected)
             self._plan_expires_at = min(self._plan_expires_at, demand.changes_at)
             if experiment.id in self._outages.causes:

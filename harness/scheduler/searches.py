@@ -9,6 +9,7 @@ from harness.policy.search.progress import SearchProgress
 from harness.policy.search.sampling import trial_seed
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import ExperimentRecord, State, TrialRecord
+from harness.scheduler import forks
 from harness.scheduler.checkpoint_gc import apply_retention
 from harness.scheduler.search_history import History
 from harness.store.database import timestamp
@@ -19,23 +20,21 @@ def create_trial(
     store: Store, experiment: ExperimentRecord, number: int, hparams: dict[str, Any] | None = None
 ) -> TrialRecord:
     """Record the trial with that number, by default with the hyperparameters that its search method gives it."""
-    config, start = experiment.config, experiment.start or InitialCheckpoint()
-    seed = trial_seed(config, number) if start.seed is None else start.seed
-    trial_id = store.insert(
-        TrialRecord,
-        experiment_id=experiment.id,
-        number=number,
-        state=State.ACTIVE,
-        seed=seed,
-        hparams=_hyperparameters(store, experiment, number, seed) if hparams is None else hparams,
-        threads=start.threads,
-        parent_id=parent_of(store, start),
-        created_at=timestamp(),
-    )
-    return store.trial(trial_id)
+    start = experiment.start or InitialCheckpoint()
+    seed = trial_seed(experiment.config, number) if start.seed is None else start.seed
+    columns: dict[str, Any] = {"seed": seed, "threads": start.threads, "parent_id": parent_of(store, start)}
+    columns |= forks.columns_of_a_trial(store, experiment.fork) if experiment.fork else {}
+    if hparams is None:
+        hparams = hyperparameters_of(store, experiment, number, columns["seed"])
+    with store.transaction():
+        own = {"experiment_id": experiment.id, "number": number, "hparams": hparams, "created_at": timestamp()}
+        trial = store.trial(store.insert(TrialRecord, state=State.ACTIVE, **own, **columns))
+        if experiment.fork is not None:
+            forks.inherit_reports(store, trial)
+    return trial
 
 
-def _hyperparameters(store: Store, experiment: ExperimentRecord, number: int, seed: int) -> dict[str, Any]:
+def hyperparameters_of(store: Store, experiment: ExperimentRecord, number: int, seed: int) -> dict[str, Any]:
     config = experiment.config
     sample, repeat = divmod(number, config.searcher.repeats)
     if repeat and (first := store.numbered_trial(experiment.id, number - repeat)):

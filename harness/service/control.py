@@ -46,7 +46,7 @@ def kill_trial(store: Store, trial_id: int) -> None:
         store.transition(store.trial(trial_id) if experiment.config.searcher.is_a_search else experiment, Action.KILL)
 
 
-def _background_launch(experiment: ExperimentRecord, config: ExperimentConfig) -> Launch:
+def background_launch(experiment: ExperimentRecord, config: ExperimentConfig) -> Launch:
     """Return the launch to go on with. This may be slow, so it is not for use inside a transaction."""
     EXECUTORS[experiment.launch.executor].check_can_run_in_background(experiment, config)
     return launch_to_go_on(config, experiment.launch)
@@ -54,7 +54,7 @@ def _background_launch(experiment: ExperimentRecord, config: ExperimentConfig) -
 
 def activate(store: Store, experiment_id: int) -> None:
     stored = store.experiment(experiment_id)
-    launch = _background_launch(stored, stored.config)
+    launch = background_launch(stored, stored.config)
     with store.transaction():
         store.transition(store.experiment(experiment_id), Action.ACTIVATE, in_foreground=False, launch=launch)
 
@@ -69,7 +69,7 @@ def continue_(
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
     check_has_its_secrets(config)
-    launch = _background_launch(stored, config)
+    launch = background_launch(stored, config)
     root = checked_root(config, Path(stored.config_path), launch)
     new_code = drafting(store, stored, config, root, code) if code else contextlib.nullcontext()
     with new_code as draft, store.transaction():

@@ -45,6 +45,8 @@ def delete_experiment(store: Store, experiment_id: int) -> list[str]:
     attempts = [attempt for trial in store.trials(experiment_id) for attempt in store.attempts(trial.id)]
     borrowed = {each.storage.rpartition("/")[0] for each in attempts if store.home.has_borrowed(each.storage)}
     in_storage = {store.storage_of(attempt).folder.parent for attempt in attempts if not is_url(attempt.storage)}
+    if experiment.storage and not is_url(experiment.storage):  # A fork has a checkpoint there before any attempt.
+        in_storage.add(Path(experiment.storage))
     folders = [folder for folder in in_storage if has_appeared(folder / MARKER) and str(folder) not in borrowed]
     if experiment.start and experiment.start.url:
         folders += [each for each in Path(experiment.start.path).parents if each.parent == store.home.downloads]

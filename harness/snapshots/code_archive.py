@@ -22,6 +22,7 @@ from harness.snapshots.snapshot import SnapshotFolder
 _LARGEST_ARCHIVED = 1 << 20
 _MOST_BYTES_ARCHIVED = 8 << 20  # the archive goes into every checkpoint
 _GIT_SECONDS = 60
+_LARGEST_SHOWN = 1 << 18
 
 
 def prepare_for_sharing(snapshot: SnapshotFolder, config: ExperimentConfig, original: Callable[[str], Path]) -> None:
@@ -75,6 +76,17 @@ def write_tarball(snapshot: SnapshotFolder, config: ExperimentConfig, path: Path
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
     return sorted(private)
+
+
+def text_for_sharing(snapshot: SnapshotFolder, config: ExperimentConfig, name: str) -> str | None:
+    """Return a file's text without secrets, or None if it is private, large, a link or no text."""
+    file = snapshot.code / name
+    if not has_appeared(snapshot.private_list) or name in json.loads(snapshot.private_list.read_text()):
+        return None
+    if file.is_symlink() or not file.is_file() or file.stat().st_size > _LARGEST_SHOWN:
+        return None
+    content = _shared_content(file, _secrets_in(snapshot, config))
+    return None if b"\0" in content else content.decode(errors="replace")
 
 
 def _needed(snapshot: SnapshotFolder, config: ExperimentConfig, sizes: Mapping[str, int]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The copy of a code folder that an experiment keeps. No trial runs in it: each gets a copy of its own."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Self
 
@@ -23,6 +24,7 @@ class SnapshotFolder:
         self.archive = path / "checkpoint-code.zip"  # each checkpoint carries this as its `code.zip`
         self.first_archive = path / "code.zip"  # the archive of release 0.1.0, which did not keep all secrets out
         self.private_list = path / "private.json"  # the names of the files that never leave the home
+        self.provenance = path / "provenance.json"
 
     @classmethod
     def in_experiment(cls, folder: Path, version: int) -> Self:
@@ -48,6 +50,13 @@ class SnapshotFolder:
     def source_digest(self) -> str:
         sources = sorted(item for item in self.digests().items() if is_source(item[0]))
         return xxhash.xxh3_128_hexdigest(json.dumps(sources).encode())
+
+    def copy_to(self, other: "SnapshotFolder") -> None:
+        other.path.mkdir(parents=True, exist_ok=True)
+        shutil.copytree(self.code, other.code, symlinks=True, copy_function=lambda a, b: clone_file(Path(a), Path(b)))
+        for file in (self.index, self.archive, self.private_list, self.provenance, self.path / "linked.json"):
+            if file.exists():
+                clone_file(file, other.path / file.name)
 
     def write(self, code: CodeFolder, config: ExperimentConfig) -> None:
         for name in ("", *code.folders):

@@ -6,7 +6,8 @@ from typing import Any
 
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, is_url
-from harness.protocol.events import BY_SCRIPT
+from harness.protocol.events import BY_SCRIPT, CheckpointSaved
+from harness.protocol.forks import ON_THE_TRUNK
 from harness.records import (
     ALL,
     ENDED,
@@ -54,7 +55,22 @@ class CheckpointTables(ExperimentTables):
     def attach_validation(self, trial_id: int, batches: int, metrics: dict[str, Any] | None) -> None:
         """Give a validation to the checkpoints of its batch that were saved before it."""
         sql = "UPDATE checkpoints SET metrics = ? WHERE trial_id = ? AND batches = ? AND (metrics ISNULL OR reason = ?)"
-        self.execute(sql, metrics, trial_id, batches, BY_SCRIPT)
+        self.execute(f"{sql} AND reason != ?", metrics, trial_id, batches, BY_SCRIPT, ON_THE_TRUNK)
+
+    def branch_point(self, experiment: ExperimentRecord) -> CheckpointRecord | None:
+        """Return the checkpoint at the end of a fork's trunk, once one of its trials has replayed that."""
+        if experiment.fork is None:
+            return None
+        clauses = """JOIN trials ON trials.id = trial_id WHERE experiment_id = ? AND reason = ?
+            AND checkpoints.batches = ? AND checkpoints.state = 'COMPLETED' ORDER BY checkpoints.id DESC"""
+        return self.find(CheckpointRecord, clauses, experiment.id, ON_THE_TRUNK, experiment.fork.at_batch)
+
+    def attempt_that_saved(self, checkpoint: CheckpointRecord) -> AttemptRecord | None:
+        for attempt in reversed(self.attempts(checkpoint.trial_id)):
+            events = self.folder_of(attempt).read_events(0)[0]
+            if any(isinstance(event, CheckpointSaved) and event.uuid == checkpoint.uuid for event in events):
+                return attempt
+        return None
 
     def needed_as_starts(self) -> dict[Path, int]:
         """Return the checkpoints that trials have yet to start from, each with one such experiment."""

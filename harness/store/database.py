@@ -15,8 +15,10 @@ from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
 from harness.locks import holding
 from harness.protocol.faults import Fault, RestartState
+from harness.protocol.forks import Fork
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.resumes import Resume
+from harness.protocol.usage import Usage
 from harness.records import ALL, Launch, Page, Record
 from harness.store import network_fs, schema
 from harness.store.home import Home
@@ -43,16 +45,17 @@ def _parse_config(text: str) -> ExperimentConfig:
 _DECODERS: dict[str, Any] = {
     **dict.fromkeys(("config", "submitted_config"), _parse_config),
     **dict.fromkeys(("launch", "start", "hparams", "metrics", "access", "slots"), json.loads),
-    **dict.fromkeys(("fault", "restart_state", "resume"), json.loads),
+    **dict.fromkeys(("fault", "restart_state", "resume", "usage"), json.loads),
+    "fork": functools.lru_cache(maxsize=256)(lambda text: Fork.model_validate(json.loads(text))),
 }
 
 
 def _encode(value: Any) -> Any:
     if isinstance(value, ExperimentConfig):
         value = value.as_dict()
-    elif isinstance(value, InitialCheckpoint):
+    elif isinstance(value, InitialCheckpoint | Fork):
         value = value.model_dump()
-    elif isinstance(value, Launch | Fault | RestartState | Resume):
+    elif isinstance(value, Launch | Fault | RestartState | Resume | Usage):
         value = dataclasses.asdict(value)
     elif isinstance(value, str):
         return value.encode(errors="replace").decode()  # SQLite takes only valid UTF-8

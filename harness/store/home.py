@@ -100,9 +100,9 @@ class Home:
     def experiment(self, experiment_id: int) -> Path:
         return self.experiments / str(experiment_id)
 
-    def snapshot_of(self, experiment: ExperimentRecord) -> SnapshotFolder:
-        """Return the code that the experiment's trials run from now on."""
-        return SnapshotFolder.in_experiment(self.experiment(experiment.id), experiment.code_version)
+    def snapshot_of(self, experiment: ExperimentRecord, version: int | None = None) -> SnapshotFolder:
+        """Return a version of the experiment's code, by default the one that its trials run from now on."""
+        return SnapshotFolder.in_experiment(self.experiment(experiment.id), version or experiment.code_version)
 
     def experiment_file(self, experiment_id: int) -> Path:
         """Return the file with the experiment's record, from which a database can be rebuilt."""

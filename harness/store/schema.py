@@ -131,6 +131,9 @@ ALTER TABLE attempts ADD COLUMN fault TEXT;
 ALTER TABLE attempts ADD COLUMN code_version INTEGER NOT NULL DEFAULT 1;
 ALTER TABLE attempts ADD COLUMN resume TEXT;
 ALTER TABLE attempts ADD COLUMN nondeterminism TEXT;
+ALTER TABLE attempts ADD COLUMN usage TEXT;
+ALTER TABLE experiments ADD COLUMN fork TEXT;
+ALTER TABLE trials ADD COLUMN forked_at INTEGER;
 ALTER TABLE metrics ADD COLUMN reported_at REAL;
 PRAGMA user_version = 4
 """

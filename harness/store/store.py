@@ -16,6 +16,9 @@ class Store(CheckpointTables, MetricTables):
     def best_validation(self, trial_id: int, searcher: Searcher) -> tuple[float, int] | None:
         """Return the trial's best value and its batch. A checkpoint may keep one that the history has dropped."""
         records: list[Any] = [*self.metrics(trial_id, "validation"), *self.checkpoints(trial_id)]
+        if (forked_at := self.trial(trial_id).forked_at) is not None:  # Its parent's results are not its own.
+            own = [each for each in records if each.batches > forked_at]
+            records = own if best_first(own, searcher) else [each for each in records if each.batches == forked_at]
         ranked = best_first(records, searcher)
         return (ranked[0].metrics[searcher.metric], ranked[0].batches) if ranked else None
 

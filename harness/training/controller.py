@@ -28,7 +28,7 @@ from harness.training.data.next_data import NextData
 from harness.training.device.determinism import Determinism
 from harness.training.distributed.pause_vote import PauseVote
 from harness.training.divergence import DivergenceWatch
-from harness.training.evaluation import from_rank_0, searcher_metric, validate
+from harness.training.evaluation import from_rank_0, score, searcher_metric, validate
 from harness.training.live_trial import LiveTrial, name_of_class
 from harness.training.metrics import TrainingMetrics, on_host
 from harness.training.reporting.attempt import Attempt
@@ -106,7 +106,11 @@ class PyTorchTrialController:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
             stack.push(self._attempt.announce_failure)
-            self._start(point, verified_point)
+            point = self._start(point, verified_point)
+            if (split := self._attempt.spec.split_to_score) is not None:
+                score(self._live, self._loaders, self._attempt, self._sequencer.batches, split)
+                return True
+            self._get_ready_to_train(point)
             stack.callback(self._check.close)
             if self._run.profiler is not None:
                 stack.enter_context(self._run.profiler)
@@ -118,7 +122,7 @@ class PyTorchTrialController:
                     with contextlib.suppress(NotFinite):  # as may be why the trial has given up
                         self._save(Save("end", is_last=True))
                 raise
-        self._attempt.poll(self._sequencer.batches)  # This notes the position at which it has stopped.
+        self._attempt.poll(self._sequencer.batches, is_last=True)  # This notes the position at which it has stopped.
         return self._sequencer.is_finished
 
     def _all_arrive(self, place: str) -> bool:
@@ -148,7 +152,8 @@ class PyTorchTrialController:
         if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
             self._save(self._sequencer.final_save())
 
-    def _start(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> None:
+    def _start(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> ResumePoint | None:
+        """Bring the trial to its first batch, and return the point that it was restored from."""
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
@@ -164,6 +169,10 @@ class PyTorchTrialController:
             # An uninterrupted run would not have drawn here. What the hook resets is read again.
             with self._live.rng.preserved(), self._live.backend.process_groups.files.reading():
                 self._call_on_training_start()
+        return point
+
+    def _get_ready_to_train(self, point: ResumePoint | None) -> None:
+        run, sequencer = self._run, self._sequencer
         self._divergence.note_started()
         uuid = point.name if point and point.start is None else None
         started = Started(uuid, sequencer.batches, self._reporter.reports, sequencer.total_batches, run.epochs.length)
@@ -281,11 +290,11 @@ class PyTorchTrialController:
         self._determinism.before_batch(live.rng)
         if batch_idx == self._next_epoch_at:
             live.callbacks.epoch_start(run.epochs.epoch_of(batch_idx))
-            batch = self._loaders.stream.next_batch()
+            batch = self._next_batch()
             has_replanned = self._follow_epoch_length(batch_idx)
             self._enter_epoch(batch_idx)
         else:
-            batch = self._loaders.stream.next_batch()
+            batch = self._next_batch()
         if batch_idx == self._check.next_fingerprint:
             self._check.note_data(batch)
         if self._tracer is not None:
@@ -304,6 +313,12 @@ class PyTorchTrialController:
             live.callbacks.call("on_training_epoch_end", self._epoch_idx)
             live.backend.mark_step()
         return has_replanned
+
+    def _next_batch(self) -> Any:
+        asked_at = time.perf_counter()
+        batch = self._loaders.stream.next_batch()
+        self._attempt.pace.data_seconds += time.perf_counter() - asked_at
+        return batch
 
     def _step_schedulers(self, batch_idx: int) -> None:
         run = self._run

@@ -11,6 +11,7 @@ import torch
 
 from harness.config.sections.searcher import Searcher
 from harness.errors import HarnessError, nearest
+from harness.protocol.events import SCORES, ScriptReported
 from harness.protocol.exits import ANOTHER_RANK_FAILED
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
@@ -20,6 +21,7 @@ from harness.training.callbacks import overrides
 from harness.training.data.loaders import CountedBatch, Loaders
 from harness.training.live_trial import LiveTrial
 from harness.training.metrics import BatchSize, all_on_host, detach_metrics, on_host, reduce_validation, reportable
+from harness.training.reporting.attempt import Attempt
 from trial_api import PyTorchTrial, TrialError
 from trial_api._runtime import merge_metrics
 
@@ -46,6 +48,15 @@ def validate(
                 live.callbacks.call("on_validation_end", metrics)
         live.context.reset_reducers()
     return metrics
+
+
+def score(live: LiveTrial, loaders: Loaders, attempt: Attempt, batches_trained: int, split: str) -> None:
+    """Validate on that split of the data, and report the result to `harness evaluate`. This is a collective."""
+    if split != "validation":
+        with live.rng.preserved(derive_seed(live.run.seed, "split", split)):
+            loaders.validate_on(live.trial, live.run, split)
+    metrics = validate(live, loaders, batches_trained, attempt.heartbeat.beat, most_batches=None)
+    attempt.emit(ScriptReported(SCORES, batches_trained, reportable(metrics), is_first=True))
 
 
 def searcher_metric(metrics: dict[str, Any], searcher: Searcher, experiment_id: int) -> float:

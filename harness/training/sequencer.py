@@ -57,6 +57,8 @@ class WorkloadSequencer:
         switches_weights = any(map(has_modes, with_inner_optimizers(*run.optimizers)))
         self._saves_each_validation = schedule.saves_each_validation or switches_weights
         self._rungs = [Setting("A rung", rung) for rung in filter(None, map(self._searcher.as_length, spec.rungs))]
+        inherited = spec.branch.validations if spec.branch else ()
+        self._parents_rungs = [Setting("A rung of the parent", each) for each in inherited]
         self._dry_run = spec.dry_run
         self._validation = Cadence(schedule.validation, run)
         self._checkpointing = Cadence(schedule.checkpointing, run)
@@ -64,7 +66,7 @@ class WorkloadSequencer:
         self.rung_batches: list[int] = []
         self.plan()
         self.is_held = False  # It is true while the searcher holds the trial at a rung.
-        self._replay_until = spec.replay.until if spec.replay else None
+        self._replay_until = spec.replay.until if spec.replay else spec.trunk_until
         # A restart saves just before the batch that last raised, so that mended code can go on from there.
         last_exception = spec.restart_state.last_exception
         self._raised_at = last_exception.batch if last_exception else None
@@ -87,8 +89,11 @@ class WorkloadSequencer:
         self.total_batches = min([self._schedule.length.in_batches(self._run), *self.rung_batches[-1:]])
         # With `time_metric`, the first periodic validation past a rung enters it.
         self._forced_validations = [] if self._searcher.time_metric and self._validation else self.rung_batches[:-1]
+        self._forced_validations += [rung.in_batches(self._run) for rung in self._parents_rungs]
         self._dry_run_stops: list[int] = []
-        if self._dry_run is not None:
+        if self._dry_run is not None and self._dry_run.split is not None:
+            self.total_batches = self._dry_run.batches  # No checkpoint is too far along to be scored.
+        elif self._dry_run is not None:
             self.total_batches, step = min(self.total_batches, self._dry_run.batches), self._run.aggregation_frequency
             halfway = max(self.total_batches // 2 // step, 1) * step
             self._dry_run_stops = [halfway, halfway + step] if self._dry_run.saves else []

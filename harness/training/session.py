@@ -61,7 +61,8 @@ class Session:
             tensorboard=spec.tensorboard / f"rank-{attempt.rank}" if attempt.rank else spec.tensorboard,
             initial_batch=self._first_batch,
         )
-        supersede_tensorboard(run, self._first_batch + 1 if point and point.start is None else 0)
+        has_curves = point is not None and point.saved.manifest and (point.start is None or spec.branch)
+        supersede_tensorboard(run, self._first_batch + 1 if has_curves else 0)
         if seeds:
             GlobalRng(self._device).seed(run.seed)
         run.confirm_initial_batch = self._verified_point

@@ -61,6 +61,25 @@ def processes(handle, count, listing):
     return pynvml.NVML_SUCCESS
 
 
+def by_uuid(name, pointer):
+    uuids = [card["uuid"] for card in machine()["cards"]]
+    wanted = name.value.decode()
+    return give_handle(pointer, 100 * (uuids.index(wanted) + 1)) if wanted in uuids else pynvml.NVML_ERROR_NOT_FOUND
+
+
+def model(handle, buffer, _):
+    buffer.value = device(handle).get("name", "Stand-in").encode()
+    return pynvml.NVML_SUCCESS
+
+
+def fill(field, key):
+    def function(handle, pointer):
+        setattr(pointer._obj, field, device(handle).get(key, 0))
+        return pynvml.NVML_SUCCESS
+
+    return function
+
+
 class Library:
     def __getattr__(self, name):
         return {
@@ -72,5 +91,9 @@ class Library:
             "nvmlDeviceGetMaxMigDeviceCount": lambda _, count: answer(count, 7),
             "nvmlDeviceGetMigDeviceHandleByIndex": mig_handle,
             "nvmlDeviceGetUUID": uuid,
+            "nvmlDeviceGetHandleByUUID": by_uuid,
+            "nvmlDeviceGetName": model,
+            "nvmlDeviceGetUtilizationRates": fill("gpu", "busy"),
+            "nvmlDeviceGetMemoryInfo": fill("used", "used"),
             "nvmlDeviceGetComputeRunningProcesses_v3": processes,
         }[name]

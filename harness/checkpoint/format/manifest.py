@@ -69,6 +69,13 @@ class Progress(_Entry):
     epochs: NonNegativeInt
 
 
+class GitState(_Entry):
+    commit: str
+    branch: str | None
+    dirty: bool
+    """Whether a tracked file had changes, or a source file was not tracked."""
+
+
 class TrialInfo(_Entry):
     experiment_id: int
     trial_id: int
@@ -80,6 +87,8 @@ class TrialInfo(_Entry):
     """The experiment config without `environment`, `checkpoint_storage` and `notify`, and with passwords hidden."""
     trial_class: str | None = None
     """As `module:Class`, perhaps after the folder that it is imported from. Left out, it is the entrypoint."""
+    git: GitState | None = None
+    """The repository that the code came from, as it was when the code was copied. Format 1 has none."""
 
 
 class RuntimeInfo(_Entry):

@@ -10,6 +10,7 @@ from harness.checkpoint.format.encoding import dtype_name
 from harness.checkpoint.format.lazy_tensor import AnyTensor, leaves, loaded
 from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.format.tensor_file import raw_bytes
+from harness.checkpoint.restore.opening import our_part_of
 from harness.checkpoint.restore.position import known_position
 from harness.checkpoint.tools.values import bare_weights, by_position, flattened
 
@@ -17,11 +18,13 @@ from harness.checkpoint.tools.values import bare_weights, by_position, flattened
 def inspect(saved: SavedState) -> dict[str, Any]:
     position = known_position(saved)
     parts = [_describe(saved, name) for name in saved.parts]
+    manifest = (our_part_of(saved) or saved).manifest
     return {
         "path": str(saved.path),
         "layout": saved.layout,
         "batches": position.count if position else None,
         "batches_source": position.source if position else None,
+        "git": manifest.trial.git.model_dump() if manifest and manifest.trial.git else None,
         "size": sum(part["size"] for part in parts),
         "parts": parts,
         "notes": saved.notes,

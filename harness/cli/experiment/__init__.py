@@ -7,6 +7,7 @@ from harness.cli.groups import Group
 _COMMANDS = {
     "experiment.create": ("create", "continue_"),
     "experiment.show": ("list_", "list_trials", "list_checkpoints", "metrics", "config", "describe", "logs"),
+    "experiment.diff": ("diff",),
     "experiment.control": ("pause", "activate", "cancel", "kill", "wait", "delete"),
     "experiment.edit": ("set_", "label", "archive", "unarchive"),
     "download": ("download", "download_model_def"),

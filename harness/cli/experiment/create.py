@@ -1,4 +1,4 @@
-"""`harness experiment create` and `continue`."""
+"""The commands that start training in the background: `experiment create` and `continue`, and `trial fork`."""
 
 import signal
 from pathlib import Path
@@ -8,16 +8,19 @@ import click
 from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.logs import LogFilter, print_logs
-from harness.cli.render.output import echo, notice
+from harness.cli.render.output import echo, notice, print_json
 from harness.cli.render.trials import outcome_lines
 from harness.cli.submit_options import TakesACommand, read_submission, start_options
 from harness.config.loading import overrides_in
+from harness.config.sections.base import LARGEST_COUNT
+from harness.config.yaml.writer import write_yaml
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import Page, State
 from harness.service import control
 from harness.service.check.dry_run import try_one_batch
 from harness.service.connection import Connection
+from harness.service.forking import create as forking
 from harness.service.queries import experiments, trials
 from harness.service.submit import submission
 from harness.service.submit.new_version import NewCode
@@ -37,7 +40,7 @@ _follow = click.option(
 @options.overrides
 @options.includes
 @_follow
-@click.option("--paused", is_flag=True, help="Leave it for `activate` to start.")
+@options.paused
 @click.option(
     "-t", "--test", "--test-mode", is_flag=True, help="Only train one batch, validate and save, here and now."
 )
@@ -77,10 +80,48 @@ def create(
     return _follow_first_trial(connection, created) if follow else 0
 
 
+@click.command(cls=TakesACommand)
+@options.trial_id
+@click.option(
+    "--at-batch", type=click.IntRange(0, LARGEST_COUNT), metavar="N", help="Left out, at its newest checkpoint."
+)
+@options.overrides
+@options.config_overlay
+@_follow
+@options.paused
+@options.as_json
+def fork(
+    trial_id: int,
+    command: list[str],
+    at_batch: int | None,
+    overrides: tuple[str, ...],
+    config_file: Path | None,
+    follow: bool,
+    paused: bool,
+    as_json: bool,
+) -> int:
+    """Start an experiment that branches off a trial at any batch, perhaps with another config or command."""
+    if follow and (paused or as_json):
+        raise InputError(f"--follow and {'--paused' if paused else '--json'} cannot be combined. Keep one.")
+    connection = connect()
+    overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
+    overrides += (f"entrypoint={write_yaml(command)}",) if command else ()
+    forked = connection.command(forking.fork, trial_id, at_batch, overrides, paused)
+    if as_json:
+        print_json(forked)
+        return 0
+    for note in forked["notes"]:
+        notice(note)
+    if forked["replays_from"] is not None:
+        notice(f"It first replays trial {trial_id} from batch {forked['replays_from']} to {forked['at_batch']}.")
+    echo(f"Created experiment {forked['experiment_id']}")
+    return _follow_first_trial(connection, forked["experiment_id"]) if follow else 0
+
+
 @click.command("continue")
 @options.experiment_id
 @options.overrides
-@click.option("--config-file", type=options.PATH, metavar="FILE", help="Set the keys that this YAML file has.")
+@options.config_overlay
 @click.option("--code", type=options.PATH, metavar="DIR", help="Go on with the code in this folder, as a new version.")
 @options.includes
 @click.option("--accept-changed-files", is_flag=True, help="Go on although linked files have changed.")

@@ -10,8 +10,10 @@ from harness.cli import options
 from harness.cli.connecting import connect
 from harness.cli.render.leaderboard import best_value, leaderboard
 from harness.cli.render.logs import LogFilter, print_logs
+from harness.cli.render.origins import provenance_rows
 from harness.cli.render.output import (
     echo,
+    exact_time,
     local_time,
     print_csv,
     print_json,
@@ -19,6 +21,7 @@ from harness.cli.render.output import (
     print_table,
 )
 from harness.cli.render.trials import outcome_lines, print_trial
+from harness.cli.render.usage import duration
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.hyperparameters import ranges
 from harness.service.connection import Reader
@@ -43,8 +46,12 @@ def _trial_rows(views: list[TrialView]) -> _Rows:
 def _metric_rows(found: list[Report]) -> _Rows:
     place = "trial_id", "group", "batches"
     names = dict.fromkeys(n for r in found for n, v in r["metrics"].items() if (n, v) != ("batches", r["batches"]))
-    header = [*place, *(f"metrics.{name}" if name in place else name for name in names)]
-    return [header, *([*map(r.get, place), *map(r["metrics"].get, names)] for r in found)]
+    header = [
+        *place,
+        *(f"metrics.{name}" if name in (*place, "reported_at") else name for name in names),
+        "reported_at",
+    ]
+    return [header, *([*map(r.get, place), *map(r["metrics"].get, names), exact_time(r["time"])] for r in found)]
 
 
 @click.command("list")
@@ -164,8 +171,10 @@ def _print_experiment(reader: Reader, details: ExperimentReport, with_metrics: b
             ("Name", details["name"]),
             ("State", details["state"]),
             *([("Waiting", details["waiting_for"])] if details["waiting_for"] else []),
+            *([("Time left", duration(details["seconds_left"]))] if details["seconds_left"] is not None else []),
             ("Created", local_time(details["created_at"])),
             ("Ended", local_time(details["ended_at"])),
+            *provenance_rows(details["provenance"]),
         ]
     )
     config = reader.query(experiments.config, details["id"])

@@ -5,7 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, TextIO
 
 import click
@@ -39,6 +39,10 @@ def print_json(value: Any) -> None:
 
 def local_time(timestamp: str | None) -> str | None:
     return datetime.fromisoformat(timestamp).astimezone().strftime("%Y-%m-%d %H:%M:%S") if timestamp else None
+
+
+def exact_time(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
 
 
 def notice(text: str) -> None:

@@ -4,7 +4,9 @@ import math
 from pathlib import Path
 
 from harness.cli.render.leaderboard import curve, mean_text, shown_state
+from harness.cli.render.origins import origin_rows
 from harness.cli.render.output import echo, print_table
+from harness.cli.render.usage import usage_rows
 from harness.protocol.log_lines import format_value, metrics_text
 from harness.records import State
 from harness.service.connection import Reader
@@ -102,6 +104,8 @@ def print_trial(trial: TrialView, metric: str, with_metrics: bool) -> None:
             *([("Skipped batches", trial["skipped_batches"])] if trial["skipped_batches"] else []),
             *([("Code version", trial["code_version"])] if (trial["code_version"] or 1) > 1 else []),
             *([("Slurm job", trial["slurm_job"])] if trial["slurm_job"] else []),
+            *origin_rows(trial),
+            *usage_rows(trial),
             ("Seed", trial["seed"]),
             ("Hyperparameters", trial["hyperparameters"]),
             ("Best validation", best_text(trial)),

@@ -19,6 +19,7 @@ from harness.executors.devices.visible import seeing_only
 from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
 from harness.executors.local.warm_requests import early_and_late
+from harness.executors.sampling import sample_in_the_background
 from harness.files import has_appeared
 from harness.locks import holder_of, is_held, sign, try_lock
 from harness.memory import peak_of
@@ -91,6 +92,7 @@ class LocalExecutor(Executor):
         self._workers: dict[str, _Worker] = {}
         self._parents: list[tuple[object, WarmParent]] = []  # The most recently used comes last.
         self._seen_alive: set[AttemptFolder] = set()
+        self._sampled: set[AttemptFolder] = set()
 
     def start(
         self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
@@ -159,6 +161,11 @@ class LocalExecutor(Executor):
             return worker.code is None and is_held(folder.lock)
         return worker.code is None
 
+    def sample_usage(self, folder: AttemptFolder, slots: list[str]) -> None:
+        if folder not in self._sampled and (pid := holder_of(folder.lock)) and pid != os.getpid():
+            self._sampled.add(folder)
+            sample_in_the_background(folder.resources(0), pid, list(dict.fromkeys(gpus_of(slots))))
+
     def kill(self, folder: AttemptFolder) -> None:
         with contextlib.suppress(OSError):
             folder.abort.touch()
@@ -172,6 +179,7 @@ class LocalExecutor(Executor):
             worker.release_lock()  # It was given up before it had a process.
         was_witnessed = folder in self._seen_alive
         self._seen_alive.discard(folder)
+        self._sampled.discard(folder)
         if session := holder_of(folder.lock):
             _kill_session(session, folder, was_witnessed)
         if not was_witnessed:  # it was gone before this scheduler began, as after a reboot

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from harness.checkpoint.stores.remote import StoreUnreachable
 from harness.disks import MARKER
+from harness.executors.sampling import sample_in_the_background
 from harness.executors.slurm.job_attempt import note_signal, stack_request
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS
 from harness.files import exists_uncached
@@ -49,6 +50,7 @@ def main(folder: AttemptFolder) -> int:
     own = outcome_folder(folder, spec, task)
     (lifeline, our_end), exit_watch = os.pipe(), ExitWatch()
     if pid := os.fork():
+        sample_in_the_background(folder.resources(task), pid, _gpus_to_sample(spec, node_name), node_name)
         if (code := _watch(pid, folder, spec)) is not None:
             how = exit_watch.describe(f"Its process on {node_name}", code, peak_of(os.wait4(pid, 0)[2]))
             own.write_ending(RankEnding("failed", how, is_silent=True))
@@ -61,6 +63,16 @@ def main(folder: AttemptFolder) -> int:
     die_with_parent(lifeline)
     own.write_ending(_work(folder, spec, task, node_name))
     return 0
+
+
+def _gpus_to_sample(spec: AttemptSpec, node_name: str) -> list[str]:
+    """Return the trial's GPUs on this node, which its first task samples for all."""
+    if not spec.on_gpu or os.environ.get("SLURM_LOCALID", "0") != "0":
+        return []
+    node = next(each for each in spec.nodes if each.name == node_name)
+    chosen = node.gpus or range(node.ranks)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(max(chosen) + 1)))).split(",")
+    return [visible[index] for index in chosen if index < len(visible)]
 
 
 def _appears(path: Path) -> bool:

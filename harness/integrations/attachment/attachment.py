@@ -19,12 +19,13 @@ from harness.integrations.attachment.endings import record_uncaught_errors
 from harness.integrations.attachment.finite_weights import FiniteWeights
 from harness.integrations.attachment.leaving import leave
 from harness.integrations.attachment.limits import Limits
-from harness.integrations.attachment.reporting.history import History
+from harness.integrations.attachment.reporting.history import History, with_a_loss
 from harness.integrations.attachment.resuming import PROGRESS, FindNewest, Resumption, conditions_of
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.attachment.step_records import StepRecords
+from harness.integrations.core.train import in_jsons_types
 from harness.protocol.attempt_folder import AttemptFolder, Mark
-from harness.protocol.events import CheckpointSaved, Event, Replanned, Started
+from harness.protocol.events import SCORES, CheckpointSaved, Event, Replanned, ScriptReported, Started
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
@@ -82,6 +83,8 @@ class Attachment:
             self.rng.seed(derive_seed(torch.initial_seed(), "repeat", spec.seed))
         self.attempt = attempt = _StagesAttempt(folder, spec, ranks.rank, is_watched=False)
         self.stage = attempt.stage = ranks.broadcast(Stage.next_in(folder))
+        if self.stage.number:
+            folder.mark(Mark.TRAINS_AGAIN)
         if groups.files.is_direct:
             Storage(spec.storage).check_writable()
         self.resumption = Resumption.find(folder, spec, self.stage, groups, find_newest)
@@ -119,6 +122,8 @@ class Attachment:
 
     def has_nothing_left(self, length: object) -> bool:
         """Note the script's own length, in any form. Return whether the stage had finished, and is no longer now."""
+        if self.spec.split_to_score is not None:
+            return True
         searcher = self.spec.config.searcher
         self._length = repr([length, self.limits.steps, self.limits.epochs, searcher.patience, searcher.min_delta])
         if (resumption := self.resumption) is None or not resumption.progress["is_finished"]:
@@ -198,7 +203,7 @@ class Attachment:
             return
         self.attempt.emit(Started(uuid, history.steps, history.reports, history.total_steps, epoch_length))
         if self.ranks.rank == 0:
-            history.plots.supersede(history.steps + 1 if uuid else 0)
+            history.plots.supersede(history.steps + 1 if uuid or (self.spec.branch and self.resumption) else 0)
 
     def _change_of_conditions(self) -> str | None:
         before, now = self.resumption.progress["conditions"] if self.resumption else {}, conditions_of(self.backend)
@@ -251,6 +256,7 @@ class Attachment:
         has_passed_a_period, self._periods = periods > self._periods, periods
         if self.spec.dry_run is not None and self.spec.dry_run.pauses and has_passed_a_period:
             pauses |= self.resumption is None
+        pauses |= self.spec.trunk_until is not None and history.steps >= self.spec.trunk_until
         if is_held or (pauses and not is_mid_step):
             if has_news or self._saves.lost_the_last_save():
                 self._save("validation" if was_validated else "pause", is_last=True)
@@ -282,7 +288,7 @@ class Attachment:
         history.wants_checkpoint = self.attempt.requests.safety_checkpoint = False
 
     def _pause(self) -> NoReturn:
-        self.attempt.poll(self.history.steps)
+        self.attempt.poll(self.history.steps, is_last=True)
         self.attempt.folder.rank(self.ranks.rank).note_pause("held" if self.history.is_held else "paused")
         self._leave()
 
@@ -301,16 +307,25 @@ class Attachment:
         was_finished = self.resumption is not None and self.resumption.progress["is_finished"]
         if any(self.ranks.allgather(self._has_news())) or not was_finished:
             self._save("end", is_last=True)
-        self.attempt.poll(history.steps)
+        self.attempt.poll(history.steps, is_last=True)
         pauses = any(self.ranks.allgather(self.attempt.requests.pause))
-        if may_exit and self.spec.dry_run is not None:
-            self.attempt.folder.rank(self.ranks.rank).write_ending(RankEnding("completed"))
-            self._leave()
+        if may_exit and (self.spec.dry_run or self.spec.trunk_until):
+            self._leave_as_completed()
         if may_exit and pauses:
             history.is_held = False
             self._pause()
         self.attempt.folder.mark(Mark.FINISHED)
         self.close()
+
+    def report_scores(self, metrics: Mapping[str, Any]) -> NoReturn:
+        """Hand `harness evaluate` its result, and end the script."""
+        values = with_a_loss(in_jsons_types(metrics), self.spec.config.searcher)
+        self.attempt.emit(ScriptReported(SCORES, self.history.steps, values, is_first=True))
+        self._leave_as_completed()
+
+    def _leave_as_completed(self) -> NoReturn:
+        self.attempt.folder.rank(self.ranks.rank).write_ending(RankEnding("completed"))
+        self._leave()
 
     def _make_way_for_the_next_stage(self) -> None:
         """A script may catch an exception and train again. That must not be taken for this stage."""

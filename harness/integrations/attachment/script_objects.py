@@ -60,7 +60,13 @@ class ScriptObjects:
         attachment, tracker = self._attachment, self.tracker
         seed, device = derive_seed(attachment.data_seed, index), attachment.backend.device
         settings = DataSettings(
-            seed, attachment.ranks, device, tracker.is_secret, is_closed, tracker.plain_values_as_built
+            seed,
+            attachment.ranks,
+            device,
+            tracker.is_secret,
+            is_closed,
+            tracker.plain_values_as_built,
+            attachment.attempt.pace,
         )
         loader = ResumableLoader(source, settings, first_pass)
         loader.attributes.is_trusted = self.tracker.is_trusted

@@ -4,6 +4,7 @@ from harness.integrations.core.validations import ExperimentValidations
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import Event, EventWriter, RungsReached
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.usage import Pace
 from harness.protocol.verdicts import Verdicts
 
 
@@ -15,6 +16,7 @@ class AttemptClient:
         self.steps = 0  # This is the furthest step that the script has reported or saved.
         self.is_held = self.was_signalled = self._has_plateaued = False
         self.follows_operations = self.has_reported_its_metric = False
+        self.pace = Pace(folder, times_its_data=False)
         self.validations = ExperimentValidations(folder, self.spec.config.searcher)
         self._events = EventWriter(folder.events)
         self._verdicts = Verdicts(folder, self.emit, self.spec.rungs_cleared, on_wait=lambda: None)

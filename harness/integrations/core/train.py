@@ -11,12 +11,12 @@ from typing import Any
 
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
-from harness.integrations.plots import Plots
 from harness.protocol import batch_metrics as each_batch
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
 from harness.protocol.metadata import OF_THE_TRIAL, Metadata
 from harness.protocol.rank_folder import RankEnding
+from harness.training.reporting.plots import Plots
 
 _log = logging.getLogger("harness")
 
@@ -75,7 +75,7 @@ class TrainContext:
         self._groups.add(group)
         link.emit(ScriptReported(group, steps, values, is_first))
         link.steps = max(link.steps, steps)
-        link.folder.write_progress(link.steps)
+        link.pace.note(link.steps)
         if self._plots is not None:
             self._plots.add(group, steps, values)
         if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):

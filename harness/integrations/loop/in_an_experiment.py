@@ -15,6 +15,7 @@ from harness.checkpoint.format.lazy_tensor import Loader
 from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.part import Apply, Part
 from harness.checkpoint.state.state_map import StateMap
+from harness.errors import HarnessError
 from harness.integrations.attachment.attachment import Attachment
 from harness.integrations.attachment.data.resumable_loader import ResumableLoader
 from harness.integrations.attachment.optimizer_settings import OptimizerSettings
@@ -84,6 +85,11 @@ class ResumingDriver(Driver):
     def __init__(self, state: NamedState, numbers: range, counts_epochs: bool, folder: AttemptFolder) -> None:
         super().__init__(state, numbers, counts_epochs)
         self._attachment = attachment = Attachment(folder, state.device, _find_newest, owner=self)
+        if attachment.spec.split_to_score is not None:
+            raise HarnessError(
+                "A script with a harness.Loop validates in code of its own, which cannot be run without its training. "
+                "`harness checkpoint export` gives the weights."
+            )
         self._variables = variables = Variables()
         for accelerator in filter(is_an_accelerator, variables.built_values()):
             state.add(accelerator)

@@ -9,8 +9,9 @@ from harness.errors import InputError
 from harness.policy.retention import best_first
 from harness.protocol.metadata import Metadata
 from harness.records import ALL, CheckpointRecord, CheckpointState, Page, State
+from harness.service.queries import provenance
 from harness.service.queries.health import CheckpointHealth
-from harness.service.queries.views import CheckpointView
+from harness.service.queries.views import CheckpointReport, CheckpointView
 from harness.store.store import Store
 
 
@@ -56,6 +57,15 @@ def _record(store: Store, uuid: str) -> CheckpointRecord:
 
 def describe(store: Store, uuid: str) -> CheckpointView:
     return _views_of(store, [_record(store, uuid)])[0]
+
+
+def report(store: Store, uuid: str) -> CheckpointReport:
+    """Return the description together with the code that made it, which takes a search of its trial's events."""
+    record = _record(store, uuid)
+    attempt, experiment = store.attempt_that_saved(record), store.experiment_of(record.trial_id)
+    origin = provenance.of_code(store, experiment, attempt.code_version) if attempt else None
+    version, git = attempt.code_version if attempt else None, origin["git"] if origin else None
+    return CheckpointReport(**describe(store, uuid), code_version=version, git=git)
 
 
 def local_folder(store: Store, uuid: str) -> Path:

@@ -5,7 +5,7 @@ from harness.policy.search.progress import SearchProgress
 from harness.policy.search.samples import SampleResult, rank_samples
 from harness.records import ALL, BUSY, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.search_history import progress_of
-from harness.service.queries import importance, trials
+from harness.service.queries import importance, provenance, trials, usage
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.views import ExperimentReport, ExperimentSummary, ExperimentView, SampleView
 from harness.store.store import Store
@@ -57,8 +57,14 @@ def describe(store: Store, experiment_id: int, with_metrics: bool = False) -> Ex
 
 def report(store: Store, experiment_id: int, with_metrics: bool = False) -> ExperimentReport:
     """Return the description together with what is too costly to poll."""
-    details = describe(store, experiment_id, with_metrics)
-    return ExperimentReport(**details, importance=importance.of_experiment(store, experiment_id))
+    experiment = store.experiment(experiment_id)
+    versions = [provenance.of_code(store, experiment, each) for each in range(1, experiment.code_version + 1)]
+    return ExperimentReport(
+        **describe(store, experiment_id, with_metrics),
+        importance=importance.of_experiment(store, experiment_id),
+        provenance=versions[-1],
+        code_versions=list(filter(None, versions)),
+    )
 
 
 def _sample_view(sample: SampleResult) -> SampleView:
@@ -68,6 +74,7 @@ def _sample_view(sample: SampleResult) -> SampleView:
 
 def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> ExperimentSummary:
     done = sum(_share_done(store, experiment, trial, progress) for trial in progress.trials)
+    planned = len(progress.trials) + sum(progress.left_to_create())
     return ExperimentSummary(
         id=experiment.id,
         name=experiment.config.name,
@@ -75,12 +82,28 @@ def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProg
         labels=experiment.config.labels,
         state=trials.shown_state(store, experiment, list(progress.trials)),
         waiting_for=_waiting_for(store, experiment),
-        progress=done / (len(progress.trials) + sum(progress.left_to_create())),
+        progress=done / planned,
+        seconds_left=_seconds_left(store, experiment, progress),
         created_at=experiment.created_at,
         ended_at=experiment.ended_at,
         archived=experiment.is_archived,
         code_version=experiment.code_version,
     )
+
+
+def _seconds_left(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> float | None:
+    """Take each trial that is to come to last as long as those before it, on as many slots as there are now."""
+    own = {trial.id: trial for trial in progress.trials} if experiment.state is State.ACTIVE else {}
+    running = [(own[each.trial_id], each) for each in store.running_attempts() if each.trial_id in own]
+    estimates = [
+        usage.seconds_left(trial, trials.batches_trained(store, trial), usage.of_attempt(store, attempt))
+        for trial, attempt in running
+    ]
+    if not (left := [each for each in estimates if each is not None]):
+        return None
+    to_come = sum(progress.left_to_create()) + len(progress.ready_trials({trial.id for trial, _ in running}))
+    spent = sum(usage.of_attempt(store, each).seconds for trial in own if to_come for each in store.attempts(trial))
+    return max(*left, (sum(left) + to_come * (spent + sum(left)) / len(own)) / len(running))
 
 
 def _share_done(store: Store, experiment: ExperimentRecord, trial: TrialRecord, progress: SearchProgress) -> float:

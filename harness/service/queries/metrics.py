@@ -18,7 +18,10 @@ def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, pa
         if group not in known:
             raise InputError(f"group is {group!r}. Choose {' or '.join(map(repr, known))}, or leave it out for all.")
     rows = store.reports(trial_ids, group, page)
-    return [Report(trial_id=row.trial_id, group=row.kind, batches=row.batches, metrics=row.metrics) for row in rows]
+    return [
+        Report(trial_id=row.trial_id, group=row.kind, batches=row.batches, metrics=row.metrics, time=row.reported_at)
+        for row in rows
+    ]
 
 
 def history(store: Store, trial_id: int, group: str) -> list[MetricsAtBatch]:

@@ -14,7 +14,7 @@ from harness.protocol.events import Outcome
 from harness.protocol.resumes import Resume
 from harness.records import ALL, BUSY, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.search_history import progress_of_one
-from harness.service.queries import checkpoints
+from harness.service.queries import checkpoints, provenance, usage
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.metrics import history
 from harness.service.queries.views import BestValidation, CheckpointView, ResumeView, TrialView
@@ -142,6 +142,8 @@ def view_of(
     searcher, secrets = experiment.config.searcher, experiment.config.secrets
     saved, best = store.checkpoints(trial.id), store.best_validation(trial.id, searcher)
     attempts = store.attempts(trial.id)
+    usages, batches = [usage.of_attempt(store, each) for each in attempts], batches_trained(store, trial)
+    is_running = state == "RUNNING" and attempts and attempts[-1].is_running
     resumes = [_resume_view(each.number, each.resume) for each in attempts if each.resume]
     nondeterminism = next((each.nondeterminism for each in reversed(attempts) if each.nondeterminism), None)
 
@@ -152,6 +154,7 @@ def view_of(
         id=trial.id,
         experiment_id=experiment.id,
         parent_id=trial.parent_id,
+        source=provenance.source_of(experiment, trial),
         state=State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state,
         message=trial.message
         and secrets.hide_in_output(trial.message)
@@ -164,10 +167,13 @@ def view_of(
         resumes=resumes,
         skipped_batches=list(trial.restart_state.skipped_batches),
         code_version=attempts[-1].code_version if attempts else None,
-        batches=batches_trained(store, trial),
+        batches=batches,
         total_batches=trial.total_batches,
         restarts=trial.restarts,
         attempts=len(attempts),
+        attempt_history=[usage.attempt_view(trial, *pair) for pair in zip(attempts, usages, strict=True)],
+        usage=usage.view_of(trial, usages),
+        seconds_left=usage.seconds_left(trial, batches, usages[-1]) if is_running else None,
         slurm_job=job_id(store, trial),
         seed=trial.seed,
         threads=trial.threads,

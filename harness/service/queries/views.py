@@ -1,6 +1,6 @@
 """The types of the queries' answers. Their keys are the public JSON output."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class CheckpointView(TypedDict):
@@ -15,6 +15,75 @@ class CheckpointView(TypedDict):
     size: int
     path: str
     created_at: str
+
+
+class GitView(TypedDict):
+    commit: str
+    branch: str | None
+    dirty: bool
+
+
+class CheckpointReport(CheckpointView):
+    code_version: int | None
+    git: GitView | None
+
+
+class ProvenanceView(TypedDict):
+    code_version: int
+    git: GitView | None
+    command: str
+    folder: str
+    host: str
+    python: str
+    packages: dict[str, str]
+
+
+class SourceView(TypedDict):
+    """What a trial started from."""
+
+    kind: Literal["fork", "resume", "warm_start"]
+    checkpoint: str | None  # a uuid for a fork, which has none if it replays its parent from the start
+    trial_id: int | None  # For a fork it stays, even once that trial is deleted.
+    at_batch: int | None  # of a fork
+
+
+class UsageView(TypedDict):
+    """Sampled figures, each of which is None where nothing was sampled."""
+
+    seconds: float | None
+    batches_per_second: float | None
+    records_per_second: float | None
+    data_wait: float | None  # as a share of the time
+    cpu_cores: float | None
+    peak_memory: int | None
+    gpu_percent: float | None
+    peak_gpu_memory: int | None
+
+
+class UsageSample(TypedDict):
+    """The figures of the time since the sample before. One sample has either the pace, or one host's resources."""
+
+    attempt: int
+    time: float
+    batches: int | None
+    batches_per_second: float | None
+    data_wait: float | None
+    host: str | None
+    cpu_cores: float | None
+    memory: int | None
+    gpu_percent: float | None
+    gpu_memory: int | None
+
+
+class AttemptView(TypedDict):
+    number: int
+    outcome: str | None
+    started_at: str | None
+    ended_at: str | None
+    code_version: int
+    hosts: list[str]
+    devices: list[str]
+    usage: UsageView
 
 
 class BestValidation(TypedDict):
@@ -33,6 +102,7 @@ class Report(TypedDict):
     group: str
     batches: int
     metrics: dict[str, Any]
+    time: float | None  # in seconds since the epoch
 
 
 class ResumeView(TypedDict):
@@ -49,6 +119,7 @@ class TrialView(TypedDict):
     id: int
     experiment_id: int
     parent_id: int | None
+    source: SourceView | None
     state: str
     message: str | None
     waiting_for: str | None
@@ -63,6 +134,9 @@ class TrialView(TypedDict):
     total_batches: int | None
     restarts: int
     attempts: int
+    attempt_history: list[AttemptView]
+    usage: UsageView
+    seconds_left: float | None
     slurm_job: int | None
     seed: int
     threads: int | None
@@ -85,6 +159,7 @@ class ExperimentSummary(TypedDict):
     state: str
     waiting_for: str | None
     progress: float
+    seconds_left: float | None
     created_at: str
     ended_at: str | None
     archived: bool
@@ -115,6 +190,30 @@ class ExperimentView(ExperimentSummary):
 
 class ExperimentReport(ExperimentView):
     importance: Importance
+    provenance: ProvenanceView | None  # of the code that it runs now
+    code_versions: list[ProvenanceView]
+
+
+class Change(TypedDict):
+    name: str
+    a: Any  # None also stands for a side that lacks it.
+    b: Any
+
+
+class FileChange(TypedDict):
+    name: str
+    change: Literal["added", "removed", "changed"]
+    patch: str | None  # A file that is private, large or no text has none.
+
+
+class ExperimentDiff(TypedDict):
+    a: int
+    b: int
+    config: list[Change]
+    git: list[Change]
+    code: list[FileChange]
+    packages: list[Change] | None  # None if either has no record of them
+    results: list[Change]
 
 
 class _InTheQueue(TypedDict):

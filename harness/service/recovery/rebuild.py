@@ -29,9 +29,10 @@ from harness.records import (
     State,
     TrialRecord,
 )
+from harness.scheduler import forks
 from harness.scheduler.attempt_end import record_outcome
 from harness.scheduler.ingest import ingest
-from harness.scheduler.searches import create_trial, parent_of
+from harness.scheduler.searches import create_trial, hyperparameters_of, parent_of
 from harness.store.database import timestamp
 from harness.store.home import stored_location
 from harness.store.store import Store
@@ -166,21 +167,25 @@ def _rebuild_trial(store: Store, experiment_id: int, trial_id: int, attempts: li
 
 def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec: AttemptSpec) -> None:
     values: dict[str, Any] = spec.model_dump(include={"hparams", "threads", "restarts", "restart_state"})
-    in_database = store.find_trial(spec.trial_id)
+    experiment, in_database = store.experiment(experiment_id), store.find_trial(spec.trial_id)
+    if spec.trunk_until is not None:  # The spec has the parent's.
+        values["hparams"] = hyperparameters_of(store, experiment, spec.number or 0, spec.seed)
     if in_database is not None and in_database.experiment_id == experiment_id:
         store.reopen(in_database, **values)
         return
+    lineage = {"seed": spec.seed, "parent_id": parent_of(store, spec.start)}
+    lineage |= forks.columns_of_a_trial(store, experiment.fork) if experiment.fork else {}
     store.insert(
         TrialRecord,
         id=spec.trial_id,
         experiment_id=experiment_id,
         number=_number_by_its_seed(spec) if spec.number is None else spec.number,
         state=State.ACTIVE,
-        seed=spec.seed,
-        parent_id=parent_of(store, spec.start),
         created_at=timestamp(folder.spec.stat().st_mtime),
-        **values,
+        **lineage | values,
     )
+    if experiment.fork is not None:
+        forks.inherit_reports(store, store.trial(spec.trial_id))
 
 
 def _number_by_its_seed(spec: AttemptSpec) -> int:
@@ -208,7 +213,7 @@ def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: boo
             store.update(entry, goes_on=False)
     attempt = store.attempts(spec.trial_id)[-1]
     if not (may_run and EXECUTORS[attempt.executor].may_be_running(folder)):  # A live one is adopted later.
-        record_outcome(store, attempt, Ended("paused"))
+        record_outcome(store, attempt, Ended("paused"), spec.trunk_until)
 
 
 def _bring_to_rest(store: Store, in_file: ExperimentRecord, was_under_way: bool) -> None:

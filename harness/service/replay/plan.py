@@ -39,7 +39,12 @@ class Plan:
 def plan_replay(store: Store, trial_id: int, to_batch: int | None, debugs: bool, rank: int | None) -> Plan:
     """Plan a replay up to that batch, or else up to the trial's failure or position. It may raise InputError."""
     trial, experiment = store.trial(trial_id), store.experiment_of(trial_id)
-    stretches, failure = _stretches_of(store, experiment, trial), _failure_of(store, trial)
+    if any(store.folder_of(attempt).was_done(Mark.ATTACHED) for attempt in store.attempts(trial_id)):
+        raise InputError(
+            f"Trial {trial.id} is a script with a loop of its own or a library's, which cannot be replayed. "
+            "To debug it, run the script by itself with the same arguments."
+        )
+    stretches, failure = stretches_of(store, experiment, trial), _failure_of(store, trial)
     failed_at = failure.fault.batch if failure and failure.fault else None
     # Weights that a bad batch has spoiled show only at its optimizer step.
     step = experiment.config.optimizations.aggregation_frequency if trial.has_diverged else 1
@@ -88,16 +93,12 @@ def _failed_rank(failure: Ended | None) -> int:
     return int(named[1]) if named else 0
 
 
-def _stretches_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> list[Stretch]:
+def stretches_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> list[Stretch]:
+    """Return the settings under which the trial's attempts have trained. Raise InputError if none has."""
     stretches: list[Stretch] = []
     attempts, is_a_class = store.attempts(trial.id), experiment.config.entry.trial_class is not None
     for attempt in attempts:
         folder = store.folder_of(attempt)
-        if folder.was_done(Mark.ATTACHED):
-            raise InputError(
-                f"Trial {trial.id} is a script with a loop of its own or a library's, which cannot be replayed. "
-                "To debug it, run the script by itself with the same arguments."
-            )
         start = next((event.batches for event in folder.read_events(0)[0] if isinstance(event, Started)), None)
         if start is None and attempt == attempts[-1] and trial.state is State.ERROR and (is_a_class or stretches):
             start = trial.batches  # It failed while it was being built.
@@ -110,7 +111,7 @@ def _stretches_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord
         raise InputError(f"Trial {trial.id} has not begun to train, so there is nothing to replay. Wait until it has.")
     raise InputError(
         f"Trial {trial.id} is a command that has not trained through `Trainer.fit`, so its batches are not known. "
-        "A replay needs that, or a trial class."
+        "A replay needs that, or a trial class. A fork also takes a harness.Loop or an attached trainer."
     )
 
 

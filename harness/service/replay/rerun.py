@@ -30,6 +30,7 @@ from harness.protocol.worker_variables import worker_environment
 from harness.records import Launch
 from harness.scheduler.attempt_start import variables_for
 from harness.scheduler.experiment_storage import renewed
+from harness.scheduler.forks import start_after_the_trunk
 from harness.service.replay.plan import Plan, Stretch
 from harness.service.replay.verdict import Verdict, checkpoint_to_compare, judge
 from harness.service.submit.environment import with_its_own_python
@@ -101,7 +102,7 @@ def _mirror(home: Home, scratch: Home, plan: Plan) -> None:
     """Link the versions of the code, and copy the files that a resume would find in the trial's working folder."""
     own, mirrored = (each.trial(plan.experiment.id, plan.trial.id) for each in (home, scratch))
     mirrored.mkdir(parents=True)
-    for entry in (*own.parent.glob("code*"), *own.parent.glob("version-*")):
+    for entry in (*own.parent.glob("code*"), *own.parent.glob("version-*"), *own.parent.glob("inherited")):
         (mirrored.parent / entry.name).symlink_to(entry)
     if plan.checkpoint is not None:
         WorkingFolder(own).copy_to(WorkingFolder(mirrored))
@@ -139,7 +140,8 @@ def _spec_for(
         "tensorboard": scratch.tensorboard(*ids),
         "checkpoints": [resume_from] if resume_from else [],
         "script_checkpoints": [],
-        "start": plan.experiment.start,
+        "start": plan.experiment.start if recorded.trunk_until else start_after_the_trunk(store, plan.experiment),
+        "branch": recorded.branch and recorded.branch.model_copy(update={"until": None}),
         "rungs_cleared": len(recorded.rungs),
         "restart_state": state,
         "nodes": [],

@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.loading import check_has_its_secrets
@@ -26,13 +27,14 @@ from harness.service.submit.environment import launch_for
 from harness.service.submit.resolve_checkpoint import resolve_initial_checkpoint
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.code_folder import CodeFolder, OverBudget
+from harness.snapshots.provenance import git_state, of_this_process, write_provenance
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.database import timestamp
 from harness.store.home import Home
 from harness.store.store import Store
 from harness.text import abbreviate, are_alike
 
-_DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
+DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
 _SEEDS = 2**31
 
 
@@ -118,7 +120,7 @@ def find_or_create(
     The initial checkpoint is resolved only for a new one, so an experiment goes on even if that is gone.
     """
     with holding(store.home.submission_lock):
-        earlier = [e for e in store.experiments_from(submission.code.root) if _is_whole(store, e)]
+        earlier = [e for e in store.experiments_from(submission.code.root) if _is_whole(store, e) and not e.fork]
         # A job that was requeued goes on with what it began, whatever has been edited since, and despite --fresh.
         launch = submission.launch
         for begun in earlier:
@@ -145,32 +147,44 @@ def _create(store: Store, submission: Submission, state: State) -> ExperimentRec
     }
     config = config.model_copy(update=filled_in)
     incoming = take_snapshot(store.home, submission.code, config)
+    return record_experiment(
+        store,
+        incoming.path,
+        submission.storage_root,
+        state=state,
+        config=config,
+        submitted_config=submission.config,
+        config_path=str(submission.config_path),
+        code_path=str(submission.code.root),
+        source_digest=incoming.source_digest(),
+        start=submission.start,
+        launch=submission.launch,
+    )
+
+
+def record_experiment(store: Store, incoming: Path, storage_root: str | None, **columns: Any) -> ExperimentRecord:
+    """Record an experiment with its first trial, and make `incoming` its folder. Hold the submission lock for this."""
     with store.transaction():
         experiment_id = store.insert(
-            ExperimentRecord,
-            state=state,
-            in_foreground=False,
-            config=config,
-            submitted_config=submission.config,
-            config_path=str(submission.config_path),
-            code_path=str(submission.code.root),
-            source_digest=incoming.source_digest(),
-            start=submission.start,
-            launch=submission.launch,
-            created_at=timestamp(),
-            served_at=time.time(),
+            ExperimentRecord, in_foreground=False, created_at=timestamp(), served_at=time.time(), **columns
         )
-        settle_folder(store, store.experiment(experiment_id), config, submission.storage_root)
+        settle_folder(store, store.experiment(experiment_id), columns["config"], storage_root)
+        _claim(store.home.experiment(experiment_id), incoming)
         create_trial(store, store.experiment(experiment_id), number=0)
-        _claim(store.home.experiment(experiment_id), incoming.path)
     return store.experiment(experiment_id)
+
+
+def incoming_folder(home: Home) -> Path:
+    """Return the empty place in which an experiment's folder is put together, under the submission lock."""
+    shutil.rmtree(folder := home.experiments / "incoming", ignore_errors=True)
+    return folder
 
 
 def take_snapshot(home: Home, code: CodeFolder, config: ExperimentConfig) -> SnapshotFolder:
     """Copy the code to a folder that is yet to be given its place. Hold the submission lock until it has one."""
-    incoming = SnapshotFolder(home.experiments / "incoming")
-    shutil.rmtree(incoming.path, ignore_errors=True)
+    incoming = SnapshotFolder(incoming_folder(home))
     incoming.write(code, config)
+    write_provenance(incoming, of_this_process(git_state(code), config.secrets))
     prepare_for_sharing(incoming, config, code.original)
     sync_tree(incoming.path)
     return incoming
@@ -190,7 +204,7 @@ def _same_config(experiment: ExperimentRecord, submission: Submission) -> bool:
     unseeded = experiment.config.reproducibility.with_seed(submitted.reproducibility.experiment_seed)
     current = experiment.config.model_copy(update={"name": submitted.name, "reproducibility": unseeded})
     first, last, new = map(_settings, (submitted, current, submission.config))
-    trains_the_same = all(are_alike(first[key], last[key]) for key in _DECIDE_THE_RESULT)
+    trains_the_same = all(are_alike(first[key], last[key]) for key in DECIDE_THE_RESULT)
     return are_alike(new, last) or (trains_the_same and are_alike(new, first))
 
 

@@ -56,6 +56,16 @@ class Loaders:
         dataset = getattr(training, "dataset", None) if isinstance(self.stream, IndexedStream) else None
         self.stateful_dataset = dataset if has_state_dict(dataset) else None
 
+    def validate_on(self, trial: PyTorchTrial, run: Run, split: str) -> None:
+        """Put the loader of another split in the place of the validation data's."""
+        if not callable(build := getattr(trial, method := f"build_{split}_data_loader", None)):
+            raise TrialError(
+                f"{type(trial).__name__} has no {method}(), so it has no split {split!r}. Define that, or point its "
+                "validation at other data with --config."
+            )
+        self._validation = _check_iterable(build(), method)
+        self._shards_validation = self._ranks.size > 1 and not shards_itself(self._validation, run, self._ranks)
+
     def epoch_length(self) -> int | None:
         """Return the number of steps in a pass of the training loader as it is now. This is a collective."""
         length, ranks = self._ranks.broadcast(length_of(self._training)), self._ranks.size

@@ -1,5 +1,6 @@
 """One rank's end of an attempt's folder, and the signals that ask it to pause."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -8,10 +9,12 @@ from types import TracebackType
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Event, EventWriter, Started
 from harness.protocol.exits import ExitWatch
+from harness.protocol.forks import ON_THE_TRUNK
 from harness.protocol.heartbeat import Heartbeat, seconds_between_looks
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.signals import pausing_on_signals
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.usage import Pace
 from harness.training.reporting.debugger import Debugger
 from harness.training.reporting.failures import ending_for
 from harness.training.sequencer import Requests
@@ -23,6 +26,7 @@ class Attempt:
         self.spec = spec
         self.rank = rank
         self.requests = Requests()
+        self.pace = Pace(folder)
         self._position: Callable[[], int | None] = lambda: None  # There is none until training has begun.
         self._exit_watch = ExitWatch()
         self.debugger = Debugger(spec, rank)
@@ -44,6 +48,7 @@ class Attempt:
         """Record an event. Only rank 0 writes it, on behalf of all."""
         if isinstance(event, CheckpointSaved):
             self.latest_saved = self.spec.storage / event.uuid
+            event = event if self.spec.trunk_until is None else dataclasses.replace(event, reason=ON_THE_TRUNK)
         if self._events is not None:
             self._events.emit(event)
 
@@ -56,10 +61,10 @@ class Attempt:
         self._position = position
         self.poll(event.batches)
 
-    def poll(self, batches: int) -> None:
+    def poll(self, batches: int, is_last: bool = False) -> None:
         self.heartbeat.beat()
         if self.rank == 0:
-            self.folder.write_progress(batches)
+            self.pace.note(batches, is_last)
         if self.folder.stop_is_requested():
             self.requests.pause = True
 

@@ -22,6 +22,7 @@ from harness.training.state import object_store
 
 _log = logging.getLogger("harness")
 _WEIGHTS = ("models", "loose_parameters", "inner_parameters", "weight_copies")
+_ONLY_FOR_TRAINING = ("optimizers", "inner_optimizers", "backward_optimizers", "scaler", "rng")
 # These mean something only at the batch where they were saved.
 _TIED_TO_THE_POSITION = (
     *("sequencer", "reporter", "metrics", "data", "dataset", "reducers", "gradients"),
@@ -73,6 +74,8 @@ class ResumePoint:
         if self.is_weights_only:
             return kind in _WEIGHTS
         if self.is_a_warm_start and kind == "lr_schedulers":
+            return False
+        if self.start is not None and self.start.is_only_scored and not self.is_exact and kind in _ONLY_FOR_TRAINING:
             return False
         return self.is_exact or kind not in _TIED_TO_THE_POSITION
 

@@ -285,6 +285,7 @@ class Saver:
                 code_folder=str(spec.code),
                 config=self._public_config,
                 trial_class=self._trial_class,
+                git=spec.git,
             ),
             runtime=RuntimeInfo(
                 backend=self._backend.name,

@@ -12,6 +12,7 @@ import torch
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.part import Part
 from harness.integrations.attachment.data.accelerate_loaders import opened
+from harness.protocol.usage import Pace
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.training.attributes.inventory import IsClosed
@@ -35,6 +36,7 @@ class DataSettings:
     is_closed: IsClosed
     # The script may have edited the data by the time that it hands the loader over, in a resumed process further.
     as_built: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    pace: Pace | None = None
 
 
 class ResumableLoader:
@@ -71,7 +73,11 @@ class ResumableLoader:
             self._placer.begin_pass(self.pass_index)
             self._stream.go_to_pass(self.pass_index)
             self._stream_is_behind, self._has_read = False, True
-        if (batch := self._stream.next_of_pass()) is END:
+        asked_at = time.perf_counter()
+        batch = self._stream.next_of_pass()
+        if (pace := self._settings.pace) is not None:
+            pace.data_seconds += time.perf_counter() - asked_at
+        if batch is END:
             self.is_drained = True
             self._placer.end_pass()
             raise StopIteration

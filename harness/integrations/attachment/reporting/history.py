@@ -11,12 +11,12 @@ from harness.config.sections.searcher import Searcher
 from harness.errors import HarnessError
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.core.train import in_jsons_types
-from harness.integrations.plots import Plots
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import Event, MetricsReported, RungsReached
 from harness.protocol.log_lines import metrics_line
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.verdicts import Verdicts
+from harness.training.reporting.plots import Plots
 
 
 class History:

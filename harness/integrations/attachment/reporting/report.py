@@ -15,11 +15,11 @@ from harness.integrations.attachment.reporting.repeated_reports import is_a_repe
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.train import as_steps, in_jsons_types
-from harness.integrations.plots import Plots
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
 from harness.training.distributed.network import own_node
+from harness.training.reporting.plots import Plots
 
 _reports_made: collections.Counter[str] = collections.Counter()
 _groups_recorded: set[str] = set()
@@ -76,7 +76,8 @@ def _record(group: str, metrics: Mapping[str, Any], steps: int | None) -> int:
     _groups_recorded.add(group)
     client.emit(ScriptReported(group, steps, values, is_first))
     client.steps = max(client.steps, steps)
-    client.folder.write_progress(client.steps)
+    if not stage.number:  # After an attached loop, the time that it took is known better.
+        client.pace.note(client.steps)
     _plots(client).add(group, steps, values)
     return steps
 

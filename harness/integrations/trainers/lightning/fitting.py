@@ -22,6 +22,7 @@ from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.state.models import Gradients, ModelModes, ModelWeights, RankBuffers
 from harness.checkpoint.state.part import Part
 from harness.checkpoint.state.state_map import StateMap
+from harness.errors import HarnessError
 from harness.integrations.attachment.attachment import Attachment
 from harness.integrations.attachment.optimizer_settings import OptimizerSettings
 from harness.integrations.attachment.resuming import start_from_elsewhere
@@ -92,6 +93,8 @@ class AttachedFit:
         self._undo.callback(attachment.close)
         self._wrap((connector, "restore_training_state", self._restore_training_state))
         start = attachment.spec.start if attachment.starts_from_elsewhere else None
+        if attachment.spec.branch is not None:
+            own_checkpoints.keep_apart(self._model_checkpoints, attachment.spec.code, attachment.spec.trial_id)
         if (resumption := attachment.resumption) is not None:
             saved = resumption.progress
             arguments = self._model_checkpoints, saved["folders"], saved["time"], attachment.spec.code
@@ -160,7 +163,25 @@ class AttachedFit:
             run()
         if not self._attachment.has_begun:
             self._begin()
-        self._attachment.finish()
+        if self._attachment.spec.split_to_score is None:
+            self._attachment.finish()
+
+    def score_if_asked(self, model: Any, validation: Any, datamodule: Any) -> None:
+        """Call this after `fit`, which has only restored the checkpoint if it is to be scored."""
+        trainer, attachment = self._trainer, self._attachment
+        if (split := attachment.spec.split_to_score) is None:
+            return
+        if split not in ("validation", "test"):
+            raise HarnessError(f"Lightning has no split {split!r}. Choose validation or test.")
+        self._undo.close()
+        # The public methods would launch the ranks again, from within one of them.
+        states = self._package.trainer.states
+        trainer.state.fn = states.TrainerFn.TESTING if split == "test" else states.TrainerFn.VALIDATING
+        trainer.state.status = states.TrainerStatus.RUNNING
+        setattr(trainer, "testing" if split == "test" else "validating", True)
+        run, loaders = (trainer._test_impl, None) if split == "test" else (trainer._validate_impl, validation)
+        results = run(model, loaders, verbose=False, datamodule=datamodule)
+        attachment.report_scores({name: value for each in results for name, value in each.items()})
 
     def _set_up_training_data(self, set_up: _Method) -> None:
         """Build the loader as before the checkpoint: in the same epoch, and from the same random numbers."""
@@ -229,7 +250,7 @@ class AttachedFit:
         """Restore what the library has not, now that all which it runs at each start has run."""
         trainer, attachment, departure = self._trainer, self._attachment, None
         if (resumption := attachment.resumption) is not None:
-            is_finished = resumption.progress["is_finished"]
+            is_finished = resumption.progress["is_finished"] or self._has_nothing_left
             attachment.restore(self._state(with_data=not is_finished).parts, {})
             departure = None if is_finished else self._go_on_in_mid_epoch()
         elif not attachment.stage.number:

@@ -1,6 +1,7 @@
 """Wraps `Trainer.fit` as Lightning is imported. The rest is loaded once training begins."""
 
 import importlib
+import inspect
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ from harness.integrations.trainers.patching import check_support, folder_to_atta
 _FIRST_RELEASE, _BEYOND_THE_LAST = (2, 5), (3,)
 _OF_THE_EPOCH_LOOP = ("advance", "_should_accumulate", "_results", "_batches_that_stepped", "val_loop.setup_data")
 _RELIED_ON = (
+    *("_validate_impl", "_test_impl"),
     *("_run_stage", "_checkpoint_connector._restore_modules_and_callbacks", "_logger_connector._first_loop_iter"),
     *(
         "_checkpoint_connector.restore_training_state",
@@ -42,8 +44,11 @@ def _fit(fit: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any)
     check_support(folder, library, package.__version__, _FIRST_RELEASE, _BEYOND_THE_LAST, trainer, _RELIED_ON)
     from harness.integrations.trainers.lightning.fitting import AttachedFit
 
-    with AttachedFit(trainer, folder, package):
-        return fit(trainer, *arguments, **options)
+    with AttachedFit(trainer, folder, package) as attached:
+        result = fit(trainer, *arguments, **options)
+        given = inspect.signature(fit).bind(trainer, *arguments, **options).arguments
+        attached.score_if_asked(given["model"], given.get("val_dataloaders"), given.get("datamodule"))
+    return result
 
 
 def _log_evaluation(log: Callable[..., None], connector: Any, metrics: Mapping[str, Any]) -> None:

@@ -13,6 +13,13 @@ def folders_of(callbacks: Sequence[Any]) -> list[str | None]:
     return [each.dirpath and str(each.dirpath) for each in callbacks]
 
 
+def keep_apart(callbacks: Sequence[Any], working_folder: Path, trial_id: int) -> None:
+    """Give a fork's callbacks folders of their own, or they would replace and delete the files of its parent."""
+    for callback in callbacks:
+        if callback.dirpath and not Path(callback.dirpath).resolve().is_relative_to(working_folder.resolve()):
+            callback.dirpath = f"{str(callback.dirpath).removesuffix(f'/trial-{trial_id}')}/trial-{trial_id}"
+
+
 def go_on_as_saved(
     callbacks: Sequence[Any], folders: Sequence[str | None], saved_at: float, working_folder: Path
 ) -> contextlib.ExitStack:

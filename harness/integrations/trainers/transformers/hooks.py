@@ -52,12 +52,12 @@ def _log(log: Callable[..., None], trainer: Any, logs: dict[str, Any], *argument
     prefixes = {name.removesuffix("_runtime") for name in logs if name.endswith("_runtime")}
     is_an_evaluation = "loss" not in logs and (prefixes or any(name.startswith("eval_") for name in logs))
     det_callback = det_callback_of(trainer)
-    metrics = _without_times(det_callback.filtered(logs) if det_callback else logs)
+    metrics = without_times(det_callback.filtered(logs) if det_callback else logs)
     if trainer.is_in_train and History.current is not None and History.current.owner is trainer:
         History.current.add("validation" if is_an_evaluation else "training", metrics)
     elif is_an_evaluation and trainer.is_world_process_zero() and folder_to_attach_to(det_callback is not None):
         report_outside_training(metrics, is_a_test=not any(name.startswith("eval_") for name in logs))
 
 
-def _without_times(logs: Mapping[str, Any]) -> dict[str, Any]:
+def without_times(logs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in logs.items() if not _TIMES.fullmatch(name)}

@@ -22,6 +22,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from harness.checkpoint.state.models import ModelModes, ModelWeights, RankBuffers
 from harness.checkpoint.state.part import Part
 from harness.checkpoint.state.state_map import StateMap
+from harness.errors import HarnessError
 from harness.integrations.attachment.attachment import Attachment
 from harness.integrations.attachment.data.resumable_loader import ResumableLoader
 from harness.integrations.attachment.optimizer_settings import OptimizerSettings
@@ -30,6 +31,7 @@ from harness.integrations.attachment.script_objects import ScriptObjects
 from harness.integrations.trainers.library_checkpoints import LibrarySaver, find_newest, path_to_resume_from
 from harness.integrations.trainers.patching import replaced, wrapped
 from harness.integrations.trainers.transformers import saving
+from harness.integrations.trainers.transformers.hooks import without_times
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.training.attributes.inventory import VALIDATION
 from harness.training.attributes.kinds import EXCLUSIONS, excluded_by
@@ -79,11 +81,15 @@ class AttachedTraining:
         self._undo.close()
 
     def _keep_the_output_apart(self) -> None:
-        """Give each trial of a search an `output_dir` of its own, or they would load each other's checkpoints."""
+        """Give each trial of a search or a fork an `output_dir` of its own, or they would use each other's files."""
         args, spec = self._trainer.args, self._attachment.spec
         is_its_own = Path(args.output_dir).resolve().is_relative_to(spec.code.resolve())
         own_name = f"trial-{spec.trial_id}"
-        if spec.config.searcher.is_a_search and not is_its_own and Path(args.output_dir).name != own_name:
+        if (
+            (spec.config.searcher.is_a_search or spec.branch)
+            and not is_its_own
+            and Path(args.output_dir).name != own_name
+        ):
             args.output_dir = str(Path(args.output_dir, own_name))
             Path(args.output_dir).mkdir(parents=True, exist_ok=True)
             _log.info("The trials share the script's output_dir, so this one writes to %s.", args.output_dir)
@@ -244,8 +250,21 @@ class AttachedTraining:
     def _finalize_training(self, finalize: _Method, *arguments: Any, **options: Any) -> Any:
         if not self._has_begun:
             self._begin()
+        if (split := self._attachment.spec.split_to_score) is not None:
+            self._attachment.report_scores(without_times(self._trainer.evaluate(self._dataset_of(split))))
         self._attachment.finish()
         return finalize(*arguments, **options)
+
+    def _dataset_of(self, split: str) -> Any:
+        trainer = self._trainer
+        named = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {}
+        splits = {"training": trainer.train_dataset, "validation": trainer.eval_dataset, **named}
+        if splits.get(split) is None:
+            known = " and ".join(name for name in splits if splits[name] is not None)
+            raise HarnessError(
+                f"The script's Trainer has no split {split!r}, only {known}. Name it in a dict for eval_dataset."
+            )
+        return splits[split]
 
 
 @functools.cache

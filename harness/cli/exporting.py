@@ -1,4 +1,4 @@
-"""`harness evaluate`, and the commands that write a checkpoint for other tools."""
+"""The commands under `harness checkpoint` that write one for other tools."""
 
 import os
 

@@ -1,0 +1,37 @@
+"""Reads how busy and how full NVIDIA's GPUs are."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+
+class GpuMeter:
+    """The GPUs are named as in CUDA_VISIBLE_DEVICES. Of those that NVML does not know, only that name is noted."""
+
+    def __init__(self, gpus: Sequence[str]) -> None:
+        self.names = [f"GPU {gpu}" for gpu in gpus]
+        self._handles: list[Any] = []
+        self._open = contextlib.ExitStack()
+        if not gpus:
+            return
+        import pynvml
+
+        self._nvml = nvml = pynvml
+        with contextlib.suppress(nvml.NVMLError):
+            nvml.nvmlInit()
+            self._open.callback(nvml.nvmlShutdown)
+            by_index, by_uuid = nvml.nvmlDeviceGetHandleByIndex, nvml.nvmlDeviceGetHandleByUUID
+            self._handles = [by_index(int(gpu)) if gpu.isdecimal() else by_uuid(gpu) for gpu in gpus]
+            models = [nvml.nvmlDeviceGetName(handle) for handle in self._handles]
+            self.names = [f"{name} ({model})" for name, model in zip(self.names, models, strict=True)]
+
+    def read(self) -> tuple[float | None, int | None]:
+        """Return their mean utilization in percent, and the bytes in use on the fullest. MIG tells neither."""
+        if self._handles:
+            with contextlib.suppress(self._nvml.NVMLError):
+                busy = [self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in self._handles]
+                return sum(busy) / len(busy), max(self._nvml.nvmlDeviceGetMemoryInfo(h).used for h in self._handles)
+        return None, None
+
+    def close(self) -> None:
+        self._open.close()

@@ -1,0 +1,1 @@
+"""`harness trial fork`: a new experiment that branches off a trial."""

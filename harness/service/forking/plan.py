@@ -1,0 +1,161 @@
+"""Decides what a fork's config is, where it starts, and what it has to replay to reach its batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.config.experiment import ExperimentConfig
+from harness.config.loading import check_has_its_secrets, override_config
+from harness.config.sections.hyperparameters import as_constants
+from harness.config.sections.length import Length
+from harness.config.sections.searcher import Searcher
+from harness.errors import InputError
+from harness.protocol.attempt_folder import Mark
+from harness.protocol.events import BY_SCRIPT
+from harness.protocol.forks import Fork, Stretch
+from harness.protocol.spec import AttemptSpec
+from harness.records import CheckpointRecord, ExperimentRecord, TrialRecord
+from harness.service.continuing import check_has_patience_left
+from harness.service.queries.health import CheckpointHealth
+from harness.service.queries.trials import batches_trained
+from harness.service.replay.plan import stretches_of
+from harness.service.submit.submission import DECIDE_THE_RESULT
+from harness.store.store import Store
+from harness.text import are_alike
+
+_OF_ONE_TRIAL = {"metric", "smaller_is_better", "max_length", "time_metric", "max_time", "patience", "min_delta"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    parent: ExperimentRecord
+    config: ExperimentConfig
+    fork: Fork
+    checkpoint: CheckpointRecord | None  # None stands for the parent's own start
+    notes: list[str]
+
+
+def config_of_one_trial(config: ExperimentConfig, hparams: dict[str, object]) -> ExperimentConfig:
+    """Return the config under which a single trial has these hyperparameters."""
+    searcher = Searcher(name="single", **{key: value for key, value in config.searcher if key in _OF_ONE_TRIAL})
+    return config.model_copy(update={"searcher": searcher, "hyperparameters": as_constants(hparams)})
+
+
+def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequence[str]) -> Plan:
+    """Plan a fork at that batch, or else at the trial's newest checkpoint. It may raise InputError."""
+    trial, parent = store.trial(trial_id), store.experiment_of(trial_id)
+    base = config_of_one_trial(parent.config, trial.hparams)
+    config = override_config(base.model_copy(update={"name": f"{base.name} (fork of trial {trial_id})"}), overrides)
+    _check_config(parent.config, config)
+    stretches, last = _history_of(store, parent, trial)
+    intact = _checkpoints_of(store, parent, trial)
+    batch = _checked_batch(store, trial, stretches[0].start, at_batch, intact)
+    notes = []
+    if not all(are_alike(base.as_dict()[key], config.as_dict()[key]) for key in DECIDE_THE_RESULT):
+        check_has_patience_left(store, trial, config, batch)
+    elif batch < stretches[-1].start:
+        batch = stretches[-1].start
+        notes.append(f"Trial {trial_id} got its present settings at batch {batch}, so the fork follows it up to there.")
+    _check_length(config, trial, batch)
+    checkpoint = next((each for each in intact if each.batches <= batch), None)
+    trunk = _between(stretches, checkpoint.batches if checkpoint else stretches[0].start, batch)
+    _check_ranks(trunk, config, trial, intact)
+    fork = Fork(
+        experiment_id=parent.id,
+        trial_id=trial_id,
+        at_batch=batch,
+        checkpoint=checkpoint.uuid if checkpoint else None,
+        trunk=trunk,
+        seed=trial.seed,
+        reseeds=last.reseeds,
+        threads=trial.threads,
+        skipped_batches=tuple(each for each in trial.restart_state.skipped_batches if each < batch),
+        validations=_forced_validations(last),
+    )
+    return Plan(parent, config, fork, checkpoint, notes)
+
+
+def _checkpoints_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> list[CheckpointRecord]:
+    """Return the intact checkpoints on the trial's way, furthest first. That at its own fork may be a sibling's."""
+    saved = [each for each in store.checkpoints(trial.id) if each.reason != BY_SCRIPT]
+    if (point := store.branch_point(parent)) and point not in saved:
+        saved = sorted([*saved, point], key=lambda each: -each.batches)
+    return list(CheckpointHealth(store).intact(saved))
+
+
+def _history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> tuple[list[Stretch], AttemptSpec]:
+    """Return the stretches of the trial's whole training, with those of its own trunk, and its latest spec."""
+    if any(store.folder_of(attempt).was_done(Mark.TRAINS_AGAIN) for attempt in store.attempts(trial.id)):
+        raise InputError(
+            f"Trial {trial.id} is a script that trains more than once, and a fork has only one checkpoint to begin "
+            "with. Start from one of its checkpoints with --warm-start."
+        )
+    recorded = stretches_of(store, parent, trial)
+    stretches = list(parent.fork.trunk) if parent.fork else []
+    for each in recorded:
+        if (spec := each.spec).trunk_until is None:
+            stretches.append(
+                Stretch(start=each.start, config=spec.config, hparams=spec.hparams, code_version=spec.code_version)
+            )
+    return stretches, recorded[-1].spec
+
+
+def _between(stretches: list[Stretch], start: int, end: int) -> list[Stretch]:
+    ends = [*(each.start for each in stretches[1:]), end]
+    kept = (each for each, own_end in zip(stretches, ends, strict=True) if max(each.start, start) < min(own_end, end))
+    return [each.model_copy(update={"start": max(each.start, start)}) for each in kept]
+
+
+def _forced_validations(spec: AttemptSpec) -> list[Length]:
+    searcher = spec.config.searcher
+    rungs = [] if searcher.time_metric and spec.config.min_validation_period.amount else spec.rungs[:-1]
+    return [*(spec.branch.validations if spec.branch else ()), *filter(None, map(searcher.as_length, rungs))]
+
+
+def _check_config(before: ExperimentConfig, config: ExperimentConfig) -> None:
+    check_has_its_secrets(config)
+    seeds = {each.reproducibility.experiment_seed for each in (before, config)}
+    # In a sweep, the experiment's seed still decides the samples.
+    if config.searcher.repeats > 1 or (len(seeds) > 1 and not config.searcher.compares_samples):
+        key = "searcher.repeats" if config.searcher.repeats > 1 else "reproducibility.experiment_seed"
+        raise InputError(f"A fork goes on with its parent's seed, so {key} cannot apply. Create a new experiment.")
+    if config.searcher.has_source:
+        raise InputError("A fork starts from its parent, so it takes no searcher.source_*. Create a new experiment.")
+    if config.runtime.linked_paths != before.runtime.linked_paths:
+        raise InputError("runtime.linked_paths cannot change in a fork. Create a new experiment.")
+
+
+def _checked_batch(
+    store: Store, trial: TrialRecord, first: int, at_batch: int | None, intact: list[CheckpointRecord]
+) -> int:
+    reports = (report.batches for report in store.reports([trial.id], None) if report.number >= 0)
+    reached = max(first, batches_trained(store, trial), *reports, *(each.batches for each in intact))
+    if at_batch is None:
+        return intact[0].batches if intact else reached
+    if not first <= at_batch <= reached:
+        is_before = at_batch < first and trial.parent_id is not None
+        fix = f"Give one from {first} to {reached}{f', or fork trial {trial.parent_id}' * is_before}"
+        raise InputError(
+            f"--at-batch is {at_batch}, and trial {trial.id} has trained from {first} to {reached}. {fix}."
+        )
+    return at_batch
+
+
+def _check_length(config: ExperimentConfig, trial: TrialRecord, batch: int) -> None:
+    length, size = config.searcher.length, config.hyperparameters.get("global_batch_size")
+    total = length and length.in_batches(size if isinstance(size, int) else None, trial.epoch_length)
+    if total and total < batch:
+        raise InputError(
+            f"searcher.max_length is {total} batches, counted from the parent's start, and the fork is at {batch}. "
+            f"For {total} more, give --config searcher.max_length.batches={batch + total}."
+        )
+
+
+def _check_ranks(
+    trunk: list[Stretch], config: ExperimentConfig, trial: TrialRecord, intact: list[CheckpointRecord]
+) -> None:
+    if others := {each.config.resources.ranks for each in trunk} - {config.resources.ranks}:
+        saved = ", ".join(str(each) for each in sorted({each.batches for each in intact})) or "none"
+        raise InputError(
+            f"Trial {trial.id} has to be replayed on {min(others)} slots up to that batch, and the fork has "
+            f"{config.resources.ranks}. Keep resources.slots_per_trial, or fork at a batch that it has saved: {saved}."
+        )

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+import torch
+
+from harness.errors import HarnessError, InputError
+from harness.service.shipping import evaluation, exporting
+from tests.support.lab import make_config
+
+TUNABLE = "branching:Tunable"
+ALL_KEPT = {"checkpoint_policy": "all", "checkpoint_storage": {"save_trial_latest": 9}}
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def score(lab, executor, monkeypatch):
+    """Evaluates with the warm process that the tests share."""
+    monkeypatch.setattr(evaluation, "LocalExecutor", lambda: executor)
+    monkeypatch.setattr(executor, "close", lambda: None)
+    return lambda path, *more, **keys: evaluation.evaluate(lab.store, evaluation.Request(str(path), *more, **keys))
+
+
+def recorded(checkpoint):
+    return {
+        name: value for name, value in checkpoint["validation_metrics"].items() if name not in ("batches", "epochs")
+    }
+
+
+def test_a_checkpoint_scores_what_its_validation_did_and_the_home_stays_as_it_was(lab, score):
+    result = lab.run(TUNABLE, 6, min_validation_period={"batches": 4}, **ALL_KEPT)
+    (lab.code / "branching.py").unlink()
+    before = sorted(lab.store.home.root.rglob("*"))
+    for checkpoint in result.checkpoints:
+        found = score(checkpoint["path"])
+        assert (found["metrics"], found["batches"], found["trial_id"]) == (
+            recorded(checkpoint),
+            checkpoint["batches"],
+            1,
+        )
+    assert score(result.final, split="test")["metrics"]["index"] == 1
+    assert score(result.final, overrides=["data.records=11"])["metrics"]["index"] == 5
+    with pytest.raises(HarnessError, match=r"Tunable has no build_dev_data_loader\(\)"):
+        score(result.final, split="dev")
+    assert sorted(lab.store.home.root.rglob("*")) == before
+
+
+def test_any_other_checkpoint_takes_a_config_and_only_what_a_validation_needs(lab, score):
+    result = lab.run("samples:Sample", 4)
+    exporting.export(str(result.final), str(other := lab.folder / "other.pt"))
+    torch.save(torch.load(other) | {"optimizer": torch.optim.SGD([torch.zeros(1)]).state_dict()}, other)
+    with pytest.raises(InputError, match="needs a config to be scored with"):
+        score(other)
+    config = lab.code / "const.yaml"
+    config.write_text(
+        json.dumps(make_config("samples:Sample", 2, hparams={"width": {"type": "int", "minval": 1, "maxval": 9}}))
+    )
+    with pytest.raises(InputError, match=r"hyperparameters\.width is a range"):
+        score(other, config)
+    found = score(other, config, overrides=["hyperparameters.width=16"])
+    assert (found["metrics"], found["trial_id"]) == (recorded(result.checkpoints[-1]), None)
+
+
+@pytest.mark.parametrize(
+    ("script", "variant", "noise", "split"),
+    [
+        ("script_transformers", "lora", 0, "training"),
+        pytest.param("script_lightning", "plain", 0.01, "test", marks=slow),  # Its validation data is random.
+    ],
+)
+def test_a_trainers_checkpoint_is_scored_by_its_script(scripts, score, script, variant, noise, split):
+    result = scripts.run(script, variant, **ALL_KEPT)
+    validated = [each for each in result.checkpoints if each["validation_metrics"]]
+    for checkpoint in (validated[0], validated[-1]):
+        assert score(checkpoint["path"])["metrics"]["eval_loss"] == pytest.approx(
+            checkpoint["searcher_metric"], rel=noise, abs=0
+        )
+    assert score(result.final, split=split)["metrics"]["eval_loss"] != validated[-1]["searcher_metric"]
+
+
+@slow
+def test_a_plain_loop_is_refused(scripts, score):
+    with pytest.raises(HarnessError, match="validates in code of its own"):
+        score(scripts.run("script_loop", metric="loss").final)

@@ -1,0 +1,50 @@
+"""Trials for forks, plateaus and evaluations."""
+
+from pathlib import Path
+
+import torch
+from noisy import Noisy, Records
+
+from trial_api import DataLoader, LRScheduler
+
+
+class Tunable(Noisy):
+    """Its rate is a hyperparameter, and falls to 0 from the batch `cool_from` to the end."""
+
+    def build_optimizer(self):
+        return torch.optim.Adam(self.model.parameters(), lr=self.hparams.get("lr", 0.01))
+
+    def after_optimizer(self):
+        end = self.context.get_experiment_config()["searcher"]["max_length"]["batches"]
+        start = self.hparams.get("cool_from")
+
+        def share(step):
+            return 1 if start is None else min(1, (end - step) / (end - start))
+
+        schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, share)
+        self.context.wrap_lr_scheduler(schedule, LRScheduler.StepMode.STEP_EVERY_BATCH)
+
+    def follow_plan(self, batches):
+        if batches == self.plan.get("writes_at"):
+            Path("vocabulary").write_text("kept")
+        super().follow_plan(batches)
+
+    def loss(self, batch, batch_idx):
+        outside = self.plan.get("scale_in")
+        return super().loss(batch, batch_idx) * (float(Path(outside).read_text()) if outside else 1)
+
+    def build_validation_data_loader(self):
+        return DataLoader(Records(self.plan.get("records", 7)), **self.loader_options())
+
+    def build_test_data_loader(self):
+        return DataLoader(Records(3), **self.loader_options())
+
+    def evaluate_batch(self, batch):
+        return super().evaluate_batch(batch) | {"index": batch[2].float().mean()}
+
+
+class Scripted(Noisy):
+    """Its validations give the `scores` in turn."""
+
+    def evaluate_batch(self, batch):
+        return {"loss": self.plan["scores"][self.context.current_train_batch() // 2]}
