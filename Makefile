@@ -74,7 +74,7 @@ test-slurm: $(READY)
 	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
 
 # Takes about twenty-five minutes, and wants the machine to itself. PARTS chooses among saving, stepping, attaching,
-# starting and growth.
+# sampling, starting and growth.
 bench: setup-determined
 	$(DETERMINED)/bin/python -m pip install --quiet pytorch-ignite
 	PEERS_PYTHON=$(DETERMINED)/bin/python $(BIN)/python benchmarks/speed/measure.py $(PARTS)

@@ -9,6 +9,7 @@ from importlib.metadata import version
 import attaching
 import growth
 import psutil
+import sampling
 import saving
 import starting
 import stepping
@@ -17,6 +18,7 @@ PARTS = {
     "saving": saving.rows,
     "stepping": stepping.rows,
     "attaching": attaching.rows,
+    "sampling": sampling.rows,
     "starting": starting.rows,
     "growth": growth.rows,
 }

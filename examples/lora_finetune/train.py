@@ -14,9 +14,12 @@ parser.add_argument("--lr", type=float, default=2e-3)
 parser.add_argument("--rank", type=int, default=8)
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")
+parser.add_argument("--cool-down", type=int, help="the last steps, in which the rate falls to 0; by default all")
+parser.add_argument("--seed", type=int, default=0)
 options = parser.parse_args()
+cool_down = options.steps if options.cool_down is None else options.cool_down
 
-set_seed(0)
+set_seed(options.seed)
 tokenizer = AutoTokenizer.from_pretrained(options.model)
 tokens = torch.tensor(tokenizer(options.text.read_text(encoding="utf-8"), verbose=False)["input_ids"])
 whole = tokens[: len(tokens) // options.length * options.length].view(-1, options.length)
@@ -28,6 +31,8 @@ arguments = TrainingArguments(
     "output",
     max_steps=options.steps,
     learning_rate=options.lr,
+    lr_scheduler_type="warmup_stable_decay",
+    lr_scheduler_kwargs={"num_decay_steps": cool_down, "decay_type": "linear"},
     per_device_train_batch_size=4,
     eval_strategy="steps",
     eval_steps=max(options.steps // 3, 1),

@@ -69,13 +69,13 @@ class Usage:
 
 
 def usage_of(folder: AttemptFolder) -> Usage:
-    # Each file has the samples of one tree of processes, after a line that says where that runs.
+    # Each file has the samples of one tree of processes, after lines that say where that runs.
     trees = [lines for lines in map(read_lines, folder.resource_samples()) if lines]
-    places = [next((line for line in lines if "host" in line), {}) for lines in trees]
+    places = [{key: line[key] for line in lines for key in line.keys() & {"host", "devices"}} for lines in trees]
     sampled = [own for lines in trees if (own := [line for line in lines if "cpu_seconds" in line])]
     gpus = [line for lines in sampled for line in lines if line["gpu_percent"] is not None]
     return Usage(
-        hosts=list(dict.fromkeys(place["host"] for place in places if place)),
+        hosts=list(dict.fromkeys(place["host"] for place in places if "host" in place)),
         devices=[device for place in places for device in place.get("devices", ())],
         cpu_cores=sum(lines[-1]["cpu_seconds"] / lines[-1]["age"] for lines in sampled) if sampled else None,
         peak_memory=sum(max(line["memory"] for line in lines) for lines in sampled) if sampled else None,

@@ -108,6 +108,8 @@ def name_of_class(trial_class: type, code: Path) -> str:
     module = sys.modules.get(trial_class.__module__)
     name, file = trial_class.__module__, Path(getattr(module, "__file__", None) or "").resolve()
     if name == "__main__":
+        if not file.is_file():  # It was typed into a notebook or a prompt, so it has no module.
+            return f":{trial_class.__qualname__}"
         name = getattr(getattr(module, "__spec__", None), "name", file.stem)
     depth = name.count(".") + (file.stem == "__init__")
     root = file.parents[min(depth, len(file.parents) - 1)] if file.parents else file

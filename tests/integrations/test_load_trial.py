@@ -1,11 +1,12 @@
 import shutil
+import subprocess
 import sys
 
 import pytest
 import torch
 
 import harness
-from tests.support.lab import TRIALS
+from tests.support.lab import TRIALS, copy_trials_named_in
 
 LABELLED = """
 from pathlib import Path
@@ -69,3 +70,31 @@ def test_a_path_that_is_no_checkpoint(tmp_path):
         harness.load_trial(tmp_path)
     with pytest.raises(harness.HarnessError, match="does not exist"):
         harness.load_trial(tmp_path / "absent")
+
+
+NOTEBOOK = """
+import harness
+from noisy import Noisy
+
+class Cell(Noisy):
+    pass
+
+with harness.init(hparams={"global_batch_size": 4}) as context:
+    path = harness.Trainer(Cell(context), context).fit(max_length=harness.Batch(1))
+try:
+    harness.load_trial(path)
+except harness.HarnessError as error:
+    print(error)
+print(type(harness.load_trial(path, trial_class=Cell)).__name__)
+"""
+
+
+@pytest.mark.slow
+def test_a_class_from_a_notebook_says_what_to_pass(lab):
+    copy_trials_named_in("noisy", lab.code)
+    printed = subprocess.check_output([sys.executable, "-"], input=NOTEBOOK, cwd=lab.code, text=True)
+    assert printed.splitlines() == [
+        "The checkpoint lacks the code of Cell, as when that was defined in a notebook or inside a function. "
+        "Define the class, and pass it: harness.load_trial(path, trial_class=Cell)",
+        "Cell",
+    ]

@@ -32,7 +32,8 @@ def back_up(lab):
 def everything(lab):
     def without_times(value):
         if isinstance(value, dict):
-            return {key: without_times(item) for key, item in value.items() if key not in ("created_at", "ended_at")}
+            times = "created_at", "started_at", "ended_at"
+            return {key: without_times(item) for key, item in value.items() if key not in times}
         return list(map(without_times, value)) if isinstance(value, list) else value
 
     store = lab.store

@@ -78,7 +78,7 @@ def test_a_trial_is_sampled_unasked_and_its_history_has_none_of_it(lab):
     assert max(each["memory"] or 0 for each in samples) == sums["peak_memory"]
 
 
-def test_gpus_are_read_by_number_or_uuid_and_an_unknown_one_is_only_named(tmp_path, monkeypatch):
+def test_gpus_are_read_by_number_or_uuid_and_an_unknown_one_is_passed_over(tmp_path, monkeypatch):
     cards = [
         {"uuid": f"GPU-{name}", "name": "H100", "busy": busy, "used": 1000 - busy}
         for name, busy in zip("abc", (10, 0, 50), strict=True)
@@ -87,6 +87,6 @@ def test_gpus_are_read_by_number_or_uuid_and_an_unknown_one_is_only_named(tmp_pa
     monkeypatch.setenv("STAND_IN_GPUS", str(tmp_path / "gpus.json"))
     monkeypatch.setattr(pynvml, "nvmlLib", nvml.Library())
     with contextlib.closing(GpuMeter(["0", "GPU-c"])) as meter:
-        assert (meter.names, meter.read()) == (["GPU 0 (H100)", "GPU GPU-c (H100)"], (30, 990))
+        assert (meter.models, meter.read()) == (["H100", "H100"], (30, 990))
     with contextlib.closing(GpuMeter(["GPU-d"])) as meter:
-        assert (meter.names, meter.read()) == (["GPU GPU-d"], (None, None))
+        assert (meter.models, meter.read()) == ([], (None, None))

@@ -6,10 +6,10 @@ from typing import Any
 
 
 class GpuMeter:
-    """The GPUs are named as in CUDA_VISIBLE_DEVICES. Of those that NVML does not know, only that name is noted."""
+    """The GPUs are named as in CUDA_VISIBLE_DEVICES. If NVML does not know one, nothing is read."""
 
     def __init__(self, gpus: Sequence[str]) -> None:
-        self.names = [f"GPU {gpu}" for gpu in gpus]
+        self.models: list[str] = []
         self._handles: list[Any] = []
         self._open = contextlib.ExitStack()
         if not gpus:
@@ -22,8 +22,7 @@ class GpuMeter:
             self._open.callback(nvml.nvmlShutdown)
             by_index, by_uuid = nvml.nvmlDeviceGetHandleByIndex, nvml.nvmlDeviceGetHandleByUUID
             self._handles = [by_index(int(gpu)) if gpu.isdecimal() else by_uuid(gpu) for gpu in gpus]
-            models = [nvml.nvmlDeviceGetName(handle) for handle in self._handles]
-            self.names = [f"{name} ({model})" for name, model in zip(self.names, models, strict=True)]
+            self.models = [nvml.nvmlDeviceGetName(handle) for handle in self._handles]
 
     def read(self) -> tuple[float | None, int | None]:
         """Return their mean utilization in percent, and the bytes in use on the fullest. MIG tells neither."""

@@ -19,7 +19,7 @@ from harness.executors.devices.visible import seeing_only
 from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
 from harness.executors.local.warm_requests import early_and_late
-from harness.executors.sampling import sample_in_the_background
+from harness.executors.sampling import note_place, sample_in_the_background
 from harness.files import has_appeared
 from harness.locks import holder_of, is_held, sign, try_lock
 from harness.memory import peak_of
@@ -102,6 +102,7 @@ class LocalExecutor(Executor):
         lock = try_lock(folder.lock)
         assert lock is not None, "attempts are numbered, so the folder is new"
         folder.log.touch()
+        note_place(folder.resources(0), list(dict.fromkeys(gpus_of(slots))))
         worker = _Worker(folder, launch.python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
         early, late = early_and_late(worker.environment)
         needs_torch = spec.config.entry.trial_class is not None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from harness.checkpoint.stores.remote import StoreUnreachable
 from harness.disks import MARKER
-from harness.executors.sampling import sample_in_the_background
+from harness.executors.sampling import note_place, sample_in_the_background
 from harness.executors.slurm.job_attempt import note_signal, stack_request
 from harness.executors.slurm.job_folder import SLURMS_SIGNALS
 from harness.files import exists_uncached
@@ -50,7 +50,8 @@ def main(folder: AttemptFolder) -> int:
     own = outcome_folder(folder, spec, task)
     (lifeline, our_end), exit_watch = os.pipe(), ExitWatch()
     if pid := os.fork():
-        sample_in_the_background(folder.resources(task), pid, _gpus_to_sample(spec, node_name), node_name)
+        note_place(folder.resources(task), gpus := _gpus_to_sample(spec, node_name), node_name)
+        sample_in_the_background(folder.resources(task), pid, gpus)
         if (code := _watch(pid, folder, spec)) is not None:
             how = exit_watch.describe(f"Its process on {node_name}", code, peak_of(os.wait4(pid, 0)[2]))
             own.write_ending(RankEnding("failed", how, is_silent=True))

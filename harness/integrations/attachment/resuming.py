@@ -67,6 +67,8 @@ class Resumption:
             plan = restorer.match(point.saved)
             restorer.apply(point.saved, plan)
         if is_last:
+            if path != self.folder:
+                plan.report.restored.insert(0, "the trainer's own files")
             point.saved.path = self.folder
             restorer.report(point.saved, plan.report, SavedPosition(self.progress["steps"], "its own count"))
 

@@ -100,18 +100,19 @@ class LibrarySaver:
             with self._attachment.rng.preserved():
                 self._write(folder)
             ranks.allgather(None)  # Our part depends on what the library has written.
-            self._write_our_part(folder, progress, reason)
+            self._write_our_part(folder, name, progress, reason)
             sync_tree(folder)  # on each machine, since each has its own unwritten pages
             ranks.allgather(None)
             is_stored = ranks.rank == 0 and self._commit(name, progress, reason, is_last or reason == "validation")
             self._was_dropped = not ranks.broadcast(is_stored)
 
-    def _write_our_part(self, folder: Path, progress: Progress, reason: str) -> None:
+    def _write_our_part(self, folder: Path, name: str, progress: Progress, reason: str) -> None:
+        """Give it the whole checkpoint's uuid, by which a copy under another name is still known."""
         attachment = self._attachment
         spec = attachment.spec.model_copy(update={"storage": folder, "upload_to": None})
         attempt = _UnannouncedAttempt(attachment.attempt.folder, spec, attachment.ranks.rank, is_watched=False)
         with contextlib.closing(attempt):
-            saver = Saver(self._state(), attempt, attachment.backend)
+            saver = Saver(self._state(), attempt, attachment.backend, new_uuid=lambda: name)
             saver.save(progress, reason, is_last=True)
             saver.finish()
         assert attempt.latest_saved is not None

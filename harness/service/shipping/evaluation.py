@@ -111,7 +111,7 @@ class _Checkpoint:
                 seed=manifest.trial.seed if manifest else None,
                 threads=manifest.runtime.threads if manifest else None,
             ),
-            store.checkpoint_in_any_state(manifest.uuid if manifest and not is_attached else path.name),
+            store.checkpoint_in_any_state(manifest.uuid) if manifest else None,
             position.count if position else None,
             manifest.hyperparameters if manifest else None,
             is_of_a_loop="loop" in saved.parts,

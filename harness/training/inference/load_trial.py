@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib.util
 import shutil
 import sys
 import tempfile
@@ -98,13 +99,21 @@ def class_in(code: Path, name: str, stack: contextlib.ExitStack) -> type[PyTorch
     """Import a trial class from `code`, which is the current folder and first on the path until `stack` is closed."""
     folder, _, entrypoint = name.rpartition("/")
     is_outside = Path(folder).is_absolute() or ".." in Path(folder).parts
-    if entrypoint.startswith(":") or "<locals>" in entrypoint or is_outside:
-        raise CheckpointError(f"The trial's class {entrypoint} is in no file that can be imported. Pass trial_class.")
+    module, _, qualified = entrypoint.partition(":")
+    not_there = CheckpointError(
+        f"The checkpoint lacks the code of {qualified}, as when that was defined in a notebook or inside a function. "
+        f"Define the class, and pass it: harness.load_trial(path, trial_class={qualified.rpartition('.')[2]})"
+    )
+    if not module or "<locals>" in qualified or is_outside:
+        raise not_there
     stack.enter_context(importing_from(code / folder))
     stack.enter_context(contextlib.chdir(code))
     if determined_path.FOLDER not in sys.path:
         sys.path.insert(0, determined_path.FOLDER)
         stack.callback(sys.path.remove, determined_path.FOLDER)
+    package = module.partition(".")[0]  # Release 0.1.0 named a notebook's module after its folder.
+    if not package or (package not in sys.modules and importlib.util.find_spec(package) is None):
+        raise not_there
     return import_trial_class(entrypoint)
 
 

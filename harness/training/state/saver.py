@@ -65,7 +65,9 @@ class Saver:
         backend: SingleProcess,
         hooks: SaveHooks | None = None,
         trial_class: str | None = None,
+        new_uuid: Callable[[], object] = uuid.uuid4,
     ) -> None:
+        self._new_uuid = new_uuid
         self._state = state
         self._attempt = attempt
         self._backend = backend
@@ -273,7 +275,7 @@ class Saver:
     def _describe(self, progress: Progress, pretrained: list[PretrainedModel]) -> Description:
         spec = self._spec
         return Description(
-            uuid=str(uuid.uuid4()),
+            uuid=str(self._new_uuid()),
             created_at=datetime.now(UTC).isoformat(timespec="seconds"),
             progress=progress,
             hyperparameters=spec.config.secrets.hidden_in(spec.hparams),
