@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.secrets import Secrets
 from harness.protocol.events import Outcome
 from harness.protocol.faults import Fault, RestartState
 from harness.protocol.forks import Fork
@@ -104,6 +105,12 @@ class ExperimentRecord(Record):
     code_version: int = 1  # `continue --code` adds one
     fork: Fork | None = None
     waiting_for: str | None = None  # the disk or the GPU that keeps its trials from going on, for display
+
+    @property
+    def secrets(self) -> Secrets:
+        """Those of its config, of the one that it began with, and of the parent's that a fork replays."""
+        replayed = (stretch.config for stretch in (self.fork.trunk if self.fork else ()))
+        return Secrets.joined(config.secrets for config in (self.config, self.submitted_config, *replayed))
 
 
 @dataclass(frozen=True)

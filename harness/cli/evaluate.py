@@ -48,6 +48,8 @@ def evaluate(
     if as_json:
         print_json(result)
         return
+    for note in result["notes"]:
+        notice(note)
     position = "" if result["batches"] is None else f", at batch {result['batches']}"
     echo(f"{result['checkpoint']}{position}, on the {split} data:")
     print_table(result["metrics"].items())

@@ -14,6 +14,7 @@ _SETS_A_SECRET = re.compile(
     rf"""\b({"|".join((*SECRET_KEYS, *DROPPED_KEYS, "environment_variables", "notify"))})["']?\s*:"""
 )
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z\d_]*)=("[^"]*"|'[^']*'|[^\s"']+)""")
+_OPTION = re.compile(r"""(?i)(?<![\w.-])([\w.-]*(?:token|key|secret|password))(?=(=|\s+)["']?([^\s"']+))""")
 _NAMES_A_CREDENTIAL = re.compile(
     r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING|WEBHOOK|COOKIE|(^|_)(PAT|PWD?|DSN))(_|$)"
 )
@@ -22,6 +23,7 @@ _IS_A_SETTING = re.compile(r"(?i)[/~].*|.{0,3}|[\d.]{,5}|true|false|none")
 # An encoded key may begin with a slash, as a path does.
 _BASE_64 = re.compile(r"(?=.*[A-Z])(?=.*[a-z])(?=.*\d)[A-Za-z\d+/=]{32,}")
 _PLAIN_WORDS = re.compile(r"[a-z _.,:/-]+")
+_HAS_A_LONG_RUN = re.compile(r"[\w+/=.-]*[a-zA-Z\d]{12}[\w+/=.-]*")
 _A_NAME = re.compile(r"[a-z]+([_/][a-z]+)+")  # as in METRIC_KEY=val_loss
 _SHORTEST_DISTINCTIVE = 8
 
@@ -42,6 +44,14 @@ class Secrets:
             elif len(value) >= _SHORTEST_DISTINCTIVE and not _IS_A_SETTING.fullmatch(value):
                 self._replacements[f"{name}={value}"] = f"{name}={HIDDEN}"
                 self._distinctive.append(value)
+
+    @staticmethod
+    def joined(several: Iterable["Secrets"]) -> "Secrets":
+        together = Secrets([])
+        for each in several:
+            together._replacements |= each._replacements
+            together._distinctive += each._distinctive
+        return together
 
     def hide(self, text: str) -> str:
         for secret in sorted(self._replacements, key=len, reverse=True):
@@ -101,11 +111,21 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from (assignment.partition("=")[::2] for assignment in assignments)
     commands = [config["entrypoint"], (config.get("slurm") or {}).get("sbatch_args")]
     commands.append((config.get("notify") or {}).get("command"))
-    for command in filter(None, commands):  # as in `TOKEN=... python train.py`
-        for name, quoted in _ASSIGNMENT.findall(command if isinstance(command, str) else " ".join(command)):
+    for command in (each if isinstance(each, str) else " ".join(each) for each in commands if each):
+        for name, quoted in _ASSIGNMENT.findall(command):  # as in `TOKEN=... python train.py`
             value = quoted.strip("\"'")
             if _is_a_credential(name, value) and not value.startswith("$"):
                 yield name, value
+        for option, equals, value in _OPTION.findall(command):  # as in `--hub-token ...` and `wandb.api_key=...`
+            if (equals == "=" or option.startswith("-")) and _may_be_a_credential(name := option.strip("-"), value):
+                yield name.replace("-", "_"), value
+
+
+def _may_be_a_credential(option: str, value: str) -> bool:
+    """Tell a credential from the value of an option such as `--pad-token` or `--metric-key`."""
+    if value == HIDDEN or option.lower().endswith(("password", "secret")):
+        return len(value) >= _SHORTEST_DISTINCTIVE and not value.startswith(("$", "{{", "-", "/", "~"))
+    return bool(_HAS_A_LONG_RUN.fullmatch(value) and not _PLAIN_WORDS.fullmatch(value))
 
 
 def secrets_of(config: dict[str, Any], more: Iterable[str] = ()) -> Secrets:

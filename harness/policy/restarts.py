@@ -119,10 +119,14 @@ def ending_of(evidence: Evidence) -> Ended:
     if ending.has_failed and evidence.predates_upgrade:
         excuse = "trial-harness was upgraded during this attempt, so its failure spends no restart."
         return Ended("paused", f"{excuse} {ending.message}")
+    if evidence.trunk and evidence.trunk[1] > evidence.trunk[0]:  # Another replay would pass that batch again.
+        until, saved = evidence.trunk
+        cause = f"The parent's script cannot stop at batch {until}, and its replay went on to {saved}."
+        return Ended("broken", f"{cause} Fork with --at-batch {saved}.")
     if ending.outcome == "completed" and evidence.trunk:  # The parent's end is not the fork's.
         until, saved = evidence.trunk
         cause = f"The replay of the parent ended at batch {saved}, and the parent had gone on to {until}."
-        return Ended("paused") if saved >= until else Ended("broken", f"{cause} Fork at a batch that it has saved.")
+        return Ended("paused") if saved == until else Ended("broken", f"{cause} Fork at a batch that it has saved.")
     if ending.outcome == "completed" and evidence.missing_metric:
         return Ended("broken", evidence.missing_metric)
     if ending.outcome in ("completed", "held") and evidence.unread_hyperparameters:

@@ -62,7 +62,8 @@ def expendable(
     # A trial that is under way may yet fail or diverge, and then ranks below all that have completed.
     kept += [each for each in ranked if each.trial_id in completed_trials][: settings.save_experiment_best]
     # With repeats, the best sample is known only at the end, and need not have the best single checkpoint.
-    best_of_each = max(settings.save_trial_best, config.searcher.repeats > 1 and settings.save_experiment_best > 0)
+    needs_each_best = config.searcher.repeats > 1 and settings.save_experiment_best > 0
+    best_of_each = max(settings.save_trial_best, 1 if needs_each_best else 0)
     for trial_id, own in by_trial.items():
         kept += own[: settings.save_trial_latest]
         kept += best_first(own, config.searcher)[:best_of_each]

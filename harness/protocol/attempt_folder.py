@@ -6,10 +6,10 @@ import os
 import urllib.parse
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 from harness.files import exists_uncached, has_appeared, replace_durably, stat_uncached, uncached, write_once
-from harness.protocol.events import Event, read_events
+from harness.protocol.events import Event, Outcome, read_events
 from harness.protocol.log_lines import notice_lines
 from harness.protocol.rank_folder import RankFolder
 
@@ -69,6 +69,15 @@ class AttemptFolder:
         """The list only serves to clear up after a kill, so a failure to write it is ignored."""
         with contextlib.suppress(OSError), self.begun_saves.open("a") as begun:
             print(uuid, file=begun)
+
+    def note_outcome(self, outcome: Outcome) -> None:
+        """Keep the outcome that counted. A killed worker has reported none, and the database may be lost."""
+        with contextlib.suppress(OSError):
+            (self.path / "outcome").write_text(outcome)
+
+    def noted_outcome(self) -> Outcome | None:
+        file = self.path / "outcome"
+        return next((each for each in get_args(Outcome) if file.exists() and file.read_text() == each), None)
 
     @property
     def caught_signals(self) -> Path:

@@ -14,7 +14,7 @@ from harness.files import replace_durably
 ON_THE_TRUNK = "trunk"  # the reason for a checkpoint that a fork saves while it replays its parent
 
 
-class Stretch(BaseModel):
+class TrunkStretch(BaseModel):
     """The batches from `start` on were trained with these settings."""
 
     model_config = ConfigDict(frozen=True)
@@ -34,7 +34,7 @@ class Fork(BaseModel):
     trial_id: int
     at_batch: int
     checkpoint: str | None  # the uuid of the parent's checkpoint that it starts from
-    trunk: list[Stretch]  # what is left to replay from there
+    trunk: list[TrunkStretch]  # what is left to replay from there
     seed: int
     reseeds: bool
     threads: int | None

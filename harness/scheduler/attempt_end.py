@@ -32,6 +32,8 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
     with store.transaction():
         note = record_outcome(store, attempt, exit_.ending, trunk_until, predates_upgrade, outage)
         trial, experiment = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id)
+        if outcome := store.attempts(trial.id)[-1].outcome:
+            store.folder_of(attempt).note_outcome(outcome)
         if exit_.has_successor:
             names = "executor", "slots", "storage", "asked_to_stop_at", "code_version"
             store.add_attempt(trial.id, attempt.number + 1, **{name: getattr(attempt, name) for name in names})

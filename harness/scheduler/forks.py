@@ -6,7 +6,7 @@ from harness.checkpoint.stores.remote import is_url
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.checkpoint_storage import CheckpointStorage
 from harness.protocol.faults import RestartState
-from harness.protocol.forks import ON_THE_TRUNK, Branch, Fork, Inheritance, Stretch
+from harness.protocol.forks import ON_THE_TRUNK, Branch, Fork, Inheritance, TrunkStretch
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.spec import AttemptSpec
 from harness.records import ExperimentRecord, MetricsRecord, State, TrialRecord
@@ -15,6 +15,7 @@ from harness.text import are_alike
 
 # These say where and how a trial is looked after, and have no part in its bits.
 _OF_THE_FORK = ("resources", "slurm", "notify", "max_restarts", "preemption_timeout")
+_ITS_REPLAY = "its replay of trial"
 
 
 def columns_of_a_trial(store: Store, fork: Fork) -> dict[str, Any]:
@@ -45,10 +46,13 @@ def _has_left_the_trunk(store: Store, trial: TrialRecord) -> bool:
     return any(each.reason != ON_THE_TRUNK for each in store.checkpoints(trial.id))
 
 
+def is_shared(storage: str | None, config: ExperimentConfig) -> bool:
+    """Return whether every rank can read that storage. If not, a fork starts from the home."""
+    return storage is not None and not is_url(storage) and config.checkpoint_storage.save_on_rank is None
+
+
 def shares_its_storage(experiment: ExperimentRecord) -> bool:
-    """Return whether every rank can read the experiment's storage. If not, a fork starts from the home."""
-    is_a_disk = experiment.storage is not None and not is_url(experiment.storage)
-    return is_a_disk and experiment.config.checkpoint_storage.save_on_rank is None
+    return is_shared(experiment.storage, experiment.config)
 
 
 def start_after_the_trunk(store: Store, experiment: ExperimentRecord) -> InitialCheckpoint | None:
@@ -79,7 +83,7 @@ def for_a_fork(store: Store, experiment: ExperimentRecord, trial: TrialRecord, s
     return spec.model_copy(update=changes)
 
 
-def _config_on_the_trunk(experiment: ExperimentRecord, stretch: Stretch) -> ExperimentConfig:
+def _config_on_the_trunk(experiment: ExperimentRecord, stretch: TrunkStretch) -> ExperimentConfig:
     own = experiment.config
     changes = {key: getattr(own, key) for key in _OF_THE_FORK}
     changes["checkpoint_storage"] = own.checkpoint_storage if shares_its_storage(experiment) else CheckpointStorage()
@@ -94,5 +98,12 @@ def departure_from_the_parent(store: Store, experiment: ExperimentRecord, trial:
     recorded = {(report["kind"], report["batches"]): report["metrics"] for report in inherited}
     for report in store.reports([trial.id], None):
         if not are_alike(recorded.get((report.kind, report.batches), report.metrics), report.metrics):
-            return f"its replay of trial {experiment.fork.trial_id} reported other metrics at batch {report.batches}"
+            return f"{_ITS_REPLAY} {experiment.fork.trial_id} reported other metrics at batch {report.batches}"
     return None
+
+
+def departure_on_the_trunk(store: Store, experiment: ExperimentRecord) -> str | None:
+    """Return how the replay that all of a fork's trials go on from has differed from the parent, if it has."""
+    point = store.branch_point(experiment)
+    causes = (attempt.nondeterminism or "" for attempt in (store.attempts(point.trial_id) if point else ()))
+    return next((cause for cause in causes if cause.startswith(_ITS_REPLAY)), None)

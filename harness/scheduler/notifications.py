@@ -58,7 +58,7 @@ class Notifier:
             first, store = failed[0], self._store
             attempts, has_saved = store.attempts(first.id), bool(store.checkpoints(first.id))
             advice = way_forward(experiment, first, attempts, has_saved, store.was_attached(attempts))
-            cause = experiment.config.secrets.hide_in_output(first.message or "")[:_LONGEST_MESSAGE]
+            cause = experiment.secrets.hide_in_output(first.message or "")[:_LONGEST_MESSAGE]
             self._send(before, state, "failed", f"{what}. Trial {first.id}: {cause}{advice}")
         else:
             self._send(before, state, "ended", f"completed.{self._best_of(experiment)}")
@@ -81,7 +81,7 @@ class Notifier:
             "event": occasion,
             "experiment_id": experiment.id,
             "state": state,
-            "message": printable(config.secrets.hide_in_output(message)),
+            "message": printable(experiment.secrets.hide_in_output(message)),
         }
         order = {
             "notify": config.notify.model_dump(),

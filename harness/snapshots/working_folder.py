@@ -108,25 +108,27 @@ class WorkingFolder:
     def is_laid_out(self) -> bool:
         return exists_uncached(self._inventory_file)
 
-    def copy_to(self, other: "WorkingFolder", written_by: float = math.inf) -> None:
-        """Give another folder what the trial had written by that time, and the same list of copies to make."""
+    def copy_to(self, other: "WorkingFolder", written_by: float = math.inf) -> list[str]:
+        """Give another folder what the trial had written by that time, and return the names of what it wrote later."""
         if (inventory := self._load()) is None:
-            return
+            return []
 
         snapshot = SnapshotFolder.in_experiment(self.trial_folder.parent, inventory.version)
-        too_new = []  # These are files of the snapshot that the trial changed later, so they go back to that.
+        too_new: list[str] = []
 
         def copy(source: str, target: str) -> None:
             if (name := str(Path(source).relative_to(self.path))) not in inventory.copies and Path(source).is_file():
                 with contextlib.suppress(FileNotFoundError):  # The trial may be running.
                     if Path(source).stat().st_mtime <= written_by:
                         clone_file(Path(source), Path(target))
-                    elif (snapshot.code / name).is_file():
+                    else:
                         too_new.append(name)
 
         shutil.rmtree(other.path, ignore_errors=True)  # A copy may have been cut short.
         shutil.copytree(self.path, other.path, symlinks=True, copy_function=copy)
-        other._save(dataclasses.replace(inventory, copies=dict.fromkeys([*inventory.copies, *too_new])))
+        reverted = (name for name in too_new if (snapshot.code / name).is_file())
+        other._save(dataclasses.replace(inventory, copies=dict.fromkeys([*inventory.copies, *reverted])))
+        return sorted(too_new)
 
     def files_read(self) -> set[str] | None:
         """Return the snapshot's files that the trial has read so far, or None if that cannot be told."""

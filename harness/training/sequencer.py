@@ -212,7 +212,7 @@ class WorkloadSequencer:
         self.reported_at, self._validated_at = state["reported_at"], state["validated_at"]
         ranks_alike = state["ranking"] == self._ranking()
         self._best = state["best"] if ranks_alike else None
-        self._follow_plateau(state.get("validated", []) if ranks_alike and self._searcher.patience else [])
+        self._follow_plateau(self._searcher.resumed_validations(state.get("validated"), state["best"], ranks_alike))
         self._run.stop_requested, self._owes_validation = state["stop_requested"], "owes_validation" in state
         if self._stops_itself() and self.total_batches > state["total_batches"]:
             self._run.stop_requested = False  # The user has lengthened the trial, so it trains on.

@@ -11,9 +11,10 @@ from torch import nn
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.saved_state import SavedState
-from harness.checkpoint.huggingface.describing import describe_pretrained
+from harness.checkpoint.huggingface.describing import Describer
 from harness.checkpoint.state.models import ModelWeights
 from harness.checkpoint.tools.export import export
+from harness.errors import InputError
 from harness.service.shipping import exporting
 from tests.support.restoring import restore
 
@@ -68,7 +69,7 @@ def exported(folder, *models, name=None):
     saved = SavedState(
         folder / "saved", "trial-harness", parts={k: ModelWeights(m).capture() for k, m in by_part.items()}
     )
-    saved.manifest = types.SimpleNamespace(pretrained=list(describe_pretrained(by_part)), trial=None)
+    saved.manifest = types.SimpleNamespace(pretrained=Describer().describe(by_part, [], is_last=True), trial=None)
     export(saved, folder / "out", "huggingface", trust_pickle=False, model=name)
     return folder / "out", saved.notes
 
@@ -121,6 +122,40 @@ def test_an_export_loads_to_the_same_logits(tmp_path, kind):
     assert not any(found.values())
     assert torch.equal(logits(again), logits(model))
     assert json.loads((out / "config.json").read_text())["architectures"] == [kind]
+
+
+def test_an_adapter_keeps_a_weight_that_was_trained_for_a_while(base):
+    model, describer = adapted(base()), Describer()
+
+    def has_the_norm(optimizers=(), describer=describer):
+        (entry,) = describer.describe({"models/0": model}, optimizers, is_last=False)
+        return any("ln_f" in name for name in entry.names)
+
+    assert not has_the_norm()
+    optimizer = torch.optim.Adam(model.transformer.ln_f.requires_grad_(True).parameters())
+    assert has_the_norm()
+    logits(model).sum().backward()
+    optimizer.step()
+    model.transformer.ln_f.requires_grad_(False)
+    assert has_the_norm()
+    assert has_the_norm([optimizer], Describer())
+
+
+def test_adapters_that_scale_otherwise_are_not_averaged(tmp_path, base):
+    for alpha in (8, 32):
+        adapted(base(), lora_alpha=alpha).save_pretrained(tmp_path / str(alpha))
+    with pytest.raises(InputError, match=r"lora_alpha is 8 in \S+ and 32 in"):
+        exporting.average([str(tmp_path / "8"), str(tmp_path / "32")], str(tmp_path / "mean"), "huggingface")
+
+
+def test_only_the_librarys_own_files_are_published(tmp_path):
+    built(GPT2).save_pretrained(folder := tmp_path / "saved")
+    (folder / "token.json").write_text("{}")
+    exporting.export(str(folder), str(out := tmp_path / "out"), "huggingface")
+    assert sorted(each.name for each in out.iterdir()) == ["config.json", "generation_config.json", "model.safetensors"]
+    (folder / "config.json").write_text('{"lr": 1}')
+    with pytest.raises(InputError, match="has no config of a transformers or PEFT model"):
+        exporting.export(str(folder), str(tmp_path / "other"), "huggingface")
 
 
 def test_an_exported_adapter_has_whatever_else_differs_from_its_base(tmp_path, base):

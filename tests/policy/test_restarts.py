@@ -116,6 +116,9 @@ def test_an_outage_excuses_a_crash_and_nothing_else():
     [
         (Evidence(None, CRASH), "failed"),
         (Evidence(DONE, CRASH), "completed"),
+        (Evidence(DONE, CRASH, trunk=(4, 4)), "paused"),
+        (Evidence(DONE, CRASH, trunk=(4, 3)), "broken"),
+        (Evidence(Ended("paused"), CRASH, trunk=(4, 6)), "broken"),
         (Evidence(None, CRASH, was_killed=True), "paused"),
         (Evidence(DONE, CRASH, was_killed=True), "completed"),
         (Evidence(DONE, CRASH, missing_metric="No loss."), "broken"),

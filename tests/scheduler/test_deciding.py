@@ -90,6 +90,12 @@ def test_a_trial_stops_on_a_plateau_wherever_it_is_interrupted_and_goes_on_with_
     assert (longer.trial["batches"], longer.trial["plateaued"]) == (12, False)
 
 
+def test_a_patience_that_is_added_later_counts_against_the_best_so_far(lab):
+    first = lab.run("branching:Scripted", 2, data={"scores": [1, 4, 3, 2, 2, 2]}, min_validation_period={"batches": 2})
+    longer = lab.resume(first, "searcher.max_length.batches=12", "searcher.patience=2")
+    assert (longer.trial["batches"], longer.trial["plateaued"]) == (6, True)
+
+
 @pytest.mark.parametrize("source", [REPORTS, ON_THE_CORE_API], ids=["report", "core"])
 def test_a_script_that_only_reports_stops_on_a_plateau(lab, source):
     lab.write("reports.py", source)

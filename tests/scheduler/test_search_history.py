@@ -35,10 +35,11 @@ def befall(store, trial, progress, chance):
             store.transition(trial, Action.COMPLETE)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_whatever_befalls_the_trials(lab, seed):
+@pytest.mark.parametrize(("seed", "repeats"), [*((seed, 1) for seed in range(8)), *((seed, 2) for seed in range(4))])
+def test_whatever_befalls_the_trials(lab, seed, repeats):
     chance, store = random.Random(seed), lab.store
-    searcher = {"name": "adaptive_asha", "max_trials": 40, "divisor": 2, "max_rungs": 4, "stop_once": seed % 2 == 1}
+    searcher = {"name": "adaptive_asha", "divisor": 2, "max_rungs": 4, "stop_once": seed % 2 == 1}
+    searcher |= {"max_trials": 40 // repeats, "repeats": repeats}
     experiment, history = store.experiment(lab.submit(batches=64, searcher=searcher)), History(store)
     store.execute("PRAGMA synchronous = OFF")
     while (progress := decide(store, experiment, history)).has_unfinished_trials or any(progress.left_to_create()):

@@ -44,6 +44,21 @@ def test_a_checkpoint_scores_what_its_validation_did_and_the_home_stays_as_it_wa
     assert sorted(lab.store.home.root.rglob("*")) == before
 
 
+def test_what_a_validation_has_loaded_is_loaded_again_from_other_data(lab, score):
+    result = lab.run("branching:LoadsOnFirstUse", 3, data={"label": 1}, min_validation_period={"batches": 2})
+    found = score(result.final, overrides=["data.label=5", "data.lable=5"])
+    assert found["metrics"] == {"loss": 5, "best": 1, "first": 1}
+    assert [note.endswith("Did you mean data.label?") for note in found["notes"]] == [True]
+    longer = lab.resume(result, "searcher.max_length.batches=4", "data.label=3")
+    assert longer.history("loss", "validation")[-1] == (4, 3)
+
+
+def test_an_average_of_which_the_checkpoint_has_nothing_is_not_scored_as_it_was_built(lab, score):
+    result = lab.run("branching:ValidatesItsAverage", 4)
+    assert score(result.final)["metrics"]["loss"] > 0
+    assert score(result.final, weights_only=True)["metrics"]["loss"] == 0
+
+
 def test_any_other_checkpoint_takes_a_config_and_only_what_a_validation_needs(lab, score):
     result = lab.run("samples:Sample", 4)
     exporting.export(str(result.final), str(other := lab.folder / "other.pt"))

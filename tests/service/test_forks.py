@@ -1,4 +1,6 @@
 import json
+import os
+import time
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -6,7 +8,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from harness.errors import InputError
 from harness.service import control, deleting
 from harness.service.forking.create import fork
+from harness.service.forking.plan import plan_fork
 from harness.service.queries import experiments
+from harness.service.queries.logs import LogReader
 from harness.service.recovery.rebuild import rebuild
 from harness.service.replay import plan, rerun
 from harness.service.submit.new_version import NewCode
@@ -110,7 +114,8 @@ def test_the_trunk_follows_each_change_of_config_and_code_and_survives_a_kill(la
     )
     parent = lab.finish(first.id)
     created = fork(lab.store, 1, 2)
-    assert (created["at_batch"], created["replays_from"], len(created["notes"])) == (4, 0, 1)
+    assert (created["at_batch"], created["replays_from"]) == (4, 0)
+    assert "got its present settings at batch 4" in created["notes"][0]
     assert_same_end(lab.finish(created["experiment_id"]), parent)
     child = forked(lab, parent, 9)
     assert_same_end(child, parent)
@@ -146,11 +151,32 @@ def test_a_replay_that_departs_from_the_parent_is_not_called_exact(lab):
     (scale := lab.folder / "scale").write_text("1")
     parent = lab.run(TUNABLE, data={"scale_in": str(scale)})
     scale.write_text("2")
-    child = forked(lab, parent, 6)
-    assert (child.trial["exact"], child.trial["nondeterminism"]) == (
-        False,
-        "its replay of trial 1 reported other metrics at batch 4",
-    )
+    children = lab.results(forked(lab, parent, 6, *SWEEP).id)
+    cause = "its replay of trial 1 reported other metrics at batch 4"
+    assert [(each.trial["exact"], each.trial["nondeterminism"]) for each in children] == [(False, cause)] * 3
+
+
+def test_the_parents_secrets_stay_hidden_in_the_log_of_its_replay(lab):
+    lab.write("telling.py", "import os\nfrom branching import Tunable\nprint('told', os.environ.get('API_TOKEN'))")
+    lab.run("telling:Tunable", environment={"environment_variables": ["API_TOKEN=a1b2c3d4e5f6"]})
+    child = lab.finish(fork(lab.store, 1, 6, ["environment.environment_variables=[]"])["experiment_id"])
+    told = [line.text for line in LogReader(lab.store, child.id).new_lines() if "told" in line.text]
+    assert [text.split()[-1] for text in told] == ["********", "None"]
+
+
+def test_it_names_a_new_key_and_the_files_that_it_lacks_and_has_no_result_until_it_has_its_own(lab):
+    parent = lab.run(TUNABLE, hparams={"lr": 0.01}, data={"writes_at": 10}, **KEYS)
+    os.utime(parent.working_folder / "vocabulary", (time.time() + 60,) * 2)
+    created = fork(lab.store, 1, 4, ["hyperparameters.lrr=1", "data.raise_at=5", "max_restarts=0"])
+    assert "Did you mean hyperparameters.lr?" in created["notes"][0]
+    assert created["notes"][-1].endswith("wrote after that batch: journal.jsonl, vocabulary.")
+    assert lab.finish(created["experiment_id"], expect="ERROR").trial["best_validation"] is None
+
+
+def test_any_change_that_may_affect_the_training_applies_from_the_batch_that_was_asked_for(lab):
+    lab.resume(lab.run(TUNABLE, 4), "searcher.max_length.batches=8", "hyperparameters.lr=0.03")
+    changes = {"name=other": 4, "resources.priority=1": 4, "runtime.precision=bf16": 2, "scheduling_unit=3": 2}
+    assert {each: plan_fork(lab.store, 1, 2, [each]).fork.at_batch for each in changes} == changes
 
 
 def test_what_cannot_be_forked_is_refused_and_creates_nothing(lab):
@@ -158,6 +184,7 @@ def test_what_cannot_be_forked_is_refused_and_creates_nothing(lab):
     refusals = {
         (13,): "has trained from 0 to 12",
         (8, "searcher.max_length.batches=4"): r"For 4 more, give --config searcher\.max_length\.batches=12",
+        (12, "hyperparameters.lr=1"): "its changes would train nothing",
         (8, "searcher.repeats=3"): "goes on with its parent's seed",
         (8, "reproducibility.experiment_seed=3"): "goes on with its parent's seed",
         (8, "resources.slots_per_trial=2"): "fork at a batch that it has saved: 12",

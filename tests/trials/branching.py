@@ -1,5 +1,7 @@
 """Trials for forks, plateaus and evaluations."""
 
+import copy
+import functools
 from pathlib import Path
 
 import torch
@@ -48,3 +50,40 @@ class Scripted(Noisy):
 
     def evaluate_batch(self, batch):
         return {"loss": self.plan["scores"][self.context.current_train_batch() // 2]}
+
+
+class LoadsOnFirstUse(Tunable):
+    """Its validation keeps what it loads in several ways, beside state of its own."""
+
+    labels = best = None
+    is_loaded = False
+
+    def after_optimizer(self):
+        self.by_name, self.seen = {}, []
+
+    @functools.cached_property
+    def cached(self):
+        return [self.plan["label"]]
+
+    def evaluate_batch(self, batch):
+        label = self.plan["label"]
+        if self.labels is None:
+            self.labels = torch.tensor([label])
+        if not self.is_loaded:
+            self.flagged, self.is_loaded = [label], True
+        if "key" not in self.by_name:
+            self.by_name["key"] = [label]
+        if self.best is None or label < self.best:
+            self.best = label
+        self.seen.append(label)
+        loaded = self.labels[0] + self.flagged[0] + self.by_name["key"][0] + self.cached[0]
+        return {"loss": loaded / 4, "best": self.best, "first": self.seen[0]}
+
+
+class ValidatesItsAverage(Noisy):
+    def after_optimizer(self):
+        self.ema = copy.deepcopy(self.model).requires_grad_(False)
+
+    def evaluate_batch(self, batch):
+        pairs = zip(self.ema.parameters(), self.model.parameters(), strict=True)
+        return {"loss": sum((mine - its).abs().sum() for mine, its in pairs)}

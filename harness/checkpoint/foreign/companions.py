@@ -11,7 +11,7 @@ from harness.checkpoint.foreign.by_shape import rng_states, sort_by_shape
 from harness.checkpoint.foreign.file_readers.dcp_folder import METADATA_FILE, read_dcp_folder
 from harness.checkpoint.foreign.file_readers.torch_file import looks_like_torch_file, read_torch_file
 from harness.checkpoint.foreign.kinds import Kind, kind_named, kind_of_words, words_of
-from harness.checkpoint.foreign.source import Source, read_json
+from harness.checkpoint.foreign.source import Source, is_an_export, read_json
 from harness.checkpoint.format.saved_state import SavedState
 
 _ENDINGS = "pth?|ckpt|bin|safetensors|tar|pkl|distcp|state|opt|optim|optimizer|sched|scheduler|ema"
@@ -67,6 +67,8 @@ def is_named_as_a_companion(path: Path) -> bool:
 
 def companions_of(saved: SavedState, trust_pickle: bool, wanted: Collection[str]) -> list[Companion]:
     """Return the state that lies beside the checkpoint. `wanted` has the trial's names for what it still lacks."""
+    if saved.path.is_file() and is_an_export(saved.path):
+        return []
     found = list(_Search(saved.path, saved, trust_pickle, wanted).companions())
     folder = saved.path if saved.path.is_dir() else saved.path.parent
     if _is_one_models_folder(folder):
@@ -117,6 +119,8 @@ class _Search:
         for path in self._entries:
             kind = self._kind_of(path)
             belongs = self._belongs(path) if kind or path.is_file() else False
+            if belongs is not False and path.is_file() and is_an_export(path):
+                continue
             if belongs is None and kind is not None:
                 yield Companion(path, kind, fault=f"its name does not tell whether it was saved with {self._main.name}")
             elif belongs and (companion := self._read(path, kind)):

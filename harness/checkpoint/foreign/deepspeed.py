@@ -91,6 +91,11 @@ class _Zero:
         self._ranks += [
             self._state_of(prefix, rank) for rank in range(1, counts if type(counts) is int else max(counts))
         ]
+        if odd := [rank for rank, state in enumerate(self._ranks) if state["partition_count"] != counts]:
+            raise CheckpointError(
+                f"In {folder}, the files of ranks 0 and {odd[0]} were saved by different numbers of ranks. "
+                "Give a folder with the files of one save."
+            )
         self._is_stage_3 = "fp32_flat_groups" in self._ranks[0]
         key = "fp32_flat_groups" if self._is_stage_3 else "single_partition_of_fp32_groups"
         self._masters = [state[key] for state in self._ranks]

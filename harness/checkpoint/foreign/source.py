@@ -1,10 +1,12 @@
 """A file or folder that may be a checkpoint, read at most once however many layouts look at it."""
 
+import contextlib
 import functools
 import json
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 
 from harness.checkpoint.errors import CheckpointError
@@ -20,6 +22,8 @@ from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 # Determined has used these names, newest first.
 STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
 STATE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar")
+# An exported file is whole, so its name, such as `avg.pt`, ties it to no other in its folder.
+EXPORT_MARK = {"exported_by": "trial-harness"}
 
 
 class Source:
@@ -54,8 +58,25 @@ class Source:
         if not isinstance(value, dict):
             kind = type(value).__name__.removeprefix("Stored")
             raise CheckpointError(f"{file} holds a {kind}, not a dict of state. Give a file that holds a state_dict.")
+        value = {key: item for key, item in value.items() if key not in EXPORT_MARK} if _is_marked(value) else value
         modules = {key: item.state_dict() for key, item in value.items() if isinstance(item, torch.nn.Module)}
         return value | modules if modules else value
+
+
+def is_an_export(file: Path) -> bool:
+    """Return whether `harness checkpoint export` or `average` wrote the file. Any fault is left to its reader."""
+    with contextlib.suppress(CheckpointError), parsing(file, "a checkpoint"):
+        if looks_like_torch_file(file):
+            return _is_marked(read_torch_file(file, trust_pickle=False))
+        with safetensors.safe_open(file, "pt") as opened:
+            return _is_marked(opened.metadata())
+    return False
+
+
+def _is_marked(state: Any) -> bool:
+    return isinstance(state, dict) and all(
+        isinstance(found := state.get(key), str) and found == value for key, value in EXPORT_MARK.items()
+    )
 
 
 def read_json(file: Path) -> dict[str, Any]:

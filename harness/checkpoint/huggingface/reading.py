@@ -16,7 +16,7 @@ from harness.checkpoint.huggingface import live_models
 from harness.checkpoint.state.models import ModelWeights, saved_tensors, shape_of
 
 # The same weights give another model if one of these differs.
-_DECISIVE_SETTINGS = ("base_model_name_or_path", "lora_alpha", "alpha_pattern", "use_rslora")
+DECISIVE_SETTINGS = ("base_model_name_or_path", "lora_alpha", "alpha_pattern", "use_rslora")
 
 
 def fit_to_live_models(saved: SavedState, models: Sequence[Module]) -> None:
@@ -56,7 +56,7 @@ def _with_its_base(saved: SavedState, settings: dict[str, Any], models: Sequence
     tensors = saved_tensors(holder)
     live_name = {live_models.in_pefts_file(name): name for name in tensors} | {new: old for old, new in own.items()}
     adapter = {prefix + live_name[key] if key in live_name else key: v for key, v in saved.parts["models/0"].items()}
-    for key in _DECISIVE_SETTINGS:
+    for key in DECISIVE_SETTINGS:
         if key in settings and (now := getattr(config, key, None)) != settings[key]:
             saved.notes.append(f"The adapter's {key} was {settings[key]} and is now {now}.")
     # Whatever is trained has to come from the file. A tied weight follows whichever of its names is there.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.foreign.source import Source
+from harness.checkpoint.foreign.source import Source, read_json
 from harness.checkpoint.foreign.trainer_folder import ADAPTER_CONFIG
 from harness.checkpoint.format.lazy_tensor import AnyTensor
 from harness.checkpoint.format.manifest import PretrainedModel
@@ -19,8 +19,8 @@ _ADAPTER_FILE = "adapter_model.safetensors"
 # Only these are copied from a trainer's folder, since whatever else lies there is not meant to be published.
 _GOES_WITH_THE_WEIGHTS = (
     *("config.json", "generation_config.json", ADAPTER_CONFIG, "modeling_*.py", "configuration_*.py"),
-    *("token*.json", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "chat_template.*", "*processor_config.json"),
+    *("tokenizer*.json", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json", "vocab.*"),
+    *("merges.txt", "*.model", "chat_template.*", "*processor_config.json"),
 )
 
 
@@ -39,7 +39,9 @@ def with_the_whole_adapter(saved: SavedState) -> SavedState:
 def write_pretrained(saved: SavedState, parts: dict[str, Any], folder: Path, name: str | None) -> list[str]:
     """Write the model with that name, or the only one that is trained. Return what the folder has no place for."""
     folder.mkdir()
-    if (saved.path / ("config.json" if saved.adapter is None else ADAPTER_CONFIG)).exists():
+    if _is_the_librarys_folder(saved):
+        if name not in (None, "models/0"):
+            raise CheckpointError(f"{saved.path} has one model, and no {name}. Leave out --model.")
         part, tensors, rest = "models/0", parts["models/0"], []
         for file in {file for pattern in _GOES_WITH_THE_WEIGHTS for file in saved.path.glob(pattern) if file.is_file()}:
             shutil.copyfile(file, folder / file.name)
@@ -59,6 +61,13 @@ def write_pretrained(saved: SavedState, parts: dict[str, Any], folder: Path, nam
             f"These weights lie outside the library's model, which computes without them: {abbreviate(rest)}."
         )
     return [each for each in parts if each != part]
+
+
+def _is_the_librarys_folder(saved: SavedState) -> bool:
+    if saved.adapter is not None:
+        return (saved.path / ADAPTER_CONFIG).exists()
+    config = saved.path / "config.json"  # Many scripts keep their own settings under this name.
+    return config.exists() and "model_type" in read_json(config)
 
 
 def _choose(saved: SavedState, name: str | None) -> PretrainedModel:

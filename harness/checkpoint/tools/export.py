@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import shlex
 import shutil
 import uuid
 import zipfile
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.foreign.source import EXPORT_MARK
 from harness.checkpoint.format.lazy_tensor import AnyTensor, Loader
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.format.saved_state import SavedState
@@ -67,7 +69,7 @@ def _write_safetensors(saved: SavedState, parts: dict[str, Any], path: Path, loa
         for key, value in parts[name].items()
     }
     tensors = {key: value for key, value in entries.items() if isinstance(value, AnyTensor)}
-    write_tensor_file(path, tensors, metadata={"format": "pt"})  # transformers asks for this
+    write_tensor_file(path, tensors, metadata={"format": "pt"} | EXPORT_MARK)  # transformers asks for the format
     return [*(entries.keys() - tensors.keys()), *(name for name in parts if name not in models)]
 
 
@@ -101,7 +103,7 @@ def _write_torch(saved: SavedState, parts: dict[str, Any], path: Path, loader: L
             left_out.append(name)
     if position := known_position(saved):
         state["batches"] = position.count
-    _save(view | state, path)
+    _save(view | state | EXPORT_MARK, path)
     return left_out
 
 
@@ -121,11 +123,12 @@ def _write_determined(saved: SavedState, parts: dict[str, Any], folder: Path, lo
     metadata = {"framework": f"torch-{torch.__version__}", "format": "pickle", "determined_version": "0.38.1"}
     (folder / "metadata.json").write_text(json.dumps(metadata | ({"steps_completed": batches} if position else {})))
     if manifest is not None:
+        entry = manifest.trial.trial_class or manifest.trial.config["entrypoint"]
         load_data = {
             "trial_type": "PyTorchTrial",
             "experiment_config": manifest.trial.config,
             "hparams": manifest.hyperparameters,
-            "trial_cls_spec": (manifest.trial.trial_class or manifest.trial.config["entrypoint"]).replace("/", "."),
+            "trial_cls_spec": entry.replace("/", ".") if isinstance(entry, str) else shlex.join(entry),
         }
         (folder / "load_data.json").write_text(json.dumps(load_data))
         with zipfile.ZipFile(saved.path / CODE_FILE) as archive:

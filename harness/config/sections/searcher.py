@@ -95,6 +95,14 @@ class Searcher(Section):
             best, stale = (score, 0) if score < best - self.min_delta else (best, stale + 1)
         return self.patience is not None and stale >= self.patience
 
+    def resumed_validations(
+        self, saved: list[float] | None, best_score: float | None, ranks_alike: bool
+    ) -> list[float]:
+        """Return the values that `has_plateaued` goes on from. If the patience is new, only the best one is known."""
+        if not (self.patience and ranks_alike):
+            return []
+        return list(saved or ([] if best_score is None else [self.score(best_score)]))
+
     @property
     def plateau_message(self) -> str:
         return f"{self.metric} has not improved in {self.patience} validation{'s' * (self.patience != 1)}"

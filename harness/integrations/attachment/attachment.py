@@ -155,7 +155,7 @@ class Attachment:
         history.steps, history.reports, history.has_validated = state["steps"], state["reports"], state["has_validated"]
         ranks_alike = state["ranking"] == [searcher.metric, searcher.smaller_is_better]
         history.best = state["best"] if ranks_alike and self.resumption.point.start is None else None
-        history.validated = list(state["validated"]) if ranks_alike else []
+        history.validated = searcher.resumed_validations(state["validated"], state["best"], ranks_alike)
 
     def restore(self, parts: Mapping[str, Part], references: References, is_last: bool = True) -> None:
         assert self.resumption is not None

@@ -45,6 +45,9 @@ class ScriptObjects:
         )
         self.tracker.is_trusted = attachment.resumption is None or attachment.resumption.point.trusts_pickle
         self.part = AttributesPart(self.tracker, models)
+        self.part.validates_alike = not attachment.resumption or attachment.resumption.point.validates_alike(
+            attachment.spec
+        )
         self._steps = 0
 
     def _is_closed(self, thing: object) -> bool:

@@ -23,12 +23,13 @@ class Standing(NamedTuple):
 
 @dataclass
 class TrialsAtRest:
-    """Sums up the completed and waiting trials that `SearchProgress.trials` omits, by bracket or (bracket, rung)."""
+    """Sums up the samples whose trials `SearchProgress.trials` omits, by bracket or (bracket, rung)."""
 
     trials: collections.Counter[int] = field(default_factory=collections.Counter)
-    invalid: collections.Counter[int] = field(default_factory=collections.Counter)
+    invalid: collections.Counter[int] = field(default_factory=collections.Counter)  # This counts samples.
     waiting: collections.Counter[tuple[int, int]] = field(default_factory=collections.Counter)  # These await a verdict.
     rungs: dict[tuple[int, int], Rung] = field(default_factory=lambda: collections.defaultdict(Rung))
+    pooled: dict[RungEntry, list[RungEntry]] = field(default_factory=dict)  # a sample's entry, with its trials'
 
 
 class SearchProgress:
@@ -107,7 +108,7 @@ class SearchProgress:
         messages = (trial.message or "" for trial in self.trials if trial.state is State.ERROR)
         if not any(self._searcher.missing_metric_prefix in message for message in messages):
             return False
-        valid = self._past.trials.total() - self._past.invalid.total()
+        valid = self._past.trials.total() - self._past.invalid.total() * self._searcher.repeats
         valid += sum(trial.state is State.COMPLETED and not trial.is_invalid for trial in self.trials)
         return not (valid or any(self._entries_of.values()))
 
@@ -162,7 +163,9 @@ class SearchProgress:
                 # A trial that comes after its sample's verdict, as when it is retried, gets that verdict.
                 verdicts |= {entry: entry.goes_on for entry in entries if entry.goes_on is not None}
                 for entry, goes_on in verdicts.items():
-                    decided |= {own: goes_on for own in entries.get(entry, [entry]) if own.goes_on is None}
+                    decided |= {
+                        own: goes_on for own in entries.get(entry) or self._past.pooled[entry] if own.goes_on is None
+                    }
         return decided
 
     def _entries_at(

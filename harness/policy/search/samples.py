@@ -60,9 +60,10 @@ def standing_of(result: SampleResult, searcher: Searcher) -> tuple[int, float]:
 
 def pooled(entries: Sequence[RungEntry], trials: Sequence[TrialRecord]) -> RungEntry:
     """Return a sample's entry at a rung: the latest of its trials', with their mean. A failed one puts it last."""
-    entered, scores = {entry.trial_id for entry in entries}, [entry.score for entry in entries]
+    entered = {entry.trial_id for entry in entries}
+    scores = [entry.score for entry in entries if entry.score is not None]
     has_failed = any(trial.state is State.ERROR and trial.id not in entered for trial in trials)
-    mean = math.nan if has_failed or None in scores else sum(sorted(filter(None, scores))) / len(scores)
+    mean = math.nan if has_failed or len(scores) < len(entries) else sum(sorted(scores)) / len(scores)
     verdict = next((entry.goes_on for entry in entries if entry.goes_on is not None), None)
     latest = max(entries, key=lambda entry: entry.id)
     return dataclasses.replace(latest, score=None if math.isnan(mean) else mean, goes_on=verdict)

@@ -20,16 +20,17 @@ from harness.protocol.forks import Fork, Inheritance
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import CheckpointState, ExperimentRecord, Launch, State
 from harness.scheduler.experiment_storage import checked_root
-from harness.scheduler.forks import shares_its_storage
+from harness.scheduler.forks import is_shared, shares_its_storage
 from harness.service.control import background_launch
 from harness.service.downloads import copy_out
-from harness.service.forking.plan import Plan, plan_fork
+from harness.service.forking.plan import ForkPlan, plan_fork
 from harness.service.submit.submission import incoming_folder, record_experiment
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.provenance import of_this_process, read_provenance, write_provenance
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
+from harness.text import abbreviate
 
 
 class Forked(TypedDict):
@@ -47,21 +48,21 @@ def fork(
     parent, config, branch = plan.parent, plan.config, plan.fork
     launch = background_launch(parent, config)
     root = checked_root(config, Path(parent.config_path), launch)
-    is_beside_its_checkpoints = root and not is_url(root) and config.checkpoint_storage.save_on_rank is None
-    place = Path(root) if root and is_beside_its_checkpoints else store.home.experiments
+    place = Path(root) if root and is_shared(root, config) else store.home.experiments
     with _own_start(store, plan, place) as (start, copy), holding(store.home.submission_lock):
-        incoming = copy_the_parents_files(store, store, parent, branch, config, launch)
+        incoming, too_new = copy_the_parents_files(store, store, parent, branch, config, launch)
         with store.transaction():
             state = State.PAUSED if is_paused else State.ACTIVE
             created = record_fork(store, incoming, root, parent, config, launch, branch, start, state)
             if start is not None and copy is not None:
                 _take_in(store, created, start, copy)
+    lacks = f"The fork lacks what trial {trial_id} wrote after that batch: {abbreviate(too_new)}."
     return Forked(
         experiment_id=created.id,
         parent_trial_id=trial_id,
         at_batch=branch.at_batch,
         replays_from=branch.trunk[0].start if branch.trunk else None,
-        notes=plan.notes,
+        notes=[*plan.notes, lacks] if too_new else plan.notes,
     )
 
 
@@ -83,8 +84,11 @@ def record_fork(
 
 def copy_the_parents_files(
     source: Store, target: Store, parent: ExperimentRecord, branch: Fork, config: ExperimentConfig, launch: Launch
-) -> Path:
-    """Put the new experiment's folder together: the code, and the trial's reports and files up to the fork."""
+) -> tuple[Path, list[str]]:
+    """Put the new experiment's folder together: the code, and the trial's reports and files up to the fork.
+
+    Return it, with the names of the files that the trial has written since.
+    """
     incoming = incoming_folder(target.home)
     for version in range(1, parent.code_version + 1):
         code = source.home.snapshot_of(parent, version)
@@ -100,9 +104,9 @@ def copy_the_parents_files(
     shared = (each for each in reports if each.number >= 0 and each.batches <= branch.at_batch)
     inheritance.write_reports([{column: getattr(each, column) for column in columns} for each in shared])
     working = WorkingFolder(source.home.trial(parent.id, branch.trial_id))
-    working.copy_to(WorkingFolder(inheritance.path), written_by=_time_of_passing(source, branch))
+    too_new = working.copy_to(WorkingFolder(inheritance.path), written_by=_time_of_passing(source, branch))
     sync_tree(incoming)
-    return incoming
+    return incoming, too_new
 
 
 def _time_of_passing(store: Store, branch: Fork) -> float:
@@ -116,7 +120,7 @@ def _time_of_passing(store: Store, branch: Fork) -> float:
 
 
 @contextlib.contextmanager
-def _own_start(store: Store, plan: Plan, place: Path) -> Iterator[tuple[InitialCheckpoint | None, Path | None]]:
+def _own_start(store: Store, plan: ForkPlan, place: Path) -> Iterator[tuple[InitialCheckpoint | None, Path | None]]:
     """Yield what the fork starts from, and a copy of it if the home could delete the original."""
     start, folder = plan.parent.start, place / f"fork-{uuid.uuid4().hex[:8]}.partial"
     if plan.checkpoint is not None:
@@ -144,7 +148,7 @@ def _is_the_homes(store: Store, parent: ExperimentRecord, path: Path) -> bool:
     return is_in_its_storage or store.home.holds(str(path)) or store.checkpoint_in_any_state(path.name) is not None
 
 
-def _link(source: Path, target: Path, plan: Plan, start: InitialCheckpoint) -> None:
+def _link(source: Path, target: Path, plan: ForkPlan, start: InitialCheckpoint) -> None:
     """Copy a checkpoint. Its files never change, so on one disk they are linked, and take no more room."""
 
     def link_or_copy(old: str | Path, new: str | Path) -> None:
@@ -165,7 +169,7 @@ def _link(source: Path, target: Path, plan: Plan, start: InitialCheckpoint) -> N
         raise _gone(plan, start)
 
 
-def _gone(plan: Plan, start: InitialCheckpoint) -> InputError:
+def _gone(plan: ForkPlan, start: InitialCheckpoint) -> InputError:
     fix = "Try again" if plan.checkpoint else "Put it back, or fork at a later batch"
     return InputError(f"The fork of trial {plan.fork.trial_id} needs {start.path}, which is gone. {fix}.")
 

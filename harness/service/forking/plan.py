@@ -2,31 +2,38 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.loading import check_has_its_secrets, override_config
 from harness.config.sections.hyperparameters import as_constants
 from harness.config.sections.length import Length
 from harness.config.sections.searcher import Searcher
-from harness.errors import InputError
+from harness.errors import InputError, nearest
 from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import BY_SCRIPT
-from harness.protocol.forks import Fork, Stretch
+from harness.protocol.forks import Fork, TrunkStretch
 from harness.protocol.spec import AttemptSpec
 from harness.records import CheckpointRecord, ExperimentRecord, TrialRecord
 from harness.service.continuing import check_has_patience_left
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.trials import batches_trained
 from harness.service.replay.plan import stretches_of
-from harness.service.submit.submission import DECIDE_THE_RESULT
 from harness.store.store import Store
 from harness.text import are_alike
 
 _OF_ONE_TRIAL = {"metric", "smaller_is_better", "max_length", "time_metric", "max_time", "patience", "min_delta"}
+# These say how a trial is looked after, and have no part in what it learns.
+_CARE: dict[str, Any] = {
+    **dict.fromkeys(("name", "description", "labels", "notify", "slurm", "max_restarts", "preemption_timeout"), True),
+    **dict.fromkeys(("checkpoint_storage", "checkpoint_policy", "min_checkpoint_period", "ignored"), True),
+    "resources": {"max_slots", "priority", "preemptible", "resource_pool", "is_single_node"},
+    "runtime": {"executor", "hang_timeout_seconds", "safety_checkpoint_seconds", "restart_delay_seconds", "share_gpus"},
+}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ForkPlan:
     parent: ExperimentRecord
     config: ExperimentConfig
     fork: Fork
@@ -40,7 +47,18 @@ def config_of_one_trial(config: ExperimentConfig, hparams: dict[str, object]) ->
     return config.model_copy(update={"searcher": searcher, "hyperparameters": as_constants(hparams)})
 
 
-def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequence[str]) -> Plan:
+def notes_on_new_keys(before: ExperimentConfig, config: ExperimentConfig) -> list[str]:
+    """Name the keys that only the new config has. Any name is valid there, so a mistyped one would change nothing."""
+    notes = []
+    for section in ("hyperparameters", "data"):
+        known = getattr(before, section)
+        for key in (key for key in getattr(config, section) if key not in known):
+            guess = f" Did you mean {section}.{near}?" if (near := nearest(str(key), map(str, known))) else ""
+            notes.append(f"{section}.{key} is new, and has an effect only if the trial's code reads it.{guess}")
+    return notes
+
+
+def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequence[str]) -> ForkPlan:
     """Plan a fork at that batch, or else at the trial's newest checkpoint. It may raise InputError."""
     trial, parent = store.trial(trial_id), store.experiment_of(trial_id)
     base = config_of_one_trial(parent.config, trial.hparams)
@@ -49,13 +67,15 @@ def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequ
     stretches, last = _history_of(store, parent, trial)
     intact = _checkpoints_of(store, parent, trial)
     batch = _checked_batch(store, trial, stretches[0].start, at_batch, intact)
-    notes = []
-    if not all(are_alike(base.as_dict()[key], config.as_dict()[key]) for key in DECIDE_THE_RESULT):
+    notes, before, now = notes_on_new_keys(base, config), *(each.model_dump(exclude=_CARE) for each in (base, config))
+    if is_changed := not are_alike(before, now):
         check_has_patience_left(store, trial, config, batch)
     elif batch < stretches[-1].start:
         batch = stretches[-1].start
         notes.append(f"Trial {trial_id} got its present settings at batch {batch}, so the fork follows it up to there.")
-    _check_length(config, trial, batch)
+    _check_length(config, trial, batch, is_changed)
+    if is_changed and config.searcher.length is None and batch == trial.total_batches:
+        notes.append(f"Trial {trial_id} ends at batch {batch}, so the fork trains only if its script now runs longer.")
     checkpoint = next((each for each in intact if each.batches <= batch), None)
     trunk = _between(stretches, checkpoint.batches if checkpoint else stretches[0].start, batch)
     _check_ranks(trunk, config, trial, intact)
@@ -71,7 +91,7 @@ def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequ
         skipped_batches=tuple(each for each in trial.restart_state.skipped_batches if each < batch),
         validations=_forced_validations(last),
     )
-    return Plan(parent, config, fork, checkpoint, notes)
+    return ForkPlan(parent, config, fork, checkpoint, notes)
 
 
 def _checkpoints_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> list[CheckpointRecord]:
@@ -82,7 +102,7 @@ def _checkpoints_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) 
     return list(CheckpointHealth(store).intact(saved))
 
 
-def _history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> tuple[list[Stretch], AttemptSpec]:
+def _history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> tuple[list[TrunkStretch], AttemptSpec]:
     """Return the stretches of the trial's whole training, with those of its own trunk, and its latest spec."""
     if any(store.folder_of(attempt).was_done(Mark.TRAINS_AGAIN) for attempt in store.attempts(trial.id)):
         raise InputError(
@@ -94,12 +114,12 @@ def _history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> t
     for each in recorded:
         if (spec := each.spec).trunk_until is None:
             stretches.append(
-                Stretch(start=each.start, config=spec.config, hparams=spec.hparams, code_version=spec.code_version)
+                TrunkStretch(start=each.start, config=spec.config, hparams=spec.hparams, code_version=spec.code_version)
             )
     return stretches, recorded[-1].spec
 
 
-def _between(stretches: list[Stretch], start: int, end: int) -> list[Stretch]:
+def _between(stretches: list[TrunkStretch], start: int, end: int) -> list[TrunkStretch]:
     ends = [*(each.start for each in stretches[1:]), end]
     kept = (each for each, own_end in zip(stretches, ends, strict=True) if max(each.start, start) < min(own_end, end))
     return [each.model_copy(update={"start": max(each.start, start)}) for each in kept]
@@ -140,7 +160,7 @@ def _checked_batch(
     return at_batch
 
 
-def _check_length(config: ExperimentConfig, trial: TrialRecord, batch: int) -> None:
+def _check_length(config: ExperimentConfig, trial: TrialRecord, batch: int, is_changed: bool) -> None:
     length, size = config.searcher.length, config.hyperparameters.get("global_batch_size")
     total = length and length.in_batches(size if isinstance(size, int) else None, trial.epoch_length)
     if total and total < batch:
@@ -148,10 +168,15 @@ def _check_length(config: ExperimentConfig, trial: TrialRecord, batch: int) -> N
             f"searcher.max_length is {total} batches, counted from the parent's start, and the fork is at {batch}. "
             f"For {total} more, give --config searcher.max_length.batches={batch + total}."
         )
+    if total == batch and is_changed:
+        raise InputError(
+            f"The fork is at batch {batch}, where searcher.max_length ends it, so its changes would train nothing. "
+            "Raise searcher.max_length, or give an earlier --at-batch."
+        )
 
 
 def _check_ranks(
-    trunk: list[Stretch], config: ExperimentConfig, trial: TrialRecord, intact: list[CheckpointRecord]
+    trunk: list[TrunkStretch], config: ExperimentConfig, trial: TrialRecord, intact: list[CheckpointRecord]
 ) -> None:
     if others := {each.config.resources.ranks for each in trunk} - {config.resources.ranks}:
         saved = ", ".join(str(each) for each in sorted({each.batches for each in intact})) or "none"

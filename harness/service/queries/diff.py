@@ -18,7 +18,7 @@ def diff(store: Store, a: int, b: int) -> ExperimentDiff:
     pair = store.experiment(a), store.experiment(b)
 
     def shown(value: Any) -> Any:  # One's secret may be a plain value in the other.
-        return pair[0].config.secrets.hidden_in(pair[1].config.secrets.hidden_in(value))
+        return pair[0].secrets.hidden_in(pair[1].secrets.hidden_in(value))
 
     configs = [shown(each.config.as_shown()) for each in pair]
     is_drawn = any(ranges(each.config.hyperparameters) for each in pair)  # Otherwise the config shows them.

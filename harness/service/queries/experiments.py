@@ -102,7 +102,7 @@ def _seconds_left(store: Store, experiment: ExperimentRecord, progress: SearchPr
     if not (left := [each for each in estimates if each is not None]):
         return None
     to_come = sum(progress.left_to_create()) + len(progress.ready_trials({trial.id for trial, _ in running}))
-    spent = sum(usage.of_attempt(store, each).seconds for trial in own if to_come for each in store.attempts(trial))
+    spent = store.seconds_trained(experiment.id) + sum(usage.of_attempt(store, each).seconds for _, each in running)
     return max(*left, (sum(left) + to_come * (spent + sum(left)) / len(own)) / len(running))
 
 

@@ -27,7 +27,7 @@ class LogReader:
         self._store = store
         self._experiment_id = experiment_id
         self._trial_id = trial_id
-        self._secrets = store.experiment(experiment_id).config.secrets
+        self._secrets = store.experiment(experiment_id).secrets
         self._offsets: dict[Path, int] = {}
 
     def skip_to_end(self, unless_within: int = 0) -> bool:

@@ -11,7 +11,7 @@ from harness.store.store import Store
 def of_code(store: Store, experiment: ExperimentRecord, version: int) -> ProvenanceView | None:
     if (found := read_provenance(store.home.snapshot_of(experiment, version))) is None:
         return None
-    return cast(ProvenanceView, {"code_version": version, **experiment.config.secrets.hidden_in(found.model_dump())})
+    return cast(ProvenanceView, {"code_version": version, **experiment.secrets.hidden_in(found.model_dump())})
 
 
 def source_of(experiment: ExperimentRecord, trial: TrialRecord) -> SourceView | None:

@@ -13,6 +13,7 @@ from harness.policy.search.progress import SearchProgress
 from harness.protocol.events import Outcome
 from harness.protocol.resumes import Resume
 from harness.records import ALL, BUSY, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
+from harness.scheduler.forks import departure_on_the_trunk
 from harness.scheduler.search_history import progress_of_one
 from harness.service.queries import checkpoints, provenance, usage
 from harness.service.queries.health import CheckpointHealth
@@ -96,7 +97,7 @@ def waiting_for(store: Store, experiment: ExperimentRecord) -> str | None:
     if experiment.state not in BUSY:
         return None
     cause = outage_of(store.home.root, tries_writing=False) or experiment.waiting_for
-    return cause and experiment.config.secrets.hide_in_output(cause)
+    return cause and experiment.secrets.hide_in_output(cause)
 
 
 def job_waits_for(store: Store, attempts: Iterable[AttemptRecord]) -> str | None:
@@ -105,7 +106,7 @@ def job_waits_for(store: Store, attempts: Iterable[AttemptRecord]) -> str | None
     for attempt in attempts:
         if not (attempt.is_running and (cause := EXECUTORS[attempt.executor].waiting_for(store.folder_of(attempt)))):
             return None
-        first = first or store.experiment_of(attempt.trial_id).config.secrets.hide_in_output(cause)
+        first = first or store.experiment_of(attempt.trial_id).secrets.hide_in_output(cause)
     return first
 
 
@@ -139,13 +140,15 @@ def view_of(
     with_metrics: bool,
 ) -> TrialView:
     state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
-    searcher, secrets = experiment.config.searcher, experiment.config.secrets
+    searcher, secrets = experiment.config.searcher, experiment.secrets
     saved, best = store.checkpoints(trial.id), store.best_validation(trial.id, searcher)
     attempts = store.attempts(trial.id)
     usages, batches = [usage.of_attempt(store, each) for each in attempts], batches_trained(store, trial)
     is_running = state == "RUNNING" and attempts and attempts[-1].is_running
     resumes = [_resume_view(each.number, each.resume) for each in attempts if each.resume]
     nondeterminism = next((each.nondeterminism for each in reversed(attempts) if each.nondeterminism), None)
+    nondeterminism = nondeterminism or departure_on_the_trunk(store, experiment)
+    has_ended_early = trial.state is State.COMPLETED and trial.batches != trial.total_batches
 
     def first_intact(records: list[CheckpointRecord]) -> CheckpointView | None:
         return next((checkpoints.view_of(store, each, searcher, health) for each in health.intact(records)), None)
@@ -161,7 +164,7 @@ def view_of(
         + way_forward(experiment, trial, attempts, bool(saved), store.was_attached(attempts)),
         waiting_for=_trial_waits_for(store, experiment, trial),
         diverged=trial.has_diverged,
-        plateaued=trial.state is State.COMPLETED and store.has_plateaued(trial.id, searcher),
+        plateaued=has_ended_early and store.has_plateaued(trial.id, searcher),
         exact=nondeterminism is None and all(each["exact"] for each in resumes),
         nondeterminism=nondeterminism,
         resumes=resumes,

@@ -214,6 +214,8 @@ def _replay(store: Store, folder: AttemptFolder, spec: AttemptSpec, may_run: boo
     attempt = store.attempts(spec.trial_id)[-1]
     if not (may_run and EXECUTORS[attempt.executor].may_be_running(folder)):  # A live one is adopted later.
         record_outcome(store, attempt, Ended("paused"), spec.trunk_until)
+        if outcome := folder.noted_outcome():
+            store.update(attempt, outcome=outcome)
 
 
 def _bring_to_rest(store: Store, in_file: ExperimentRecord, was_under_way: bool) -> None:

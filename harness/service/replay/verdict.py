@@ -53,7 +53,7 @@ def judge(
         differences.append(f"The replay has failed as above, and the trial {recorded_end}")
     elif plan.failure and not was_cut_short:
         differences.append(f"The trial's failure has not come back: {plan.failure.message}")
-    secrets = plan.experiment.config.secrets
+    secrets = plan.experiment.secrets
     failure = secrets.hide_in_output(message) if has_failed else None
     return Verdict(same, list(map(secrets.hide_in_output, differences)), failure, was_cut_short)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +26,7 @@ from harness.records import CheckpointRecord
 from harness.scheduler.loop import Scheduler
 from harness.service.check.dry_run import can_be_checked
 from harness.service.forking.create import copy_the_parents_files, record_fork
-from harness.service.forking.plan import config_of_one_trial
+from harness.service.forking.plan import config_of_one_trial, notes_on_new_keys
 from harness.service.queries.logs import LogReader
 from harness.service.shipping.opening import given, open_copy
 from harness.service.submit import submission
@@ -34,6 +35,7 @@ from harness.store.local_copy import LocalCopy
 from harness.store.store import Store
 
 _OWN_LOOP = "validates in code of its own, which cannot be run without its training"
+_ABOUT_RESTARTS = re.compile(r"Attempt \d+ failed, and ")  # A score is tried once, and its error has the cause.
 
 
 class Evaluation(TypedDict):
@@ -42,6 +44,7 @@ class Evaluation(TypedDict):
     batches: int | None
     split: str
     metrics: dict[str, Any]
+    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def evaluate(store: Store, request: Request, show: Callable[[str], object] = lam
         is_trusted = request.trust_pickle or (record is not None and _is_at(store, record, request.location))
         found = _Checkpoint.open(store, copy, is_trusted, request)
         with contextlib.closing(Store(home)) as scratch:
-            (_with_a_config if request.config else _with_its_own_config)(store, scratch, found, request)
+            notes = (_with_a_config if request.config else _with_its_own_config)(store, scratch, found, request)
             metrics = _run(scratch, request.split, show)
     return Evaluation(
         checkpoint=copy.with_url(found.start.path),
@@ -74,6 +77,7 @@ def evaluate(store: Store, request: Request, show: Callable[[str], object] = lam
         batches=found.batches,
         split=request.split,
         metrics=metrics,
+        notes=notes,
     )
 
 
@@ -134,8 +138,8 @@ def _for_scoring(config: ExperimentConfig, hparams: dict[str, Any]) -> Experimen
     return config_of_one_trial(config, hparams).model_copy(update=changes)
 
 
-def _with_its_own_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> None:
-    """Create the experiment from the config and the code under which the checkpoint was saved."""
+def _with_its_own_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> list[str]:
+    """Create the experiment from the config and the code under which the checkpoint was saved. Return any notes."""
     if found.record is None or (attempt := store.attempt_that_saved(found.record)) is None:
         raise InputError(
             f"No trial of this home has saved {request.location}, so it needs a config to be scored with, as in: "
@@ -159,11 +163,12 @@ def _with_its_own_config(store: Store, scratch: Store, found: _Checkpoint, reque
         skipped_batches=(),
         validations=[],
     )
-    incoming = copy_the_parents_files(store, scratch, parent, branch, config, launch)
+    incoming, _ = copy_the_parents_files(store, scratch, parent, branch, config, launch)
     record_fork(scratch, incoming, None, parent, config, launch, branch, found.start_for(config))
+    return notes_on_new_keys(spec.config, config)
 
 
-def _with_a_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> None:
+def _with_a_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> list[str]:
     assert request.config is not None
     config = load_config(request.config, request.overrides)
     config = _for_scoring(config, _fixed_hyperparameters(config, found.hparams))
@@ -171,6 +176,7 @@ def _with_a_config(store: Store, scratch: Store, found: _Checkpoint, request: Re
     if not can_be_checked(submitted):
         raise InputError(f"The script of {request.config} {_OWN_LOOP}. Give a trial class, or a script with a trainer.")
     submission.create_resolved(scratch, submitted)
+    return []
 
 
 def _fixed_hyperparameters(config: ExperimentConfig, saved: dict[str, Any] | None) -> dict[str, Any]:
@@ -192,7 +198,8 @@ def _run(scratch: Store, split: str, show: Callable[[str], object]) -> dict[str,
 
     def relay_the_log() -> bool:
         for line in log.new_lines():
-            show(line.text)
+            if not _ABOUT_RESTARTS.search(line.text):
+                show(line.text)
         return False
 
     with contextlib.closing(LocalExecutor()) as executor:
@@ -201,5 +208,5 @@ def _run(scratch: Store, split: str, show: Callable[[str], object]) -> dict[str,
     relay_the_log()
     if not (reports := scratch.metrics(trial.id, SCORES)):
         cause = scratch.trial(trial.id).message or "The script ended without calling a trainer that could be attached."
-        raise HarnessError(f"The checkpoint could not be scored. {experiment.config.secrets.hide_in_output(cause)}")
+        raise HarnessError(f"The checkpoint could not be scored. {experiment.secrets.hide_in_output(cause)}")
     return reports[-1].metrics

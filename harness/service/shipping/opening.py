@@ -29,7 +29,9 @@ def open_copy(copy: LocalCopy, trust_pickle: bool) -> "SavedState":
     from harness.checkpoint.restore.opening import open_checkpoint
 
     if not copy.path.exists():
-        raise InputError(f"{copy.path} does not exist. Give a checkpoint's file or folder.")
+        raise InputError(
+            f"{copy.path} does not exist. Give a checkpoint's file or folder, or a uuid from `checkpoint list`."
+        )
     if trust_pickle:
         sys.path.append(str(Path.cwd()))  # where the classes in a pickle most likely are
     found, notes = locate(copy.path.resolve())

@@ -16,7 +16,6 @@ from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.part import Apply, Part
 from harness.config.secrets import Secrets, names_a_credential
 from harness.text import abbreviate, byte_size
-from harness.training.attributes.inventory import VALIDATION
 from harness.training.attributes.kinds import EXCLUSIONS, Kind, attributes_of, kind_of
 from harness.training.attributes.tracker import AttributeTracker, Changes
 from harness.training.attributes.watch import size_of
@@ -101,6 +100,7 @@ class AttributesPart(Part):
 
     def __init__(self, tracker: AttributeTracker, models: Sequence[Module]) -> None:
         self.tracker = tracker
+        self.validates_alike = True  # whether the validation's inputs are those of the checkpoint that is restored
         self._takes: Callable[[str], bool] = lambda root: True
         self.is_thorough = True  # whether the next capture hashes all large values, whatever that costs
         self.departure: str | None = None  # why the restored attributes are not those that training had left
@@ -151,12 +151,15 @@ class AttributesPart(Part):
             changes = {root: self._for_a_new_rank(each) for root, each in changes.items() if "reducers/" not in root}
 
         def apply() -> None:
-            tracker, self._restored = self.tracker, changes
+            tracker = self.tracker
             if report.is_same_trial and "lost" in saved:
                 self.departure = f"{abbreviate(saved['lost'])} could not be saved, and starts afresh"
             tracker.set_up.load_state_dict(saved.get("set_up", {}))
-            tracker.note_loaded(changes)
-            if misfits := tracker.load_state_dicts(changes) + tracker.restore(changes):
+            self._restored = changes
+            if not self.validates_alike:
+                self._restored = {root: tracker.set_up.without_validations_data(own) for root, own in changes.items()}
+            tracker.note_loaded(self._restored)
+            if misfits := tracker.load_state_dicts(self._restored) + tracker.restore(self._restored):
                 report.unused.append(abbreviate(misfits, 4))
                 if report.is_same_trial:
                     self.departure = f"the saved {abbreviate(misfits)} has no place in what the trial now builds"
@@ -179,7 +182,7 @@ class AttributesPart(Part):
     def validating(self) -> contextlib.AbstractContextManager[None]:
         """Wrap a validation. The first one shows what validating sets up, and what its dataset caches."""
         has_validated, self._has_validated = self._has_validated, True
-        return contextlib.nullcontext() if has_validated else self.tracker.reading_data([VALIDATION])
+        return contextlib.nullcontext() if has_validated else self.tracker.validating()
 
     def announce(self) -> None:
         """Name in the log, once each, what the last capture has left out."""

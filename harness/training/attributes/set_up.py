@@ -4,10 +4,13 @@ A handle cannot be saved. To save the flag that says it is open would leave the 
 is left out too. It changes when the handle first appears and never without it, and the code tests it before opening.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
 from typing import Any
+
+from torch.nn import Module
 
 from harness.training.attributes.conditions import ANY_HOOK, Conditions, conditions_for
 from harness.training.attributes.inventory import DATASET, GLOBALS, VALIDATION, ancestors_of, label_of, owner_of
@@ -67,6 +70,7 @@ class SetUp:
         self._moves_alone: set[str] = set()
         self._filled_by_reading: set[str] = set()
         self.caches: set[str] = set()  # the paths of the objects that hold one
+        self._filled_by_validating: set[str] = set()
 
     def note(self, moved: list[Entry]) -> None:
         """Learn from the entries that have changed since the last look."""
@@ -99,6 +103,24 @@ class SetUp:
             _place_of(each) for each in changed if kind_of(each.node.thing) is not Kind.GENERATOR
         )
 
+    def note_validation(self, changed: list[Entry]) -> None:
+        """Learn what a validation has loaded on first use. A model's own code may also initialize its weights so."""
+        filled = [
+            each for each in changed if _may_hold_data(each) and not isinstance(owner_of(each.node).thing, Module)
+        ]
+        self._filled_by_validating.update(_place_of(each) for each in filled if _is_filled_on_a_miss(each, filled))
+
+    def without_validations_data(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return one root's changes without what validating has loaded, so that it is loaded again."""
+        stale = self._filled_by_validating
+        keys = {
+            path: {key: value for key, value in own.items() if f"{path}/{key}" not in stale}
+            for path, own in changes.get("keys", {}).items()
+            if path not in stale
+        }
+        contents = {path: value for path, value in changes.get("contents", {}).items() if path not in stale}
+        return {**changes, "keys": keys, "contents": contents}
+
     def left_out(self, changed: list[Entry]) -> dict[Entry, str]:
         """Return those of the changed entries that are set-up, each with the reason."""
         filled = {entry for entry in changed if _place_of(entry) in self._filled_by_reading}
@@ -123,11 +145,13 @@ class SetUp:
 
     def state_dict(self, is_secret: Callable[[str], bool]) -> dict[str, list[str]]:
         known = {"handles": self._handles, "guards": self._guards, "counters": self._counters, "caches": self.caches}
+        known["validation_caches"] = self._filled_by_validating
         return {key: sorted(filterfalse(is_secret, names)) for key, names in known.items() if names}
 
     def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
         self._handles, self._guards = set(state.get("handles", ())), set(state.get("guards", ()))
         self._counters, self.caches = set(state.get("counters", ())), set(state.get("caches", ()))
+        self._filled_by_validating = set(state.get("validation_caches", ()))
 
 
 def _attribute_of(entry: Entry, owner: Node | None = None) -> str:
@@ -173,6 +197,22 @@ def _tests_before_filling(entry: Entry, filled: Iterable[Entry]) -> set[str] | N
     if conditions is None:
         return set()
     return conditions.names if conditions.names.intersection(map(_attribute_of, filled)) else None
+
+
+def _may_hold_data(entry: Entry) -> bool:
+    """Return False for a number, such as the best loss so far, and for a generator."""
+    value = entry.value
+    is_a_number = type(value) in (int, float) or getattr(value, "shape", None) == ()
+    return not is_a_number and kind_of(entry.node.thing) is not Kind.GENERATOR
+
+
+def _is_filled_on_a_miss(entry: Entry, filled: Iterable[Entry]) -> bool:
+    owner, tested = owner_of(entry.node), _tests_before_filling(entry, filled)
+    is_a_property = isinstance(getattr(type(owner.thing), _attribute_of(entry), None), functools.cached_property)
+    is_a_flag = type(entry.value) is bool and any(
+        _attribute_of(entry) in (_tests_before_filling(each, filled) or ()) for each in filled
+    )
+    return bool(tested) or is_a_property or is_a_flag
 
 
 def _can_reach(flag: Entry, handle: Entry) -> bool:

@@ -143,6 +143,15 @@ class AttributeTracker:
         moved = [entry for entry in self.look() if entry.node.root in roots]
         self.set_up.note_reading([*moved, *set(self._changed(roots)) - before])
 
+    @contextlib.contextmanager
+    def validating(self) -> Iterator[None]:
+        """Learn what a validation loads on first use, in its dataset or elsewhere."""
+        self.look()
+        before = set(self._changed(None))
+        with self.reading_data([VALIDATION]):
+            yield
+        self.set_up.note_validation([each for each in self._changed(None) if each not in before])
+
     def capture(self, roots: Container[str] | None = None, thorough: bool = False) -> Changes:
         """Return the changes. Large values are hashed whole if `thorough`, and otherwise as often as is cheap.
 

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -59,9 +60,10 @@ class Loaders:
     def validate_on(self, trial: PyTorchTrial, run: Run, split: str) -> None:
         """Put the loader of another split in the place of the validation data's."""
         if not callable(build := getattr(trial, method := f"build_{split}_data_loader", None)):
+            known = [found[1] for name in dir(trial) if (found := re.fullmatch(r"build_(\w+)_data_loader", name))]
             raise TrialError(
-                f"{type(trial).__name__} has no {method}(), so it has no split {split!r}. Define that, or point its "
-                "validation at other data with --config."
+                f"{type(trial).__name__} has no {method}(), so it has no split {split!r}, only {', '.join(known)}. "
+                "Define that, or point its validation at other data with --config."
             )
         self._validation = _check_iterable(build(), method)
         self._shards_validation = self._ranks.size > 1 and not shards_itself(self._validation, run, self._ranks)

@@ -14,7 +14,7 @@ import torch
 import harness
 from harness.checkpoint.errors import StorageOutage
 from harness.checkpoint.format.manifest import Description, PretrainedModel, Progress, RuntimeInfo, TrialInfo
-from harness.checkpoint.huggingface.describing import describe_pretrained
+from harness.checkpoint.huggingface.describing import Describer
 from harness.checkpoint.state.hook_view import EXTRAS, edit_through_hook_view
 from harness.checkpoint.state.models import ModelModes
 from harness.checkpoint.state.state_map import BEFORE_CLOSING, StateMap
@@ -93,7 +93,7 @@ class Saver:
         self._warned_of_differences = self._was_dropped = self._met_an_outage = False
         self._before_closing: StateSnapshot | None = None
         self._timer = SafetyTimer(spec)
-        self._pretrained: list[PretrainedModel] | None = None
+        self._describer = Describer()
 
     def begin(self, restored: ResumePoint | None) -> None:
         """Note the state that training begins with, so that saves can link the tensors that stay unchanged."""
@@ -172,9 +172,7 @@ class Saver:
         hooks = self._hooks
         is_needed = is_last or reason == "validation"  # No later checkpoint could take its place.
         hooks.before()
-        if is_last or self._pretrained is None:  # A config hardly changes, and each save in between would wait for it.
-            self._pretrained = self._describe_pretrained()
-        description = self._ranks.broadcast(self._describe(progress, self._pretrained))
+        description = self._ranks.broadcast(self._describe(progress, self._describe_pretrained(is_last)))
         announce = functools.partial(self._announce, description, reason, is_needed)
         retrying = functools.partial(self._write_patiently, is_needed)
         if self._commits:
@@ -265,12 +263,12 @@ class Saver:
     def _public_config(self) -> dict[str, Any]:
         return {key: value for key, value in self._spec.config.as_shown().items() if key not in _PRIVATE_SECTIONS}
 
-    def _describe_pretrained(self) -> list[PretrainedModel]:
+    def _describe_pretrained(self, is_last: bool) -> list[PretrainedModel]:
         """Find the models by their modes, which are saved even where a library's own files have the weights."""
         modes = self._state.of_kind("model_modes").items() if self._ranks.rank == 0 else ()
         models = {name.replace("model_modes", "models"): p.model for name, p in modes if isinstance(p, ModelModes)}
         with self._rng.preserved():
-            return list(describe_pretrained(models))
+            return self._describer.describe(models, state_size.optimizers(self._state), is_last)
 
     def _describe(self, progress: Progress, pretrained: list[PretrainedModel]) -> Description:
         spec = self._spec

@@ -87,6 +87,14 @@ def test_the_files_of_a_trainer_around_the_engine_count_too(tmp_path):
     assert (saved.position.source, saved.notes) == ("trainer_state.json: global_step", [])
 
 
+def test_files_of_saves_on_different_numbers_of_ranks_are_refused(tmp_path):
+    folder = shutil.copytree(SAMPLES / "zero2", tmp_path / "mixed")
+    (file,) = folder.rglob("*zero_pp_rank_1_*optim_states.pt")
+    shutil.copy(next((SAMPLES / "zero2-fp16").rglob(file.name)), file)
+    with pytest.raises(CheckpointError, match="ranks 0 and 1 were saved by different numbers of ranks"):
+        open_checkpoint(locate(folder)[0])
+
+
 def test_a_missing_rank_or_another_parallelism_is_named(tmp_path):
     folder = shutil.copytree(SAMPLES / "zero3/global_step3", tmp_path / "step")
     moved = (folder / "zero_pp_rank_1_mp_rank_00_optim_states.pt").rename(tmp_path / "away")

@@ -4,7 +4,9 @@ import pytest
 import safetensors.torch
 import torch
 
+from harness.checkpoint.foreign.companions import companions_of
 from harness.checkpoint.format.lazy_tensor import StoredTensor
+from harness.checkpoint.restore.opening import open_checkpoint
 from harness.errors import InputError
 from harness.service.shipping.exporting import average
 
@@ -26,6 +28,17 @@ def test_weights_are_averaged_without_rounding_on_the_way_and_counts_are_the_las
         "a.weight": (52, torch.bfloat16),
         "a.count": (4, torch.int64),
     }
+
+
+@pytest.mark.parametrize("name", ["avg.safetensors", "ema.pt"])
+def test_the_result_is_no_part_of_a_checkpoint_beside_it(tmp_path, name):
+    (tmp_path / "old").mkdir()
+    average(saved(tmp_path / "old", *[{"a.weight": torch.rand(3)}] * 2), str(tmp_path / name))
+    torch.save({"model": {"a.weight": torch.rand(3)}}, tmp_path / "last.pt")
+    torch.save(torch.optim.SGD([torch.zeros(3)]).state_dict(), tmp_path / "optimizer.pt")
+    beside = {each: companions_of(open_checkpoint(tmp_path / each), False, []) for each in ("last.pt", name)}
+    assert {each: [one.name for one in found] for each, found in beside.items()} == {"last.pt": ["optimizer"], name: []}
+    assert list(open_checkpoint(tmp_path / name).parts) == ["models/0"]
 
 
 def test_one_tensor_is_in_memory_at_a_time(tmp_path, monkeypatch):

@@ -54,6 +54,8 @@ def report_outside_training(metrics: Mapping[str, Any], is_a_test: bool) -> None
     """
     client = _client()
     assert client is not None
+    if client.spec.split_to_score is not None:  # It is of the weights that the script has built, not the checkpoint's.
+        return
     stage = Stage.next_in(client.folder)
     _record("test" if is_a_test or stage.has_validated else "validation", metrics, stage.steps)
 
