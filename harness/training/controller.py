@@ -77,7 +77,7 @@ class PyTorchTrialController:
         if self._loaders.stateful_dataset is not None:
             runtime_parts["dataset"] = ObjectState(self._loaders.stateful_dataset, per_rank=True)
         runtime_parts[ATTRIBUTES] = self._attributes  # It comes last, since a `load_state_dict` may reset attributes.
-        self._state = training_state(live, runtime_parts, is_only_scored=spec.split_to_score is not None)
+        self._state = training_state(live, runtime_parts)
         trial_class = spec.config.entry.trial_class or name_of_class(type(live.trial), spec.code)
         self._saver = Saver(self._state, attempt, live.backend, save_hooks(live), trial_class)
         self._divergence = DivergenceWatch(live, spec)

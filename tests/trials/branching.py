@@ -83,6 +83,7 @@ class LoadsOnFirstUse(Tunable):
 class ValidatesItsAverage(Noisy):
     def after_optimizer(self):
         self.ema = copy.deepcopy(self.model).requires_grad_(False)
+        next(self.ema.parameters()).zero_()  # Its name tells what it is, and its values need not.
 
     def evaluate_batch(self, batch):
         pairs = zip(self.ema.parameters(), self.model.parameters(), strict=True)

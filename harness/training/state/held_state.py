@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.checkpoint.foreign.kinds import Kind, kind_named
+from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.restore.weight_copies import weights_in
 from harness.checkpoint.state.aliases import memory_of
 from harness.training.callbacks import overrides
@@ -44,6 +45,22 @@ class _Attributes:
 def held_state(live: LiveTrial) -> dict[str, object]:
     """Return the unwrapped copies of weights, optimizers, schedulers and scalers, each as a thing with a state dict."""
     return dict(_Search(live).found())
+
+
+def fill_averages(live: LiveTrial, report: RestoreReport) -> None:
+    """Give each averaged copy that the checkpoint has nothing for its model's weights, so that those are scored."""
+    for label, thing in held_state(live).items():
+        is_an_average = Kind.AVERAGE in (kind_named(label), kind_named(type(thing).__name__))
+        if label in report.restored or not (is_an_average and isinstance(thing, torch.nn.Module)):
+            continue
+        shapes = [weight.shape for weight in thing.parameters()]
+        for model in [each for each in live.run.models if [weight.shape for weight in each.parameters()] == shapes][:1]:
+            # torch's AveragedModel has its count of updates before the model's buffers.
+            buffers = zip(reversed([*thing.buffers()]), reversed([*model.buffers()]), strict=False)
+            for own, source in (*zip(thing.parameters(), model.parameters(), strict=True), *buffers):
+                if own.shape == source.shape:
+                    own.detach().copy_(source.detach())
+            report.adapted.append(f"The checkpoint has no {label}, so that takes the model's weights.")
 
 
 class _Search:

@@ -22,7 +22,7 @@ from harness.training.resume_check import Expectations
 from harness.training.sequencer import WorkloadSequencer
 from harness.training.settings.records import changes, plain
 from harness.training.settings.trial_settings import SETTINGS
-from harness.training.state.held_state import held_state
+from harness.training.state.held_state import fill_averages, held_state
 from harness.training.state.reshard import Resharder
 from harness.training.state.restorer import Restorer
 from harness.training.state.resume_point import ResumePoint
@@ -77,6 +77,8 @@ class TrialRestorer(Restorer):
         was_closed = bool(saved.of_kind("before_closing"))
         plan = super().match(saved, undoes_closing)
         plan.steps.append(functools.partial(self._settle_settings, saved, settings, is_unchanged, plan.report))
+        if not point.is_exact and self._spec.split_to_score is not None:
+            plan.steps.append(functools.partial(fill_averages, self._live, plan.report))
         if not point.is_exact:
             plan.steps.append(functools.partial(self._sequencer.start_at, batches))
             plan.steps.append(functools.partial(self._stream.start_after, batches))

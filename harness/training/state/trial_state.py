@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from harness.checkpoint.foreign.kinds import Kind, kind_named
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import References
 from harness.checkpoint.format.tensor_file import sample_of
@@ -48,7 +47,7 @@ def inference_parts(run: Run, backend: SingleProcess) -> dict[str, Part]:
     return parts
 
 
-def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part], is_only_scored: bool) -> StateMap:
+def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part]) -> StateMap:
     run, backend = live.run, live.backend
     references = references_of(live.trial, live.context, run)
     parameters = functools.partial(named_parameters, run.models, run.optimizers, optimizers_inside(*run.optimizers))
@@ -57,7 +56,7 @@ def training_state(live: LiveTrial, runtime_parts: Mapping[str, Part], is_only_s
     parts: dict[str, Part] = {"rng": RngState(live.rng)}
     parts |= {name: part for name, part in inference.items() if isinstance(part, ModelWeights)}
     parts[WEIGHT_COPIES] = WeightCopies(
-        run.models, functools.partial(_holders, live, is_only_scored), functools.partial(_samples, live)
+        run.models, functools.partial(_holders, live), functools.partial(_samples, live)
     )
     parts |= inference | _optimizer_parts(run, backend, parameters)
     parts |= live.optimizer_modes.parts()
@@ -108,19 +107,13 @@ def _needing_a_part(optimizer: Optimizer, wrapped: Sequence[Optimizer]) -> dict[
     return needing
 
 
-def _holders(live: LiveTrial, is_only_scored: bool) -> Holders:
+def _holders(live: LiveTrial) -> Holders:
     run = live.run
     wrapped = {f"objects/{name}": thing for name, thing in run.objects.items()}
     unwrapped: dict[str, object] = {f"trial/{name}": thing for name, thing in vars(live.trial).items()}
-    if is_only_scored:  # An average that stayed as it was built would be scored in the checkpoint's place.
-        wrapped |= {name: thing for name, thing in unwrapped.items() if _is_an_averaged_model(name, thing)}
     for name, callback in live.callbacks.by_name.items():
         (wrapped if overrides(callback, PyTorchCallback, "state_dict") else unwrapped)[f"callbacks/{name}"] = callback
     return Holders(run.optimizers, wrapped, unwrapped, ignored=[live.trial, live.context, run, live.backend])
-
-
-def _is_an_averaged_model(name: str, thing: object) -> bool:
-    return isinstance(thing, torch.nn.Module) and Kind.AVERAGE in (kind_named(name), kind_named(type(thing).__name__))
 
 
 def _samples(live: LiveTrial, tensors: Sequence[torch.Tensor]) -> list[Sample]:

@@ -213,3 +213,13 @@ def test_real_determined_resumes_an_export(harness, lab, determined):
         output = determined("script.py", out, cwd=lab.code)
         (restored,) = weights("det-0.13.8" if index == 1 else name)
         assert json.loads(output.splitlines()[-1]) == {"weights": restored, "steps": [12], "lr": 0.0025, "began_at": 12}
+
+
+def test_a_script_whose_command_is_a_list_is_exported_for_determined(lab):
+    lab.write(
+        "train.py",
+        "import harness, torch\nloop = harness.Loop(torch.nn.Linear(1, 1))\nfor _ in loop.batches([1, 2]):\n    pass",
+    )
+    result = lab.run(["python", "train.py"], 2)
+    export(open_checkpoint(result.final), out := lab.folder / "out", "determined", trust_pickle=False)
+    assert json.loads((out / "load_data.json").read_text())["trial_cls_spec"] == "python train.py"
