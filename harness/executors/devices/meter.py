@@ -11,7 +11,7 @@ class GpuMeter:
     def __init__(self, gpus: Sequence[str]) -> None:
         self.models: list[str] = []
         self._handles: list[Any] = []
-        self._open = contextlib.ExitStack()
+        self._is_open = False
         if not gpus:
             return
         import pynvml
@@ -19,7 +19,7 @@ class GpuMeter:
         self._nvml = nvml = pynvml
         with contextlib.suppress(nvml.NVMLError):
             nvml.nvmlInit()
-            self._open.callback(nvml.nvmlShutdown)
+            self._is_open = True
             by_index, by_uuid = nvml.nvmlDeviceGetHandleByIndex, nvml.nvmlDeviceGetHandleByUUID
             self._handles = [by_index(int(gpu)) if gpu.isdecimal() else by_uuid(gpu) for gpu in gpus]
             self.models = [nvml.nvmlDeviceGetName(handle) for handle in self._handles]
@@ -33,4 +33,6 @@ class GpuMeter:
         return None, None
 
     def close(self) -> None:
-        self._open.close()
+        if self._is_open:
+            with contextlib.suppress(self._nvml.NVMLError):
+                self._nvml.nvmlShutdown()

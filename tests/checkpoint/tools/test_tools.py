@@ -218,7 +218,7 @@ def test_real_determined_resumes_an_export(harness, lab, determined):
 def test_a_script_whose_command_is_a_list_is_exported_for_determined(lab):
     lab.write(
         "train.py",
-        "import harness, torch\nloop = harness.Loop(torch.nn.Linear(1, 1))\nfor _ in loop.batches([1, 2]):\n    pass",
+        "import harness, torch\nloop = harness.Loop(torch.nn.Linear(1, 1))\nfor _ in loop.steps(2):\n    pass",
     )
     result = lab.run(["python", "train.py"], 2)
     export(open_checkpoint(result.final), out := lab.folder / "out", "determined", trust_pickle=False)
