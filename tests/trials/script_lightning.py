@@ -52,6 +52,9 @@ class Model(lightning.LightningModule):
 
     test_step = validation_step
 
+    def test_dataloader(self):
+        return DataLoader(training, 4)
+
     def train_dataloader(self):
         if has("reloads"):
             training.noise = 0.01 * self.current_epoch
