@@ -1,6 +1,8 @@
+import collections
 import contextlib
 import json
 import os
+import random
 import re
 import subprocess
 import sys
@@ -42,6 +44,19 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
+def pytest_thin_out_cases(config, items):
+    """With MOST_CASES, run only that many cases of each parametrized test. CASES_SEED decides which."""
+    if not (most := int(os.environ.get("MOST_CASES", "0"))):
+        return
+    by_test = collections.defaultdict(list)
+    for item in random.Random(os.environ.get("CASES_SEED", "")).sample(items, len(items)):
+        by_test[item.nodeid.partition("[")[0]].append(item)
+    left_out = {item for cases in by_test.values() for item in cases[most:]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def fail_a_skip_in_ci(report):
