@@ -108,7 +108,7 @@ class ExperimentRecord(Record):
 
     @property
     def secrets(self) -> Secrets:
-        """Those of its config, of the one that it began with, and of the parent's that a fork replays."""
+        """The secrets of the experiment's present and first configs, and of any parent's config that it replays."""
         replayed = (stretch.config for stretch in (self.fork.trunk if self.fork else ()))
         return Secrets.joined(config.secrets for config in (self.config, self.submitted_config, *replayed))
 
