@@ -194,9 +194,8 @@ class ExperimentConfig(Section):
 
     @property
     def secrets(self) -> Secrets:
-        return secrets_of(
-            self.model_dump(include={"entrypoint", "environment", "checkpoint_storage", "slurm", "notify"})
-        )
+        sections = {"entrypoint", "environment", "checkpoint_storage", "slurm", "notify", "data", "hyperparameters"}
+        return secrets_of(self.model_dump(include=sections))
 
     def as_dict(self) -> dict[str, Any]:
         return self.model_dump()

@@ -15,6 +15,8 @@ _SETS_A_SECRET = re.compile(
 )
 _ASSIGNMENT = re.compile(r"""\b([A-Z][A-Z\d_]*)=("[^"]*"|'[^']*'|[^\s"']+)""")
 _OPTION = re.compile(r"""(?i)(?<![\w.-])([\w.-]*(?:token|key|secret|password))(?=(=|\s+)["']?([^\s"']+))""")
+# A bare `key` in a trial's settings is as likely to name an object in a bucket.
+_SETTING = re.compile(r"(?i).*(token|secret|password|(api|access|secret|private|account)[_-]?key)")
 _NAMES_A_CREDENTIAL = re.compile(
     r"(?i)(TOKEN|KEY|KEY_ID|SECRET|PASS|PASSWD|PASSWORD|CREDENTIALS?|AUTH|STRING|WEBHOOK|COOKIE|(^|_)(PAT|PWD?|DSN))(_|$)"
 )
@@ -119,6 +121,22 @@ def _variables(config: dict[str, Any]) -> Iterator[tuple[str, str]]:
         for option, equals, value in _OPTION.findall(command):  # as in `--hub-token ...` and `wandb.api_key=...`
             if (equals == "=" or option.startswith("-")) and _may_be_a_credential(name := option.strip("-"), value):
                 yield name.replace("-", "_"), value
+    for section in ("data", "hyperparameters"):
+        for name, value in _texts_in(config.get(section), section):
+            if _SETTING.fullmatch(name) and _may_be_a_credential(name, value):
+                yield name, value
+
+
+def _texts_in(value: Any, name: str) -> Iterator[tuple[str, str]]:
+    """Yield each text in nested settings with the key that it is given for."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _texts_in(item, name if key in ("val", "vals") else str(key))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item, name)
+    elif isinstance(value, str):
+        yield name, value
 
 
 def _may_be_a_credential(option: str, value: str) -> bool:

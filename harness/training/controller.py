@@ -40,6 +40,7 @@ from harness.training.resume_check import Expectations, ResumeCheck
 from harness.training.schedule import Schedule
 from harness.training.sequencer import Report, Save, SnapshotBeforeEnd, Train, Validate, WorkloadSequencer
 from harness.training.settings.trial_settings import SETTINGS, TrialSettings
+from harness.training.state.new_inputs import NewInputs
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.saver import Saver
 from harness.training.state.trial_restorer import TrialRestorer, position_in
@@ -229,7 +230,7 @@ class PyTorchTrialController:
         restorer = TrialRestorer(self._state, self._attempt.spec, point, live, sequencer, self._loaders.stream)
         source = Source(path, point.trusts_pickle, live.backend.process_groups.files if point.start is None else DIRECT)
         self._attributes.prepare_for(point, self._attempt.rank, self._loaders.stream.restores)
-        self._attributes.validates_alike = point.validates_alike(self._attempt.spec)
+        self._attributes.new_inputs = NewInputs.since(point.saved.manifest, self._attempt.spec)
 
         layout = detect(source)
         saved = layout.read(source)

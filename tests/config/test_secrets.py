@@ -29,3 +29,12 @@ def test_a_credential_among_a_commands_options_is_hidden_and_cannot_be_run_so(wo
 )
 def test_other_values_stay(words):
     assert without_secrets({"entrypoint": f"python train.py {words}"})["entrypoint"].endswith(words)
+
+
+def test_a_credential_among_a_trials_settings_is_hidden_and_cannot_be_run_so():
+    def config(token):
+        data = {"store": {"api_key": token, "train_key": "sets/imagenet2012train"}, "pad_token": "<|endoftext|>"}
+        return {"entrypoint": "a:B", "data": data, "hyperparameters": {"hf_token": {"type": "const", "val": token}}}
+
+    assert without_secrets(config(TOKEN)) == config("*" * 8)
+    assert (hidden_values_in(config(TOKEN)), hidden_values_in(config("*" * 8))) == ([], ["api_key", "hf_token"])

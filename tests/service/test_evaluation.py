@@ -53,6 +53,17 @@ def test_what_a_validation_has_loaded_is_loaded_again_from_other_data(lab, score
     assert longer.history("loss", "validation")[-1] == (4, 3)
 
 
+def test_what_a_model_or_the_training_has_loaded_follows_the_settings_and_state_stays(lab, score):
+    keys = {"data": {"label": 1}, "hparams": {"source": "a.pt", "decay": 2}, "perform_initial_validation": True}
+    result = lab.run("branching:LoadsInItsModelAndItsTraining", 2, **keys)
+    changes = ["data.label=5", "hyperparameters.source=other.pt", "hyperparameters.decay=3"]
+    expected = {"loss": 5, "table": 5, "length": 8, "first": 1, "anchor": 2}
+    assert score(result.final, overrides=changes)["metrics"] == expected
+    longer = lab.resume(result, "searcher.max_length.batches=3", *changes)
+    assert longer.trial["metrics"]["validation"][-1]["metrics"].items() >= expected.items()
+    assert "loaded anew on first use" in longer.log
+
+
 def test_an_average_of_which_the_checkpoint_has_nothing_is_not_scored_as_it_was_built(lab, score):
     result = lab.run("branching:ValidatesItsAverage", 4)
     assert score(result.final)["metrics"]["loss"] > 0

@@ -30,8 +30,8 @@ WITH_SECRETS = {
         "environment_variables": ["HF_TOKEN=hush-1", "ANY_NAME=a-hush-of-mine", "OTHER=sk-Hush-hush"],
         "registry_auth": {"username": "me", "password": "hush-2"},
     },
-    "data": {"source": "postgres://me:hush-3@host/db"},
-    "hparams": {"mirror": "https://host/file?token=hush-4"},
+    "data": {"source": "postgres://me:hush-3@host/db", "login": {"password": "hush-and-5"}},
+    "hparams": {"mirror": "https://host/file?token=hush-4", "hf_token": "hf_hush81LmXv02TbRw7c"},
 }
 NAMES_THEM = """
 import os
@@ -45,7 +45,7 @@ class Trial(Noisy):
     def before_model(self):
         import local_settings
         self.labels, self.password = open("labels.txt").read(), local_settings.PASSWORD
-        print(self.plan["source"], SUBMITTED_WITH, os.environ.get("OTHER"))
+        print(self.plan, self.context.get_hparams(), SUBMITTED_WITH, os.environ.get("OTHER"))
 """
 PRIVATE = {
     ".env": "hush",

@@ -80,6 +80,51 @@ class LoadsOnFirstUse(Tunable):
         return {"loss": loaded / 4, "best": self.best, "first": self.seen[0]}
 
 
+class Reader(torch.nn.Module):
+    """Loads what it validates with, and initializes itself from whichever batch comes first."""
+
+    labels = first = None
+
+    def forward(self, value):
+        if self.first is None:
+            self.first = [value]
+        return self.first[0]
+
+    def evaluate(self, load):
+        if self.labels is None:
+            self.labels = [load()]
+        return self.labels[0]
+
+
+class LoadsInItsModelAndItsTraining(Tunable):
+    table = anchor = None
+    is_read = False
+
+    def after_optimizer(self):
+        self.reader, self.file = Reader(), self.context.get_hparam("source")
+
+    def read(self):
+        self.length, self.is_read = len(self.file), True
+
+    def prepare(self):
+        if self.table is None:
+            self.table = [self.plan["label"]]
+        if not self.is_read:
+            self.read()
+        if self.anchor is None:
+            self.anchor = [self.context.get_hparam("decay")]
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.prepare()
+        return super().train_batch(batch, epoch_idx, batch_idx)
+
+    def evaluate_batch(self, batch):
+        self.prepare()
+        label = self.plan["label"]
+        loaded = {"loss": self.reader.evaluate(lambda: label), "table": self.table[0], "length": self.length}
+        return loaded | {"first": self.reader(label), "anchor": self.anchor[0]}
+
+
 class ValidatesItsAverage(Noisy):
     def after_optimizer(self):
         self.ema = copy.deepcopy(self.model).requires_grad_(False)

@@ -52,7 +52,7 @@ class Searcher(Section):
     patience: PositiveCount | None = None
     """End a trial after this many validations in a row that do not improve on its best."""
     min_delta: float = Field(default=0.0, ge=0, allow_inf_nan=False)
-    """For `patience`: by how much a validation has to be better to count as an improvement."""
+    """A validation has to beat the best by this much to count as an improvement for `patience`."""
     source_trial_id: PositiveCount | None = None
     """Warm-start from this trial's newest checkpoint."""
     source_checkpoint_uuid: str | None = None

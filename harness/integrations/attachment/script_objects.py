@@ -11,6 +11,7 @@ from harness.integrations.attachment.data.resumable_loader import DataSettings, 
 from harness.seeds import derive_seed
 from harness.training.attributes.part import AttributesPart, saved_with, secret_test
 from harness.training.attributes.tracker import AttributeTracker
+from harness.training.state.new_inputs import NewInputs
 
 # These objects run the training, and set themselves up in each process.
 _MACHINERY = re.compile(r"(accelerate\.(accelerator|data_loader|optimizer|scheduler|state|tracking)|tqdm|rich)\b")
@@ -45,9 +46,8 @@ class ScriptObjects:
         )
         self.tracker.is_trusted = attachment.resumption is None or attachment.resumption.point.trusts_pickle
         self.part = AttributesPart(self.tracker, models)
-        self.part.validates_alike = not attachment.resumption or attachment.resumption.point.validates_alike(
-            attachment.spec
-        )
+        if attachment.resumption is not None:
+            self.part.new_inputs = NewInputs.since(attachment.resumption.point.saved.manifest, attachment.spec)
         self._steps = 0
 
     def _is_closed(self, thing: object) -> bool:

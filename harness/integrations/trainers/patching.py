@@ -39,7 +39,7 @@ def check_support(
     names: Iterable[str],
 ) -> None:
     """Raise an error unless the release is in that range, and the owner has all the names that are relied on."""
-    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    release = release_of(version)
     missing = [name for name in names if not _has(owner, name)]
     if first <= release < beyond and not missing:
         return
@@ -53,6 +53,10 @@ def check_support(
         f"Cannot attach to {library} {version}: {fault}. {fix}. To run the script without metrics, checkpoints "
         "or resumes, set runtime.attach to false."
     )
+
+
+def release_of(version: str) -> _Release:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
 def _has(owner: object, name: str) -> bool:

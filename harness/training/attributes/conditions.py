@@ -18,6 +18,7 @@ _JUMPS = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 class Conditions(NamedTuple):
     names: set[str]  # every attribute, variable and key in the tests
     first_time_names: set[str]  # those that are tested for being 0 or 1, as in `if self.steps == 0`
+    writers: set[str]  # the functions that write the attribute, by themselves or through others
 
 
 @functools.cache
@@ -38,7 +39,54 @@ def conditions_for(code: Any, attribute: str, is_held_within: bool = False) -> C
     tests = [test for _, _, own in writes for test in own]
     names = {name for test in tests for name in _names_in(test)}
     names |= {name for each in functions if each.name in names for name in _names_in(each)}  # as a property's
-    return Conditions(names, {name for test in tests for name in _first_time_names(test)})
+    return Conditions(names, {name for test in tests for name in _first_time_names(test)}, writers)
+
+
+@functools.cache
+def read_on_first_use(code: Any, attribute: str) -> set[str]:
+    """Return the attributes, variables and keys that are named where the attribute is filled on first use.
+
+    That is in a cached property, or under a test for a miss whose own block writes what it tests.
+    """
+    functions = _functions_of(code)
+    blocks: dict[ast.AST, list[ast.AST]] = {}
+    for statement, tests in (found for each in functions for found in _statements(each.body, [])):
+        for test in filter(_tests_for_a_miss, tests):
+            blocks.setdefault(test, []).append(statement)
+    names: set[str] = set()
+    for test, statements in blocks.items():
+        block = _with_the_functions_that_they_name(statements, functions)
+        if attribute in (written := _written_in(block)) and written & _names_in(test):
+            names.update(*map(_names_in, block))
+    if isinstance(getattr(code, attribute, None), functools.cached_property):
+        own: list[ast.AST] = [each for each in functions if each.name == attribute]
+        names.update(*map(_names_in, _with_the_functions_that_they_name(own, functions)))
+    return names
+
+
+def _tests_for_a_miss(test: ast.AST) -> bool:
+    """Tell `self.table is None` and `not self.is_loaded` from a comparison of values, as in `loss < self.best`."""
+    operators = [operator for node in ast.walk(test) if isinstance(node, ast.Compare) for operator in node.ops]
+    return all(isinstance(each, ast.Is | ast.IsNot | ast.In | ast.NotIn) for each in operators)
+
+
+def _with_the_functions_that_they_name(trees: list[ast.AST], functions: list[ast.FunctionDef]) -> list[ast.AST]:
+    found = list(trees)
+    for tree in found:  # It grows meanwhile.
+        names = _names_in(tree)
+        found += [each for each in functions if each.name in names and each not in found]
+    return found
+
+
+def _written_in(trees: list[ast.AST]) -> set[str]:
+    """Return the attributes and closure variables that are assigned, or that have something added to them."""
+    written: set[str] = set()
+    for node in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(getattr(node, "ctx", None), ast.Store):
+            written |= _names_in(node)
+        elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in _ADDING:
+            written |= _names_in(node.func.value)
+    return written - {"self"}
 
 
 def _functions_of(code: Any) -> list[ast.FunctionDef]:

@@ -17,9 +17,11 @@ from harness.checkpoint.state.part import Apply, Part
 from harness.config.secrets import Secrets, names_a_credential
 from harness.text import abbreviate, byte_size
 from harness.training.attributes.kinds import EXCLUSIONS, Kind, attributes_of, kind_of
+from harness.training.attributes.old_data import without_old_data
 from harness.training.attributes.tracker import AttributeTracker, Changes
 from harness.training.attributes.watch import size_of
 from harness.training.callbacks import overrides
+from harness.training.state.new_inputs import NewInputs
 from harness.training.state.resume_point import ResumePoint
 from trial_api import PyTorchCallback, PyTorchTrial
 from trial_api._runtime import Run, parameters_of
@@ -100,7 +102,7 @@ class AttributesPart(Part):
 
     def __init__(self, tracker: AttributeTracker, models: Sequence[Module]) -> None:
         self.tracker = tracker
-        self.validates_alike = True  # whether the validation's inputs are those of the checkpoint that is restored
+        self.new_inputs = NewInputs()
         self._takes: Callable[[str], bool] = lambda root: True
         self.is_thorough = True  # whether the next capture hashes all large values, whatever that costs
         self.departure: str | None = None  # why the restored attributes are not those that training had left
@@ -155,9 +157,7 @@ class AttributesPart(Part):
             if report.is_same_trial and "lost" in saved:
                 self.departure = f"{abbreviate(saved['lost'])} could not be saved, and starts afresh"
             tracker.set_up.load_state_dict(saved.get("set_up", {}))
-            self._restored = changes
-            if not self.validates_alike:
-                self._restored = {root: tracker.set_up.without_validations_data(own) for root, own in changes.items()}
+            self._restored = without_old_data(changes, tracker, self.new_inputs)
             tracker.note_loaded(self._restored)
             if misfits := tracker.load_state_dicts(self._restored) + tracker.restore(self._restored):
                 report.unused.append(abbreviate(misfits, 4))

@@ -5,6 +5,7 @@ is left out too. It changes when the handle first appears and never without it, 
 """
 
 import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import filterfalse
@@ -24,6 +25,7 @@ COUNTS_AND_GUARDS = "a handle is opened only while it is 0"
 UNGUARDED_HOOKS = "hooks are code, and no flag or handle would have them added again"
 SPOIL_A_RESUME = (COUNTS_AND_GUARDS, UNGUARDED_HOOKS)
 _CACHE_BYTES, _CACHE_ARRAYS, _CACHE_ITEMS = 4 << 20, 256, 100_000
+_TRAINS, _VALIDATES = ("train_batch", "training_step", "forward"), re.compile("valid|eval|test")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class SetUp:
         self._moves_alone: set[str] = set()
         self._filled_by_reading: set[str] = set()
         self.caches: set[str] = set()  # the paths of the objects that hold one
-        self._filled_by_validating: set[str] = set()
+        self.filled_by_validating: set[str] = set()
 
     def note(self, moved: list[Entry]) -> None:
         """Learn from the entries that have changed since the last look."""
@@ -100,30 +102,17 @@ class SetUp:
     def note_reading(self, changed: Iterable[Entry]) -> None:
         """Learn which entries a dataset changes by itself, as it is read."""
         self._filled_by_reading.update(
-            _place_of(each) for each in changed if kind_of(each.node.thing) is not Kind.GENERATOR
+            place_of(each) for each in changed if kind_of(each.node.thing) is not Kind.GENERATOR
         )
 
     def note_validation(self, changed: list[Entry]) -> None:
-        """Learn what a validation has loaded on first use. A model's own code may also initialize its weights so."""
-        filled = [
-            each for each in changed if _may_hold_data(each) and not isinstance(owner_of(each.node).thing, Module)
-        ]
-        self._filled_by_validating.update(_place_of(each) for each in filled if _is_filled_on_a_miss(each, filled))
-
-    def without_validations_data(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Return one root's changes without what validating has loaded, so that it is loaded again."""
-        stale = self._filled_by_validating
-        keys = {
-            path: {key: value for key, value in own.items() if f"{path}/{key}" not in stale}
-            for path, own in changes.get("keys", {}).items()
-            if path not in stale
-        }
-        contents = {path: value for path, value in changes.get("contents", {}).items() if path not in stale}
-        return {**changes, "keys": keys, "contents": contents}
+        """Learn what a validation has loaded on first use."""
+        filled = [each for each in changed if _may_hold_data(each) and _is_only_validations(each)]
+        self.filled_by_validating.update(place_of(each) for each in filled if _is_filled_on_a_miss(each, filled))
 
     def left_out(self, changed: list[Entry]) -> dict[Entry, str]:
         """Return those of the changed entries that are set-up, each with the reason."""
-        filled = {entry for entry in changed if _place_of(entry) in self._filled_by_reading}
+        filled = {entry for entry in changed if place_of(entry) in self._filled_by_reading}
         tested = set()
         for entry in filled:
             if _is_large(_holder_of(entry)) and (names := _tests_before_filling(entry, filled)) is not None:
@@ -132,7 +121,7 @@ class SetUp:
         reasons = {}
         for entry in changed:
             # A cache comes with its records of what it holds. A number is one only if it is tested.
-            is_a_record = entry in filled and (type(entry.value) not in (int, float) or _attribute_of(entry) in tested)
+            is_a_record = entry in filled and (type(entry.value) not in (int, float) or attribute_of(entry) in tested)
             if entry.key is HOOKS:
                 reasons[entry] = UNGUARDED_HOOKS if entry.name in self._unguarded_hooks else "hooks are code"
             elif is_a_record and owner_of(entry.node).path in self.caches:
@@ -145,16 +134,16 @@ class SetUp:
 
     def state_dict(self, is_secret: Callable[[str], bool]) -> dict[str, list[str]]:
         known = {"handles": self._handles, "guards": self._guards, "counters": self._counters, "caches": self.caches}
-        known["validation_caches"] = self._filled_by_validating
+        known["validation_caches"] = self.filled_by_validating
         return {key: sorted(filterfalse(is_secret, names)) for key, names in known.items() if names}
 
     def load_state_dict(self, state: Mapping[str, list[str]]) -> None:
         self._handles, self._guards = set(state.get("handles", ())), set(state.get("guards", ()))
         self._counters, self.caches = set(state.get("counters", ())), set(state.get("caches", ()))
-        self._filled_by_validating = set(state.get("validation_caches", ()))
+        self.filled_by_validating = set(state.get("validation_caches", ()))
 
 
-def _attribute_of(entry: Entry, owner: Node | None = None) -> str:
+def attribute_of(entry: Entry, owner: Node | None = None) -> str:
     """Return the attribute through which the owner, by default the nearest, holds the entry."""
     owner, key = owner or owner_of(entry.node), entry.key
     for node in ancestors_of(entry.node):
@@ -164,14 +153,18 @@ def _attribute_of(entry: Entry, owner: Node | None = None) -> str:
     return str(key)
 
 
+def code_of(owner: Node) -> Any:
+    return owner.thing if isinstance(owner, ClosureNode) else type(owner.thing)
+
+
 def _conditions(owner: Node, entry: Entry) -> Conditions | None:
     """Return the tests under which the owner's code writes the entry."""
-    code: Any = owner.thing if isinstance(owner, ClosureNode) else type(owner.thing)
+    code = code_of(owner)
     if entry.key is HOOKS:
         return conditions_for(code, ANY_HOOK)
     if owner not in ancestors_of(entry.node):
         return None
-    return conditions_for(code, _attribute_of(entry, owner), is_held_within=owner_of(entry.node) is not owner)
+    return conditions_for(code, attribute_of(entry, owner), is_held_within=owner_of(entry.node) is not owner)
 
 
 def _may_guard(flag: Entry, handle: Entry) -> bool:
@@ -180,7 +173,7 @@ def _may_guard(flag: Entry, handle: Entry) -> bool:
         return False
     owner = owner_of(flag.node)
     if (conditions := _conditions(owner, handle)) is not None:
-        return _attribute_of(flag) in conditions.names and kind_of(flag.value) is not Kind.ARRAY
+        return attribute_of(flag) in conditions.names and kind_of(flag.value) is not Kind.ARRAY
     is_indexed = flag.node.root in (DATASET, VALIDATION) and not isinstance(owner.thing, Iterable)
     return type(flag.value) is bool or (is_indexed and type(flag.value) in (int, str))
 
@@ -188,7 +181,7 @@ def _may_guard(flag: Entry, handle: Entry) -> bool:
 def _is_a_first_time_counter(counter: Entry, handle: Entry) -> bool:
     is_a_counter = type(counter.value) is type(counter.built) is int and counter.built == 0
     conditions = _conditions(owner_of(counter.node), handle) if is_a_counter and _can_reach(counter, handle) else None
-    return conditions is not None and _attribute_of(counter) in conditions.first_time_names
+    return conditions is not None and attribute_of(counter) in conditions.first_time_names
 
 
 def _tests_before_filling(entry: Entry, filled: Iterable[Entry]) -> set[str] | None:
@@ -196,7 +189,7 @@ def _tests_before_filling(entry: Entry, filled: Iterable[Entry]) -> set[str] | N
     conditions = _conditions(owner_of(entry.node), entry)
     if conditions is None:
         return set()
-    return conditions.names if conditions.names.intersection(map(_attribute_of, filled)) else None
+    return conditions.names if conditions.names.intersection(map(attribute_of, filled)) else None
 
 
 def _may_hold_data(entry: Entry) -> bool:
@@ -206,11 +199,22 @@ def _may_hold_data(entry: Entry) -> bool:
     return not is_a_number and kind_of(entry.node.thing) is not Kind.GENERATOR
 
 
+def _is_only_validations(entry: Entry) -> bool:
+    """Return False for what training would have made as well, had no validation come before it.
+
+    A layer may initialize itself from its first batch in any method, so there the method's name has to tell.
+    """
+    owner = owner_of(entry.node)
+    writers = conditions.writers if (conditions := _conditions(owner, entry)) else set()
+    is_named_so = not isinstance(owner.thing, Module) or any(map(_VALIDATES.search, writers))
+    return is_named_so and writers.isdisjoint(_TRAINS)
+
+
 def _is_filled_on_a_miss(entry: Entry, filled: Iterable[Entry]) -> bool:
     owner, tested = owner_of(entry.node), _tests_before_filling(entry, filled)
-    is_a_property = isinstance(getattr(type(owner.thing), _attribute_of(entry), None), functools.cached_property)
+    is_a_property = isinstance(getattr(type(owner.thing), attribute_of(entry), None), functools.cached_property)
     is_a_flag = type(entry.value) is bool and any(
-        _attribute_of(entry) in (_tests_before_filling(each, filled) or ()) for each in filled
+        attribute_of(entry) in (_tests_before_filling(each, filled) or ()) for each in filled
     )
     return bool(tested) or is_a_property or is_a_flag
 
@@ -223,7 +227,7 @@ def _can_reach(flag: Entry, handle: Entry) -> bool:
     return owner in ancestors_of(handle.node) or (is_public and drives_the_trial)
 
 
-def _place_of(entry: Entry) -> str:
+def place_of(entry: Entry) -> str:
     """Return the name of an object's attribute, or of a whole container, whose later keys are not known yet."""
     return entry.name if isinstance(entry.node, ObjectNode) else entry.node.path
 

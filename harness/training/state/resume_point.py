@@ -17,7 +17,6 @@ from harness.checkpoint.write.pages import for_each
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
-from harness.text import are_alike
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.state import object_store
 
@@ -79,14 +78,6 @@ class ResumePoint:
         if self.start is not None and self.start.is_only_scored and not self.is_exact and kind in _ONLY_FOR_TRAINING:
             return False
         return self.is_exact or kind not in _TIED_TO_THE_POSITION
-
-    def validates_alike(self, spec: AttemptSpec) -> bool:
-        """Return whether all that may decide the validation data is as it was when the checkpoint was saved."""
-        if (manifest := self.saved.manifest) is None or spec.split_to_score not in (None, "validation"):
-            return False
-        before, now = manifest.trial.config, spec.config.as_shown()
-        is_sampled_alike = are_alike(manifest.hyperparameters, spec.config.secrets.hidden_in(spec.hparams))
-        return is_sampled_alike and all(are_alike(before.get(key), now[key]) for key in ("data", "entrypoint"))
 
     def likely_batch(self, aggregation_frequency: int) -> int:
         """Return the best guess at the first batch, for a trial that asks before its schedulers exist."""

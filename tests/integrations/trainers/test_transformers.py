@@ -123,6 +123,47 @@ def test_a_script_with_the_core_api_is_attached_only_through_determineds_callbac
     assert not scripts.run("core").checkpoints
 
 
+AS_DETERMINEDS_EXAMPLES = """
+import determined as det, sys, transformers
+from determined.pytorch import dsat
+from determined.transformers import DetCallback
+from script_parts import Points, during_step, end_with, torch
+
+class Model(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x) - labels).pow(2).mean()}
+
+class Interruptions(transformers.TrainerCallback):
+    def on_step_begin(self, args, state, control, **_):
+        during_step(state.global_step + 1)
+
+sys.modules["transformers"].__version__ = "4.28.1"
+with det.core.init() as core:
+    args = transformers.TrainingArguments(
+        OUTPUT, max_steps=9, logging_steps=2, eval_strategy="steps", eval_steps=3, save_steps=3, use_cpu=True
+    )
+    callback = DetCallback(core, args, user_data={"task": "lines"})
+    trainer = transformers.Trainer(Model(4, 1), args, train_dataset=Points(40), eval_dataset=Points(4))
+    trainer.add_callback(callback), trainer.add_callback(Interruptions())
+    with dsat.dsat_reporting_context(core, op=callback.current_op):
+        steps = trainer.train().global_step
+    during_step(99)
+    trainer.evaluate()
+    end_with(trainer.model, steps=steps)
+"""
+
+
+def test_determineds_callback_reports_saves_and_resumes_on_an_older_transformers(scripts, lab, tmp_path):
+    lab.write("old.py", AS_DETERMINEDS_EXAMPLES.replace("OUTPUT", repr(str(tmp_path / "shared-output"))))
+    result = scripts.run("old", pauses=[2], kills=[5, 99], searcher={"max_length": {"batches": 7}})
+    assert (result.trial["attempts"], [end["steps"] for end in ends_of(result)]) == (4, [7])
+    assert result.saved_at() == [2, 3, 6, 7]
+    reported = {group: [row["batches"] for row in rows] for group, rows in result.trial["metrics"].items() if rows}
+    assert reported == {"training": [2, 4, 6], "validation": [3, 6, 7], "test": [7]}
+    assert json.loads((result.final / "my_data.json").read_text()) == {"task": "lines"}
+    assert not list(tmp_path.glob("shared-output/checkpoint-*"))
+
+
 def test_outside_an_experiment_nothing_is_touched():
     code = "import sys; print([each for each in sys.meta_path if 'harness.' in repr(each)])"
     command = [shutil.which("harness", path=sys.prefix + "/bin"), "python", "-c", code]

@@ -23,7 +23,7 @@ from trial_api import (
 from trial_api._runtime import FunctionReducer, adapt_batch_sampler
 
 from .. import _absent
-from . import samplers
+from . import dsat, samplers
 from ._loading import CheckpointLoadContext, load_trial_from_checkpoint_path
 
 __getattr__ = _absent.in_module(__name__)

@@ -9,7 +9,8 @@ from typing import Any
 
 from harness.integrations.attachment.reporting.history import History
 from harness.integrations.attachment.reporting.report import report_outside_training
-from harness.integrations.trainers.patching import check_support, folder_to_attach_to, wrap_for_good
+from harness.integrations.trainers.patching import check_support, folder_to_attach_to, release_of, wrap_for_good
+from harness.protocol.spec import AttemptSpec
 
 _FIRST_RELEASE, _BEYOND_THE_LAST = (5, 3), (6,)
 _RELIED_ON = (
@@ -32,16 +33,25 @@ def det_callback_of(trainer: Any) -> Any:
 
 def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any) -> Any:
     call = inspect.signature(train).bind(trainer, *arguments, **options)
-    folder = folder_to_attach_to(is_asked_for=det_callback_of(trainer) is not None)
+    det_callback, scripts_own = det_callback_of(trainer), call.arguments.get("resume_from_checkpoint")
+    folder = folder_to_attach_to(is_asked_for=det_callback is not None)
     if folder is None or call.arguments.get("trial") is not None:  # A trial is one of the library's own search.
         return train(trainer, *arguments, **options)
+
+    def train_from(checkpoint: object) -> Any:
+        call.arguments["resume_from_checkpoint"] = checkpoint
+        return train(*call.args, **call.kwargs)
+
+    if det_callback is not None and _is_too_old():
+        from harness.integrations.trainers.transformers.through_core import train_through_core
+
+        return train_through_core(trainer, train_from, scripts_own, det_callback, AttemptSpec.read(folder.spec))
     version = sys.modules["transformers"].__version__
     check_support(folder, "transformers", version, _FIRST_RELEASE, _BEYOND_THE_LAST, trainer, _RELIED_ON)
     from harness.integrations.trainers.transformers.training import AttachedTraining
 
     with AttachedTraining(trainer, folder) as training:
-        call.arguments["resume_from_checkpoint"] = training.resume_path(call.arguments.get("resume_from_checkpoint"))
-        return train(*call.args, **call.kwargs)
+        return train_from(training.resume_path(scripts_own))
 
 
 def _log(log: Callable[..., None], trainer: Any, logs: dict[str, Any], *arguments: Any, **options: Any) -> None:
@@ -49,14 +59,26 @@ def _log(log: Callable[..., None], trainer: Any, logs: dict[str, Any], *argument
     log(trainer, logs, *arguments, **options)
     if sums_up_the_training:
         return
-    prefixes = {name.removesuffix("_runtime") for name in logs if name.endswith("_runtime")}
-    is_an_evaluation = "loss" not in logs and (prefixes or any(name.startswith("eval_") for name in logs))
     det_callback = det_callback_of(trainer)
     metrics = without_times(det_callback.filtered(logs) if det_callback else logs)
-    if trainer.is_in_train and History.current is not None and History.current.owner is trainer:
-        History.current.add("validation" if is_an_evaluation else "training", metrics)
-    elif is_an_evaluation and trainer.is_world_process_zero() and folder_to_attach_to(det_callback is not None):
-        report_outside_training(metrics, is_a_test=not any(name.startswith("eval_") for name in logs))
+    if trainer.is_in_train:
+        if History.current is not None and History.current.owner is trainer:
+            History.current.add("validation" if is_an_evaluation(logs) else "training", metrics)
+    elif is_an_evaluation(logs) and trainer.is_world_process_zero() and folder_to_attach_to(det_callback is not None):
+        if det_callback is not None and _is_too_old():
+            from harness.integrations.trainers.transformers.through_core import report_beside_training
+
+            report_beside_training(det_callback, trainer.state.global_step, metrics)
+        else:
+            report_outside_training(metrics, is_a_test=not any(name.startswith("eval_") for name in logs))
+
+
+def _is_too_old() -> bool:
+    return release_of(sys.modules["transformers"].__version__) < _FIRST_RELEASE
+
+
+def is_an_evaluation(logs: Mapping[str, Any]) -> bool:
+    return "loss" not in logs and any(name.startswith("eval_") or name.endswith("_runtime") for name in logs)
 
 
 def without_times(logs: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Writes a Trainer's own checkpoint folder, and saves what that leaves out."""
 
 import copy
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -38,8 +37,8 @@ def write_checkpoint(trainer: Any, folder: Path) -> None:
     ]
     state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
     state.save_to_json(str(folder / "trainer_state.json"))
-    if (det_callback := det_callback_of(trainer)) is not None and det_callback.user_data is not None:
-        (folder / "my_data.json").write_text(json.dumps(det_callback.user_data, default=str))
+    if (det_callback := det_callback_of(trainer)) is not None:
+        det_callback.write_user_data(folder)
 
 
 def _save_untied(save: Callable[..., None], state: dict[str, Any], *arguments: Any, **options: Any) -> None:

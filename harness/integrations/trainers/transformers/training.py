@@ -7,7 +7,6 @@ taken or restored just before they are fetched, where logging, evaluation and th
 import ast
 import contextlib
 import functools
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -30,14 +29,13 @@ from harness.integrations.attachment.resuming import start_from_elsewhere
 from harness.integrations.attachment.script_objects import ScriptObjects
 from harness.integrations.trainers.library_checkpoints import LibrarySaver, find_newest, path_to_resume_from
 from harness.integrations.trainers.patching import replaced, wrapped
-from harness.integrations.trainers.transformers import saving
+from harness.integrations.trainers.transformers import output_dir, saving
 from harness.integrations.trainers.transformers.hooks import without_times
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.training.attributes.inventory import VALIDATION
 from harness.training.attributes.kinds import EXCLUSIONS, excluded_by
 from harness.training.attributes.part import ATTRIBUTES
 
-_log = logging.getLogger("harness")
 _Method = Callable[..., Any]
 # On several CPU ranks, older releases load the optimizer onto "cpu:0", a place that torch does not know by itself.
 torch.serialization.register_package(11, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
@@ -58,7 +56,7 @@ class AttachedTraining:
     def __enter__(self) -> Self:
         trainer, undo = self._trainer, self._undo
         undo.callback(self._attachment.close)
-        self._keep_the_output_apart()
+        output_dir.keep_apart(trainer.args, self._attachment.spec)
         for owner, name, wrapper in (
             (trainer, "_init_training_state", self._init_training_state),
             (trainer, "create_scheduler", self._create_scheduler),
@@ -79,20 +77,6 @@ class AttachedTraining:
 
     def __exit__(self, kind: type | None, error: BaseException | None, frames: TracebackType | None) -> None:
         self._undo.close()
-
-    def _keep_the_output_apart(self) -> None:
-        """Give each trial of a search or a fork an `output_dir` of its own, or they would use each other's files."""
-        args, spec = self._trainer.args, self._attachment.spec
-        is_its_own = Path(args.output_dir).resolve().is_relative_to(spec.code.resolve())
-        own_name = f"trial-{spec.trial_id}"
-        if (
-            (spec.config.searcher.is_a_search or spec.branch)
-            and not is_its_own
-            and Path(args.output_dir).name != own_name
-        ):
-            args.output_dir = str(Path(args.output_dir, own_name))
-            Path(args.output_dir).mkdir(parents=True, exist_ok=True)
-            _log.info("The trials share the script's output_dir, so this one writes to %s.", args.output_dir)
 
     def resume_path(self, scripts_own: str | os.PathLike[str] | bool | None) -> str | None:
         """Return what the Trainer is to resume from. The trial's own checkpoint comes before the script's choice."""
