@@ -15,7 +15,7 @@ from harness.protocol.rank_folder import RankEnding, RankFolder
 _BYTES_READ = 1 << 18
 _LINES_AFTER_AN_EXCEPTION = 20  # room for its message. If more output follows, the exception was caught
 _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
-_EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound))(?:: (.*))?")
+_EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound)|(?<=\.)[A-Z]\w*)(?:: (.*))?")
 _NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
 _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
 

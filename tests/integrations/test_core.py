@@ -133,6 +133,7 @@ def test_a_script_may_launch_its_own_ranks(lab):
         ("python3 -c 'import absent'", 1, "ModuleNotFoundError: No module named 'absent'"),
         ("python3 -c 'from determined.keras import TFKerasTrial'", 1, "Write a PyTorchTrial"),
         ("python3 -c '1/0'", 2, "ZeroDivisionError: division by zero"),
+        ("python3 -c 'import queue; queue.Queue().get_nowait()'", 2, "queue.Empty"),
         ("echo 'ImportError: harmless'; exit 1", 2, "exited with code 1"),
         ("exit 3", 2, "exited with code 3"),
     ],

@@ -158,6 +158,7 @@ def test_determineds_callback_reports_saves_and_resumes_on_an_older_transformers
     result = scripts.run("old", pauses=[2], kills=[5, 99], searcher={"max_length": {"batches": 7}})
     assert (result.trial["attempts"], [end["steps"] for end in ends_of(result)]) == (4, [7])
     assert result.saved_at() == [2, 3, 6, 7]
+    assert [(each["batches"], each["exact"]) for each in result.trial["resumes"]] == [(2, False), (3, False)]
     reported = {group: [row["batches"] for row in rows] for group, rows in result.trial["metrics"].items() if rows}
     assert reported == {"training": [2, 4, 6], "validation": [3, 6, 7], "test": [7]}
     assert json.loads((result.final / "my_data.json").read_text()) == {"task": "lines"}

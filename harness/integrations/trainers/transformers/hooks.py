@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from harness.integrations.attachment.reporting.history import History
 from harness.integrations.attachment.reporting.report import report_outside_training
 from harness.integrations.trainers.patching import check_support, folder_to_attach_to, release_of, wrap_for_good
-from harness.protocol.spec import AttemptSpec
 
 _FIRST_RELEASE, _BEYOND_THE_LAST = (5, 3), (6,)
 _RELIED_ON = (
@@ -25,6 +26,8 @@ def install(module: ModuleType) -> None:
         vars(module)["_is_attached"] = True
         wrap_for_good(module.Trainer, "train", _train)
         wrap_for_good(module.Trainer, "log", _log)
+        # On several CPU ranks, older releases load the optimizer onto "cpu:0", a place that torch does not know.
+        torch.serialization.register_package(11, lambda _: None, lambda saved, to: saved if to == "cpu:0" else None)
 
 
 def det_callback_of(trainer: Any) -> Any:
@@ -45,7 +48,7 @@ def _train(train: Callable[..., Any], trainer: Any, *arguments: Any, **options: 
     if det_callback is not None and _is_too_old():
         from harness.integrations.trainers.transformers.through_core import train_through_core
 
-        return train_through_core(trainer, train_from, scripts_own, det_callback, AttemptSpec.read(folder.spec))
+        return train_through_core(trainer, train_from, scripts_own, det_callback, folder)
     version = sys.modules["transformers"].__version__
     check_support(folder, "transformers", version, _FIRST_RELEASE, _BEYOND_THE_LAST, trainer, _RELIED_ON)
     from harness.integrations.trainers.transformers.training import AttachedTraining

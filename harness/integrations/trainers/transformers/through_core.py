@@ -9,33 +9,37 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 import transformers
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
 from harness.integrations.attachment.limits import Limits
 from harness.integrations.trainers.transformers.det_callback import DetCallback
 from harness.integrations.trainers.transformers.hooks import is_an_evaluation, without_times
+from harness.protocol.attempt_folder import AttemptFolder
+from harness.protocol.events import EventWriter, ResumeChecked
+from harness.protocol.resumes import Resume
 from harness.protocol.spec import AttemptSpec
 
 _log = logging.getLogger("harness")
+# These releases are older than torch's refusal to unpickle an array unless it is allowed to.
+_IN_NUMPYS_RANDOM_STATE: list[Any] = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, type(np.dtype(np.uint32))]
 
 
 def train_through_core(
-    trainer: Any, train: Callable[[Any], Any], scripts_own: object, det_callback: DetCallback, spec: AttemptSpec
+    trainer: Any, train: Callable[[Any], Any], scripts_own: object, det_callback: DetCallback, attempt: AttemptFolder
 ) -> Any:
     """Call `train` with what it is to resume from. The trial's own checkpoint comes before the script's choice."""
-    _log.info(
-        "transformers %s saves and resumes by itself, which is not exact. From 5.3 on, the harness does it, exactly.",
-        transformers.__version__,
-    )
     core = det_callback.core_context
-    reporter = _Reporter(det_callback, Limits.of(spec), can_evaluate=trainer.eval_dataset is not None)
+    reporter = _Reporter(det_callback, attempt, can_evaluate=trainer.eval_dataset is not None)
     with contextlib.ExitStack() as stack:
         trainer.add_callback(reporter)
         stack.callback(trainer.remove_callback, reporter)
         if core.info is None or (latest := core.info.latest_checkpoint) is None:
             return train(scripts_own)
         folder = stack.enter_context(core.checkpoint.restore_path(latest))
+        stack.enter_context(torch.serialization.safe_globals(_IN_NUMPYS_RANDOM_STATE))
         try:
             return train(get_last_checkpoint(folder) or str(folder))  # Determined kept it in a subfolder.
         except _NothingLeft:
@@ -55,9 +59,10 @@ class _NothingLeft(Exception):
 
 
 class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
-    def __init__(self, det_callback: DetCallback, limits: Limits, can_evaluate: bool) -> None:
+    def __init__(self, det_callback: DetCallback, attempt: AttemptFolder, can_evaluate: bool) -> None:
         self._det_callback, self._core = det_callback, det_callback.core_context
-        self._limits = limits
+        self._attempt = attempt
+        self._limits = Limits.of(AttemptSpec.read(attempt.spec))
         self._can_evaluate = can_evaluate
         self._evaluated_at = self._saved_at = 0
         self._pauses = False
@@ -72,6 +77,10 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step and self._is_over(state):
             raise _NothingLeft
+        if state.global_step and state.is_world_process_zero:
+            cause = f"transformers {transformers.__version__} resumes by itself, and the harness only from 5.3 on"
+            _log.warning("This resume is not exact: %s.", cause)
+            EventWriter(self._attempt.events).emit(ResumeChecked(Resume(state.global_step, cause=cause)))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._is_over(state):

@@ -14,7 +14,6 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import torch
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -37,8 +36,6 @@ from harness.training.attributes.kinds import EXCLUSIONS, excluded_by
 from harness.training.attributes.part import ATTRIBUTES
 
 _Method = Callable[..., Any]
-# On several CPU ranks, older releases load the optimizer onto "cpu:0", a place that torch does not know by itself.
-torch.serialization.register_package(11, lambda _: None, lambda storage, to: storage if to == "cpu:0" else None)
 
 
 class AttachedTraining:
