@@ -64,6 +64,16 @@ def test_a_broken_driver_is_an_error_unless_the_cpu_is_asked_for(driver, monkeyp
     assert slots_for(1)[0] == "cpu/0"
 
 
+def test_a_gpu_that_is_asked_for_where_the_drivers_tools_are_has_to_be_there(driver, monkeypatch, tmp_path):
+    driver.describe([])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert slots_for(1)[0] == "cpu/0"  # as on a laptop whose shell sets the variable
+    (tmp_path / "nvidia-smi").touch(0o755)
+    with pytest.raises(InputError, match="asks for GPU 0, and NVIDIA's driver offers none"):
+        slots_for(1)
+
+
 def test_each_mig_instance_is_a_slot_for_one_rank(lab, driver):
     busy, free = (f"MIG-{uuid.uuid4()}" for _ in range(2))
     divided = {"uuid": driver.uuids[0], "mig": [{"uuid": busy, "pid": 4242}, {"uuid": free}]}

@@ -1,11 +1,14 @@
 """Which GPUs a command may use, and the variables that give a trial its own."""
 
 import os
+import shutil
 from collections.abc import Mapping
 
+from harness.errors import InputError
 from harness.executors.devices.amd import amd_gpus
 from harness.executors.devices.gpu import Gpu
 from harness.executors.devices.nvidia import nvidia_gpus
+from harness.protocol.worker_variables import ASK_FOR_THE_CPU
 
 _CUDA, _HIP, _ROCR = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
@@ -22,6 +25,9 @@ def visible_gpus() -> list[str]:
     chosen = _named_in(_CUDA)
     if not (gpus := nvidia_gpus()):
         gpus, chosen = amd_gpus(os.environ), _named_in(_HIP if _HIP in os.environ else _CUDA)
+    if chosen and not gpus and (tool := shutil.which("nvidia-smi")):
+        fault = f"{_CUDA} asks for GPU {chosen[0]}, and NVIDIA's driver offers none"
+        raise InputError(f"{fault}. Run {tool} to see why. {ASK_FOR_THE_CPU}")
     return [gpu.name for gpu in gpus] if chosen is None or not gpus else chosen
 
 
