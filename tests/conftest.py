@@ -1,4 +1,3 @@
-import collections
 import contextlib
 import json
 import os
@@ -7,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 
 import pytest
 
@@ -18,6 +18,7 @@ from tests.support.paths import ROOT
 from tests.support.scripts import Scripts
 from tests.support.shared_disk import SharedDisk
 
+OUT_OF_TIME = "this machine has not reached it in the time that CI has"
 # The graphs stay the same, and only their machine code is slower.
 XLA_COMPILES_QUICKLY = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
@@ -44,26 +45,26 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a GPU")
+    if time.time() > float(os.environ.get("START_NO_TEST_AFTER", "inf")):
+        pytest.skip(OUT_OF_TIME)
 
 
 @pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
-def pytest_thin_out_cases(config, items):
-    """With MOST_CASES, run only that many cases of each parametrized test. CASES_SEED decides which."""
-    if not (most := int(os.environ.get("MOST_CASES", "0"))):
+def pytest_put_breadth_first(items):
+    """If time may run out, run one case of every test before any second case. ORDER_SEED shuffles the files."""
+    if "START_NO_TEST_AFTER" not in os.environ:
         return
-    by_test = collections.defaultdict(list)
-    for item in random.Random(os.environ.get("CASES_SEED", "")).sample(items, len(items)):
-        by_test[item.nodeid.partition("[")[0]].append(item)
-    left_out = {item for cases in by_test.values() for item in cases[most:]}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    shuffled = random.Random(os.environ.get("ORDER_SEED", "")).sample(items, len(items))
+    first_cases = {item.nodeid.partition("[")[0]: item for item in shuffled}
+    files = list(dict.fromkeys(item.path for item in shuffled))
+    items.sort(key=lambda item: (item not in first_cases.values(), files.index(item.path)))
 
 
 def fail_a_skip_in_ci(report):
     """Turn a skip into a failure in CI, which installs all that the tests need except a GPU."""
     if os.environ.get("FORBID_SKIPS") and report.skipped and not hasattr(report, "wasxfail"):
         _, _, reason = report.longrepr
-        if not re.search(r"needs (a GPU|\w+ GPUs)", reason):
+        if not re.search(rf"needs (a GPU|\w+ GPUs)|{OUT_OF_TIME}", reason):
             report.outcome = "failed"
             report.longrepr = f"In CI, only a test that needs a GPU may be skipped. {reason}"
     return report

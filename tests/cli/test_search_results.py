@@ -119,7 +119,7 @@ def test_tensorboard_serves_each_trial_with_an_unbroken_curve(lab, command):
         except OSError:
             return None
 
-    assert wait_for(lambda: [points(1), points(2)] == [result.history() for result in results], 60)
+    assert wait_for(lambda: [points(1), points(2)] == [result.history() for result in results])
     server.terminate()
     server.communicate()
     assert [process for process in command.processes() if "tensorboard.main" in process.cmdline()] == []

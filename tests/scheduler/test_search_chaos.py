@@ -7,7 +7,7 @@ from tests.scheduler.test_chaos import kill, session_of
 from tests.scheduler.test_searches import SCORED, choices, searcher
 from tests.support.lab import saved_state, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 KEYS = {
     "scheduling_unit": 7,
     "min_validation_period": {"batches": 50},
@@ -26,7 +26,7 @@ def wait_for_training(harness):
         return sum(journal.stat().st_size for journal in harness.experiment_folder().glob("trial-*/work/journal.jsonl"))
 
     before = journal_bytes()
-    wait_for(lambda: journal_bytes() > before, 300)
+    wait_for(lambda: journal_bytes() > before)
 
 
 def test_a_grid_ends_on_the_same_bits_whatever_befalls_it(harness, lab):

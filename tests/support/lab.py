@@ -31,7 +31,7 @@ BASE_CONFIG = {
 }
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=300):
     """Return the condition's first true value. One that is costly to ask is asked less often, to spare the cores."""
     deadline = time.monotonic() + seconds
     while True:

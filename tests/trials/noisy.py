@@ -158,4 +158,4 @@ class Noisy(PyTorchTrial):
             raise RuntimeError("the trial's own mistake")
         if batches >= self.plan.get("hold_at", float("inf")) and not RELEASED.exists():
             HELD.touch()
-            time.sleep(0.2)  # crawls instead of blocking, so that a pause gets through
+            time.sleep(self.plan.get("crawl", 0.2))  # crawls instead of blocking, so that a pause gets through

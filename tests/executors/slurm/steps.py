@@ -5,6 +5,8 @@ from tests.support.layouts import on
 
 SCRIPT = "python3 det_core.py"
 LAUNCHER = "python3 -m determined.launch.torch_distributed"
+# Until its release, the trial takes so few batches that few are left to train after it.
+CRAWLS = {"hold_at": 2, "crawl": 0.8}
 
 
 def on_slurm(nodes=1, backend=None, runtime=None, **settings):

@@ -7,6 +7,7 @@ import sqlite3
 import pytest
 
 from tests.executors.slurm.steps import (
+    CRAWLS,
     LAUNCHER,
     SCRIPT,
     assert_ends_like,
@@ -27,10 +28,9 @@ from tests.support.paths import ROOT
 pytestmark = pytest.mark.slurm
 
 
-@pytest.mark.timeout(600)
 def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_scheduler(harness, slurm, lab):
     keys = on_slurm(2, runtime={"safety_checkpoint_seconds": 1}, time_limit=1, seconds_to_save=15)
-    harness("experiment", "create", harness.config(batches=900, data={"hold_at": 2}, max_restarts=1, **keys))
+    harness("experiment", "create", harness.config(batches=240, data=CRAWLS, max_restarts=1, **keys))
     wait_until_training(harness, 1)
     kill_the_scheduler(harness)
     (job,) = slurm.jobs()
@@ -52,15 +52,15 @@ def test_two_nodes_survive_a_time_limit_a_preemption_and_dead_nodes_without_a_sc
     trial = harness.trial()
     assert (trial["attempts"], trial["slurm_job"]) == (4, int(job))
     assert "using restart" not in "".join((attempt(harness, number) / "log.txt").read_text() for number in (1, 2))
-    assert "[rank 0] batch 900/900" in harness("trial", "logs", 1)
-    assert_ends_like(harness, undisturbed(lab, 900))
+    assert "[rank 0] batch 240/240" in harness("trial", "logs", 1)
+    assert_ends_like(harness, undisturbed(lab, 240))
     assert len(list(attempt(harness, 1).parent.glob("checkpoints/*"))) == 1
     wait_for(lambda: not harness.processes(), 10)
 
 
 def test_a_task_that_outlives_its_node_is_fenced_off(harness, slurm, lab):
     keys = on_slurm(runtime={"safety_checkpoint_seconds": 0.5})
-    harness("experiment", "create", harness.config(batches=400, data={"hold_at": 2}, max_restarts=1, **keys))
+    harness("experiment", "create", harness.config(batches=100, data=CRAWLS, max_restarts=1, **keys))
     wait_until_training(harness, 1)
     old = harness.processes("harness.executors.slurm.task")
     slurm.kill(slurm("squeue", "-h", "-o", "%N"))
@@ -73,7 +73,7 @@ def test_a_task_that_outlives_its_node_is_fenced_off(harness, slurm, lab):
     harness("experiment", "wait", 1)
     assert harness.trial()["restarts"] == 1
     assert "late" not in [each["uuid"] for each in harness.json("checkpoint", "list", "--all")]
-    assert_ends_like(harness, lab.run(batches=400, **on(1)))
+    assert_ends_like(harness, lab.run(batches=100, **on(1)))
 
 
 @pytest.mark.parametrize("backend", ["zero", "fsdp", "horovod"])
@@ -105,7 +105,7 @@ def test_an_asha_search_completes(harness, slurm):
 
 
 def test_scancel_pause_and_kill(harness, slurm, lab):
-    harness("experiment", "create", harness.config(batches=400, data={"hold_at": 2}, **on_slurm()))
+    harness("experiment", "create", harness.config(batches=100, data=CRAWLS, **on_slurm()))
     wait_until_training(harness, 1)
     slurm("scancel", job := job_of(harness))
     assert "PAUSED" in harness("experiment", "wait", 1, expect=1)
@@ -136,7 +136,7 @@ def test_scancel_pause_and_kill(harness, slurm, lab):
     harness.release()
     harness("experiment", "continue", 1, "--config", "runtime.executor=local")
     harness("experiment", "wait", 1)
-    assert_ends_like(harness, lab.run(batches=400, **on(1)))
+    assert_ends_like(harness, lab.run(batches=100, **on(1)))
 
 
 def test_a_controller_that_is_down_is_waited_for(harness, slurm):
@@ -214,7 +214,7 @@ def test_a_job_replays_skips_and_counts_its_failures_without_a_scheduler(harness
     kill_the_scheduler(harness)
     harness.release()
     (job,) = slurm.jobs()
-    wait_for(lambda: slurm.jobs()[job] == "COMPLETED", 240)
+    wait_for(lambda: slurm.jobs()[job] == "COMPLETED")
     harness("experiment", "wait", 1, expect=1)
     trial = harness.trial()
     assert (trial["attempts"], trial["restarts"], trial["skipped_batches"], trial["batches"]) == (5, 2, [9], 10)

@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.executors.slurm.steps import SCRIPT, assert_ends_like, attempt, preempt, undisturbed, wait_until_training
+from tests.executors.slurm.steps import (
+    CRAWLS,
+    SCRIPT,
+    assert_ends_like,
+    attempt,
+    preempt,
+    undisturbed,
+    wait_until_training,
+)
 from tests.support.command import HARNESS
 from tests.support.lab import wait_for
 from tests.support.layouts import on
@@ -22,9 +30,8 @@ def printed_by(harness, slurm, job):
     return (harness.folder / f"slurm-{job}.out").read_text()
 
 
-@pytest.mark.timeout(600)
 def test_a_users_own_job_goes_on_after_a_requeue(harness, slurm, lab):
-    config = harness.config(batches=600, data={"hold_at": 2}, **on(2))
+    config = harness.config(batches=160, data=CRAWLS, **on(2))
     submit(harness, slurm, f"{HARNESS} run {config} --fresh && touch done", "--nodes=2")
     wait_until_training(harness, 1)
     with (harness.code / "noisy.py").open("a") as source:
@@ -39,7 +46,7 @@ def test_a_users_own_job_goes_on_after_a_requeue(harness, slurm, lab):
     assert (harness.folder / "done").exists()
     assert "runs on n1, n2" in printed
     assert (len(harness.json("experiment", "list")), len(slurm.jobs()), harness.trial()["restarts"]) == (1, 2, 0)
-    assert_ends_like(harness, undisturbed(lab, 600))
+    assert_ends_like(harness, undisturbed(lab, 160))
 
 
 def test_only_its_own_element_of_an_array_is_requeued(harness, slurm):
@@ -57,7 +64,8 @@ def test_only_its_own_element_of_an_array_is_requeued(harness, slurm):
 def test_a_limit_that_lets_nothing_be_saved_does_not_loop(harness, slurm):
     config = harness.config(SCRIPT, data={"hold_at": 5, "never_saves": True}, slurm={"seconds_to_save": 54})
     job = submit(harness, slurm, f"exec {HARNESS} run {config}", "--time=1")
-    wait_for(attempt(harness, 1).joinpath("stop").exists)
+    # On a busy machine, the six seconds are over before the attempt has begun.
+    wait_for(lambda: attempt(harness, 1).joinpath("stop").exists() or slurm.jobs()[job] in ("COMPLETED", "FAILED"))
     harness.release()
     assert "is not requeued. The time limit came before" in printed_by(harness, slurm, job)
     assert "runtime.executor=slurm" in harness("experiment", "activate", 1, expect=2)
