@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -106,7 +107,7 @@ class ExperimentRecord(Record):
     fork: Fork | None = None
     waiting_for: str | None = None  # the disk or the GPU that keeps its trials from going on, for display
 
-    @property
+    @functools.cached_property
     def secrets(self) -> Secrets:
         """The secrets of the experiment's present and first configs, and of any parent's config that it replays."""
         replayed = (stretch.config for stretch in (self.fork.trunk if self.fork else ()))

@@ -103,6 +103,45 @@ def test_a_trainers_checkpoint_is_scored_by_its_script(scripts, score, script, v
     assert score(result.final, split=split)["metrics"]["eval_loss"] != validated[-1]["searcher_metric"]
 
 
+LOADS_ON_FIRST_USE = """
+import lightning, sys, torch
+
+class Model(lightning.LightningModule):
+    labels = table = None
+
+    def __init__(self, file):
+        super().__init__()
+        self.layer, self.file = torch.nn.Linear(1, 1), file
+
+    def look_up(self):
+        if self.table is None:
+            self.table = [len(self.file)]
+        return self.table[0]
+
+    def training_step(self, batch):
+        return self.layer(batch).sum() * self.look_up()
+
+    def validation_step(self, batch):
+        if self.labels is None:
+            self.labels = [len(sys.argv[-1])]
+        self.log_dict({"loss": float(self.labels[0]), "table": float(self.look_up())})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+loader = torch.utils.data.DataLoader(torch.ones(2, 1))
+lightning.Trainer(max_epochs=1, enable_progress_bar=False).fit(Model(sys.argv[-1]), loader, loader)
+"""
+
+
+@slow
+def test_what_a_lightning_module_has_loaded_follows_its_scripts_options(lab, warm_python, score):
+    lab.write("loads.py", LOADS_ON_FIRST_USE)
+    result = lab.run(f"{warm_python} loads.py --data a.pt", searcher={"max_length": None})
+    found = score(result.final, overrides=[f"entrypoint={warm_python} loads.py --data other.pt"])
+    assert (result.history("table", "validation"), found["metrics"]) == ([(2, 4)], {"loss": 8, "table": 8})
+
+
 @slow
 def test_a_plain_loop_is_refused(scripts, score):
     with pytest.raises(HarnessError, match="validates in code of its own"):

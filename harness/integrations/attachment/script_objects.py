@@ -70,6 +70,7 @@ class ScriptObjects:
             is_closed,
             tracker.plain_values_as_built,
             attachment.attempt.pace,
+            self.part.new_inputs,
         )
         loader = ResumableLoader(source, settings, first_pass)
         loader.attributes.is_trusted = self.tracker.is_trusted

@@ -4,11 +4,11 @@ import logging
 from typing import Any
 
 from harness.text import abbreviate
-from harness.training.attributes.conditions import read_on_first_use
+from harness.training.attributes.first_use import read_on_first_use
 from harness.training.attributes.inventory import owner_of
 from harness.training.attributes.kinds import attributes_of
 from harness.training.attributes.nodes.base import CONTENTS
-from harness.training.attributes.set_up import Entry, attribute_of, code_of, place_of
+from harness.training.attributes.set_up import Entry, attribute_of, place_of
 from harness.training.attributes.tracker import AttributeTracker, Changes
 from harness.training.state.new_inputs import NewInputs
 
@@ -45,6 +45,7 @@ def _is_old(entry: Entry, tracker: AttributeTracker, inputs: NewInputs) -> bool:
     """Return whether a validation has loaded the value, or its filling names one of the new settings."""
     if place_of(entry) in tracker.set_up.filled_by_validating:
         return True
-    owner = owner_of(entry.node)
-    read = read_on_first_use(code_of(owner), attribute_of(entry)) if inputs.settings else set()
-    return bool(read and read & inputs.names_on(dict(attributes_of(owner.thing))))
+    owner = owner_of(entry.node).thing
+    cls: type = type(owner)
+    read = read_on_first_use(cls, attribute_of(entry)) if inputs.settings else set()
+    return bool(read and read & inputs.names_on(attributes_of(owner)))

@@ -153,13 +153,9 @@ def attribute_of(entry: Entry, owner: Node | None = None) -> str:
     return str(key)
 
 
-def code_of(owner: Node) -> Any:
-    return owner.thing if isinstance(owner, ClosureNode) else type(owner.thing)
-
-
 def _conditions(owner: Node, entry: Entry) -> Conditions | None:
     """Return the tests under which the owner's code writes the entry."""
-    code = code_of(owner)
+    code: Any = owner.thing if isinstance(owner, ClosureNode) else type(owner.thing)
     if entry.key is HOOKS:
         return conditions_for(code, ANY_HOOK)
     if owner not in ancestors_of(entry.node):

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from harness.training.data.indexed import IndexedStream
 from harness.training.data.iterated import IteratedStream
 from harness.training.data.private_generators import seed_the_unseeded
 from harness.training.data.stream import END, TrainingStream, has_indices, length_of
+from harness.training.state.new_inputs import NewInputs
 
 _log = logging.getLogger("harness")
 _PROGRESS_LINE_SECONDS = 5
@@ -37,6 +38,7 @@ class DataSettings:
     # The script may have edited the data by the time that it hands the loader over, in a resumed process further.
     as_built: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     pace: Pace | None = None
+    new_inputs: NewInputs = field(default_factory=NewInputs)
 
 
 class ResumableLoader:
@@ -50,6 +52,7 @@ class ResumableLoader:
             self.attributes = AttributeTracker(roots, settings.device, settings.is_secret, is_closed=settings.is_closed)
             seed_the_unseeded(self.attributes.inventory, derive_seed(settings.seed, first_pass), settings.ranks.rank)
         self._attributes_part = AttributesPart(self.attributes, [])
+        self._attributes_part.new_inputs = settings.new_inputs
         self._stream = _stream_of(loader, settings, self.attributes)
         self.pass_index = first_pass - 1
         self.position = 0  # how many batches of this pass have been handed out

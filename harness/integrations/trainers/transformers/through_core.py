@@ -14,6 +14,7 @@ import torch
 import transformers
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
+from harness.integrations.attachment.leaving import leave
 from harness.integrations.attachment.limits import Limits
 from harness.integrations.trainers.transformers.det_callback import DetCallback
 from harness.integrations.trainers.transformers.hooks import is_an_evaluation, without_times
@@ -21,6 +22,7 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import EventWriter, ResumeChecked
 from harness.protocol.resumes import Resume
 from harness.protocol.spec import AttemptSpec
+from harness.training.distributed.network import own_node
 
 _log = logging.getLogger("harness")
 # These releases are older than torch's refusal to unpickle an array unless it is allowed to.
@@ -61,8 +63,8 @@ class _NothingLeft(Exception):
 class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
     def __init__(self, det_callback: DetCallback, attempt: AttemptFolder, can_evaluate: bool) -> None:
         self._det_callback, self._core = det_callback, det_callback.core_context
-        self._attempt = attempt
-        self._limits = Limits.of(AttemptSpec.read(attempt.spec))
+        self._attempt, self._spec = attempt, AttemptSpec.read(attempt.spec)
+        self._limits = Limits.of(self._spec)
         self._can_evaluate = can_evaluate
         self._evaluated_at = self._saved_at = 0
         self._pauses = False
@@ -71,7 +73,8 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         return state.global_step >= state.max_steps or self._limits.are_reached(state.global_step, state.epoch or 0)
 
     def _look_for_a_pause(self, control: Any) -> None:
-        self._pauses = not control.should_training_stop and self._core.preempt.should_preempt()
+        may_pause = not control.should_training_stop and self._spec.dry_run is None  # The limits end a dry run.
+        self._pauses = may_pause and self._core.preempt.should_preempt()
         control.should_save |= self._pauses
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -115,4 +118,4 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         own = folder if ranks.local_rank == 0 else None
         self._core.checkpoint.upload(own, {"steps_completed": state.global_step}, shard=True)
         if self._pauses:
-            raise SystemExit(0)  # What follows `train()` would take the model for finished.
+            leave(self._attempt, own_node(self._spec))
