@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import uuid
 
 import pynvml
@@ -55,6 +56,7 @@ def test_a_broken_driver_is_an_error_unless_the_cpu_is_asked_for(driver, monkeyp
     driver.describe(seconds=0.3, error=pynvml.NVML_ERROR_TIMEOUT)
     with pytest.raises(InputError, match="does not answer"):
         slots_for(1)
+    wait_for(lambda: all(each.name != "nvml" for each in threading.enumerate()))  # It must not outlive its stand-in.
     monkeypatch.setattr(nvidia, "_SECONDS_TO_ANSWER", 30)
     driver.describe(error=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     with pytest.raises(InputError, match=r"driver fails: .* version mismatch\. .* CUDA_VISIBLE_DEVICES= in front"):
