@@ -5,6 +5,7 @@ Only the library's public callbacks are used. The checkpoints and the resume are
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ def train_through_core(
             return train(get_last_checkpoint(folder) or str(folder))  # Determined kept it in a subfolder.
         except _NothingLeft:
             trainer.is_in_train = False
-            return TrainOutput(trainer.state.global_step, 0.0, {})
+            return TrainOutput(trainer.state.global_step, math.nan, {})  # The checkpoint has no mean loss.
 
 
 def report_beside_training(det_callback: DetCallback, steps: int, metrics: Mapping[str, Any]) -> None:
