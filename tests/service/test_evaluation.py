@@ -64,6 +64,14 @@ def test_what_a_model_or_the_training_has_loaded_follows_the_settings_and_state_
     assert "loaded anew on first use" in longer.log
 
 
+def test_what_is_loaded_follows_nested_and_listed_settings_and_those_that_a_helper_reads(lab, score):
+    result = lab.run("branching:LoadsIndirectly", 2, data={"table": {"width": 1}, "files": ["a.pt"], "rows": 2})
+    changes = ["data.table.width=5", "data.files=[other.pt]", "data.rows=7"]
+    changes += ["data.eval.file=b.pt", "data.model.file=c.pt"]  # Neither is what `self.model.eval()` reads.
+    anchor = result.history("anchor", "validation")[-1][1]
+    assert score(result.final, overrides=changes)["metrics"] == {"loss": 5, "listed": 8, "helped": 7, "anchor": anchor}
+
+
 def test_an_average_of_which_the_checkpoint_has_nothing_is_not_scored_as_it_was_built(lab, score):
     result = lab.run("branching:ValidatesItsAverage", 4)
     assert score(result.final)["metrics"]["loss"] > 0

@@ -125,6 +125,38 @@ class LoadsInItsModelAndItsTraining(Tunable):
         return loaded | {"first": self.reader(label), "anchor": self.anchor[0]}
 
 
+FILES = []
+
+
+def count_rows(settings):
+    return [settings["rows"]]
+
+
+class LoadsIndirectly(Tunable):
+    nested = listed = helped = anchor = None
+
+    def after_optimizer(self):
+        FILES[:] = self.plan["files"]
+
+    def prepare(self):
+        if self.nested is None:
+            self.nested = [*self.plan["table"].values()]
+        if self.listed is None:
+            self.listed = [len(FILES[0])]
+        if self.helped is None:
+            self.helped = count_rows(self.plan)
+        if self.anchor is None:
+            self.anchor = [next(copy.deepcopy(self.model).eval().parameters()).sum().item()]
+
+    def train_batch(self, batch, epoch_idx, batch_idx):
+        self.prepare()
+        return super().train_batch(batch, epoch_idx, batch_idx)
+
+    def evaluate_batch(self, batch):
+        self.prepare()
+        return {"loss": self.nested[0], "listed": self.listed[0], "helped": self.helped[0], "anchor": self.anchor[0]}
+
+
 class ValidatesItsAverage(Noisy):
     def after_optimizer(self):
         self.ema = copy.deepcopy(self.model).requires_grad_(False)

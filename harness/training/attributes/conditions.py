@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from harness.training.attributes.kinds import is_own
@@ -42,14 +42,17 @@ def conditions_for(code: Any, attribute: str, is_held_within: bool = False) -> C
     return Conditions(names, {name for test in tests for name in _first_time_names(test)}, writers)
 
 
+def source_of(code: Any) -> list[ast.Module]:
+    """Return the user's own source of a function, or of a class and its bases."""
+    own = filter(is_own, code.__mro__ if isinstance(code, type) else [code])
+    try:
+        return [ast.parse(textwrap.dedent(inspect.getsource(each))) for each in own]
+    except (OSError, TypeError, SyntaxError):  # as in a notebook
+        return []
+
+
 def functions_of(code: Any) -> list[ast.FunctionDef]:
-    trees = []
-    for each in filter(is_own, code.__mro__ if isinstance(code, type) else [code]):
-        try:
-            trees.append(ast.parse(textwrap.dedent(inspect.getsource(each))))
-        except (OSError, TypeError, SyntaxError):  # as in a notebook
-            return []
-    functions = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
+    functions = (node for tree in source_of(code) for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
     return [each for each in functions if each.name != "__init__"]
 
 
@@ -90,9 +93,10 @@ def _is_a_placeholder(value: ast.AST | None) -> bool:
     return value is not None and not any(isinstance(node, ast.Name | ast.Lambda) for node in ast.walk(value))
 
 
-def names_in(tree: ast.AST) -> set[str]:
+def names_in(tree: ast.AST, except_for: Container[ast.AST] = ()) -> set[str]:
     fields = {ast.Attribute: "attr", ast.Name: "id", ast.Constant: "value"}
-    names = (getattr(node, fields[type(node)]) for node in ast.walk(tree) if type(node) in fields)
+    nodes = (node for node in ast.walk(tree) if type(node) in fields and node not in except_for)
+    names = (getattr(node, fields[type(node)]) for node in nodes)
     return {name for name in names if isinstance(name, str)}
 
 

@@ -2,9 +2,13 @@
 
 import ast
 import functools
-from collections.abc import Iterator, Sequence
+import inspect
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from harness.training.attributes.conditions import ADDING, JUMPS, functions_of, names_in
+from harness.training.attributes.conditions import ADDING, JUMPS, functions_of, names_in, source_of
+from harness.training.attributes.kinds import attributes_of, is_own
 
 
 @functools.cache
@@ -12,15 +16,55 @@ def read_on_first_use(cls: type, attribute: str) -> set[str]:
     """Return the attributes, variables and keys that are named where the attribute is filled.
 
     That is in a cached property, or in a branch that is taken on a miss and writes the attribute that it has tested.
+    The local variables and the user's own functions that it names are followed.
     """
-    functions, fillings = functions_of(cls), list[list[ast.AST]]()
-    for test, branch in (found for each in functions for found in _branches_for_a_miss(each)):
-        code = _with_the_methods_that_they_name(branch, functions)
-        if attribute in (written := _attributes_written_in(code)) and written & names_in(test):
-            fillings.append(code)
+    methods, filling = functions_of(cls), list[ast.AST]()
+    for method in methods:
+        for test, branch in _branches_for_a_miss(method):
+            written = _attributes_written_in(_with_the_methods_that_they_name(branch, methods))
+            if attribute in written and written & names_in(test):
+                filling += _with_the_locals_that_it_names(branch, method)
     if isinstance(getattr(cls, attribute, None), functools.cached_property):
-        fillings.append(_with_the_methods_that_they_name([f for f in functions if f.name == attribute], functions))
-    return {name for code in fillings for tree in code for name in names_in(tree)}
+        filling += [each for each in methods if each.name == attribute]
+    return _names_through_helpers(_with_the_methods_that_they_name(filling, methods), globals_of(cls), set())
+
+
+def globals_of(cls: type) -> dict[str, Any]:
+    """Return the variables of the user's modules that define the class and its bases."""
+    modules = (sys.modules.get(base.__module__) for base in reversed(cls.__mro__) if is_own(base))
+    return {name: value for module in modules for name, value in attributes_of(module).items()}
+
+
+def _with_the_locals_that_it_names(branch: list[ast.stmt], method: ast.FunctionDef) -> list[ast.AST]:
+    """Add their assignments. A local that comes from an argument, such as a batch's loss, is no setting."""
+    from_arguments = {each.arg for each in method.args.args[1:]}
+    assignments = []
+    for node in sorted((each for each in ast.walk(method) if isinstance(each, ast.Assign)), key=lambda n: n.lineno):
+        stored = {each.id for each in ast.walk(node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)}
+        if names_in(node.value) & from_arguments:
+            from_arguments |= stored
+        elif node.lineno < branch[0].lineno:
+            assignments.append((stored, node.value))
+    found = list[ast.AST](branch)
+    for stored, value in reversed(assignments):
+        if any(stored & names_in(each) for each in found):
+            found.append(value)
+    return found
+
+
+def _names_through_helpers(trees: Sequence[ast.AST], variables: Mapping[str, Any], seen: set[object]) -> set[str]:
+    """Return the names of values in the code, and in the user's functions and constructors that it names."""
+    called = {node.func for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)}
+    values = {name for tree in trees for name in names_in(tree, except_for=called)}  # `.eval()` is not `data.eval`.
+    names = {name for tree in trees for name in names_in(tree)}
+    named = [variables.get(name) for name in names]
+    named += [vars(each).get(name) for each in named if inspect.ismodule(each) and is_own(each) for name in names]
+    for each in filter(callable, named):
+        helper = inspect.unwrap(inspect.getattr_static(each, "__init__") if isinstance(each, type) else each)
+        if inspect.isfunction(helper) and helper not in seen:
+            seen.add(helper)
+            values |= _names_through_helpers(source_of(helper), helper.__globals__, seen)
+    return values
 
 
 def _branches_for_a_miss(function: ast.FunctionDef) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:

@@ -3,8 +3,11 @@
 import logging
 from typing import Any
 
+from torch.nn import Module
+from torch.optim import Optimizer
+
 from harness.text import abbreviate
-from harness.training.attributes.first_use import read_on_first_use
+from harness.training.attributes.first_use import globals_of, read_on_first_use
 from harness.training.attributes.inventory import owner_of
 from harness.training.attributes.kinds import attributes_of
 from harness.training.attributes.nodes.base import CONTENTS
@@ -47,5 +50,10 @@ def _is_old(entry: Entry, tracker: AttributeTracker, inputs: NewInputs) -> bool:
         return True
     owner = owner_of(entry.node).thing
     cls: type = type(owner)
-    read = read_on_first_use(cls, attribute_of(entry)) if inputs.settings else set()
-    return bool(read and read & inputs.names_on(attributes_of(owner)))
+    if not inputs.settings or not (read := read_on_first_use(cls, attribute_of(entry))):
+        return False
+    layers = dict(owner.named_children()) if isinstance(owner, Module) else {}
+    variables = {**globals_of(cls), **attributes_of(owner), **layers}
+    # A copy of `self.model` does not come from a section of the settings that is named `model` too.
+    trained = {name for name, value in variables.items() if isinstance(value, Module | Optimizer)}
+    return bool((read - trained) & inputs.names_on(variables))

@@ -18,7 +18,7 @@ _NUMBER = re.compile(r"[\d.eE+-]+")
 @dataclass(frozen=True)
 class NewInputs:
     may_validate_otherwise: bool = False
-    # The new values of `data`, and the new texts among the hyperparameters and the command's options, each by its name.
+    # The new values of `data`, and the new texts among the hyperparameters and the command's options, each by its path.
     # A new number among the latter, such as a decay, is no reason to drop what was made with the old one.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -29,17 +29,22 @@ class NewInputs:
         keys, shown = ("data", "entrypoint"), spec.config.as_shown()
         before = [manifest.hyperparameters, *map(manifest.trial.config.get, keys)]
         now = [spec.config.secrets.hidden_in(spec.hparams), *map(shown.get, keys)]
-        old = dict(_settings_in(*before))
-        new = {path: value for path, value in _settings_in(*now) if not are_alike(old.get(path), value)}
+        old, new = dict(_settings_in(*before)), dict(_settings_in(*now))
+        changed = {path: new.get(path) for path in old | new if not are_alike(old.get(path), new.get(path))}
         is_another_split = spec.split_to_score not in (None, "validation")
-        by_name = {path.rpartition("/")[2]: value for path, value in new.items()}
-        return cls(is_another_split or not are_alike(before, now), by_name)
+        return cls(is_another_split or not are_alike(before, now), changed)
 
-    def names_on(self, attributes: Mapping[str, Any]) -> set[str]:
-        """Return the names of the new settings, and of those of an object's attributes that hold one's text."""
-        texts = [value for value in self.settings.values() if isinstance(value, str) and value]
-        held = {name: str(value) for name, value in attributes.items() if isinstance(value, str | os.PathLike)}
-        return {*self.settings, *(name for name, value in held.items() if any(text in value for text in texts))}
+    def names_on(self, variables: Mapping[str, Any]) -> set[str]:
+        """Return the keys of the new settings at every level, and the names of the variables that hold one's text."""
+        keys = {key for path in self.settings for key in path.split("/")[1:]}
+        texts = [text for value in self.settings.values() for text in _texts_of(value) if text]
+        held = ((name, own) for name, value in variables.items() for own in _texts_of(value))
+        return keys | {name for name, own in held if any(text in own for text in texts)}
+
+
+def _texts_of(value: Any) -> list[str]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return [str(item) for item in items if isinstance(item, str | os.PathLike)]
 
 
 def _settings_in(hparams: Any, data: Any, entrypoint: Any) -> Iterator[tuple[str, Any]]:
