@@ -19,7 +19,7 @@ from harness.protocol.events import CheckpointSaved, Ended, EventWriter
 from harness.protocol.metadata import Metadata
 from harness.protocol.rank_folder import RankEnding
 from harness.protocol.resumes import BatchLog
-from harness.scheduler.leftovers import _was_cut_off
+from harness.scheduler.attempts.leftovers import _was_cut_off
 from harness.snapshots.linked_paths import last_activity
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import Home

@@ -1,1 +1,1 @@
-"""The `harness` command. Each group of commands has a file or a folder, and `render/` makes their output."""
+"""The `harness` command. Each group has a file or a folder. They share `common/`, and `render/` makes their output."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
+from harness.cli.common import options
 from harness.cli.render.output import echo, print_json
 from harness.service import autostart as system
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.submit_options import TakesACommand, read_submission
 from harness.cli.render.output import echo, notice, print_json
-from harness.cli.submit_options import TakesACommand, read_submission
 from harness.errors import InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.log_lines import LOG_PREFIX, untagged

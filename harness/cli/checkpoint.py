@@ -3,10 +3,11 @@
 import click
 
 from harness.checkpoint.errors import DamagedCheckpoint
-from harness.cli import download, options
-from harness.cli.connecting import connect
+from harness.cli import download
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.groups import Group
 from harness.cli.exporting import average, export, path_or_uuid
-from harness.cli.groups import Group
 from harness.cli.render.origins import git_text
 from harness.cli.render.output import (
     confirmed,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
+from harness.cli.common import options
 from harness.cli.render.output import echo, notice, print_json, print_table
 from harness.config.loading import load_config, upgraded_values
 from harness.config.problems import ConfigError

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, notice, print_json
 from harness.errors import InputError
 from harness.protocol.log_lines import format_value

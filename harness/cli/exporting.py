@@ -5,8 +5,8 @@ import os
 import click
 
 from harness.checkpoint.stores.local import is_uuid
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json
 from harness.service.downloads import location_of
 from harness.service.shipping import exporting

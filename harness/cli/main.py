@@ -7,7 +7,7 @@ import sys
 import click
 
 import harness
-from harness.cli.groups import Group
+from harness.cli.common.groups import Group
 from harness.errors import HarnessError, cause_of
 from harness.garbage import collect_rarely
 from harness.text import printable

@@ -2,8 +2,8 @@
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
 from harness.protocol.log_lines import format_value
 from harness.service.queries.queue import describe_queue

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.submit_options import TakesACommand, read_submission, start_options
 from harness.cli.render.display import PlainDisplay, drop_output_once_it_blocks, open_display
 from harness.cli.render.leaderboard import leaderboard
 from harness.cli.render.output import notice, table_lines
 from harness.cli.render.progress import LEADERS, SearchFollower, TrialFollower
 from harness.cli.render.trials import outcome_lines, result_lines
-from harness.cli.submit_options import TakesACommand, read_submission, start_options
 from harness.errors import HarnessError, InputError
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import BUSY, State

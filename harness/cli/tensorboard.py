@@ -8,8 +8,8 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.errors import HarnessError
 from harness.service.connection import Reader
 from harness.service.queries import trials

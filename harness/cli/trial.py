@@ -4,9 +4,10 @@ import functools
 
 import click
 
-from harness.cli import download, options
-from harness.cli.connecting import connect
-from harness.cli.groups import Group
+from harness.cli import download
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.groups import Group
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import echo, exact_time, print_json, print_listing
 from harness.cli.render.trials import print_trial

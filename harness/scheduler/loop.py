@@ -19,16 +19,16 @@ from harness.policy.slots import gpus_of
 from harness.protocol.spec import DryRun
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler import preemption
-from harness.scheduler.attempt_start import start_attempt
-from harness.scheduler.attempt_watch import AttemptWatch
+from harness.scheduler.attempts.start import start_attempt
+from harness.scheduler.attempts.watch import AttemptWatch
 from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
 from harness.scheduler.experiment_storage import forget_shell_variables
 from harness.scheduler.forks import trunk_is_growing
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import OutageWatch, show_waiting
-from harness.scheduler.sampler import Sampler
-from harness.scheduler.search_history import History
-from harness.scheduler.searches import decide
+from harness.scheduler.searches.decisions import decide
+from harness.scheduler.searches.history import History
+from harness.scheduler.searches.sampler import Sampler
 from harness.store.store import Store
 
 _TICK_SECONDS = 0.05

@@ -10,7 +10,7 @@ from harness.errors import InputError
 from harness.policy.search.progress import SearchProgress
 from harness.policy.search.sampling import sample_hyperparameters
 from harness.records import ExperimentRecord, State, TrialRecord
-from harness.scheduler.search_history import progress_of
+from harness.scheduler.searches.history import progress_of
 from harness.store.store import Store
 
 

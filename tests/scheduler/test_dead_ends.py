@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from harness.locks import is_held
-from harness.scheduler import attempt_watch
+from harness.scheduler.attempts import watch
 from harness.service import control
 from tests.scheduler.test_searches import choices, searcher
 from tests.support.lab import wait_for
@@ -107,7 +107,7 @@ def test_an_experiment_keeps_its_python_while_that_exists(harness):
 
 @pytest.mark.parametrize("kills", [control.kill, control.kill_trial])
 def test_kill_ends_a_worker_that_no_signal_reaches(lab, monkeypatch, executor, kills):
-    monkeypatch.setattr(attempt_watch, "_SECONDS_TO_DIE", 0.2)
+    monkeypatch.setattr(watch, "_SECONDS_TO_DIE", 0.2)
     lab.submit(WAITS)
     lab.until_held()
     lock = lab.store.home.attempt(1, 1, 1).lock

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from harness.scheduler import sampler
-from harness.scheduler.search_history import History
+from harness.scheduler.searches import sampler
+from harness.scheduler.searches.history import History
 from harness.service import control
 from tests.scheduler.test_searches import SCORED, UNIT, searcher
 from tests.support.lab import Result

@@ -7,8 +7,8 @@ import pytest
 
 from harness.policy.lifecycle import Action
 from harness.records import State
-from harness.scheduler.search_history import History, progress_of
-from harness.scheduler.searches import create_trial, decide
+from harness.scheduler.searches.decisions import create_trial, decide
+from harness.scheduler.searches.history import History, progress_of
 from harness.service import control
 from harness.store.store import Store
 

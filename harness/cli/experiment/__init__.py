@@ -2,7 +2,7 @@
 
 import click
 
-from harness.cli.groups import Group
+from harness.cli.common.groups import Group
 
 _COMMANDS = {
     "experiment.create": ("create", "continue_"),

@@ -2,8 +2,8 @@
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.output import confirmed, echo, print_json, say_what_is_borrowed
 from harness.cli.render.trials import outcome_lines
 from harness.records import BUSY, State

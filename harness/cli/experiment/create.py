@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.submit_options import TakesACommand, read_submission, start_options
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import echo, notice, print_json
 from harness.cli.render.trials import outcome_lines
-from harness.cli.submit_options import TakesACommand, read_submission, start_options
 from harness.config.loading import overrides_in
 from harness.config.sections.base import LARGEST_COUNT
 from harness.config.yaml.writer import write_yaml

@@ -2,8 +2,8 @@
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
 from harness.service.queries import diff as differences
 from harness.service.queries.views import Change, ExperimentDiff

@@ -2,9 +2,9 @@
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
-from harness.cli.groups import Group
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
+from harness.cli.common.groups import Group
 from harness.cli.render.output import confirmed, echo
 from harness.config.sections.base import LARGEST_COUNT
 from harness.errors import InputError

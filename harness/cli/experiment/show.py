@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from harness.cli import options
-from harness.cli.connecting import connect
+from harness.cli.common import options
+from harness.cli.common.connecting import connect
 from harness.cli.render.leaderboard import best_value, leaderboard
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.origins import provenance_rows

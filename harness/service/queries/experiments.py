@@ -4,7 +4,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.policy.search.progress import SearchProgress
 from harness.policy.search.samples import SampleResult, rank_samples
 from harness.records import ALL, BUSY, ExperimentRecord, Page, State, TrialRecord
-from harness.scheduler.search_history import progress_of
+from harness.scheduler.searches.history import progress_of
 from harness.service.queries import importance, provenance, trials, usage
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.views import ExperimentReport, ExperimentSummary, ExperimentView, SampleView

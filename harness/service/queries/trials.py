@@ -14,7 +14,7 @@ from harness.protocol.events import Outcome
 from harness.protocol.resumes import Resume
 from harness.records import ALL, BUSY, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.forks import departure_on_the_trunk
-from harness.scheduler.search_history import progress_of_one
+from harness.scheduler.searches.history import progress_of_one
 from harness.service.queries import checkpoints, provenance, usage
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.metrics import history

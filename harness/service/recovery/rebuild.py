@@ -30,9 +30,9 @@ from harness.records import (
     TrialRecord,
 )
 from harness.scheduler import forks
-from harness.scheduler.attempt_end import record_outcome
-from harness.scheduler.ingest import ingest
-from harness.scheduler.searches import create_trial, hyperparameters_of, parent_of
+from harness.scheduler.attempts.end import record_outcome
+from harness.scheduler.attempts.ingest import ingest
+from harness.scheduler.searches.decisions import create_trial, hyperparameters_of, parent_of
 from harness.store.database import timestamp
 from harness.store.home import stored_location
 from harness.store.store import Store

@@ -28,7 +28,7 @@ from harness.protocol.spec import AttemptSpec, Replay
 from harness.protocol.version import VERSION
 from harness.protocol.worker_variables import worker_environment
 from harness.records import Launch
-from harness.scheduler.attempt_start import variables_for
+from harness.scheduler.attempts.start import variables_for
 from harness.scheduler.experiment_storage import renewed
 from harness.scheduler.forks import start_after_the_trunk
 from harness.service.replay.plan import Plan, Stretch

@@ -21,7 +21,7 @@ from harness.policy.lifecycle import Action, allows
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import BUSY, ExperimentRecord, Launch, State
 from harness.scheduler.experiment_storage import checked_root, settle_folder
-from harness.scheduler.searches import create_trial
+from harness.scheduler.searches.decisions import create_trial
 from harness.service.submit.edits import Edits
 from harness.service.submit.environment import launch_for
 from harness.service.submit.resolve_checkpoint import resolve_initial_checkpoint

@@ -14,7 +14,7 @@ from harness.policy.search.methods import method_of
 from harness.policy.search.samples import by_sample
 from harness.policy.search.sampling import trial_seed
 from harness.records import ExperimentRecord, State, TrialRecord
-from harness.scheduler.searches import create_trial
+from harness.scheduler.searches.decisions import create_trial
 from harness.store.store import Store
 
 _SECONDS_WITH_SLOTS_KEPT = 5  # Lending the slots for less time would only start a trial and pause it again.

@@ -11,7 +11,7 @@ from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler import forks
 from harness.scheduler.checkpoint_gc import apply_retention
-from harness.scheduler.search_history import History
+from harness.scheduler.searches.history import History
 from harness.store.database import timestamp
 from harness.store.store import Store
 

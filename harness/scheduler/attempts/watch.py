@@ -12,10 +12,10 @@ from harness.executors.base import Executor
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.records import AttemptRecord, ExperimentRecord, TrialRecord
-from harness.scheduler.attempt_end import end_attempt
+from harness.scheduler.attempts.end import end_attempt
+from harness.scheduler.attempts.ingest import ingest
+from harness.scheduler.attempts.leftovers import clear_leftovers
 from harness.scheduler.experiment_storage import forget_shell_variables
-from harness.scheduler.ingest import ingest
-from harness.scheduler.leftovers import clear_leftovers
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import is_the_homes_trouble
 from harness.store.database import timestamp

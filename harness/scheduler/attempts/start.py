@@ -17,7 +17,7 @@ from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec, DryRun
 from harness.records import ExperimentRecord, Launch, State, TrialRecord
 from harness.scheduler.forks import for_a_fork
-from harness.scheduler.search_history import progress_of_one
+from harness.scheduler.searches.history import progress_of_one
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.provenance import read_provenance
 from harness.snapshots.working_folder import WorkingFolder

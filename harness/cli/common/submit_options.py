@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from harness.checkpoint.stores.remote import is_url
-from harness.cli import options
+from harness.cli.common import options
 from harness.cli.render.output import notice
 from harness.config.loading import config_for, load_config
 from harness.config.sections.base import LARGEST_COUNT

@@ -49,7 +49,7 @@ class Group(click.Group):
         name = cmd_name if cmd_name in self.list_commands(ctx) else _ALIASES.get(cmd_name, "")
         if name in self._later:
             module, _, attribute = self._later[name].rpartition(".")
-            found: click.Command = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
+            found: click.Command = getattr(importlib.import_module(f"harness.cli.{module}"), attribute)
             return found
         why = next((why for names, why in _GONE.items() if cmd_name in names), None)
         if why and name not in self.commands:
