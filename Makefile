@@ -12,11 +12,13 @@ AZURITE := $(CACHE)/azurite-3.35.0
 STORES := $(CACHE)/stores-layer
 NEWEST := $(CACHE)/newest-torch
 DETERMINED := $(CACHE)/determined-0.38.1-layer
+JS_CHECKERS := typescript@5.9.3 openapi-typescript@7.13.0 @biomejs/biome@2.6.12
+JS := $(CACHE)/js-$(firstword $(shell echo $(JS_CHECKERS) | cksum))
 # Modules that were not compiled as they were installed are compiled when first imported, and must stay so.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-slurm test-install test-backends test-horovod test-xla test-torch-2.9 lint schemas
-.PHONY: test-stores test-gpu test-newest-torch
+.PHONY: test-stores test-browser test-gpu test-newest-torch lint-page
 .PHONY: soak bench bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-stores
 
 # Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
@@ -43,6 +45,10 @@ test-slow: setup-determined
 test-stores: setup-stores
 	PATH="$(SEAWEEDFS)/bin:$(AZURITE)/node_modules/.bin:$$PATH" unshare --map-root-user --net \
 		sh -c 'ip link set lo up && exec "$$@"' sh $(STORES)/bin/python -m pytest -n 3 -m stores $(TESTS)
+
+# Needs `chromium` on the PATH, or its path in CHROMIUM.
+test-browser: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m browser $(TESTS)
 
 test-backends: test-horovod test-xla test-torch-2.9
 
@@ -93,12 +99,20 @@ bench-search: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m install
 
-lint: $(READY)
+lint: lint-page
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	for folder in examples/*/ benchmarks/*/; do $(BIN)/mypy $$folder || exit; done  # each has a model_def
 	$(BIN)/lint-imports --no-cache
+
+# The page's JSDoc types are checked against the API's own description.
+lint-page: $(READY) $(JS)/ready
+	mkdir -p build
+	$(BIN)/python -c 'import json, harness.web.app as web; print(json.dumps(web.create_app().openapi()))' > build/openapi.json
+	$(JS)/node_modules/.bin/openapi-typescript build/openapi.json --default-non-nullable=false --output build/api-schema.d.ts
+	$(JS)/node_modules/.bin/tsc
+	$(JS)/node_modules/.bin/biome ci --error-on-warnings
 
 schemas: $(READY)
 	$(BIN)/python schemas/generate.py
@@ -157,6 +171,10 @@ $(STORES)/ready: | $(READY)
 # Needs Node.js.
 $(AZURITE)/ready:
 	npm install --silent --no-audit --no-fund --prefix $(AZURITE) $(subst -,@,$(notdir $(AZURITE)))
+	touch $@
+
+$(JS)/ready:
+	npm install --silent --no-audit --no-fund --prefix $(JS) $(JS_CHECKERS)
 	touch $@
 
 setup-xla: $(XLA_HAS_THIS_CHECKOUT)

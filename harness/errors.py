@@ -16,6 +16,10 @@ class InputError(HarnessError):
     exit_code = 2
 
 
+class NotFound(InputError):
+    """There is nothing with that id."""
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """Return the choice that `word` is most likely a misspelling of."""
     matches = difflib.get_close_matches(word[:100].lower(), list(choices), n=1, cutoff=cutoff)

@@ -3,8 +3,9 @@
 import dataclasses
 import enum
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.secrets import Secrets
@@ -15,8 +16,13 @@ from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.resumes import Resume
 from harness.protocol.usage import Usage
 
-# An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
-KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")
+CHOOSE_A_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
+_CHOOSE_THE_GPUS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_DECIDE_THE_BITS = ("PYTHONHASHSEED", "OMP_NUM_THREADS")
+# An experiment that has ended keeps only these, none of which is a secret.
+KEPT_VARIABLES = (*CHOOSE_A_PYTHON, *_CHOOSE_THE_GPUS, *_DECIDE_THE_BITS, "HOME", "SLURM_CONF", "HARNESS_SLOTS")
+
+_Item = TypeVar("_Item")
 
 
 class State(enum.StrEnum):
@@ -50,6 +56,14 @@ class Page(NamedTuple):
     offset: int = 0
     limit: int | None = None
 
+    @property
+    def in_sql(self) -> tuple[int, int]:
+        """The values for `LIMIT ? OFFSET ?`."""
+        return -1 if self.limit is None else self.limit, self.offset
+
+    def of(self, items: Sequence[_Item]) -> list[_Item]:
+        return list(items[self.offset :][: self.limit])
+
 
 ALL = Page()
 
@@ -66,6 +80,7 @@ class Launch:
     allocation: str | None = None  # the run of the user's own batch job that the slots belong to
     request: str | None = None  # the batch job and the command line that `harness run` was given there
     host: str | None = None  # the machine that has the slots, if other machines use the home too
+    forgotten: tuple[str, ...] = ()  # the names of the variables whose values were dropped when it ended
 
     @property
     def has_shell_variables(self) -> bool:
@@ -73,7 +88,8 @@ class Launch:
 
     def without_shell_variables(self) -> "Launch":
         kept = {name: value for name, value in self.environment.items() if name in KEPT_VARIABLES}
-        return dataclasses.replace(self, environment=kept)
+        forgotten = sorted({*self.forgotten, *self.environment} - kept.keys())
+        return dataclasses.replace(self, environment=kept, forgotten=tuple(forgotten))
 
     def over(self, earlier: "Launch") -> "Launch":
         """Add the earlier launch's variables that this one lacks, since a trial may have been submitted with them."""

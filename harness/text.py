@@ -47,6 +47,10 @@ def printable_in_colour(text: str) -> str:
     return "".join(piece if index % 2 else printable(piece) for index, piece in enumerate(_COLOUR.split(text)))
 
 
+def without_colour(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
 def abbreviate(names: list[str], most: int = 3) -> str:
     """Return the first few names, and how many more there are."""
     return ", ".join(map(one_line, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -12,10 +12,10 @@ from harness.cli.render.origins import git_text
 from harness.cli.render.output import (
     confirmed,
     echo,
+    notice,
     print_json,
     print_listing,
     print_table,
-    say_what_is_borrowed,
 )
 from harness.protocol.log_lines import format_value
 from harness.service import deleting
@@ -65,7 +65,8 @@ def delete(uuids: str, yes: bool) -> int:
         return 1
     left = connect().command(deleting.delete_checkpoints, listed)
     echo(f"Deleted {', '.join(listed)}")
-    say_what_is_borrowed(left)
+    for location in left:
+        notice(deleting.why_left_alone(location))
     return 0
 
 

@@ -1,15 +1,15 @@
 """The entry point, which turns errors into messages and exit codes."""
 
 import signal
-import sqlite3
 import sys
 
 import click
 
 import harness
 from harness.cli.common.groups import Group
-from harness.errors import HarnessError, cause_of
+from harness.errors import HarnessError
 from harness.garbage import collect_rarely
+from harness.service.failures import EXPECTED, message_of
 from harness.text import printable
 
 _SUMMARIES = {
@@ -19,6 +19,7 @@ _SUMMARIES = {
     "checkpoint": "Find, examine and convert checkpoints.",
     "evaluate": "Score a checkpoint, and train nothing.",
     "queue": "Show who holds each slot, and who waits.",
+    "ui": "Serve the dashboard, to see and steer experiments in a browser.",
     "tensorboard": "Serve TensorBoard for some experiments.",
     "validate": "Check experiment files.",
     "preview-search": "Show what a search will cost.",
@@ -61,15 +62,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
-    except HarnessError as error:
-        _fail(str(error), error.exit_code)
-    except sqlite3.Error as error:
-        fix = "Check its disk. If the file is damaged, move it away, and the next command rebuilds it."
-        _fail(f"The home's harness.db cannot be used: {error}. {fix}", 1)
-    except OSError as error:
-        _fail(f"{error.filename}: {cause_of(error)}." if error.filename else f"{cause_of(error)}.", 1)
-
-
-def _fail(message: str, exit_code: int) -> None:
-    click.echo(printable(message), err=True)
-    sys.exit(exit_code)
+    except EXPECTED as error:
+        click.echo(printable(message_of(error)), err=True)
+        sys.exit(error.exit_code if isinstance(error, HarnessError) else 1)

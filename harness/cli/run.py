@@ -12,7 +12,7 @@ from harness.cli.common.connecting import connect
 from harness.cli.common.submit_options import TakesACommand, read_submission, start_options
 from harness.cli.render.display import PlainDisplay, drop_output_once_it_blocks, open_display
 from harness.cli.render.leaderboard import leaderboard
-from harness.cli.render.output import notice, table_lines
+from harness.cli.render.output import DASHBOARD_HINT, notice, table_lines
 from harness.cli.render.progress import LEADERS, SearchFollower, TrialFollower
 from harness.cli.render.trials import outcome_lines, result_lines
 from harness.errors import HarnessError, InputError
@@ -77,6 +77,8 @@ def run(
     with contextlib.closing(open_display(experiment.config.searcher.is_a_search)) as display:
         for line in (_opening(experiment), *experiment.notices):
             display.line(line)
+        if not experiment.had_completed:
+            display.line(DASHBOARD_HINT)
         state = _follow(connection, experiment, display, signals)
         may_be_the_clusters_pause = state is State.PAUSED and signals.first != signal.SIGINT
         was_warned = signals.first in foreground.warning_signals

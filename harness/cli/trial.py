@@ -9,8 +9,9 @@ from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.common.groups import Group
 from harness.cli.render.logs import LogFilter, print_logs
-from harness.cli.render.output import echo, exact_time, print_json, print_listing
+from harness.cli.render.output import echo, print_json, print_listing
 from harness.cli.render.trials import print_trial
+from harness.formats import exact_time
 from harness.service import control
 from harness.service.queries import experiments, trials
 from harness.service.queries.usage import samples

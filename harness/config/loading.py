@@ -73,6 +73,10 @@ def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: S
     return _to_config(Document(plain, {(): SourceLocation("the config")}), overrides, say)
 
 
+def config_of_document(document: Document, say: Say) -> ExperimentConfig:
+    return _to_config(document, (), say)
+
+
 def yaml_values(text: str, source: str = "the config") -> dict[str, Any]:
     document = read_yaml(text, source)
     if not isinstance(document.value, dict):

@@ -3,8 +3,9 @@
 import collections
 import itertools
 import math
+import sys
 from collections.abc import Container, Iterable, Sequence
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeGuard, TypeVar
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.searcher import Searcher
@@ -36,12 +37,17 @@ _Validated = TypeVar("_Validated", bound=Validated)
 _Saved = TypeVar("_Saved", bound=Saved)
 
 
+def is_a_number(value: object) -> TypeGuard[float]:
+    """Return whether a reported value can be ranked and plotted. An integer may be too large for that."""
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max)
+
+
 def best_first(records: Iterable[_Validated], searcher: Searcher) -> list[_Validated]:
     """Return those with the searcher's metric. NaN ranks last, and the earlier trial and then batch wins a tie."""
     ranked = []
     for record in records:
         value = (record.metrics or {}).get(searcher.metric)
-        if isinstance(value, int | float):
+        if is_a_number(value):
             score = 0 if math.isnan(value) else searcher.score(value)
             ranked.append(((math.isnan(value), score, record.trial_id, record.batches), record))
     return [record for _, record in sorted(ranked, key=lambda pair: pair[0])]

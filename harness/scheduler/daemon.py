@@ -111,6 +111,12 @@ class Daemon:
                 self._child.wait(_EXIT_SECONDS)
 
 
+def has_a_scheduler(home: Home) -> bool:
+    """Ask the process table first, since testing the lock takes it for a moment."""
+    pid = holder_of(home.scheduler_lock)
+    return bool(pid and _is_scheduler(pid)) or is_held(home.scheduler_lock)
+
+
 def _is_scheduler(pid: int) -> bool:
     try:
         return "harness.scheduler" in psutil.Process(pid).cmdline()

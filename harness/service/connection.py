@@ -122,6 +122,21 @@ def connected(say: Callable[[str], object] = _log.warning) -> Iterator[Connectio
         yield connection
 
 
+def make_readable(say: Callable[[str], object]) -> None:
+    """Create, migrate or rebuild the database. Start a scheduler only in place of one that a migration has ended."""
+    with contextlib.closing(checked_store(say)) as store:
+        if store.was_migrated:
+            Daemon(store).ensure_running()
+
+
+def look(
+    function: Callable[Concatenate[Store, _Arguments], _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
+) -> _Result:
+    """Run one query on a reader of its own, which changes nothing and starts no scheduler."""
+    with contextlib.closing(Reader(Home.located())) as reader:
+        return reader.query(function, *args, **kwargs)
+
+
 def query(
     function: Callable[Concatenate[Store, _Arguments], _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:

@@ -129,5 +129,20 @@ def set_archived(store: Store, experiment_id: int, is_archived: bool) -> None:
         store.update(experiment, is_archived=is_archived)
 
 
+def change(
+    store: Store, experiment_id: int, titles: Mapping[str, object], priority: int | None, is_archived: bool | None
+) -> None:
+    """Make all of these changes, or none. `titles` may have the name, the description and the labels."""
+    with store.transaction():
+        experiment = store.experiment(experiment_id)
+        shown = experiment.secrets.hidden_in(experiment.config.model_dump(include=set(titles)))
+        if edited := {key: value for key, value in titles.items() if value != shown[key]}:
+            set_keys(store, experiment_id, edited)
+        if priority is not None:
+            set_resource(store, experiment_id, "priority", priority)
+        if is_archived is not None:
+            set_archived(store, experiment_id, is_archived)
+
+
 def set_checkpoint_metadata(store: Store, trial_id: int, uuid: str, values: Mapping[str, Any]) -> None:
     Metadata(store.home.trial(store.trial(trial_id).experiment_id, trial_id)).write(uuid, values)

@@ -57,6 +57,10 @@ def delete_experiment(store: Store, experiment_id: int) -> list[str]:
     return sorted(borrowed)
 
 
+def why_left_alone(borrowed: str) -> str:
+    return f"{borrowed} is left alone, since the home that this one was copied from may use it."
+
+
 def _delete_from_object_stores(store: Store, experiment: ExperimentRecord) -> None:
     for remote in store.remotes():
         if remote.experiment_id == experiment.id and not store.home.has_borrowed(remote.url):

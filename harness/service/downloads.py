@@ -13,7 +13,7 @@ from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, FileEnt
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
 from harness.checkpoint.stores.remote import NotInStore, is_url
 from harness.checkpoint.tools.determined_files import add_determineds_files
-from harness.errors import HarnessError, InputError
+from harness.errors import HarnessError, InputError, NotFound
 from harness.files import sync_tree, write_durably
 from harness.records import CheckpointRecord, ExperimentRecord
 from harness.scheduler.experiment_storage import renewed, runner_for
@@ -26,7 +26,7 @@ _IMPORTS_DETERMINED = re.compile(rb"^\s*(import|from) determined\b", re.MULTILIN
 
 def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
     if (checkpoint := store.checkpoint(checkpoint_uuid)) is None:
-        raise InputError(f"Checkpoint {checkpoint_uuid} is no longer kept. Choose one from `harness checkpoint list`.")
+        raise NotFound(f"Checkpoint {checkpoint_uuid} is no longer kept. Choose one from `harness checkpoint list`.")
     return checkpoint
 
 

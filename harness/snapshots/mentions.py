@@ -13,6 +13,7 @@ from harness.snapshots.snapshot import SnapshotFolder
 _WORD = re.compile(r"[\w.*-]+")
 _ABSOLUTE_PATH = re.compile(r"""(?<=[\s"'=])(?:~|\$HOME|\$\{HOME\})?/(?!dev/|proc/|sys/)[\w./-]{1,1000}""")
 _PATTERN = re.compile(r"[\w.-]*\*[\w*-]*\.\w+|\w[\w.-]*[._-]\*")  # `*.json` or `shard-*`, but not `a*b`
+_VARIABLE = re.compile(r"""["']([A-Z]\w+)\\?["']|(?:\$\{?|env:)([A-Za-z]\w+)""")
 _LARGEST_SEARCHED = 1 << 20
 
 
@@ -75,6 +76,10 @@ class Mentions:
     def absolute_paths(self) -> set[str]:
         variables = json.dumps(self._config.as_dict()["environment"])
         return {path for text in (*self._texts, variables) for path in _ABSOLUTE_PATH.findall(text)}
+
+    def variables(self) -> set[str]:
+        """Return what may be the names of environment variables: quoted words in capitals, and those after a `$`."""
+        return {quoted or expanded for text in self._texts for quoted, expanded in _VARIABLE.findall(text)}
 
     def imports(self) -> set[str]:
         """Return the top-level modules that the entrypoint and the code import."""

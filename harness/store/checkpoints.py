@@ -43,6 +43,19 @@ class CheckpointTables(ExperimentTables):
             WHERE experiment_id = ? AND checkpoints.state = 'COMPLETED' ORDER BY checkpoints.id DESC"""
         return self.select(CheckpointRecord, clauses, experiment_id)
 
+    def kept_checkpoints(
+        self, experiment_id: int | None, trial_id: int | None, order: str, descends: bool, page: Page
+    ) -> tuple[list[CheckpointRecord], int]:
+        """Return a page of the checkpoints that are not deleted, sorted by that column, and how many there are."""
+        assert order in CheckpointRecord.__dataclass_fields__
+        owners = {"experiment_id": experiment_id, "trial_id": trial_id}
+        given = {column: value for column, value in owners.items() if value is not None}
+        clauses = "JOIN trials ON trials.id = trial_id " * (experiment_id is not None)
+        clauses += "WHERE checkpoints.state IN ('COMPLETED', 'DAMAGED')" + "".join(f" AND {each} = ?" for each in given)
+        total = self.execute(f"SELECT count(*) FROM checkpoints {clauses}", *given.values()).fetchone()[0]
+        clauses += f" ORDER BY checkpoints.{order} {'DESC' if descends else 'ASC'}, checkpoints.id"
+        return self.select(CheckpointRecord, clauses, *given.values(), page=page), total
+
     def checkpoints_in(self, state: CheckpointState) -> list[CheckpointRecord]:
         return self.select(CheckpointRecord, "WHERE state = ?", state)
 

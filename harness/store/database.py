@@ -80,7 +80,8 @@ class Database:
         """Open the database. Unless it is `read_only`, also create or migrate it."""
         self.home, self.was_migrated = home, False
         network_fs.check_locks(home.root)
-        self._connection = sqlite3.connect(home.database, timeout=_BUSY_SECONDS, isolation_level=None)
+        uri = f"{home.database.as_uri()}?mode={'rw' if read_only else 'rwc'}"  # A reader must not create the file.
+        self._connection = sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True)
         self._connection.row_factory = sqlite3.Row
         self._inode = home.database.stat().st_ino
         if read_only:
@@ -123,6 +124,11 @@ class Database:
             self.was_migrated = 0 < self._version() < schema.VERSION
             while self._version() != schema.VERSION:
                 schema.MIGRATIONS[self._version()](self._connection, self.home)
+            if self.was_migrated:
+                self._finish_migration()
+
+    def _finish_migration(self) -> None:
+        """Fill the tables that are worked out from the others."""
 
     def _wrong_version(self) -> HarnessError:
         version, known = self._version(), f"{schema.FIRST_VERSION} to {schema.VERSION}"
@@ -159,6 +165,13 @@ class Database:
             yield
 
     @contextlib.contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """Let all reads in the block see the same commit."""
+        self.execute("BEGIN")
+        with self._connection:
+            yield
+
+    @contextlib.contextmanager
     def savepoint(self) -> Iterator[None]:
         """Undo the block's writes if it raises, and keep the rest of the transaction."""
         self.execute("SAVEPOINT block")
@@ -184,7 +197,7 @@ class Database:
     def select(self, kind: type[_Record], clauses: str, *arguments: Any, page: Page = ALL) -> list[_Record]:
         """Return the records that the clauses after `FROM table` choose."""
         sql = f"SELECT {kind.table}.* FROM {kind.table} {clauses} LIMIT ? OFFSET ?"
-        rows = self.execute(sql, *arguments, -1 if page.limit is None else page.limit, page.offset).fetchall()
+        rows = self.execute(sql, *arguments, *page.in_sql).fetchall()
         return [from_row(kind, dict(row)) for row in rows]
 
     def find(self, kind: type[_Record], clauses: str, *arguments: Any) -> _Record | None:

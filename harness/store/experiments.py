@@ -1,11 +1,12 @@
 """The tables of experiments, trials, attempts and rung entries."""
 
+import json
 import socket
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness.errors import InputError
+from harness.errors import NotFound
 from harness.policy.lifecycle import Action, state_after
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.records import (
@@ -24,6 +25,12 @@ from harness.store.database import placeholders, timestamp
 from harness.store.mirror import MirroredDatabase
 
 _IS_BUSY = f"state IN ({placeholders(BUSY)})"
+
+
+class Title(NamedTuple):
+    name: str | None
+    description: str | None
+    labels: list[str]
 
 
 class ExperimentTables(MirroredDatabase):
@@ -63,13 +70,26 @@ class ExperimentTables(MirroredDatabase):
     def experiment(self, experiment_id: int) -> ExperimentRecord:
         if experiment := self.find_experiment(experiment_id):
             return experiment
-        raise InputError(f"There is no experiment {experiment_id} in {self.home.root}. See `harness experiment list`.")
+        raise NotFound(f"There is no experiment {experiment_id} in {self.home.root}. See `harness experiment list`.")
 
     def experiment_of(self, trial_id: int) -> ExperimentRecord:
         return self.experiment(self.trial(trial_id).experiment_id)
 
     def experiments(self, with_archived: bool = True, page: Page = ALL) -> list[ExperimentRecord]:
         return self.select(ExperimentRecord, "WHERE ? OR NOT is_archived ORDER BY id", with_archived, page=page)
+
+    def experiment_ids(self, states: Iterable[State], is_archived: bool) -> list[int]:
+        sql = "SELECT id FROM experiments WHERE state IN (SELECT value FROM json_each(?)) AND is_archived = ?"
+        return sorted(row[0] for row in self.execute(sql, list(states), is_archived))
+
+    def experiment_titles(self) -> dict[int, Title]:
+        """Return what each experiment is called, without the cost of checking its config."""
+        configs = ((row[0], json.loads(row[1])) for row in self.execute("SELECT id, config FROM experiments"))
+        return {number: Title(each["name"], each["description"], each["labels"]) for number, each in configs}
+
+    def version_of_the_experiments(self) -> str:
+        """Return a text that changes whenever an experiment is created, changed or deleted, or an attempt begins."""
+        return f"{self._revision()}.{self.execute('SELECT count(*) FROM experiments').fetchone()[0]}"
 
     def busy_experiments(self) -> list[ExperimentRecord]:
         return self.select(ExperimentRecord, f"WHERE {_IS_BUSY} ORDER BY id", *BUSY)
@@ -90,7 +110,7 @@ class ExperimentTables(MirroredDatabase):
     def trial(self, trial_id: int) -> TrialRecord:
         if trial := self.find_trial(trial_id):
             return trial
-        raise InputError(f"There is no trial {trial_id} in {self.home.root}. `harness experiment describe` lists them.")
+        raise NotFound(f"There is no trial {trial_id} in {self.home.root}. `harness experiment describe` lists them.")
 
     def trials(self, experiment_id: int, page: Page = ALL) -> list[TrialRecord]:
         return self.select(TrialRecord, "WHERE experiment_id = ? ORDER BY id", experiment_id, page=page)
@@ -103,6 +123,22 @@ class ExperimentTables(MirroredDatabase):
 
     def trials_after(self, experiment_id: int, trial_id: int) -> list[TrialRecord]:
         return self.select(TrialRecord, "WHERE experiment_id = ? AND id > ? ORDER BY id", experiment_id, trial_id)
+
+    def trials_not_at_rest(self, experiment_id: int) -> list[TrialRecord]:
+        """Return all but the trials that have completed with a result, or are saved at a rung and go no further yet."""
+        clauses = """INDEXED BY trials_without_a_result WHERE experiment_id = ? AND (state != 'COMPLETED' OR is_invalid)
+            AND (state != 'ACTIVE' OR id IN (SELECT trial_id FROM attempts WHERE is_running = 1) OR NOT EXISTS (
+                SELECT 1 FROM rung_entries e
+                WHERE trial_id = trials.id AND goes_on IS NOT 1 AND e.batches <= trials.batches
+            )) ORDER BY id"""
+        return self.select(TrialRecord, clauses, experiment_id)
+
+    def trials_in_a_bracket(self, experiment_id: int, repeats: int, brackets: int, bracket: int) -> int:
+        sql = "SELECT count(*) FROM trials WHERE experiment_id = ? AND number / ? % ? = ?"
+        return int(self.execute(sql, experiment_id, repeats, brackets, bracket).fetchone()[0])
+
+    def children_of(self, trial_id: int, page: Page = ALL) -> list[TrialRecord]:
+        return self.select(TrialRecord, "WHERE parent_id = ? ORDER BY id", trial_id, page=page)
 
     def advance_trial(self, trial_id: int, batches: int) -> None:
         self.execute("UPDATE trials SET batches = max(batches, ?) WHERE id = ?", batches, trial_id)

@@ -3,6 +3,7 @@
 A controller numbers its reports from 0, and keeps the count in its checkpoints. A script's reports count down from -1.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,8 +15,14 @@ _OF_A_SCRIPT = "WHERE trial_id = ? AND kind = ? AND number < 0"
 
 
 class MetricTables(Database):
-    def metrics(self, trial_id: int, group: str) -> list[MetricsRecord]:
-        return self.select(MetricsRecord, "WHERE trial_id = ? AND kind = ? ORDER BY batches", trial_id, group)
+    def metrics(
+        self, trial_id: int, group: str, from_batch: float = -math.inf, page: Page = ALL
+    ) -> list[MetricsRecord]:
+        clauses = "WHERE trial_id = ? AND kind = ? AND batches >= ? ORDER BY batches"
+        return self.select(MetricsRecord, clauses, trial_id, group, from_batch, page=page)
+
+    def last_report(self, trial_id: int, group: str) -> MetricsRecord | None:
+        return self.find(MetricsRecord, "WHERE trial_id = ? AND kind = ? ORDER BY batches DESC", trial_id, group)
 
     def reports(self, trial_ids: Iterable[int], group: str | None, page: Page = ALL) -> list[MetricsRecord]:
         """Return the reports of one group or of all, trial by trial and in the order in which they came."""
@@ -24,7 +31,11 @@ class MetricTables(Database):
 
     def metric_groups(self, trial_id: int) -> list[str]:
         """Return the two usual groups, and any under which a script has reported."""
-        found = (row[0] for row in self.execute("SELECT DISTINCT kind FROM metrics WHERE trial_id = ?", trial_id))
+        # Unlike DISTINCT, this steps from one group to the next without reading the reports in between.
+        sql = """WITH RECURSIVE kinds(kind) AS (SELECT min(kind) FROM metrics WHERE trial_id = ? UNION ALL
+            SELECT (SELECT min(kind) FROM metrics WHERE trial_id = ? AND kind > kinds.kind) FROM kinds
+            WHERE kind NOTNULL) SELECT kind FROM kinds WHERE kind NOTNULL"""
+        found = (row[0] for row in self.execute(sql, trial_id, trial_id))
         return list(dict.fromkeys(("training", "validation", *found)))
 
     def validation_at(self, trial_id: int, batches: int) -> dict[str, Any] | None:

@@ -135,6 +135,25 @@ ALTER TABLE attempts ADD COLUMN usage TEXT;
 ALTER TABLE experiments ADD COLUMN fork TEXT;
 ALTER TABLE trials ADD COLUMN forked_at INTEGER;
 ALTER TABLE metrics ADD COLUMN reported_at REAL;
+CREATE INDEX trials_without_a_result ON trials (experiment_id, id) WHERE state != 'COMPLETED' OR is_invalid;
+CREATE TABLE standings (
+    trial_id INTEGER PRIMARY KEY REFERENCES trials ON DELETE CASCADE,
+    experiment_id INTEGER NOT NULL,
+    best TEXT,
+    standing INTEGER,
+    score REAL,
+    mean REAL
+);
+CREATE INDEX samples_best_first ON standings (experiment_id, standing, score) WHERE standing NOTNULL;
+CREATE TABLE metric_spans (
+    trial_id INTEGER NOT NULL REFERENCES trials ON DELETE CASCADE,
+    kind TEXT NOT NULL,
+    level INTEGER NOT NULL,
+    first_batch INTEGER NOT NULL,
+    last_batch INTEGER NOT NULL,
+    span TEXT NOT NULL,
+    UNIQUE (trial_id, kind, level, last_batch)
+);
 PRAGMA user_version = 4
 """
 

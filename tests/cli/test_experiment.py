@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -22,7 +23,8 @@ def states(harness):
 def test_the_life_of_a_background_experiment(harness):
     storage = {"type": "shared_fs", "host_path": str(harness.folder / "storage"), "storage_path": "inner"}
     config = harness.config(batches=400, data={"hold_at": 3}, name="first", checkpoint_storage=storage)
-    assert harness("experiment", "create", config) == "Created experiment 1\n"
+    created = harness.start("experiment", "create", config, stderr=subprocess.PIPE).communicate()
+    assert created == ("Created experiment 1\n", "To watch it in a browser: harness ui\n")
     harness.wait_until_held()
     assert states(harness) == ["RUNNING"]
     assert "Stop it first" in harness("experiment", "delete", 1, "--yes", expect=2)
@@ -63,7 +65,7 @@ def test_the_life_of_a_background_experiment(harness):
 def test_experiments_queue_for_slots_and_cancel_saves_while_kill_does_not(harness):
     harness.environment["HARNESS_SLOTS"] = "1"
     config = harness.config(**ENDLESS)
-    creating = [harness.start("experiment", "create", config) for _ in range(3)]
+    creating = [harness.start("experiment", "create", config, stderr=subprocess.PIPE) for _ in range(3)]
     assert sorted(process.communicate()[0] for process in creating) == [f"Created experiment {n}\n" for n in (1, 2, 3)]
     harness.wait_until_held(1)
     assert states(harness) == ["RUNNING", "QUEUED", "QUEUED"]

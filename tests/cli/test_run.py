@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from harness.cli.render.output import DASHBOARD_HINT
 from tests.support.lab import saved_state, wait_for
 
 LONG = {"batches": 400, "scheduling_unit": 100}
@@ -22,10 +23,10 @@ def test_a_run_from_start_to_end_and_again(harness):
     output = harness("run", harness.config(), "--config", "searcher.max_length.batches=8")
     assert harness.processes() == []
     lines, trial = output.splitlines(), harness.trial()
-    assert [line.split()[:3] for line in lines[2:5]] == [
+    assert [line.split()[:3] for line in lines[3:6]] == [
         *(["batch", "4/8", "training"], ["batch", "8/8", "training"], ["batch", "8/8", "validation"]),
     ]
-    assert lines[:2] == ["Created experiment 1", "harness: Running on the CPU, with 1 thread."]
+    assert lines[:3] == ["Created experiment 1", DASHBOARD_HINT, "harness: Running on the CPU, with 1 thread."]
     assert lines[-2] == f"Best validation: loss={trial['best_validation']['value']:.6g} at batch 8"
     assert lines[-1] == f"Checkpoint at batch 8: {trial['best_checkpoint']['path']}"
     assert home.stat().st_mode & 0o077 == 0

@@ -75,7 +75,7 @@ def test_the_daily_commands(harness):
     config = harness.config("python3 det_core.py", environment={"image": "x"}, description="counting")
     (extra := harness.folder / "extra.txt").touch()
     created = harness("e", "create", config, harness.code, "--paused", "-i", extra)
-    assert created.splitlines()[1:] == ["Created experiment 1"]
+    assert created.splitlines()[1:] == ["Created experiment 1", "To watch it in a browser: harness ui"]
     assert "environment.image" in created
     assert list(csv.reader(harness("e", "ls", "--csv").splitlines()))[1][:3] == ["1", "counting", "PAUSED"]
     assert harness("-m", "anywhere", "e", "create", config, "--test").splitlines()[-2].split()[:2] == ["step", "1"]

@@ -4,7 +4,7 @@ import click
 
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
-from harness.cli.render.output import confirmed, echo, print_json, say_what_is_borrowed
+from harness.cli.render.output import confirmed, echo, notice, print_json
 from harness.cli.render.trials import outcome_lines
 from harness.records import BUSY, State
 from harness.service import control, deleting
@@ -89,7 +89,8 @@ def delete(experiment_id: int, yes: bool) -> int:
         return 1
     left = connection.command(deleting.delete_experiment, experiment_id)
     echo(f"Deleted experiment {experiment_id}")
-    say_what_is_borrowed(left)
+    for location in left:
+        notice(deleting.why_left_alone(location))
     return 0
 
 

@@ -9,7 +9,7 @@ from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.common.submit_options import TakesACommand, read_submission, start_options
 from harness.cli.render.logs import LogFilter, print_logs
-from harness.cli.render.output import echo, notice, print_json
+from harness.cli.render.output import DASHBOARD_HINT, echo, notice, print_json
 from harness.cli.render.trials import outcome_lines
 from harness.config.loading import overrides_in
 from harness.config.sections.base import LARGEST_COUNT
@@ -77,6 +77,7 @@ def create(
         return 0
     created = connection.command(submission.create, submitted, paused, notice)
     echo(f"Created experiment {created}")
+    notice(DASHBOARD_HINT)
     return _follow_first_trial(connection, created) if follow else 0
 
 

@@ -13,7 +13,6 @@ from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.origins import provenance_rows
 from harness.cli.render.output import (
     echo,
-    exact_time,
     local_time,
     print_csv,
     print_json,
@@ -24,6 +23,7 @@ from harness.cli.render.trials import outcome_lines, print_trial
 from harness.cli.render.usage import duration
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.hyperparameters import ranges
+from harness.formats import exact_time
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, trials
 from harness.service.queries.metrics import reports

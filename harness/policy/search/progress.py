@@ -53,6 +53,11 @@ class SearchProgress:
         self._made = [len(members) + self._past.trials[index] for index, members in enumerate(self._members)]
 
     @property
+    def created(self) -> int:
+        """How many trials there are, with those at rest."""
+        return sum(self._made)
+
+    @property
     def has_unfinished_trials(self) -> bool:
         return self._past.waiting.total() > 0 or any(trial.state is State.ACTIVE for trial in self.trials)
 

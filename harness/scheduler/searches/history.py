@@ -13,6 +13,17 @@ def progress_of(store: Store, experiment: ExperimentRecord) -> SearchProgress:
     return SearchProgress(experiment.config, store.trials(experiment.id), store.rung_entries(experiment.id))
 
 
+def progress_in_brief(store: Store, experiment: ExperimentRecord) -> SearchProgress:
+    """Return progress that only counts the trials at rest. It tells what is left to do, and can decide no rung."""
+    config, past = experiment.config, TrialsAtRest()
+    moving = store.trials_not_at_rest(experiment.id)
+    alone = SearchProgress(config, moving)
+    for bracket in range(brackets := len(alone.brackets)):
+        past.trials[bracket] = store.trials_in_a_bracket(experiment.id, config.searcher.repeats, brackets, bracket)
+    past.trials.subtract(map(alone.bracket_of, moving))
+    return SearchProgress(config, moving, store.rung_entries_of(moving), past)
+
+
 def progress_of_one(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> SearchProgress:
     """Return just enough of the search's progress to tell where that trial stands."""
     return SearchProgress(experiment.config, [trial], store.rung_entries_of([trial]))

@@ -9,7 +9,8 @@ import uuid
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import TypedDict
+
+from typing_extensions import TypedDict
 
 from harness.checkpoint.stores.remote import is_url
 from harness.config.experiment import ExperimentConfig

@@ -47,6 +47,12 @@ def config_of_one_trial(config: ExperimentConfig, hparams: dict[str, object]) ->
     return config.model_copy(update={"searcher": searcher, "hyperparameters": as_constants(hparams)})
 
 
+def config_to_fork(parent: ExperimentRecord, trial: TrialRecord) -> ExperimentConfig:
+    """Return the config of a fork that changes nothing."""
+    config = config_of_one_trial(parent.config, trial.hparams)
+    return config.model_copy(update={"name": f"{config.name} (fork of trial {trial.id})"})
+
+
 def notes_on_new_keys(before: ExperimentConfig, config: ExperimentConfig) -> list[str]:
     """Name the keys that only the new config has. Any name is valid there, so a mistyped one would change nothing."""
     notes = []
@@ -61,8 +67,8 @@ def notes_on_new_keys(before: ExperimentConfig, config: ExperimentConfig) -> lis
 def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequence[str]) -> ForkPlan:
     """Plan a fork at that batch, or else at the trial's newest checkpoint. It may raise InputError."""
     trial, parent = store.trial(trial_id), store.experiment_of(trial_id)
-    base = config_of_one_trial(parent.config, trial.hparams)
-    config = override_config(base.model_copy(update={"name": f"{base.name} (fork of trial {trial_id})"}), overrides)
+    base = config_to_fork(parent, trial)
+    config = override_config(base, overrides)
     _check_config(parent.config, config)
     stretches, last = _history_of(store, parent, trial)
     intact = _checkpoints_of(store, parent, trial)

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.config.sections.searcher import Searcher
-from harness.errors import InputError
+from harness.errors import InputError, NotFound
 from harness.policy.retention import best_first
 from harness.protocol.metadata import Metadata
-from harness.records import ALL, CheckpointRecord, CheckpointState, Page, State
+from harness.records import ALL, CheckpointRecord, CheckpointState, ExperimentRecord, Page, State
 from harness.service.queries import provenance
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.views import CheckpointReport, CheckpointView
@@ -28,16 +28,23 @@ class Ranking(NamedTuple):
 BY_THE_SEARCHER = Ranking()
 
 
-def view_of(store: Store, record: CheckpointRecord, searcher: Searcher, health: CheckpointHealth) -> CheckpointView:
+def view_of(
+    store: Store,
+    record: CheckpointRecord,
+    experiment: ExperimentRecord,
+    health: CheckpointHealth,
+    metric: str | None = None,
+) -> CheckpointView:
+    metrics = experiment.secrets.hidden_in(record.metrics)
     return CheckpointView(
         uuid=record.uuid,
-        experiment_id=store.trial(record.trial_id).experiment_id,
+        experiment_id=experiment.id,
         trial_id=record.trial_id,
         state=health.state_of(record),
         batches=record.batches,
         reason=record.reason,
-        searcher_metric=(record.metrics or {}).get(searcher.metric),
-        validation_metrics=record.metrics,
+        searcher_metric=(metrics or {}).get(metric or experiment.config.searcher.metric),
+        validation_metrics=metrics,
         size=record.size,
         path=store.location_of(record),
         created_at=record.created_at,
@@ -46,13 +53,13 @@ def view_of(store: Store, record: CheckpointRecord, searcher: Searcher, health: 
 
 def _views_of(store: Store, records: Iterable[CheckpointRecord]) -> list[CheckpointView]:
     health = CheckpointHealth(store)
-    return [view_of(store, each, store.experiment_of(each.trial_id).config.searcher, health) for each in records]
+    return [view_of(store, each, store.experiment_of(each.trial_id), health) for each in records]
 
 
 def _record(store: Store, uuid: str) -> CheckpointRecord:
     if record := store.checkpoint_in_any_state(uuid):
         return record
-    raise InputError(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
+    raise NotFound(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
 
 
 def describe(store: Store, uuid: str) -> CheckpointView:
@@ -121,13 +128,14 @@ def best(
     one_per_trial: bool = True,
 ) -> list[CheckpointView]:
     """Return up to `count` checkpoints that are whole and have a validation, best first."""
-    searcher, health = ranking.applied_to(store.experiment(experiment_id).config.searcher), CheckpointHealth(store)
+    experiment, health = store.experiment(experiment_id), CheckpointHealth(store)
+    searcher = ranking.applied_to(experiment.config.searcher)
     chosen: dict[int, CheckpointRecord] = {}
     for record in ranked_records(store, _kept_records(store, experiment_id, trial_id), searcher):
         key = record.trial_id if one_per_trial else record.id
         if len(chosen) != count and key not in chosen and health.fault_of(record) is None:
             chosen[key] = record
-    return [view_of(store, record, searcher, health) for record in chosen.values()]
+    return [view_of(store, record, experiment, health, searcher.metric) for record in chosen.values()]
 
 
 def best_or_refuse(

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 from harness.config.problems import dotted
 from harness.config.sections.hyperparameters import ranges
@@ -29,50 +29,58 @@ def diff(store: Store, a: int, b: int) -> ExperimentDiff:
         b=b,
         config=[*_changes(*configs), *_changed_secrets(*pair, shown=configs)],
         git=list(_changes(*(dict((each["git"] if each else None) or {}) for each in origins))),
-        code=[FileChange(name=name, change=change, patch=shown(patch)) for name, change, patch in _files(store, *pair)],
+        code=changed_files(store, pair, (pair[0].code_version, pair[1].code_version)),
         packages=list(_changes(*packages)) if len(packages) == len(pair) else None,
         results=list(_changes(*(shown(_results_of(store, each, is_drawn)) for each in pair))),
     )
 
 
 def _changes(a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[Change]:
-    one, other = dict(_leaves(a)), dict(_leaves(b))
+    one, other = dict(leaves(a)), dict(leaves(b))
     for name in {**one, **other}:
         if not are_alike(one.get(name), other.get(name)):
             yield Change(name=name, a=one.get(name), b=other.get(name))
 
 
-def _leaves(section: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+def leaves(section: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if isinstance(value, dict):
-            yield from _leaves(value, (*path, key))
+            yield from leaves(value, (*path, key))
         else:
             yield dotted((*path, key)), value
 
 
 def _changed_secrets(a: ExperimentRecord, b: ExperimentRecord, shown: list[dict[str, Any]]) -> Iterator[Change]:
     """Yield the keys that differ only in what is hidden, such as a variable's value, or they would pass for equal."""
-    one, other = (dict(_leaves(each)) for each in shown)
+    one, other = (dict(leaves(each)) for each in shown)
     for change in _changes(a.config.as_dict(), b.config.as_dict()):
         if (name := change["name"]) in one and are_alike(one[name], other.get(name)):
             yield Change(name=name, a=one[name], b=other[name])
 
 
-def _files(
-    store: Store, a: ExperimentRecord, b: ExperimentRecord
-) -> Iterator[tuple[str, Literal["added", "removed", "changed"], str | None]]:
-    snapshots = [store.home.snapshot_of(each) for each in (a, b)]
+def changed_files(
+    store: Store, pair: tuple[ExperimentRecord, ExperimentRecord], versions: tuple[int, int]
+) -> list[FileChange]:
+    """Return how the second's code differs from the first's, in those versions."""
+    a, b = pair
+    snapshots = store.home.snapshot_of(a, versions[0]), store.home.snapshot_of(b, versions[1])
     old, new = (each.digests() for each in snapshots)
+    changes = []
     for name in sorted(name for name in old | new if old.get(name) != new.get(name)):
         before = text_for_sharing(snapshots[0], a.config, name) if name in old else ""
         after = text_for_sharing(snapshots[1], b.config, name) if name in new else ""
         patch = None
         if before is not None and after is not None:
             names = f"{a.id}/{name}", f"{b.id}/{name}"
-            patch = (
-                "\n".join(difflib.unified_diff(before.splitlines(), after.splitlines(), *names, lineterm="")) or None
+            lines = difflib.unified_diff(before.splitlines(), after.splitlines(), *names, lineterm="")
+            patch = a.secrets.hide(b.secrets.hide("\n".join(lines))) or None
+        is_in_both = name in old and name in new
+        changes.append(
+            FileChange(
+                name=name, change="changed" if is_in_both else "added" if name in new else "removed", patch=patch
             )
-        yield name, "added" if name not in old else "removed" if name not in new else "changed", patch
+        )
+    return changes
 
 
 def _results_of(store: Store, experiment: ExperimentRecord, with_hyperparameters: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.policy.search.progress import SearchProgress
 from harness.policy.search.samples import SampleResult, rank_samples
 from harness.records import ALL, BUSY, ExperimentRecord, Page, State, TrialRecord
-from harness.scheduler.searches.history import progress_of
+from harness.scheduler.searches.history import progress_in_brief, progress_of
 from harness.service.queries import importance, provenance, trials, usage
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.views import ExperimentReport, ExperimentSummary, ExperimentView, SampleView
@@ -31,12 +31,12 @@ def _waiting_for(store: Store, experiment: ExperimentRecord) -> str | None:
 
 
 def summaries(store: Store, with_archived: bool = True, page: Page = ALL) -> list[ExperimentSummary]:
-    return [_summary_of(store, each, progress_of(store, each)) for each in store.experiments(with_archived, page)]
+    return [summary_of(store, each, progress_in_brief(store, each)) for each in store.experiments(with_archived, page)]
 
 
 def summary(store: Store, experiment_id: int) -> ExperimentSummary:
     experiment = store.experiment(experiment_id)
-    return _summary_of(store, experiment, progress_of(store, experiment))
+    return summary_of(store, experiment, progress_in_brief(store, experiment))
 
 
 def describe(store: Store, experiment_id: int, with_metrics: bool = False) -> ExperimentView:
@@ -47,7 +47,7 @@ def describe(store: Store, experiment_id: int, with_metrics: bool = False) -> Ex
     bests = {view["id"]: view["best_validation"]["value"] for view in views if view["best_validation"]}
     samples = rank_samples(progress.trials, bests, experiment.config.searcher)
     return ExperimentView(
-        **_summary_of(store, experiment, progress),
+        **summary_of(store, experiment, progress),
         config=experiment.config.as_shown(),
         trials=views,
         ranking=[trial.id for sample in samples for trial in sample.trials],
@@ -72,14 +72,15 @@ def _sample_view(sample: SampleResult) -> SampleView:
     return SampleView(trial_ids=trial_ids, results=len(sample.values), mean=sample.mean, std=sample.spread)
 
 
-def _summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> ExperimentSummary:
-    done = sum(_share_done(store, experiment, trial, progress) for trial in progress.trials)
-    planned = len(progress.trials) + sum(progress.left_to_create())
+def summary_of(store: Store, experiment: ExperimentRecord, progress: SearchProgress) -> ExperimentSummary:
+    at_rest, hidden = progress.created - len(progress.trials), experiment.secrets.hidden_in
+    done = at_rest + sum(_share_done(store, experiment, trial, progress) for trial in progress.trials)
+    planned = progress.created + sum(progress.left_to_create())
     return ExperimentSummary(
         id=experiment.id,
-        name=experiment.config.name,
-        description=experiment.config.description,
-        labels=experiment.config.labels,
+        name=hidden(experiment.config.name),
+        description=hidden(experiment.config.description),
+        labels=hidden(experiment.config.labels),
         state=trials.shown_state(store, experiment, list(progress.trials)),
         waiting_for=_waiting_for(store, experiment),
         progress=done / planned,
@@ -103,7 +104,7 @@ def _seconds_left(store: Store, experiment: ExperimentRecord, progress: SearchPr
         return None
     to_come = sum(progress.left_to_create()) + len(progress.ready_trials({trial.id for trial, _ in running}))
     spent = store.seconds_trained(experiment.id) + sum(usage.of_attempt(store, each).seconds for _, each in running)
-    return max(*left, (sum(left) + to_come * (spent + sum(left)) / len(own)) / len(running))
+    return max(*left, (sum(left) + to_come * (spent + sum(left)) / progress.created) / len(running))
 
 
 def _share_done(store: Store, experiment: ExperimentRecord, trial: TrialRecord, progress: SearchProgress) -> float:

@@ -9,7 +9,12 @@ from harness.protocol.log_lines import untagged
 from harness.store.store import Store
 from harness.text import printable_in_colour
 
-_LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its line
+LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its line
+
+
+def last_state_of(raw: bytes) -> str:
+    """Return a line as a terminal would be left showing it, if it has been redrawn."""
+    return raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
 
 
 @dataclass(frozen=True)
@@ -41,13 +46,11 @@ class LogReader:
         for trial_id, attempt, path, is_growing in self._logs():
             with path.open("rb") as file:
                 file.seek(self._offsets.get(path, 0))
-                while raw := file.readline(_LONGEST_LINE):
-                    if is_growing and not raw.endswith(b"\n") and len(raw) < _LONGEST_LINE:
+                while raw := file.readline(LONGEST_LINE):
+                    if is_growing and not raw.endswith(b"\n") and len(raw) < LONGEST_LINE:
                         break
                     self._offsets[path] = file.tell()
-                    # Only the last state of a redrawn line is kept.
-                    text = raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
-                    text = printable_in_colour(self._secrets.hide_in_output(text))
+                    text = printable_in_colour(self._secrets.hide_in_output(last_state_of(raw)))
                     yield LogLine(trial_id, attempt, untagged(text)[0], text)
 
     def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:

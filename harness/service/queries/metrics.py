@@ -24,6 +24,20 @@ def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, pa
     ]
 
 
+def from_batch(store: Store, trial_id: int, group: str, batches: float, most: int) -> list[Report]:
+    """Return a group's next reports from that batch on, at the same cost however many came before."""
+    hidden = store.experiment_of(trial_id).secrets.hidden_in
+    rows = store.metrics(trial_id, group, batches, Page(limit=most))
+    if len(rows) == most:  # A batch may have two reports, and the caller goes on from the next batch.
+        last = rows[-1].batches
+        rows = [row for row in rows if row.batches < last]
+        rows += [row for row in store.metrics(trial_id, group, last, Page(limit=2)) if row.batches == last]
+    return [
+        Report(trial_id=trial_id, group=group, batches=row.batches, metrics=hidden(row.metrics), time=row.reported_at)
+        for row in rows
+    ]
+
+
 def history(store: Store, trial_id: int, group: str) -> list[MetricsAtBatch]:
     """Return one group's reports in the order of their batches."""
     return [MetricsAtBatch(batches=row.batches, metrics=row.metrics) for row in store.metrics(trial_id, group)]

@@ -2,10 +2,20 @@
 
 from typing import cast
 
+from harness.errors import NotFound
 from harness.records import ExperimentRecord, TrialRecord
 from harness.service.queries.views import ProvenanceView, SourceView
 from harness.snapshots.provenance import read_provenance
 from harness.store.store import Store
+
+
+def checked_version(experiment: ExperimentRecord, version: int | None) -> int:
+    """Return that version of the experiment's code, or else the one that it runs now."""
+    if version is not None and not 1 <= version <= experiment.code_version:
+        raise NotFound(
+            f"Experiment {experiment.id} has no code version {version}. Give 1 to {experiment.code_version}."
+        )
+    return version or experiment.code_version
 
 
 def of_code(store: Store, experiment: ExperimentRecord, version: int) -> ProvenanceView | None:

@@ -9,7 +9,7 @@ from harness.policy.demand import demand_of
 from harness.policy.slots import free_slots
 from harness.records import AttemptRecord, State
 from harness.scheduler.preemption import is_protected, would_lose_its_work
-from harness.scheduler.searches.history import progress_of
+from harness.scheduler.searches.history import progress_in_brief
 from harness.service.queries.trials import batches_trained, job_id, job_waits_for, waiting_for
 from harness.service.queries.views import QueueView, RunningTrial, WaitingExperiment
 from harness.store.store import Store
@@ -55,7 +55,7 @@ def _running_trial(store: Store, attempt: AttemptRecord) -> RunningTrial:
     trial, config = store.trial(attempt.trial_id), store.experiment_of(attempt.trial_id).config
     return RunningTrial(
         experiment_id=trial.experiment_id,
-        name=config.name,
+        name=config.secrets.hidden_in(config.name),
         priority=config.resources.priority,
         trial_id=trial.id,
         slots=attempt.slots,
@@ -72,7 +72,7 @@ def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[Wai
     """Return the waiting experiments in the order in which they will be served."""
     waiting = []
     for experiment in store.busy_experiments():
-        progress = progress_of(store, experiment)
+        progress = progress_in_brief(store, experiment)
         trials = len(progress.ready_trials({each.trial_id for each in running})) + sum(progress.left_to_create())
         if experiment.state is not State.ACTIVE or not trials:
             continue
@@ -81,7 +81,7 @@ def _waiting_experiments(store: Store, running: list[AttemptRecord]) -> list[Wai
         backing_off = "A restart is backing off." if demand.changes_at < math.inf and not claim.wanted else None
         view = WaitingExperiment(
             experiment_id=experiment.id,
-            name=experiment.config.name,
+            name=experiment.secrets.hidden_in(experiment.config.name),
             priority=claim.priority,
             trials=trials,
             slots_per_trial=claim.slots_per_trial,

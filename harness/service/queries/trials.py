@@ -92,6 +92,16 @@ def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRe
     return "QUEUED" if is_waiting and not is_running else "RUNNING"
 
 
+def state_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord, progress: SearchProgress) -> str:
+    state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
+    return State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state
+
+
+def best_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> BestValidation | None:
+    best = store.recorded_best(trial.id)
+    return BestValidation(metric=experiment.config.searcher.metric, value=best[0], batches=best[1]) if best else None
+
+
 def waiting_for(store: Store, experiment: ExperimentRecord) -> str | None:
     """Return which disk or GPU keeps the experiment from going on. A scheduler cannot record that the home is full."""
     if experiment.state not in BUSY:
@@ -119,6 +129,15 @@ def _trial_waits_for(store: Store, experiment: ExperimentRecord, trial: TrialRec
     return f"Its restart is due in {seconds:.0f} s." if is_backing_off else None
 
 
+def nondeterminism_of(store: Store, experiment: ExperimentRecord, attempts: list[AttemptRecord]) -> str | None:
+    own = next((each.nondeterminism for each in reversed(attempts) if each.nondeterminism), None)
+    return own or departure_on_the_trunk(store, experiment)
+
+
+def is_exact(attempts: list[AttemptRecord], nondeterminism: str | None) -> bool:
+    return nondeterminism is None and all(each.resume.cause is None for each in attempts if each.resume)
+
+
 def _resume_view(attempt: int, resume: Resume) -> ResumeView:
     return ResumeView(
         attempt=attempt,
@@ -139,33 +158,31 @@ def view_of(
     health: CheckpointHealth,
     with_metrics: bool,
 ) -> TrialView:
-    state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
+    state = state_of(store, experiment, trial, progress)
     searcher, secrets = experiment.config.searcher, experiment.secrets
-    saved, best = store.checkpoints(trial.id), store.best_validation(trial.id, searcher)
-    attempts = store.attempts(trial.id)
+    saved, attempts = store.checkpoints(trial.id), store.attempts(trial.id)
     usages, batches = [usage.of_attempt(store, each) for each in attempts], batches_trained(store, trial)
     is_running = state == "RUNNING" and attempts and attempts[-1].is_running
     resumes = [_resume_view(each.number, each.resume) for each in attempts if each.resume]
-    nondeterminism = next((each.nondeterminism for each in reversed(attempts) if each.nondeterminism), None)
-    nondeterminism = nondeterminism or departure_on_the_trunk(store, experiment)
+    nondeterminism = nondeterminism_of(store, experiment, attempts)
     has_ended_early = trial.state is State.COMPLETED and trial.batches != trial.total_batches
 
     def first_intact(records: list[CheckpointRecord]) -> CheckpointView | None:
-        return next((checkpoints.view_of(store, each, searcher, health) for each in health.intact(records)), None)
+        return next((checkpoints.view_of(store, each, experiment, health) for each in health.intact(records)), None)
 
     view = TrialView(
         id=trial.id,
         experiment_id=experiment.id,
         parent_id=trial.parent_id,
         source=provenance.source_of(experiment, trial),
-        state=State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state,
+        state=state,
         message=trial.message
         and secrets.hide_in_output(trial.message)
         + way_forward(experiment, trial, attempts, bool(saved), store.was_attached(attempts)),
         waiting_for=_trial_waits_for(store, experiment, trial),
         diverged=trial.has_diverged,
         plateaued=has_ended_early and store.has_plateaued(trial.id, searcher),
-        exact=nondeterminism is None and all(each["exact"] for each in resumes),
+        exact=is_exact(attempts, nondeterminism),
         nondeterminism=nondeterminism,
         resumes=resumes,
         skipped_batches=list(trial.restart_state.skipped_batches),
@@ -181,7 +198,7 @@ def view_of(
         seed=trial.seed,
         threads=trial.threads,
         hyperparameters=secrets.hidden_in(trial.hparams),
-        best_validation=BestValidation(metric=searcher.metric, value=best[0], batches=best[1]) if best else None,
+        best_validation=best_of(store, experiment, trial),
         best_checkpoint=first_intact(best_first(saved, searcher)),
         latest_checkpoint=first_intact(saved),
         tensorboard=str(store.home.tensorboard(experiment.id, trial.id)),

@@ -1,6 +1,22 @@
 """The types of the queries' answers. Their keys are the public JSON output."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
+
+from pydantic import WithJsonSchema
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic can describe only this one.
+
+_Item = TypeVar("_Item")
+# A reported value. JSON has no NaN or infinity, so those are written as text.
+Number = Annotated[
+    float, WithJsonSchema({"anyOf": [{"type": ["number", "boolean"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
+]
+
+
+class Listing(TypedDict, Generic[_Item]):
+    """One page of a list, and the length of the whole list."""
+
+    items: list[_Item]
+    total: int
 
 
 class CheckpointView(TypedDict):
@@ -88,7 +104,7 @@ class AttemptView(TypedDict):
 
 class BestValidation(TypedDict):
     metric: str
-    value: float
+    value: Number
     batches: int
 
 
@@ -171,7 +187,7 @@ class SampleView(TypedDict):
 
     trial_ids: list[int]  # best first
     results: int  # how many of them have a validation
-    mean: float | None
+    mean: Number | None
     std: float | None
 
 

@@ -5,12 +5,10 @@ import sys
 
 from harness.config.experiment import ExperimentConfig
 from harness.executors.registry import EXECUTORS
-from harness.records import Launch
+from harness.records import CHOOSE_A_PYTHON, Launch
 from harness.scheduler.daemon import can_import
 from harness.service.submit.dependency_check import check_libraries
 from harness.store.home import Home
-
-_CHOOSE_A_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 
 
 def launch_for(config: ExperimentConfig, in_foreground: bool = False) -> Launch:
@@ -32,7 +30,7 @@ def with_its_own_python(launch: Launch, earlier: Launch) -> Launch:
     launch = launch.over(earlier)
     if earlier.python == launch.python or not can_import(earlier.python, "harness.worker.entry", earlier.environment):
         return launch
-    kept = {name: earlier.environment[name] for name in _CHOOSE_A_PYTHON if name in earlier.environment}
+    kept = {name: earlier.environment[name] for name in CHOOSE_A_PYTHON if name in earlier.environment}
     return dataclasses.replace(launch, python=earlier.python, environment=launch.environment | kept)
 
 

@@ -1,0 +1,1 @@
+"""Overviews of one thing, whose cost does not grow with its trials or reports."""
