@@ -12,6 +12,7 @@ AZURITE := $(CACHE)/azurite-3.35.0
 STORES := $(CACHE)/stores-layer
 NEWEST := $(CACHE)/newest-torch
 DETERMINED := $(CACHE)/determined-0.38.1-layer
+DASHBOARDS := $(CACHE)/peer-dashboards
 JS_CHECKERS := typescript@5.9.3 openapi-typescript@7.13.0 @biomejs/biome@2.6.12
 JS := $(CACHE)/js-$(firstword $(shell echo $(JS_CHECKERS) | cksum))
 # Modules that were not compiled as they were installed are compiled when first imported, and must stay so.
@@ -19,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-slurm test-install test-backends test-horovod test-xla test-torch-2.9 lint schemas
 .PHONY: test-stores test-browser test-gpu test-newest-torch lint-page
-.PHONY: soak bench bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-stores
+.PHONY: soak bench bench-dashboard bench-memory bench-search setup setup-horovod setup-xla setup-determined setup-stores
 
 # Makes an environment that has all of .venv's packages, beneath those that are then installed into it.
 define layer
@@ -29,6 +30,7 @@ define layer
 		> "$$($(1)/bin/python -c '$(FIND_SITE); print(site)')/layer.pth"
 endef
 own_command = sed '1s|.*|\#!$(1)/bin/python|' $(BIN)/harness > $(1)/bin/harness && chmod +x $(1)/bin/harness
+ONLY_LOOPBACK = unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 FIND_SITE := import sysconfig; site = sysconfig.get_path("purelib")
 
 demo: $(READY)
@@ -43,8 +45,8 @@ test-slow: setup-determined
 
 # The stores' clients look for a cloud's metadata service, so these run in a network namespace with only loopback.
 test-stores: setup-stores
-	PATH="$(SEAWEEDFS)/bin:$(AZURITE)/node_modules/.bin:$$PATH" unshare --map-root-user --net \
-		sh -c 'ip link set lo up && exec "$$@"' sh $(STORES)/bin/python -m pytest -n 3 -m stores $(TESTS)
+	PATH="$(SEAWEEDFS)/bin:$(AZURITE)/node_modules/.bin:$$PATH" $(ONLY_LOOPBACK) \
+		$(STORES)/bin/python -m pytest -n 3 -m stores $(TESTS)
 
 # Needs `chromium` on the PATH, or its path in CHROMIUM.
 test-browser: $(READY)
@@ -84,6 +86,11 @@ test-slurm: $(READY)
 bench: setup-determined
 	$(DETERMINED)/bin/python -m pip install --quiet pytorch-ignite
 	PEERS_PYTHON=$(DETERMINED)/bin/python $(BIN)/python benchmarks/speed/measure.py $(PARTS)
+
+# Takes about fifteen minutes. The peers call home, so all runs in a network namespace with only loopback. PARTS chooses
+# among starting, drawing, growth and watching.
+bench-dashboard: $(READY) $(DASHBOARDS)/ready
+	PEERS=$(DASHBOARDS) $(ONLY_LOOPBACK) $(BIN)/python benchmarks/dashboard/measure.py $(PARTS)
 
 bench-memory: $(READY)
 	$(BIN)/python benchmarks/memory/measure.py
@@ -171,6 +178,11 @@ $(STORES)/ready: | $(READY)
 # Needs Node.js.
 $(AZURITE)/ready:
 	npm install --silent --no-audit --no-fund --prefix $(AZURITE) $(subst -,@,$(notdir $(AZURITE)))
+	touch $@
+
+$(DASHBOARDS)/ready:
+	$(PYTHON) -m venv --clear $(DASHBOARDS)
+	$(DASHBOARDS)/bin/pip install --quiet tensorboard==2.22.0 optuna-dashboard==0.21.0 trackio==0.47.0 plotly==7.3.0
 	touch $@
 
 $(JS)/ready:

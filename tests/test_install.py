@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -52,3 +53,15 @@ def test_the_digits_example_trains_outside_the_checkout(source, epochs, least_ac
     assert trial["metrics"]["validation"][-1]["metrics"]["accuracy"] >= least_accuracy
     accuracy = output_of(environment / "python", "-c", PREDICT, trial["best_checkpoint"]["path"], **outside)
     assert float(accuracy) == pytest.approx(trial["best_validation"]["value"])
+
+    with subprocess.Popen(
+        [environment / "harness", "ui", "--port=0"], stdout=subprocess.PIPE, text=True, **outside
+    ) as ui:
+        try:
+            url, query = ui.stdout.readline().strip().split("?")
+            fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+            assert json.load(fetch(f"{url}api/v1/experiments?{query}"))["items"][0]["name"] == "digits"
+            for file in (each for each in (ROOT / "harness/web/static").rglob("*") if each.is_file()):
+                assert fetch(f"{url}{file.relative_to(ROOT / 'harness/web')}?{query}").read() == file.read_bytes()
+        finally:
+            ui.terminate()

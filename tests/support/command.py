@@ -84,9 +84,9 @@ class Command:
                 found += [process] if process.name().startswith("trial-") else []
         return found
 
-    def kill_everything(self):
+    def kill_everything(self, but=None):
         """As a power cut would: nothing gets to react to the death of anything else."""
-        while processes := self.processes():
+        while processes := [each for each in self.processes() if each.pid != but]:
             for action in (psutil.Process.suspend, psutil.Process.kill):
                 for process in processes:
                     with contextlib.suppress(psutil.Error):

@@ -4,9 +4,14 @@ import { fetchText, urlOf } from "./api.js";
 import { redraw } from "./dom.js";
 
 /**
+ * `slot` tells two uses of one path apart. `renewed` says how often it is fetched again while something runs.
+ * @typedef {{slot?: string, renewed?: "always" | "seldom" | "never"}} Options
+ */
+
+/**
  * @typedef {object} Entry
  * @property {string} url
- * @property {boolean} isLive
+ * @property {Options["renewed"]} renewed
  * @property {number} asked Counts the requests, so that an answer which was overtaken is ignored.
  * @property {string} [text]
  * @property {unknown} [data]
@@ -23,23 +28,23 @@ let used = new Set();
  * @template {keyof Paths} P
  * @param {P} path
  * @param {Arguments<P, "get">} args
- * @param {{slot?: string, isLive?: boolean}} options `slot` tells two uses of one path apart. What is not live is
- *   fetched only once.
+ * @param {Options} options
  * @returns {Remote<Answer<P, "get">>}
  */
 export function load(path, args, options = {}) {
   return /** @type {Remote<Answer<P, "get">>} */ (loadUrl(urlOf(path, args), options));
 }
 
-/** @param {string} url @param {{slot?: string, isLive?: boolean}} options @returns {Remote<unknown>} */
-export function loadUrl(url, { slot = "", isLive = true }) {
+/** @param {string} url @param {Options} options @returns {Remote<unknown>} */
+export function loadUrl(url, { slot = "", renewed = "always" }) {
   const name = `${url.split("?")[0]} ${slot}`;
   let entry = slots.get(name);
   if (entry?.url !== url) {
-    entry = { url, isLive, asked: 0, earlier: entry?.data ?? entry?.earlier };
+    entry = { url, renewed, asked: 0, earlier: entry?.data ?? entry?.earlier };
     slots.set(name, entry);
     renew(entry).then(redraw);
   }
+  entry.renewed = renewed;
   used.add(name);
   const isStale = isWaiting(entry);
   return { data: isStale ? entry.earlier : entry.data, error: entry.error, isStale };
@@ -88,8 +93,11 @@ export function hasLostContact() {
 }
 
 /** Fetch what the screen shows again, and draw it if it has changed. */
-export async function refresh() {
+export async function refresh(leavesOutTheSeldom = false) {
   window.dispatchEvent(new Event("refresh"));
-  const due = [...slots.values()].filter((entry) => entry.isLive || entry.error);
+
+  const due = [...slots.values()].filter(
+    ({ renewed, error }) => renewed === "always" || (renewed === "seldom" && !leavesOutTheSeldom) || error,
+  );
   if ((await Promise.all(due.map(renew))).includes(true)) redraw();
 }

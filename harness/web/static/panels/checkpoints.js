@@ -120,12 +120,16 @@ export function checkpointsCard(owner, tools) {
   /** @type {import("../widgets/table.js").Column<Checkpoint>[]} */
   const columns = [
     {
-      title: "Checkpoint", kind: "optional", value: ({ uuid }) => uuid,
+      title: "Checkpoint",
+      kind: "optional",
+      value: ({ uuid }) => uuid,
       cell: ({ uuid, state }) =>
         h("span.inline", {}, h("code", { title: uuid }, uuid.slice(0, 8)), state !== "COMPLETED" && stateBadge(state)),
     },
     {
-      title: "Experiment", kind: "optional", value: (row) => row.experiment_id,
+      title: "Experiment",
+      kind: "optional",
+      value: (row) => row.experiment_id,
       cell: (row) => experimentLink(row.experiment_id, row.experiment_name),
       ...hiddenIn(owner.experiment ?? owner.trial),
     },
@@ -139,14 +143,23 @@ export function checkpointsCard(owner, tools) {
     },
     {
       title: "Validation",
-      sort: "metric", kind: "spaced",
+      sort: "metric",
+      kind: "spaced",
       value: (row) => row.searcher_metric,
       cell: (row) => metricCell(row, Boolean(owner.trial)),
     },
-    { title: "Size", sort: "size", kind: "number optional", value: ({ size }) => size, cell: ({ size }) => bytes(size) },
+    {
+      title: "Size",
+      sort: "size",
+      kind: "number optional",
+      value: ({ size }) => size,
+      cell: ({ size }) => bytes(size),
+    },
     { title: "Lineage", kind: "spaced wrap optional", cell: lineage },
     {
-      title: "Saved", sort: "created", kind: "optional",
+      title: "Saved",
+      sort: "created",
+      kind: "optional",
       value: (row) => row.created_at,
       cell: (row) => [time(row.created_at), h("span.muted", {}, ` · ${row.reason}`)],
     },

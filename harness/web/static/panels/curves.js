@@ -50,7 +50,9 @@ export function curvesPanel({ subjects, markers = [], chartsInAPage = 6, tools }
   const trial = everyTrial.slice(0, MOST_TRIALS).sort((a, b) => a - b);
   const page = paging(chartsInAPage, "charts");
   const chosen = settings();
-  const metrics = load("/metrics", { trial, search: param("metric"), ...page });
+  const query = { trial, search: param("metric"), ...page };
+  const metrics = load("/metrics", query, { renewed: "seldom" });
+  if (!metrics.data?.total) load("/metrics", query); // The first metric is eagerly awaited.
   const saveAll = () => saveUrl(urlOf("/reports.csv", { trial }), "reports.csv");
   const legend = [
     subjects.length > 1 && subjects.map(({ label, slot }) => h("span.keyed", { key: label }, swatch(slot), label)),
@@ -192,7 +194,7 @@ function placed(markers, curves, axis) {
 
 /** Return a trial's markers, as far as a chart has room for them. @param {number} trialId */
 export function markersOf(trialId) {
-  return load("/trials/{trial_id}/markers", { trial_id: trialId, limit: 300 }).data?.items ?? [];
+  return load("/trials/{trial_id}/markers", { trial_id: trialId, limit: 300 }, { renewed: "seldom" }).data?.items ?? [];
 }
 
 /** @param {number} id */

@@ -63,7 +63,8 @@ function columnsOf({ metric, repeats }, names, slots) {
     { title: "Rank", sort: "rank", kind: "tight number", value: ({ rank }) => rank },
     {
       title: repeats > 1 ? "Trials" : "Trial",
-      sort: "trial", kind: repeats > 1 ? "wrap" : "",
+      sort: "trial",
+      kind: repeats > 1 ? "wrap" : "",
       value: (sample) => idsOf(sample).join(" "),
       cell: trialsCell,
     },

@@ -174,7 +174,7 @@ function scatterPlots(space, within, save) {
 /** It is costly, so it is worked out again only as the search passes each twentieth. @param {Schemas["ExperimentOverview"]} experiment */
 function importanceCard({ id, progress, state }) {
   const slot = `${Math.floor(progress * 20)} ${state === "COMPLETED"}`;
-  const importance = load("/experiments/{experiment_id}/importance", { experiment_id: id }, { slot, isLive: false });
+  const importance = load("/experiments/{experiment_id}/importance", { experiment_id: id }, { slot, renewed: "never" });
   const shares = Object.entries(importance.data?.shares ?? {}).sort((a, b) => b[1] - a[1]);
   if (!importance.data || !shares.length) {
     return card(

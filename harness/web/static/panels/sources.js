@@ -57,7 +57,7 @@ export function codeTab(experiment) {
   const files = load(
     "/experiments/{experiment_id}/files",
     { ...which, search: param("find"), ...page },
-    { isLive: false },
+    { renewed: "never" },
   );
   const current = param("file") || files.data?.items[0]?.id;
   const links = loaded(files, ({ items, total }) => [
@@ -78,7 +78,7 @@ export function codeTab(experiment) {
   const text =
     current &&
     loaded(
-      load("/experiments/{experiment_id}/files/{file_id}", { ...which, file_id: current }, { isLive: false }),
+      load("/experiments/{experiment_id}/files/{file_id}", { ...which, file_id: current }, { renewed: "never" }),
       (file) => {
         const why =
           "It may hold secrets, or it is a link, is larger than 256 KB or is no text. Code that release 0.1.0 copied is shown once it has been downloaded or has run again.";
@@ -103,7 +103,7 @@ export function provenanceTab(experiment) {
   const provenance = load(
     "/experiments/{experiment_id}/provenance",
     { experiment_id: experiment.id, version },
-    { isLive: false },
+    { renewed: "never" },
   );
   return loaded(provenance, (found) => {
     if (!found)

@@ -109,7 +109,7 @@ function view(document) {
 
 /** @returns {Page} */
 export function apiScreen() {
-  const document = /** @type {Remote<OpenApi>} */ (loadUrl(DOCUMENT, { isLive: false }));
+  const document = /** @type {Remote<OpenApi>} */ (loadUrl(DOCUMENT, { renewed: "never" }));
   return {
     title: "API",
     view: [heading(null, "API", null, h("a.button", { href: DOCUMENT }, "openapi.json")), loaded(document, view)],

@@ -146,7 +146,7 @@ function codeCard(trials) {
   const changes = load(
     "/trials/{trial_id}/code-changes/{other_id}",
     { trial_id: first, other_id: other, ...page },
-    { isLive: false },
+    { renewed: "never" },
   );
   const menu = select("Code to compare", options, String(other), (against) => setParams({ against, files: null }));
   return card(

@@ -60,7 +60,7 @@ function stats(experiment) {
 
 /** @param {Experiment} experiment */
 function failure({ first_failed_trial_id: first, failed_trials: failed }) {
-  const trial = first !== null && load("/trials/{trial_id}", { trial_id: first }).data;
+  const trial = first !== null && load("/trials/{trial_id}", { trial_id: first }, { renewed: "seldom" }).data;
   return (
     trial &&
     failureNotice(trial, failed > 1 ? `${plural(failed, "trial")} failed. This is why trial ${first} did` : undefined)

@@ -93,7 +93,7 @@ const COLUMNS = [
 
 /** @param {string[]} chosen */
 function labelFilters(chosen) {
-  const labels = load("/labels", { limit: 200 }, { slot: home.status?.version, isLive: false }).data?.items ?? [];
+  const labels = load("/labels", { limit: 200 }, { slot: home.status?.version, renewed: "never" }).data?.items ?? [];
   const options = labels
     .filter(({ label }) => !chosen.includes(label))
     .map(({ label, experiments }) => /** @type {[string, string]} */ ([label, `${label} (${experiments})`]));

@@ -84,7 +84,11 @@ function notices(trial) {
 /** @param {Trial} trial */
 function historyCard({ id }) {
   const page = paging(8, "events");
-  const markers = load("/trials/{trial_id}/markers", { trial_id: id, ...page }, { slot: "table" }).data;
+  const markers = load(
+    "/trials/{trial_id}/markers",
+    { trial_id: id, ...page },
+    { slot: "table", renewed: "seldom" },
+  ).data;
   /** @type {Columns<Schemas["Marker"]>} */
   const columns = [
     { title: "Event", value: ({ kind }) => kind, cell: ({ kind }) => markerLabel(kind) },
@@ -185,7 +189,7 @@ function detailsTab(trial) {
 /** @param {Trial} trial */
 function view(trial) {
   const { id, experiment_id: experimentId, source } = trial;
-  const experiment = load("/experiments/{experiment_id}", { experiment_id: experimentId }).data;
+  const experiment = load("/experiments/{experiment_id}", { experiment_id: experimentId }, { renewed: "seldom" }).data;
   const crumbs = [
     h("a", { href: href("/") }, "Experiments"),
     experimentLink(experimentId, experiment?.name ?? null),

@@ -54,6 +54,7 @@ export function ask({ title, body, confirm, isDestructive, isWide, submit }) {
       isBusy = false;
       if (dialog.open) draw(error.message);
       else toast(error.message, "error");
+      selectTheLineNamedIn(error.message, dialog);
     }
   }
 
@@ -79,6 +80,16 @@ export function ask({ title, body, confirm, isDestructive, isWide, submit }) {
   dialog.addEventListener("close", () => dialog.remove());
   document.body.append(dialog);
   dialog.showModal();
+}
+
+/** An editor has no line numbers, so select the line that a refusal is about. @param {string} refusal @param {Element} dialog */
+function selectTheLineNamedIn(refusal, dialog) {
+  const editor = /** @type {HTMLTextAreaElement | null} */ (dialog.querySelector("textarea[name=config]"));
+  const lines = editor?.value.split("\n").slice(0, Number(refusal.match(/^config:(\d+)/)?.[1] ?? 0));
+  if (!editor || !lines?.length) return;
+  const end = lines.join("\n").length;
+  editor.setSelectionRange(end - lines[lines.length - 1].length, end);
+  editor.focus();
 }
 
 /** @param {string} label @param {Tag} input @param {View} [hint] */

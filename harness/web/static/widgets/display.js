@@ -116,7 +116,7 @@ export function loaded({ data, error }, view) {
   if (data !== undefined) return view(data);
   if (!error) return h("div.skeleton", { role: "status", "aria-label": "Loading" }, h("i"), h("i"), h("i"));
   const way =
-    error.status === 404 ? h("a.button", { href: href("/") }, "All experiments") : button("Try again", refresh);
+    error.status === 404 ? h("a.button", { href: href("/") }, "All experiments") : button("Try again", () => refresh());
   return empty(
     error.status === 404 ? "Not found" : "This could not be loaded",
     h("p", { role: "alert" }, error.message),
