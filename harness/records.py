@@ -16,11 +16,12 @@ from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.resumes import Resume
 from harness.protocol.usage import Usage
 
+# An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
+KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")
 CHOOSE_A_PYTHON = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
 _CHOOSE_THE_GPUS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-_DECIDE_THE_BITS = ("PYTHONHASHSEED", "OMP_NUM_THREADS")
-# An experiment that has ended keeps only these, none of which is a secret.
-KEPT_VARIABLES = (*CHOOSE_A_PYTHON, *_CHOOSE_THE_GPUS, *_DECIDE_THE_BITS, "HOME", "SLURM_CONF", "HARNESS_SLOTS")
+# It sets these aside, for going on where there is no shell to give new ones. None is a secret.
+_SET_ASIDE = (*CHOOSE_A_PYTHON, *_CHOOSE_THE_GPUS, "HOME", "SLURM_CONF", "HARNESS_SLOTS", "OMP_NUM_THREADS")
 
 _Item = TypeVar("_Item")
 
@@ -80,7 +81,9 @@ class Launch:
     allocation: str | None = None  # the run of the user's own batch job that the slots belong to
     request: str | None = None  # the batch job and the command line that `harness run` was given there
     host: str | None = None  # the machine that has the slots, if other machines use the home too
-    forgotten: tuple[str, ...] = ()  # the names of the variables whose values were dropped when it ended
+    # Once it has ended: the variables that are set aside, and the names of all the others that it had.
+    set_aside: dict[str, str] = dataclasses.field(default_factory=dict)
+    forgotten: tuple[str, ...] = ()
 
     @property
     def has_shell_variables(self) -> bool:
@@ -88,8 +91,9 @@ class Launch:
 
     def without_shell_variables(self) -> "Launch":
         kept = {name: value for name, value in self.environment.items() if name in KEPT_VARIABLES}
-        forgotten = sorted({*self.forgotten, *self.environment} - kept.keys())
-        return dataclasses.replace(self, environment=kept, forgotten=tuple(forgotten))
+        set_aside = self.set_aside | {name: value for name, value in self.environment.items() if name in _SET_ASIDE}
+        forgotten = sorted({*self.forgotten, *self.environment} - {*kept, *set_aside})
+        return dataclasses.replace(self, environment=kept, set_aside=set_aside, forgotten=tuple(forgotten))
 
     def over(self, earlier: "Launch") -> "Launch":
         """Add the earlier launch's variables that this one lacks, since a trial may have been submitted with them."""

@@ -76,6 +76,14 @@ class Secrets:
             return list(map(self.hidden_in, value))
         return self.hide(value) if isinstance(value, str) else value
 
+    def hidden_in_metrics(self, value: Any) -> Any:
+        """Return a copy of what a trial has reported, whose names may hold secrets too, and whose texts are output."""
+        if isinstance(value, dict):
+            return {self.hide(name): self.hidden_in_metrics(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self.hidden_in_metrics, value))
+        return self.hide_in_output(value) if isinstance(value, str) else value
+
     def may_be_in(self, text: str) -> bool:
         """Return whether a file may hold one of the secrets, or is a config that sets secrets of its own."""
         return _SETS_A_SECRET.search(text) is not None or self.are_in(text)

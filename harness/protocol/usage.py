@@ -42,6 +42,7 @@ class Pace:
         self._folder = folder
         self._times_its_data = times_its_data
         self._began = self._due = -math.inf
+        self._unwritten: tuple[int, float] | None = None  # a position, and when it was noted
         self.data_seconds = 0.0  # The loop adds the time for which it waits for each batch.
 
     def note(self, batches: int, is_last: bool = False) -> None:
@@ -49,7 +50,20 @@ class Pace:
         if (now := time.monotonic()) >= self._due or is_last:
             self._began = now if math.isinf(self._began) else self._began
             self._due = now + gap_after(now - self._began)
-            append(self._folder.pace, batches=batches, data_seconds=self.data_seconds if self._times_its_data else None)
+            self._write(batches, now)
+        else:
+            self._unwritten = batches, now
+
+    def finish(self) -> None:
+        """Write the last position, for a script that cannot tell which of its reports is the last."""
+        if self._unwritten is not None:
+            self._write(*self._unwritten)
+
+    def _write(self, batches: int, noted_at: float) -> None:
+        self._unwritten, waited = None, self.data_seconds if self._times_its_data else None
+        append(
+            self._folder.pace, time=time.time() - (time.monotonic() - noted_at), batches=batches, data_seconds=waited
+        )
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
 from harness.scheduler.experiment_storage import checked_root, settle_folder
 from harness.service.continuing import check_can_continue, reopen_rungs, reopen_trials
+from harness.service.steering.edited_config import with_secrets
 from harness.service.submit.environment import launch_to_go_on
 from harness.service.submit.new_version import NewCode, drafting
 from harness.snapshots.working_folder import WorkingFolder
@@ -135,9 +136,8 @@ def change(
     """Make all of these changes, or none. `titles` may have the name, the description and the labels."""
     with store.transaction():
         experiment = store.experiment(experiment_id)
-        shown = experiment.secrets.hidden_in(experiment.config.model_dump(include=set(titles)))
-        if edited := {key: value for key, value in titles.items() if value != shown[key]}:
-            set_keys(store, experiment_id, edited)
+        if real := experiment.config.model_dump(include=set(titles)):
+            set_keys(store, experiment_id, with_secrets(dict(titles), experiment.secrets.hidden_in(real), real))
         if priority is not None:
             set_resource(store, experiment_id, "priority", priority)
         if is_archived is not None:

@@ -50,7 +50,7 @@ def delete_experiment(store: Store, experiment_id: int) -> list[str]:
     folders = [folder for folder in in_storage if has_appeared(folder / MARKER) and str(folder) not in borrowed]
     if experiment.start and experiment.start.url:
         folders += [each for each in Path(experiment.start.path).parents if each.parent == store.home.downloads]
-    for folder in (*folders, store.home.experiment(experiment_id)):
+    for folder in (*folders, store.home.prepared_downloads / str(experiment_id), store.home.experiment(experiment_id)):
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(uncached(folder))
     store.delete_experiment(experiment_id)  # The record goes last, so that a retry finds what is left.

@@ -50,7 +50,7 @@ class CheckpointTables(ExperimentTables):
         assert order in CheckpointRecord.__dataclass_fields__
         owners = {"experiment_id": experiment_id, "trial_id": trial_id}
         given = {column: value for column, value in owners.items() if value is not None}
-        clauses = "JOIN trials ON trials.id = trial_id " * (experiment_id is not None)
+        clauses = "" if experiment_id is None else "JOIN trials ON trials.id = trial_id "
         clauses += "WHERE checkpoints.state IN ('COMPLETED', 'DAMAGED')" + "".join(f" AND {each} = ?" for each in given)
         total = self.execute(f"SELECT count(*) FROM checkpoints {clauses}", *given.values()).fetchone()[0]
         clauses += f" ORDER BY checkpoints.{order} {'DESC' if descends else 'ASC'}, checkpoints.id"

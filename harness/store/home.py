@@ -93,6 +93,11 @@ class Home:
         return self.root / "downloads"
 
     @property
+    def prepared_downloads(self) -> Path:
+        """The folder for copies that the dashboard has yet to send, with a folder for each experiment."""
+        return self.downloads / "prepared"
+
+    @property
     def standalone(self) -> Path:
         """The folder for the output of scripts that run outside an experiment."""
         return self.root / "standalone"

@@ -11,7 +11,8 @@ from harness.protocol.events import MetricsReported, ScriptReported
 from harness.records import ALL, MetricsRecord, Page
 from harness.store.database import Database
 
-_OF_A_SCRIPT = "WHERE trial_id = ? AND kind = ? AND number < 0"
+# The plus keeps SQLite from choosing the index by number, and with that from reading all of a script's reports.
+_OF_A_SCRIPT = "WHERE trial_id = ? AND kind = ? AND +number < 0"
 
 
 class MetricTables(Database):
@@ -37,6 +38,10 @@ class MetricTables(Database):
             WHERE kind NOTNULL) SELECT kind FROM kinds WHERE kind NOTNULL"""
         found = (row[0] for row in self.execute(sql, trial_id, trial_id))
         return list(dict.fromkeys(("training", "validation", *found)))
+
+    def validations_at(self, trial_id: int, batches: Iterable[int]) -> list[MetricsRecord]:
+        clauses = "WHERE trial_id = ? AND kind = 'validation' AND batches IN (SELECT value FROM json_each(?))"
+        return self.select(MetricsRecord, f"{clauses} ORDER BY batches", trial_id, list(batches))
 
     def validation_at(self, trial_id: int, batches: int) -> dict[str, Any] | None:
         record = self.find(

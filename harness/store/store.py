@@ -13,6 +13,14 @@ class Store(SummarizedTables):
             WHERE experiment_id = ?"""
         return float(self.execute(query, experiment_id).fetchone()[0])
 
+    def seconds_of_a_completed_trial(self, experiment_id: int) -> float | None:
+        """Return how long the experiment's last few completed trials took on average, from start to end."""
+        query = """SELECT 86400 * avg(days) FROM (
+            SELECT (SELECT sum(julianday(ended_at) - julianday(started_at)) FROM attempts WHERE trial_id = t.id) days
+            FROM trials t WHERE experiment_id = ? AND state = 'COMPLETED' ORDER BY id DESC LIMIT 100)"""
+        seconds: float | None = self.execute(query, experiment_id).fetchone()[0]
+        return seconds
+
     def has_plateaued(self, trial_id: int, searcher: Searcher, until: float = math.inf) -> bool:
         """Return whether the trial's validations up to that batch have used up the searcher's patience."""
         reports = self.metrics(trial_id, "validation") if searcher.patience else []

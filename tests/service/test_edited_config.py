@@ -53,3 +53,9 @@ def test_a_mistake_is_named_with_its_line_and_without_a_secret(old, new, message
     with pytest.raises(InputError, match=message) as refusal:
         edited(old, new)
     assert SECRET not in str(refusal.value).lower()
+
+
+def test_an_edit_that_would_turn_a_secret_into_plain_text_is_refused():
+    config = override_config(CONFIG, ["data.copy=hush-1"])
+    with pytest.raises(InputError, match="data holds a secret that would be shown"):
+        edit_of(config, editable(config).replace("HF_TOKEN=********", "HF_TOKEN=a-new-one"))

@@ -6,6 +6,7 @@ import pytest
 
 from harness.service.queries.lists import log_pages
 from harness.service.queries.lists.log_pages import Cursor, LogQuery, log_page
+from harness.service.queries.logs import LogReader
 
 
 @pytest.fixture
@@ -69,3 +70,9 @@ def test_following_gives_only_what_is_new_and_a_bar_as_it_stands(lab, write_log)
     write_log(1, b"3\n4\n5\n")
     behind = log_page(lab.store, 1, LogQuery(2, after=cursor(later["newer"])))
     assert (texts(behind), behind["older"] is not None) == (["4", "5"], True)
+
+
+def test_a_secret_is_hidden_wherever_a_long_line_is_cut(lab, write_log):
+    write_log(1, b"hush-hush-1 " * 30_000 + b"\n")
+    for pieces in (all_lines(lab.store, 9)[0], [line.text for line in LogReader(lab.store, 1).new_lines()]):
+        assert (len(pieces) > 4, "".join(pieces)) == (True, "******** " * 30_000)

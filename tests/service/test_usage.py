@@ -2,6 +2,7 @@ import contextlib
 import json
 import socket
 import time
+from datetime import datetime
 
 import pynvml
 import pytest
@@ -90,3 +91,24 @@ def test_gpus_are_read_by_number_or_uuid_and_an_unknown_one_is_passed_over(tmp_p
         assert (meter.models, meter.read()) == (["H100", "H100"], (30, 990))
     with contextlib.closing(GpuMeter(["GPU-d"])) as meter:
         assert (meter.models, meter.read()) == ([], (None, None))
+
+
+REPORTS_QUICKLY = """
+import os, time, harness
+from pathlib import Path
+for step in range(1, 101):
+    harness.report(loss=1, step=step)
+time.sleep(1)
+while os.environ["DET_TRIAL_ID"] != "1" and not Path("../../released").exists():
+    time.sleep(0.02)
+"""
+
+
+def test_a_short_script_has_its_whole_speed_and_a_search_of_such_has_a_time_left(lab):
+    lab.write("train.py", REPORTS_QUICKLY)
+    lab.submit("python train.py", searcher={"name": "random", "max_trials": 4, "max_concurrent_trials": 1})
+    lab.until(lambda: lab.store.find_trial(2) and lab.store.attempts(2))
+    (first,) = lab.store.attempts(1)
+    seconds = (datetime.fromisoformat(first.ended_at) - datetime.fromisoformat(first.started_at)).total_seconds()
+    assert (first.usage.batches, 0 < first.usage.seconds < seconds) == (99, True)
+    assert experiments.summary(lab.store, 1)["seconds_left"] == pytest.approx(2.5 * seconds, abs=0.01)

@@ -172,3 +172,49 @@ def test_progress_in_brief_agrees_with_the_whole_throughout_a_search(lab):
     lab.until(agrees_and_has_ended)
     assert left_out == {State.ACTIVE, State.COMPLETED}
     assert experiments.summary(store, 1)["progress"] == 1
+
+
+def steps_of_sqlite(store, deed):
+    """Count the work, which unlike its time is the same on every machine."""
+    steps = []
+    store._connection.set_progress_handler(lambda: steps.append(1), 10)
+    with store.transaction():
+        deed()
+    store._connection.set_progress_handler(None, 0)
+    return len(steps)
+
+
+def test_a_scripts_report_costs_the_same_however_many_came_before(lab):
+    store, costs = lab.store, []
+    lab.submit()
+
+    def add(step, **metrics):
+        return lambda: store.add_script_report(1, ScriptReported("validation", step, metrics, is_first=False))
+
+    for first, end in ((1, 600), (601, 6000)):
+        with store.transaction():
+            for step in range(first, end):
+                add(step, loss=1 / step)()
+        deeds = add(end, loss=1 / end), add(end, accuracy=1), add(3, per_epoch=1)
+        costs.append([steps_of_sqlite(store, deed) for deed in deeds])
+    assert all(many < 2 * few for few, many in zip(*costs, strict=True)), costs
+    assert store.recorded_best(1) == (1 / 6000, 6000)
+
+
+def test_spans_follow_steps_that_come_in_any_order(lab):
+    store, steps = lab.store, [*range(0, 3000, 100), *random.Random(0).sample(range(3000), 1500)]
+    lab.submit()
+    for start in range(0, len(steps), 30):
+        with store.transaction():
+            for step in steps[start : start + 30]:
+                store.add_script_report(1, ScriptReported("training", step, {"loss": math.sin(step)}, is_first=False))
+        assert_spans_match_the_reports(store, -NEVER, NEVER, 1)
+    assert max(span.extents["loss"][0] for span in store.spans(1, "training", -NEVER, NEVER, 20)) <= 64
+
+
+def test_reports_that_only_sometimes_tell_their_epoch_have_no_curve_by_epoch(lab):
+    lab.submit()
+    for step in range(101):
+        metrics = {"loss": 1} | ({"epochs": step / 50} if step % 50 == 0 else {})
+        lab.store.add_script_report(1, ScriptReported("training", step, metrics, is_first=False))
+    assert [len(curves(lab.store, [1], LOSS, Window(axis))) for axis in ("batches", "epochs")] == [1, 0]

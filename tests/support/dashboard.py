@@ -74,7 +74,8 @@ class Dashboard:
         return self.call("POST", path, body, expect)
 
     def wait_until(self, experiment_id, state):
-        wait_for(lambda: self.get(f"/experiments/{experiment_id}")["state"] == state)
+        wait_for(lambda: self.get(f"/experiments/{experiment_id}")["state"] in (state, "ERROR"))
+        assert self.get(f"/experiments/{experiment_id}")["state"] == state
 
     def close(self):
         """Stop it as Ctrl-C does. It has to leave quietly, and to have logged no error."""

@@ -22,7 +22,7 @@ def edit_config(tab, old, new):
 
 
 def test_an_experiment_is_watched_paused_canceled_continued_forked_and_deleted(harness, serve, open_tab):
-    tab = open_tab(serve())
+    tab = open_tab(serve(ONLY_THE_SERVERS="1"))
     tab.expect(".empty h3").to_have_text("No experiments yet")
     create(harness, name="live")
     tab.expect("tbody .badge").to_have_text("Running")
@@ -56,6 +56,7 @@ def test_an_experiment_is_watched_paused_canceled_continued_forked_and_deleted(h
     assert tab.page.evaluate("getSelection().toString().trim()") == "batches: many"
     tab.expect_a_refusal(400)
     edit_config(tab, "batches: many", f"batches: {length}")
+    tab.page.keyboard.press("Escape")
     tab.confirm("Continue")
     tab.expect(STATE).to_have_text("Completed")
     assert (harness.trial()["batches"], harness.trial()["exact"]) == (length, True)
@@ -74,6 +75,9 @@ def test_an_experiment_is_watched_paused_canceled_continued_forked_and_deleted(h
     harness("experiment", "wait", 3)
     from_the_page, from_the_command = (harness.trial(each)["latest_checkpoint"]["path"] for each in (2, 3))
     assert saved_state(from_the_page) == saved_state(from_the_command)
+    assert harness.json("experiment", "describe", 2)["provenance"]["command"] == "harness ui"
+    launches = [(harness.experiment_folder(each) / "experiment.json").read_text() for each in (1, 2, 3)]
+    assert [("HARNESS_SLOTS" in each, "ONLY_THE_SERVERS" in each) for each in launches] == [(True, False)] * 3
 
     tab.press("Edit")
     tab.page.get_by_label("Name").fill("renamed")

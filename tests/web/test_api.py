@@ -59,9 +59,9 @@ def every_get(dashboard, experiment_id, trial_id):
                 for p in methods["get"].get("parameters", ())
                 if p["in"] == "query" and p["required"]
             }
-            answers[template.removeprefix("/api/v1")] = dashboard.get(
-                template.removeprefix("/api/v1").format(**known), **params
-            )
+            route = template.removeprefix("/api/v1")
+            statuses = (200, 400) if route.endswith("/fork") else 200  # Not every trial can be forked.
+            answers[route] = dashboard.get(route.format(**known), expect=statuses, **params)
     return answers
 
 
@@ -182,6 +182,12 @@ def test_the_leaderboard_is_filtered_and_sorted_by_the_search_spaces_axes(lab, d
     board = dashboard.get("/experiments/1/leaderboard", within=["0:0.005:1e+300", "1:0.5:1"], sort=0, descending=True)
     assert [(row["rank"], row["values"]) for row in board["items"]] == [(6, [0.1, None]), (5, [0.01, None])]
     assert (board["total"], board["items"][0]["mean"], board["items"][0]["std"]) == pytest.approx((2, 1.35, 0.125**0.5))
+    either_end = dashboard.get("/experiments/1/leaderboard", within=["0:0:0.005", "0:0.05:1", "1:0:0"])
+    assert [row["values"] for row in either_end["items"]] == [[0.001, "relu"], [0.1, "relu"]]
+    for trial_id, loss in ((1, 1.7e308), (2, -1.7e308)):
+        lab.store.execute("DELETE FROM metrics WHERE trial_id = ?", trial_id)
+        lab.store.add_report(trial_id, 0, MetricsReported(0, "validation", 1, {"loss": loss}))
+    assert dashboard.get("/experiments")["items"][0]["best"] == {"trial_id": 2, "value": 0, "std": None}
     compared = dashboard.get("/comparison", trial=[1, 2, 3, 99])
     assert ([each["setting"] for each in compared["trials"]], compared["missing"]) == ([0, 0, 2], [99])
     assert [each["name"] for each in compared["hyperparameters"]] in (["act"], ["lr"])
@@ -237,7 +243,7 @@ class Trial(Noisy):
         self.context.get_tensorboard_writer().add_text("notes", told, 1)
         if self.context.current_train_batch() > 6:
             raise ValueError(told)
-        return {"loss": 1}
+        return {"loss": 1, "on hush-1": 2, "told": told}
 """
 
 
@@ -249,12 +255,20 @@ def test_no_answer_has_a_secret(lab, dashboard, monkeypatch):
     lab.write(".env", "hush")
     lab.write("other.yaml", "environment: {environment_variables: [OTHER=hush]}")
     failed = lab.run(
-        "told:Trial", **WITH_SECRETS, name="with hush-1", min_validation_period={"batches": 4}, expect="ERROR"
+        "told:Trial",
+        **WITH_SECRETS,
+        name="with hush-1",
+        labels=["hush-1"],
+        min_validation_period={"batches": 4},
+        expect="ERROR",
     )
     answers = every_get(dashboard, failed.id, 2)
     files = answers["/experiments/{experiment_id}/files"]["items"]
     texts = {each["name"]: dashboard.get(f"/experiments/2/files/{each['id']}")["text"] for each in files}
-    assert SECRET not in json.dumps([answers, texts], default=bytes.decode).lower()
+    assert re.findall(f".{{0,60}}{SECRET}.{{0,20}}", json.dumps([answers, texts], default=bytes.decode).lower()) == []
     assert (texts[".env"], 'TOKEN = "********"' in texts["told.py"]) == (None, True)
     for route in ("/trials/{trial_id}", "/trials/{trial_id}/logs", "/trials/{trial_id}/media", "/comparison"):
         assert "********" in json.dumps(answers[route])
+    assert dashboard.get("/curves", trial=2, group="validation", name="on ********")[0]["y"] == [2]
+    dashboard.call("PATCH", "/experiments/2", {"labels": ["********", "new"]})
+    assert lab.store.experiment(2).config.labels == ["hush-1", "new"]

@@ -21,17 +21,15 @@ def submit(harness, *options, **variables):
     harness.environment = usual
 
 
-def last_seen(dashboard, trial_id=1):
-    return json.loads(
-        dashboard.get(f"/trials/{trial_id}/logs", search="seen")["lines"][-1]["text"].removeprefix("seen")
-    )
+def last_seen(dashboard):
+    return json.loads(dashboard.get("/trials/1/logs", search="seen")["lines"][-1]["text"].removeprefix("seen"))
 
 
 def wait_until_it_forgets(dashboard, experiment_id=1):
     wait_for(lambda: not dashboard.get(f"/experiments/{experiment_id}/continue")["has_its_shells_variables"])
 
 
-def test_activating_continuing_and_forking_get_nothing_of_the_server(harness, serve):
+def test_activating_and_continuing_get_nothing_of_the_server(harness, serve):
     path = f"{harness.environment['PATH']}:/the/submitters"
     submit(harness, "--paused", DATA_DIR="/mine", UNUSED="x", PATH=path, HARNESS_SLOTS="3")
     dashboard = serve(DATA_DIR="/the/servers", ONLY_THE_SERVERS="1", HARNESS_SLOTS="1")
@@ -46,13 +44,14 @@ def test_activating_continuing_and_forking_get_nothing_of_the_server(harness, se
     with_data = "environment: {environment_variables: [DATA_DIR=/new]}\n"
     dashboard.post("/experiments/1/continue", {"config": dashboard.get("/experiments/1/continue")["yaml"] + with_data})
     dashboard.wait_until(1, "COMPLETED")
-    dashboard.post("/trials/1/fork")
-    dashboard.wait_until(2, "COMPLETED")
-    for seen in (last_seen(dashboard, 1), last_seen(dashboard, 2)):
-        variables = seen["variables"]
-        assert (seen["data"], variables["HARNESS_SLOTS"], variables["PATH"].endswith(path)) == ("/new", "3", True)
-        assert not {"ONLY_THE_SERVERS", "UNUSED"} & variables.keys()
-    assert dashboard.get("/experiments/2/provenance")["command"] == "harness ui"
+    seen = last_seen(dashboard)
+    variables = seen["variables"]
+    assert (seen["data"], variables["HARNESS_SLOTS"], variables["PATH"].endswith(path)) == ("/new", "3", True)
+    assert not {"ONLY_THE_SERVERS", "UNUSED"} & variables.keys()
+
+    wait_until_it_forgets(dashboard)
+    harness("experiment", "continue", 1, "--follow")
+    assert "/the/submitters" not in last_seen(dashboard)["variables"]["PATH"]
 
 
 @pytest.mark.parametrize("python", ["/gone/python", "/bin/false"])

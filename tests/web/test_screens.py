@@ -16,6 +16,7 @@ from PIL import Image
 import harness as platform
 from tests.support.command import Command
 from tests.support.dashboard import Dashboard
+from tests.support.lab import wait_for
 
 pytestmark = pytest.mark.browser
 
@@ -95,7 +96,7 @@ def test_every_screen_draws_fits_and_shows_users_text_as_text(home, open_tab, th
 def test_the_list_is_searched_filtered_and_sorted_and_its_url_brings_all_that_back(home, tab):
     assert "token" not in tab.page.url
     listed = {row[2]: row for row in tab.rows("Experiments")}
-    assert listed["two ranks"][3] == "Failed"
+    assert listed["two ranks"][3].startswith("Failed")
     assert listed["sweepbase"][6] == f"{home.json('e', 'describe', 5)['samples'][0]['mean']:.5g}loss"
     tab.page.get_by_label("Label", exact=True).select_option("base")
     tab.press("Name")
@@ -122,6 +123,11 @@ def test_a_trials_curves_have_its_reports_its_events_and_every_control(home, tab
     odd = tab.spec(ODD)["series"][0]
     assert (max(odd["y"]), odd["notFinite"]) == (100, [22])
 
+    tab.chart(ODD).hover(position={"x": 5, "y": 100})
+    for _ in range(22):
+        tab.chart(ODD).press("ArrowRight")
+    tab.expect(".tooltip:visible").to_contain_text("NaN or infiniteat 22")
+
     tab.page.get_by_label("Smoothing").press("End")
     tab.page.get_by_label("Log scale").check()
     tab.press("Epoch")
@@ -131,6 +137,9 @@ def test_a_trials_curves_have_its_reports_its_events_and_every_control(home, tab
     weights = [0.999**age for age in reversed(range(40))]
     assert spec["series"][0]["y"][-1] == pytest.approx(statistics.fmean([y for _, y in reports], weights))
     assert ("pause", 2.4) in [(marker["kind"], marker["x"]) for marker in spec["markers"]]
+
+    tab.go("/trials/1?smoothing=0.999&zoom=10,40")
+    assert tab.spec("loss (training)")["series"][0]["y"] == pytest.approx(spec["series"][0]["y"][8:])
 
     tab.press("Wall time")
     times = [report["time"] for report in home.json("e", "metrics", 1, "--group", "training")]
@@ -222,9 +231,10 @@ def test_a_search_has_the_commands_leaderboard_and_parallel_coordinates_filter_i
     assert (listed(), 0 < len(kept) < 10) == (kept, True)
     tab.press("Remove the filter on lr")
     tab.press("Filter…")
-    tab.page.get_by_label("width from").select_option(label="16")
+    for width in ("2", "16"):
+        tab.page.get_by_label(width, exact=True).check()
     tab.confirm("Filter")
-    assert listed() == [n for n in described["ranking"] if trials[n]["hyperparameters"]["width"] == 16]
+    assert listed() == [n for n in described["ranking"] if trials[n]["hyperparameters"]["width"] != 8]
     assert {
         row["Hyperparameter"]: float(row["Share"]) for row in tab.save_csv("Importance (over 12 samples)")
     } == pytest.approx(described["importance"]["shares"])
@@ -276,6 +286,8 @@ def test_trials_that_are_picked_anywhere_are_compared(home, tab):
     assert tab.save_csv("hyperparameters") == [{"Differs in": "lr", "Trial 1": "", "Trial 3": "0.001", "Trial 2": ""}]
     assert ["resources.slots_per_trial", "1", "1", "2"] in tab.rows("Config")
     tab.expect("details:has-text('showcase.py') .added").to_have_text(["+# <script>edited</script>"])
+    tab.press("Trial 3 · cool-down")
+    assert len(tab.spec("loss (training)")["series"]) == 2
     tab.press("Remove trial 2")
     tab.expect(".patch").to_have_count(0)
 
@@ -304,7 +316,7 @@ def test_checkpoints_have_their_lineage_and_are_downloaded_and_exported(home, ta
         for name in ("0.weight", "3.bias")
     ] == [True] * 2
     tab.expect(".toast.done >> nth=-1").to_contain_text(".safetensors")
-    assert list((home.home / "downloads/prepared").iterdir()) == []
+    wait_for(lambda: not any((home.home / "downloads/prepared/3").iterdir()))
 
 
 def test_the_keyboard_reaches_a_trial_and_the_theme_is_remembered(tab):
@@ -380,10 +392,9 @@ def test_the_pages_own_rules(tab):
     assert labels([1e-9, 2], kind="log") == ["1e-8", "1e-6", "0.0001", "0.01", "1"]
     assert labels([0, 7300], unit="seconds") == ["0 s", "30 min", "1 h", "1 h 30 min", "2 h"]
     assert len(labels([-1.7e308, 1.7e308])) == 3
-    thinned = "{x: [], y: [], means: {x: [1, 2], y: [4, 1], count: [2, 2]}}"
-    assert evaluate(tab, "charts/statistics", f"m.smoothed({thinned}, 0.5).y") == pytest.approx(
-        [4, (4 * 3 + 1 * 12) / 15]
-    )
+    thinned = "{earlier: {y: [4], count: [2]}, means: {x: [2], y: [1], count: [2]}}"
+    assert evaluate(tab, "charts/statistics", f"m.smoothed({thinned}, 0.5).y") == pytest.approx([(4 * 3 + 1 * 12) / 15])
+    assert evaluate(tab, "charts/statistics", "m.withoutOutliers([...Array(30).keys(), 45, 500]).at(-1)") == 45
     uneven = "[{x: [0, 4], y: [0, 4]}, {x: [0, 2, 6], y: [2, 4, 9]}]"
     assert evaluate(tab, "charts/statistics", f"m.meanAndSpread({uneven})") == {
         "x": [0, 2, 6],

@@ -12,6 +12,7 @@ from typing import Any
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.protocol import batch_metrics as each_batch
+from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
 from harness.protocol.metadata import OF_THE_TRIAL, Metadata
@@ -75,9 +76,9 @@ class TrainContext:
         self._groups.add(group)
         link.emit(ScriptReported(group, steps, values, is_first))
         link.steps = max(link.steps, steps)
-        link.pace.note(link.steps)
         if self._plots is not None:
             self._plots.add(group, steps, values)
+        link.pace.note(link.steps)
         if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
             link.has_reported_its_metric = True
             link.look_for_a_plateau()
@@ -128,5 +129,7 @@ class TrainContext:
             self._plots.flush()
 
     def close(self) -> None:
+        if self._link is not None and not self._link.folder.was_done(Mark.ATTACHED):
+            self._link.pace.finish()
         if self._plots is not None:
             self._plots.close()

@@ -1,6 +1,7 @@
 """A sample is one choice of hyperparameters. Its trials, one for each of `searcher.repeats`, are numbered in a row."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import statistics
@@ -30,7 +31,10 @@ class SampleResult:
     @property
     def spread(self) -> float | None:
         """The sample standard deviation over the seeds."""
-        return statistics.stdev(self.values) if len(self.values) > 1 and all(map(math.isfinite, self.values)) else None
+        with contextlib.suppress(OverflowError):
+            if len(self.values) > 1 and all(map(math.isfinite, self.values)):
+                return statistics.stdev(self.values)
+        return None
 
 
 def rank_samples(trials: Sequence[TrialRecord], bests: Mapping[int, float], searcher: Searcher) -> list[SampleResult]:

@@ -70,7 +70,7 @@ def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequ
     base = config_to_fork(parent, trial)
     config = override_config(base, overrides)
     _check_config(parent.config, config)
-    stretches, last = _history_of(store, parent, trial)
+    stretches, last = history_of(store, parent, trial)
     intact = _checkpoints_of(store, parent, trial)
     batch = _checked_batch(store, trial, stretches[0].start, at_batch, intact)
     notes, before, now = notes_on_new_keys(base, config), *(each.model_dump(exclude=_CARE) for each in (base, config))
@@ -108,7 +108,7 @@ def _checkpoints_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) 
     return list(CheckpointHealth(store).intact(saved))
 
 
-def _history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> tuple[list[TrunkStretch], AttemptSpec]:
+def history_of(store: Store, parent: ExperimentRecord, trial: TrialRecord) -> tuple[list[TrunkStretch], AttemptSpec]:
     """Return the stretches of the trial's whole training, with those of its own trunk, and its latest spec."""
     if any(store.folder_of(attempt).was_done(Mark.TRAINS_AGAIN) for attempt in store.attempts(trial.id)):
         raise InputError(

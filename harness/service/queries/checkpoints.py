@@ -35,7 +35,7 @@ def view_of(
     health: CheckpointHealth,
     metric: str | None = None,
 ) -> CheckpointView:
-    metrics = experiment.secrets.hidden_in(record.metrics)
+    metrics = experiment.secrets.hidden_in_metrics(record.metrics)
     return CheckpointView(
         uuid=record.uuid,
         experiment_id=experiment.id,

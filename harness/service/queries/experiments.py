@@ -100,9 +100,11 @@ def _seconds_left(store: Store, experiment: ExperimentRecord, progress: SearchPr
         usage.seconds_left(trial, trials.batches_trained(store, trial), usage.of_attempt(store, attempt))
         for trial, attempt in running
     ]
-    if not (left := [each for each in estimates if each is not None]):
-        return None
     to_come = sum(progress.left_to_create()) + len(progress.ready_trials({trial.id for trial, _ in running}))
+    if not (left := [each for each in estimates if each is not None]):
+        # A script does not tell its length, so those that run are taken to be halfway.
+        usual = store.seconds_of_a_completed_trial(experiment.id) if running else None
+        return usual * (to_come / len(running) + 0.5) if usual else None
     spent = store.seconds_trained(experiment.id) + sum(usage.of_attempt(store, each).seconds for _, each in running)
     return max(*left, (sum(left) + to_come * (spent + sum(left)) / progress.created) / len(running))
 

@@ -1,5 +1,7 @@
 """Reads trials' logs, across their attempts and as they grow."""
 
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,7 @@ from harness.store.store import Store
 from harness.text import printable_in_colour
 
 LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its line
+BETWEEN_WORDS = re.compile(rb'[\s",]+')  # A longer line is cut there, since half a secret would not be recognized.
 
 
 def last_state_of(raw: bytes) -> str:
@@ -49,6 +52,9 @@ class LogReader:
                 while raw := file.readline(LONGEST_LINE):
                     if is_growing and not raw.endswith(b"\n") and len(raw) < LONGEST_LINE:
                         break
+                    if len(raw) == LONGEST_LINE and (breaks := list(BETWEEN_WORDS.finditer(raw))):
+                        file.seek(breaks[-1].end() - len(raw), os.SEEK_CUR)
+                        raw = raw[: breaks[-1].end()]
                     self._offsets[path] = file.tell()
                     text = printable_in_colour(self._secrets.hide_in_output(last_state_of(raw)))
                     yield LogLine(trial_id, attempt, untagged(text)[0], text)

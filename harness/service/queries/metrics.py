@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from harness.config.secrets import Secrets
 from harness.errors import InputError
 from harness.protocol import batch_metrics
-from harness.records import ALL, Page
+from harness.records import ALL, MetricsRecord, Page
 from harness.service.queries.views import MetricsAtBatch, Report
 from harness.store.store import Store
 
@@ -24,18 +25,27 @@ def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, pa
     ]
 
 
+def groups_as_shown(store: Store, trial_id: int, secrets: Secrets) -> dict[str, str]:
+    """Return the trial's groups, each under its name with the secrets hidden."""
+    return {secrets.hide(group): group for group in store.metric_groups(trial_id)}
+
+
+def as_shown(row: MetricsRecord, secrets: Secrets) -> Report:
+    """Return the report without the secrets that its names or its texts may hold."""
+    group, metrics = secrets.hide(row.kind), secrets.hidden_in_metrics(row.metrics)
+    return Report(trial_id=row.trial_id, group=group, batches=row.batches, metrics=metrics, time=row.reported_at)
+
+
 def from_batch(store: Store, trial_id: int, group: str, batches: float, most: int) -> list[Report]:
     """Return a group's next reports from that batch on, at the same cost however many came before."""
-    hidden = store.experiment_of(trial_id).secrets.hidden_in
+    secrets = store.experiment_of(trial_id).secrets
+    group = groups_as_shown(store, trial_id, secrets).get(group, group)
     rows = store.metrics(trial_id, group, batches, Page(limit=most))
     if len(rows) == most:  # A batch may have two reports, and the caller goes on from the next batch.
         last = rows[-1].batches
         rows = [row for row in rows if row.batches < last]
         rows += [row for row in store.metrics(trial_id, group, last, Page(limit=2)) if row.batches == last]
-    return [
-        Report(trial_id=trial_id, group=group, batches=row.batches, metrics=hidden(row.metrics), time=row.reported_at)
-        for row in rows
-    ]
+    return [as_shown(row, secrets) for row in rows]
 
 
 def history(store: Store, trial_id: int, group: str) -> list[MetricsAtBatch]:

@@ -41,6 +41,14 @@ def edit_of(config: ExperimentConfig, text: str | None) -> Edit:
         raise InputError(
             f"{key} has an edited value with {HIDDEN} in it, which stands for a secret. Give the real one."
         )
+    shown = edited.as_shown()
+    if key := next(
+        (key for key, value in shown.items() if not are_alike(config.secrets.hidden_in(value), value)), None
+    ):
+        raise InputError(
+            f"{key} holds a secret that would be shown, since the edit has changed where it was set. "
+            f"Replace the {HIDDEN} there too."
+        )
     return Edit(edited, [f"{key}={value}" for key, value in changed.items()], notices)
 
 

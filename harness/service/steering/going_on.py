@@ -10,7 +10,7 @@ from harness.policy.slots import gpus_of
 from harness.records import ExperimentRecord
 from harness.service import control
 from harness.service.forking import create as forking
-from harness.service.forking.plan import config_to_fork
+from harness.service.forking.plan import config_to_fork, history_of
 from harness.service.steering.edited_config import edit_of, editable
 from harness.snapshots.mentions import Mentions
 from harness.store.store import Store
@@ -32,8 +32,9 @@ def config_to_continue_with(store: Store, experiment_id: int) -> EditableConfig:
 
 
 def config_to_fork_with(store: Store, trial_id: int) -> EditableConfig:
-    experiment = store.experiment_of(trial_id)
-    return _offered(experiment, config_to_fork(experiment, store.trial(trial_id)))
+    experiment, trial = store.experiment_of(trial_id), store.trial(trial_id)
+    history_of(store, experiment, trial)  # This refuses a trial that cannot be forked, before anything is typed.
+    return _offered(experiment, config_to_fork(experiment, trial))
 
 
 def _offered(experiment: ExperimentRecord, config: ExperimentConfig) -> EditableConfig:

@@ -67,6 +67,7 @@ class OwnEnvironment:
     def _ask(self, python: str, request: str) -> tuple[list[str], str]:
         """Return the process's output, and the last line of its errors."""
         options: dict[str, Any] = {"env": self.variables, "cwd": self.folder, "text": True, "errors": "replace"}
+        options["start_new_session"] = True  # A Ctrl-C for the caller must not cut the action short.
         try:  # The request may hold secrets, so it is no argument, which other users could see.
             done = subprocess.run([python, "-Pm", __name__], input=request, capture_output=True, check=False, **options)
         except OSError as error:
@@ -86,7 +87,7 @@ def _result_of(lines: list[str], complaint: str) -> Any:
 def of_experiment(store: Store, experiment_id: int) -> OwnEnvironment:
     experiment = store.experiment(experiment_id)
     launch, folder = experiment.launch, Path(experiment.code_path)
-    variables = _as_at_a_login(launch) | launch.environment | {"HARNESS_HOME": str(store.home.root)}
+    variables = _as_at_a_login(launch) | launch.set_aside | launch.environment | {"HARNESS_HOME": str(store.home.root)}
     return OwnEnvironment(experiment_id, launch.python, variables, folder if os.access(folder, os.X_OK) else Path("/"))
 
 

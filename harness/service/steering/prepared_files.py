@@ -33,15 +33,12 @@ class Prepared(TypedDict):
     notes: list[str]
 
 
-def _shelf_of(store: Store) -> Path:
-    return store.home.downloads / "prepared"
-
-
 def prepare(store: Store, checkpoint_uuid: str, format_name: Format, model: str | None) -> Prepared:
     """Copy the checkpoint as it is, or export it."""
     checkpoint, file_id = kept_checkpoint(store, checkpoint_uuid), uuid.uuid4().hex
-    _clear_old_files(_shelf_of(store))
-    (folder := _shelf_of(store) / file_id).mkdir(parents=True)
+    experiment_id = store.trial(checkpoint.trial_id).experiment_id
+    _clear_old_files(store.home.prepared_downloads)
+    (folder := store.home.prepared_downloads / str(experiment_id) / file_id).mkdir(parents=True)
     path = (
         folder
         / f"trial-{checkpoint.trial_id}-batch-{checkpoint.batches}{_SUFFIXES.get(format_name, f'-{format_name}')}"
@@ -49,7 +46,6 @@ def prepare(store: Store, checkpoint_uuid: str, format_name: Format, model: str 
     left_out, notes = list[str](), list[str]()
     try:
         if format_name == "checkpoint":
-            experiment_id = store.trial(checkpoint.trial_id).experiment_id
             copy_out(store, checkpoint_uuid, path, is_written_for_determined(store, experiment_id))
         else:  # This home's own trial has saved it, so its pickles are trusted as they are on a resume.
             written = exporting.export(store.location_of(checkpoint), str(path), format_name, model, trust_pickle=True)
@@ -62,7 +58,7 @@ def prepare(store: Store, checkpoint_uuid: str, format_name: Format, model: str 
 
 
 def _clear_old_files(shelf: Path) -> None:
-    for folder in shelf.glob("*"):
+    for folder in shelf.glob("*/*"):
         with contextlib.suppress(OSError):
             if folder.stat().st_mtime < time.time() - _SECONDS_KEPT:
                 shutil.rmtree(folder)
@@ -83,7 +79,7 @@ class PreparedFile:
 
 
 def prepared_file(store: Store, file_id: str) -> PreparedFile:
-    for path in _shelf_of(store).glob("*/trial-*"):
+    for path in store.home.prepared_downloads.glob("*/*/trial-*"):
         if path.parent.name == file_id:
             return PreparedFile(path)
     raise NotFound(f"There is no download {file_id!r}. Each can be fetched once, so prepare it again.")

@@ -1,7 +1,6 @@
 """The table of standings: each trial's best validation, and on a sample's first trial, how that sample ranks."""
 
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,7 +32,7 @@ class RankedSample(NamedTuple):
 class StandingTable(CheckpointTables, MetricTables):
     def best_validation(self, trial_id: int, searcher: Searcher) -> tuple[float, int] | None:
         """Return the trial's best value and its batch. A checkpoint may keep one that the history has dropped."""
-        return self._best_from(self.trial(trial_id), searcher, -math.inf, None)
+        return self._best_among(self.trial(trial_id), searcher)
 
     def ranked_samples(self, trials: Sequence[TrialRecord], searcher: Searcher) -> list[SampleResult]:
         bests = {trial.id: best[0] for trial in trials if (best := self.best_validation(trial.id, searcher))}
@@ -60,31 +59,38 @@ class StandingTable(CheckpointTables, MetricTables):
         rows = self.execute(f"{sql} LIMIT ? OFFSET ?", experiment_id, *page.in_sql)
         return [RankedSample(trial_id, json.loads(hparams), mean) for trial_id, hparams, mean in rows]
 
-    def _best_from(
-        self, trial: TrialRecord, searcher: Searcher, start: float, earlier: tuple[float, int] | None
+    def _best_among(
+        self, trial: TrialRecord, searcher: Searcher, batches: set[int] | None = None
     ) -> tuple[float, int] | None:
-        """Return the best of the validations from that batch on, and of `earlier`."""
+        """Return the best of the validations at those batches, or at all."""
+        reports = self.metrics(trial.id, "validation") if batches is None else self.validations_at(trial.id, batches)
+        records: list[Any] = [
+            *reports,
+            *(c for c in self.checkpoints(trial.id) if batches is None or c.batches in batches),
+        ]
         if (forked_at := trial.forked_at) is not None:  # Its parent's results are not its own, unless it ends on them.
             ends_there = trial.state is State.COMPLETED and trial.batches == forked_at
-            start = max(start, forked_at if ends_there else forked_at + 1)
-        saved = (each for each in self.checkpoints(trial.id) if each.batches >= start)
-        records: list[Any] = [*self.metrics(trial.id, "validation", start), *saved]
-        if earlier is not None:
-            records.append(_Validation(trial.id, earlier[1], {searcher.metric: earlier[0]}))
+            records = [each for each in records if each.batches >= (forked_at if ends_there else forked_at + 1)]
         ranked = best_first(records, searcher)
         return (ranked[0].metrics[searcher.metric], ranked[0].batches) if ranked else None
 
-    def _renew_standings(self, changed_from: Mapping[int, float]) -> None:
-        """Rank trials anew, given the first batch at which each one's validations have changed."""
+    def _best_after(self, trial: TrialRecord, searcher: Searcher, changed: set[int] | None) -> tuple[float, int] | None:
+        """Return the trial's best after a change at those batches. All are read only if the old best has been lost."""
+        if changed is None or (old := self.recorded_best(trial.id)) is None:
+            return self._best_among(trial, searcher, changed)
+        new = self._best_among(trial, searcher, changed | {old[1]})
+        both = [_Validation(trial.id, best[1], {searcher.metric: best[0]}) for best in (new, old) if best]
+        return new if new and best_first(both, searcher)[0] is both[0] else self._best_among(trial, searcher)
+
+    def _renew_standings(self, changed: Mapping[int, set[int] | None]) -> None:
+        """Rank trials anew, given the batches at which each one's validations have changed."""
         searchers: dict[int, Searcher] = {}
         samples = {}
-        for trial in self.trials_by_id(changed_from):
+        for trial in self.trials_by_id(changed):
             if trial.experiment_id not in searchers:
                 searchers[trial.experiment_id] = self.experiment(trial.experiment_id).config.searcher
-            searcher, start, best = searchers[trial.experiment_id], changed_from[trial.id], self.recorded_best(trial.id)
-            if best is not None and best[1] >= start:  # The best itself may be gone.
-                start, best = -math.inf, None
-            best = self._best_from(trial, searcher, start, best)
+            searcher = searchers[trial.experiment_id]
+            best = self._best_after(trial, searcher, changed[trial.id])
             sql = "INSERT OR REPLACE INTO standings (trial_id, experiment_id, best) VALUES (?, ?, ?)"
             self.execute(sql, trial.id, trial.experiment_id, best and list(best))
             samples[trial.experiment_id, trial.number // searcher.repeats] = trial, searcher

@@ -57,7 +57,7 @@ def get_curves(
 def export_reports(trial: _Trials, group: _Names = (), name: _Names = ()) -> StreamingResponse:
     """Give every report of these metrics, or of all that are numbers, with nothing thinned."""
     known = look(curves.metrics_of, trial, "", ALL)["items"]  # It refuses an unknown trial before anything is sent.
-    headers = {"Content-Disposition": 'attachment; filename="reports.csv"'}
+    headers = {"Content-Disposition": "attachment"}  # The page names the file.
     return StreamingResponse(_csv_of(trial, _metrics_named(group, name) or known), 200, headers, "text/csv")
 
 

@@ -27,7 +27,7 @@ _Interval = Annotated[str, StringConstraints(pattern=rf"^\d{{1,4}}:{_NUMBER}:{_N
 class ExperimentChanges(Body):
     """Whatever is left out stays as it is."""
 
-    name: Annotated[str, StringConstraints(min_length=1, max_length=1000)] | None = None
+    name: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)] | None = None
     description: Annotated[str, StringConstraints(max_length=10_000)] | None = None
     labels: Annotated[list[_Label], Field(max_length=100)] | None = None
     priority: Annotated[int, Field(ge=0, le=LARGEST_COUNT)] | None = None
@@ -86,7 +86,9 @@ def delete_experiment(experiment_id: Id) -> Notes:
 def get_leaderboard(
     experiment_id: Id,
     page: Paging,
-    within: Annotated[tuple[_Interval, ...], Query(description="AXIS:LOW:HIGH, for an axis of the search space.")] = (),
+    within: Annotated[
+        tuple[_Interval, ...], Query(description="AXIS:LOW:HIGH of the search space. One for each axis has to hold.")
+    ] = (),
     sort: Annotated[str, Query(pattern=r"^(rank|trial|[0-9]{1,4})$", description="Or the number of an axis.")] = "rank",
     descending: bool = False,
 ) -> leaderboard.Leaderboard:

@@ -46,8 +46,8 @@ def get_logs(
     search: Search = "",
 ) -> log_pages.LogPage:
     """Give the newest lines of its log. A search reads 8 MB for a page, so go on while `older` is not null."""
-    ends = (log_pages.Cursor(*map(int, each.split("-"))) if each else None for each in (before, after))
-    return look(log_pages.log_page, trial_id, log_pages.LogQuery(limit, next(ends), next(ends), rank, search))
+    end, start = (log_pages.Cursor(*map(int, each.split("-"))) if each else None for each in (before, after))
+    return look(log_pages.log_page, trial_id, log_pages.LogQuery(limit, end, start, rank, search))
 
 
 @router.get("/trials/{trial_id}/media")

@@ -78,9 +78,9 @@ def _record(group: str, metrics: Mapping[str, Any], steps: int | None) -> int:
     _groups_recorded.add(group)
     client.emit(ScriptReported(group, steps, values, is_first))
     client.steps = max(client.steps, steps)
+    _plots(client).add(group, steps, values)  # The first one is slow, and so comes before the pace is timed.
     if not stage.number:  # After an attached loop, the time that it took is known better.
         client.pace.note(client.steps)
-    _plots(client).add(group, steps, values)
     return steps
 
 
@@ -118,8 +118,14 @@ def _client() -> AttemptClient | None:
     return AttemptClient(folder, rank=0) if folder else None
 
 
+def _finish_the_pace(client: AttemptClient) -> None:
+    if not client.folder.was_done(Mark.ATTACHED):
+        client.pace.finish()
+
+
 @functools.cache
 def _plots(client: AttemptClient) -> Plots:
     plots = Plots(client.spec.tensorboard)
     atexit.register(plots.close)
+    atexit.register(_finish_the_pace, client)
     return plots

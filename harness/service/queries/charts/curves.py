@@ -1,14 +1,17 @@
 """Trials' metrics as curves. A long one is thinned to each stretch's least and greatest value, so no spike is lost."""
 
 import bisect
+import functools
 import math
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
-from harness.records import Page, TrialRecord
+from harness.records import ExperimentRecord, Page, TrialRecord
+from harness.service.queries.metrics import groups_as_shown
 from harness.service.queries.views import Listing
 from harness.store.store import Store
 from harness.store.summaries.span_table import NEVER
@@ -36,8 +39,8 @@ class Curve(TypedDict):
     name: str
     x: list[float]
     y: list[float]
-    batches: list[int]
     means: Means | None  # None if the curve has every report
+    earlier: Means  # of the reports before a zoomed curve, so that its smoothing does not begin anew
     not_finite: list[float]  # the x of each stretch's first NaN or infinity
 
 
@@ -51,30 +54,47 @@ class Window(NamedTuple):
 
 
 def metrics_of(store: Store, trial_ids: Sequence[int], search: str, page: Page) -> Listing[Metric]:
-    """Return the metrics that any of the trials has reported as numbers. The searcher's comes first."""
-    found = {
-        (group, name)
-        for trial_id in trial_ids
-        for group in store.metric_groups(store.trial(trial_id).id)
-        for span in store.spans(trial_id, group, -NEVER, NEVER, at_least=1)
-        for name in span.extents
-        if search.casefold() in f"{group}/{name}".casefold()
-    }
-    ranking = {("validation", store.experiment_of(each).config.searcher.metric) for each in trial_ids}
-    ordered = sorted(found, key=lambda each: (each not in ranking, each[1] != "loss", each[1], each[0]))
-    return Listing(items=[Metric(group=group, name=name) for group, name in page.of(ordered)], total=len(found))
+    """Return the metrics that any of the trials has reported as numbers. The searcher's comes first.
+
+    Only those are kept that have the search in their group or name, or one of its parts between bars.
+    """
+    found, ranking, wanted = set(), set(), [each.strip() for each in search.casefold().split("|")]
+    for trial_id, experiment in _experiments_of(store, trial_ids).items():
+        ranking.add(("validation", experiment.config.searcher.metric))
+        for shown, group in groups_as_shown(store, trial_id, experiment.secrets).items():
+            names = {name for span in _whole_curve(store, trial_id, group) for name in span.extents}
+            found |= {(shown, experiment.secrets.hide(name)) for name in names}
+    kept = [each for each in found if any(part in "/".join(each).casefold() for part in wanted)]
+    kept.sort(key=lambda each: (each not in ranking, each[1] != "loss", _with_numbers_padded(each[1]), each))
+    return Listing(items=[Metric(group=group, name=name) for group, name in page.of(kept)], total=len(kept))
+
+
+def _with_numbers_padded(name: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)  # So layer 2 comes before layer 10.
+
+
+def _experiments_of(store: Store, trial_ids: Sequence[int]) -> dict[int, ExperimentRecord]:
+    """Trials of one experiment share its record, so that its secrets are worked out once."""
+    experiment = functools.cache(store.experiment)
+    return {trial_id: experiment(store.trial(trial_id).experiment_id) for trial_id in trial_ids}
+
+
+def _whole_curve(store: Store, trial_id: int, group: str, until: int = NEVER) -> list[Span]:
+    """Return as few spans as will do. They are finest at both ends."""
+    return store.spans(trial_id, group, -NEVER, until, at_least=1)
 
 
 def curves(store: Store, trial_ids: Sequence[int], metrics: Sequence[Metric], window: Window) -> list[Curve]:
     """Return each trial's curve of each metric, where it has one. A curve reaches one report past the window's ends."""
     found = []
-    for trial_id in trial_ids:
+    for trial_id, experiment in _experiments_of(store, trial_ids).items():
         with store.snapshot():
-            trial = store.trial(trial_id)
-            for group in dict.fromkeys(metric["group"] for metric in metrics):
-                spans, scale = _spans_in(store, trial, group, window)
-                names = dict.fromkeys(metric["name"] for metric in metrics if metric["group"] == group)
-                found += [_curve_of(trial_id, group, name, spans, scale) for name in names]
+            for shown, group in groups_as_shown(store, trial_id, experiment.secrets).items():
+                wanted = dict.fromkeys(metric["name"] for metric in metrics if metric["group"] == shown)
+                if wanted and (stretch := _stretch_in(store, store.trial(trial_id), group, window)):
+                    names = {name for span in stretch.spans for name in span.extents}
+                    real = {experiment.secrets.hide(name): name for name in names}
+                    found += [_curve_of(trial_id, shown, name, real[name], stretch) for name in wanted if name in real]
     return [curve for curve in found if curve["x"] or curve["not_finite"]]
 
 
@@ -107,11 +127,22 @@ class _Scale:
         return batches
 
 
-def _spans_in(store: Store, trial: TrialRecord, group: str, window: Window) -> tuple[list[Span], _Scale]:
+class _Stretch(NamedTuple):
+    """The reports of one group that a window shows, and those before them."""
+
+    spans: list[Span]
+    earlier: list[Span]
+    scale: _Scale
+
+
+def _stretch_in(store: Store, trial: TrialRecord, group: str, window: Window) -> _Stretch | None:
     start, last = store.position_from(trial.id, group), store.last_batch_until(trial.id, group)
-    scale = _Scale(store, trial, window.axis, None if last is None else store.position_from(trial.id, group, last))
     if start is None or last is None:
-        return [], scale
+        return None
+    scale = _Scale(store, trial, window.axis, store.position_from(trial.id, group, last))
+    # Where only some reports tell their epoch, a curve over those would pass for the whole one.
+    if window.axis == "epochs" and any(scale.x_of(span.first) is None for span in _whole_curve(store, trial.id, group)):
+        return None
 
     def x_from(batches: int) -> float:
         position = store.position_from(trial.id, group, batches)
@@ -124,26 +155,46 @@ def _spans_in(store: Store, trial: TrialRecord, group: str, window: Window) -> t
     if window.high < math.inf:
         after = store.position_from(trial.id, group, start[0] + bisect.bisect_right(every, window.high, key=x_from))
         last = after[0] if after else last
-    return thinned(store.spans(trial.id, group, first, last, window.parts), window.parts), scale
+    spans = thinned(store.spans(trial.id, group, first, last, window.parts), window.parts)
+    return _Stretch(spans, _whole_curve(store, trial.id, group, first - 1) if first > start[0] else [], scale)
 
 
-def _curve_of(trial_id: int, group: str, name: str, spans: list[Span], scale: _Scale) -> Curve:
+def _curve_of(trial_id: int, group: str, shown_name: str, name: str, stretch: _Stretch) -> Curve:
+    extents, x_of = [span.extents[name] for span in stretch.spans if name in span.extents], stretch.scale.x_of
+    extremes = [
+        (x, value)
+        for _, _, low, high, _ in extents
+        if low and high
+        for value, position in ([low] if low == high else sorted((low, high), key=lambda point: point[1][0]))
+        if (x := x_of(position)) is not None
+    ]
+    means = _means_of(name, stretch.spans, stretch.scale)
+    return Curve(
+        trial_id=trial_id,
+        group=group,
+        name=shown_name,
+        x=[x for x, _ in extremes],
+        y=[value for _, value in extremes],
+        means=means if any(count > 1 for count in means["count"]) else None,
+        earlier=_means_of(name, stretch.earlier, stretch.scale),
+        not_finite=[x for *_, point in extents if point and (x := x_of(point[1])) is not None],
+    )
+
+
+def _means_of(name: str, spans: list[Span], scale: _Scale) -> Means:
     means = Means(x=[], y=[], count=[])
-    curve = Curve(trial_id=trial_id, group=group, name=name, x=[], y=[], batches=[], means=None, not_finite=[])
     for span in spans:
-        count, mean, low, high, not_finite = span.extents.get(name, (0, 0, None, None, None))
-        if not_finite and (x := scale.x_of(not_finite[1])) is not None:
-            curve["not_finite"].append(x)
-        extremes = {position[0]: (value, scale.x_of(position)) for value, position in filter(None, (low, high))}
-        for batches, (value, x) in sorted(extremes.items()):
-            if x is not None:
-                curve["x"].append(x)
-                curve["y"].append(value)
-                curve["batches"].append(batches)
-        stretch = (low[1],) if low and count == 1 else (span.first, span.last)
-        if count and (ends := [x for x in map(scale.x_of, stretch) if x is not None]):
+        count, mean, low, _, _ = span.extents.get(name, (0, 0, None, None, None))
+        positions = (low[1],) if low and count == 1 else (span.first, span.last)
+        if count and (ends := [x for x in map(scale.x_of, positions) if x is not None]):
             means["x"].append(sum(ends) / len(ends))
             means["y"].append(mean)
             means["count"].append(count)
-    curve["means"] = means if any(count > 1 for count in means["count"]) else None
-    return curve
+    return means
+
+
+def epoch_at(store: Store, trial: TrialRecord, batches: int) -> float | None:
+    """Return where a batch lies on the axis of epochs."""
+    report = store.position_from(trial.id, "training", store.last_batch_until(trial.id, "training", batches) or 0)
+    last = store.position_from(trial.id, "training", store.last_batch_until(trial.id, "training") or 0)
+    return _Scale(store, trial, "epochs", last).x_of((batches, None, report[2] if report else None))

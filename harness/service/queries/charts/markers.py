@@ -7,7 +7,7 @@ from typing import Literal
 from typing_extensions import TypedDict
 
 from harness.records import AttemptRecord, ExperimentRecord, Page, State, TrialRecord
-from harness.service.queries.charts.curves import start_of
+from harness.service.queries.charts.curves import epoch_at, start_of
 from harness.service.queries.views import Listing
 from harness.store.store import Store
 
@@ -18,6 +18,7 @@ _Event = tuple[MarkerKind, int, str | None, str]  # its kind, batch, time and te
 class Marker(TypedDict):
     kind: MarkerKind
     batches: int
+    epochs: float | None
     time: str | None
     seconds: float | None  # on the axis of wall time
     text: str
@@ -33,6 +34,7 @@ def markers(store: Store, trial_id: int, page: Page) -> Listing[Marker]:
         Marker(
             kind=kind,
             batches=batches,
+            epochs=epoch_at(store, trial, batches),
             time=time,
             seconds=max(datetime.fromisoformat(time).timestamp() - start, 0) if time else None,
             text=experiment.secrets.hide_in_output(text),

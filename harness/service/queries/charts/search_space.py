@@ -78,8 +78,10 @@ class Coordinates:
             raise InputError(f"There is no axis {axis}. This experiment's are numbered 0 to {len(self.axes) - 1}.")
 
     def lies_within(self, sample: RankedSample, intervals: Sequence[Interval]) -> bool:
+        """Return whether it lies in one of the intervals of each axis that has any."""
         found = self.of(sample)
-        return all((value := found[axis]) is not None and low <= value <= high for axis, low, high in intervals)
+        met = {axis for axis, low, high in intervals if (value := found[axis]) is not None and low <= value <= high}
+        return met == {interval.axis for interval in intervals}
 
 
 def search_space(store: Store, experiment_id: int, most: int) -> SearchSpace:

@@ -88,8 +88,15 @@ def _matches(number: int, title: Title, search: str, labels: Sequence[str]) -> b
 
 
 def labels_in_use(store: Store, page: Page) -> Listing[Label]:
-    counts = collections.Counter(label for title in store.experiment_titles().values() for label in set(title.labels))
-    return Listing(items=[Label(label=k, experiments=n) for k, n in page.of(counts.most_common())], total=len(counts))
+    holders = collections.defaultdict(set)
+    for number, title in store.experiment_titles().items():
+        for label in title.labels:
+            holders[label].add(number)
+    items = [
+        Label(label=store.experiment(min(own)).secrets.hide(label), experiments=len(own))
+        for label, own in page.of(sorted(holders.items(), key=lambda pair: -len(pair[1])))
+    ]
+    return Listing(items=items, total=len(holders))
 
 
 def row(store: Store, experiment_id: int) -> ExperimentRow:

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from harness.files import has_appeared
 from harness.protocol.log_lines import untagged
-from harness.service.queries.logs import LONGEST_LINE, last_state_of
+from harness.service.queries.logs import BETWEEN_WORDS, LONGEST_LINE, last_state_of
 from harness.store.store import Store
 from harness.text import printable, without_colour
 
@@ -108,6 +108,8 @@ def _split_backwards(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
             yield start + cut, block[cut:stop]
             stop = cut
         if start == 0 or stop == len(block):
-            yield start, block[:stop]
-            stop = 0
+            between_words = BETWEEN_WORDS.search(block, 1, stop - 1) if start else None
+            cut = between_words.start() if between_words else 0
+            yield start + cut, block[cut:stop]
+            stop = cut
         end = start + stop

@@ -8,7 +8,7 @@ from typing import Any
 from typing_extensions import TypedDict
 
 from harness.config.secrets import Secrets
-from harness.records import ExperimentRecord, TrialRecord
+from harness.records import ExperimentRecord, State, TrialRecord
 from harness.service.queries import provenance
 from harness.service.queries.diff import changed_files, leaves
 from harness.service.queries.lists.leaderboard import TrialRow, trial_row
@@ -51,8 +51,13 @@ def _side_of(store: Store, trial: TrialRecord) -> _Side:
     return _Side(trial, experiment, attempts[-1].code_version if attempts else experiment.code_version)
 
 
+def _unless_deleted(store: Store, trial_id: int) -> TrialRecord | None:
+    trial = store.find_trial(trial_id)
+    return trial if trial and store.experiment(trial.experiment_id).state is not State.DELETING else None
+
+
 def compare(store: Store, trial_ids: Sequence[int]) -> Comparison:
-    found = {number: store.find_trial(number) for number in trial_ids}
+    found = {number: _unless_deleted(store, number) for number in trial_ids}
     sides = [_side_of(store, trial) for trial in found.values() if trial]
     hidden = Secrets.joined(
         side.experiment.secrets for side in sides

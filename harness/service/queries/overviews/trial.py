@@ -6,7 +6,7 @@ from typing_extensions import TypedDict
 
 from harness.policy.advice import continue_with_code
 from harness.records import State
-from harness.service.queries import trials
+from harness.service.queries import metrics, trials
 from harness.service.queries.views import Report, TrialView
 from harness.store.store import Store
 
@@ -32,7 +32,7 @@ class TrialOverview(TrialView):
 def overview(store: Store, trial_id: int) -> TrialOverview:
     view, experiment = trials.describe(store, trial_id), store.experiment_of(trial_id)
     latest = filter(None, (store.last_report(trial_id, group) for group in store.metric_groups(trial_id)))
-    hidden, failure = experiment.secrets.hidden_in, None
+    failure = None
     if view["state"] == State.ERROR:
         message = view["message"] or "It left no message."
         remedies = [Remedy(purpose=purpose, command=command) for purpose, command in _REMEDY.findall(message)]
@@ -43,9 +43,6 @@ def overview(store: Store, trial_id: int) -> TrialOverview:
     return TrialOverview(
         **view,
         ranks=experiment.config.resources.ranks,
-        latest_reports=[
-            Report(trial_id=trial_id, group=r.kind, batches=r.batches, metrics=hidden(r.metrics), time=r.reported_at)
-            for r in latest
-        ],
+        latest_reports=[metrics.as_shown(row, experiment.secrets) for row in latest],
         failure=failure,
     )

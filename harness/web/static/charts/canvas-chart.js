@@ -15,12 +15,13 @@ export function setFont(pen, size, weight = 400) {
   pen.font = `${weight} ${size}px ${themeColour("font")}`;
 }
 
-/** Shorten a text to that many pixels. @param {Pen} pen @param {string} text @param {number} width */
+/** Shorten a text to that many pixels. Its end is kept, since that is where names differ. @param {Pen} pen @param {string} text @param {number} width */
 export function fitted(pen, text, width) {
-  let kept = text.slice(0, 200);
-  if (kept === text && pen.measureText(text).width <= width) return text;
-  while (kept.length > 1 && pen.measureText(`${kept}…`).width > width) kept = kept.slice(0, -1);
-  return `${kept}…`;
+  let shown = text;
+  for (let kept = Math.min(text.length, 120); kept > 2 && pen.measureText(shown).width > width; kept--) {
+    shown = `${text.slice(0, kept >> 2)}…${text.slice((kept >> 2) - kept)}`;
+  }
+  return shown;
 }
 
 /** @param {Pen} pen @param {number} x @param {number} y @param {number} radius */

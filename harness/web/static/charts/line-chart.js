@@ -6,7 +6,7 @@ import { CanvasChart, dot, setFont } from "./canvas-chart.js";
 import { dashesOf, seriesName, themeColour } from "./colours.js";
 import { drawMarkers, markerLabel } from "./markers.js";
 import { extentOf, inUnit } from "./scales.js";
-import { indexFrom } from "./statistics.js";
+import { indexFrom, withoutOutliers } from "./statistics.js";
 
 /** @typedef {import("./statistics.js").Line} Line */
 /**
@@ -26,6 +26,8 @@ import { indexFrom } from "./statistics.js";
  * @property {Omit<import("./canvas-chart.js").AxisSpec, "domain">} across
  * @property {import("./scales.js").Unit} [unit]
  * @property {boolean} [isLog]
+ * @property {boolean} [ignoresOutliers]
+ * @property {string} [highlighted] The label of the one series that is not faded.
  * @property {boolean} [startsAtZero]
  * @property {number[]} [reach] What the horizontal axis covers in any case, so that charts side by side share it.
  * @property {[number, number] | null} [zoom]
@@ -59,6 +61,25 @@ function* heightsOf({ series, zoom, startsAtZero }) {
         yield* [each.y[index] - spread, each.y[index] + spread];
     }
   }
+}
+
+/** Return the series' point that is nearest to that x. One that is not finite has no y. @param {Series} series @param {number} wanted */
+function nearestOf(series, wanted) {
+  const next = indexFrom(series.x, wanted);
+  /** @type {{index: number, x: number, y: number | null}[]} */
+  const points = [
+    ...[next - 1, next]
+      .filter((index) => index in series.x)
+      .map((index) => ({ index, x: series.x[index], y: series.y[index] })),
+    ...(series.notFinite ?? []).map((x) => ({ index: -1, x, y: null })),
+  ];
+  if (!points.length) return null;
+  const isPastItsEnds = points.every(({ x }) => x < wanted) || points.every(({ x }) => x > wanted);
+  return {
+    ...points.reduce((a, b) => (Math.abs(b.x - wanted) < Math.abs(a.x - wanted) ? b : a)),
+    series,
+    isPastItsEnds,
+  };
 }
 
 /** @extends {CanvasChart<LineSpec>} */
@@ -98,7 +119,9 @@ class LineChart extends CanvasChart {
       domain: spec.zoom ?? extentOf([...places, ...(spec.reach ?? []), ...markers.map(({ x }) => x)]),
     };
     const kind = /** @type {"log" | "linear"} */ (spec.isLog ? "log" : "linear");
-    const up = { domain: extentOf(heightsOf(spec), spec.isLog), kind, unit: spec.unit };
+    const heights = [...heightsOf(spec)];
+    const shown = spec.ignoresOutliers ? withoutOutliers(heights) : heights;
+    const up = { domain: extentOf(shown, spec.isLog), kind, unit: spec.unit };
     const plot = this.drawAxes(pen, across, up, markers.length ? 20 : 6);
     this.#plot = plot;
     const placed = markers.map(({ x, kind }) => ({ pixel: plot.x.at(x), kind }));
@@ -109,10 +132,12 @@ class LineChart extends CanvasChart {
     );
     pen.save();
     pen.clip(new Path2D(`M${plot.left - 3} ${plot.top}H${plot.right + 3}V${plot.bottom}H${plot.left - 3}z`));
-    for (const series of spec.series.toReversed()) this.#drawBackground(pen, series);
-    for (const series of spec.series.toReversed()) this.#drawSeries(pen, series);
+    const chosen = spec.series.filter(({ label }) => label === spec.highlighted);
+    for (const series of (chosen.length ? chosen : spec.series).toReversed()) this.#drawBackground(pen, series);
+    for (const series of spec.series.toReversed()) this.#drawSeries(pen, series, chosen.length ? 0.15 : 1);
+    for (const series of chosen) this.#drawSeries(pen, series, 1);
     pen.restore();
-    this.#drawRemarks(pen, spec);
+    this.#drawRemarks(pen, spec, heights.length - shown.length);
   }
 
   /** @param {Line} line */
@@ -139,14 +164,14 @@ class LineChart extends CanvasChart {
     pen.fill(this.#pathOf({ x: [...x, ...x.toReversed()], y: [...edge(1), ...edge(-1).reverse()] }));
   }
 
-  /** @param {CanvasRenderingContext2D} pen @param {Series} series */
-  #drawSeries(pen, series) {
+  /** @param {CanvasRenderingContext2D} pen @param {Series} series @param {number} opacity */
+  #drawSeries(pen, series, opacity) {
     if (!this.#plot) return;
     const { x, y, top, bottom } = this.#plot;
     const colour = themeColour(seriesName(series.slot));
     // Many points read better as a hairline, which is also many times quicker to draw.
     const isDense = !series.behind && series.x.length * (this.current?.series.length ?? 1) > 900;
-    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isDense ? 1 : 1.75, globalAlpha: 1 });
+    Object.assign(pen, { strokeStyle: colour, fillStyle: colour, lineWidth: isDense ? 1 : 1.75, globalAlpha: opacity });
     pen.setLineDash(dashesOf(series.slot));
     pen.stroke(this.#pathOf(series));
     pen.setLineDash([]);
@@ -154,22 +179,26 @@ class LineChart extends CanvasChart {
     for (const index of dotted) dot(pen, x.at(series.x[index]), y.at(series.y[index]), series.x.length > 1 ? 2 : 3);
     for (const at of series.notFinite ?? []) {
       pen.fill(new Path2D(`M${x.at(at)} ${top}l4 7h-8z`));
-      pen.globalAlpha = 0.15;
+      pen.globalAlpha = opacity * 0.15;
       pen.fillRect(x.at(at) - 1, top, 2, bottom - top);
-      pen.globalAlpha = 1;
+      pen.globalAlpha = opacity;
     }
   }
 
-  /** Say what the lines cannot show. @param {CanvasRenderingContext2D} pen @param {LineSpec} spec */
-  #drawRemarks(pen, { series, isLog }) {
+  /** Say what the lines cannot show. @param {CanvasRenderingContext2D} pen @param {LineSpec} spec @param {number} outliers */
+  #drawRemarks(pen, { series, isLog }, outliers) {
     const lines = series.flatMap((each) => [each, ...(each.behind ?? [])]);
     const remarks = [
       series.some(({ notFinite }) => notFinite?.length) && "▲ NaN or infinite",
-      isLog && lines.some(({ y }) => y.some((value) => value <= 0)) && "Values of 0 or less are not shown",
+      isLog && lines.some(({ y }) => y.some((value) => value <= 0)) && "≤ 0 not shown",
+      outliers > 0 && "outliers cut off",
     ];
     setFont(pen, 11);
-    Object.assign(pen, { fillStyle: themeColour("waiting"), textAlign: "right" });
-    pen.fillText(remarks.filter(Boolean).join(" · "), (this.#plot?.right ?? 0) - 4, (this.#plot?.top ?? 0) + 18);
+    const [first, ...rest] = remarks.filter(Boolean);
+    Object.assign(pen, { fillStyle: themeColour("muted"), textAlign: "right" });
+    pen.fillText(first || "", this.#plot?.right ?? 0, (this.#plot?.bottom ?? 0) + 30);
+    pen.textAlign = "left";
+    pen.fillText(rest.join(", "), 4, (this.#plot?.bottom ?? 0) + 30);
   }
 
   /** @param {number} pixel */
@@ -199,27 +228,15 @@ class LineChart extends CanvasChart {
   /** Give each series' nearest point, and the markers nearby. @param {LineSpec} spec @param {import("./scales.js").Scale} scale */
   #readout({ series, markers = [], across, unit }, scale) {
     const wanted = scale.valueAt(this.#at);
-    const nearest = series
-      .filter(({ x }) => x.length)
-      .map((each) => {
-        const next = Math.min(indexFrom(each.x, wanted), each.x.length - 1);
-        const index = next > 0 && wanted - each.x[next - 1] < each.x[next] - wanted ? next - 1 : next;
-        const isPastItsEnds = wanted < each.x[0] || wanted > each.x[each.x.length - 1];
-        return { each, index, distance: Math.abs(scale.at(each.x[index]) - this.#at), isPastItsEnds };
-      });
-    const closest = Math.min(...nearest.map(({ distance }) => distance));
-    const shown = nearest.filter(({ distance, isPastItsEnds }) => !isPastItsEnds || distance <= closest + 4);
-    shown.sort((a, b) => b.each.y[b.index] - a.each.y[a.index]);
-    const rows = shown.slice(0, MOST_IN_A_TOOLTIP).map(({ each, index }) => {
-      const spread = each.spread && ` ± ${figure(each.spread[index], 2)} (${plural(each.seeds?.[index] ?? 0, "seed")})`;
-      const value = h("td.number", {}, h("b", {}, inUnit(each.y[index], unit, 6)), spread);
-      return h(
-        "tr",
-        {},
-        h("td", {}, swatch(each.slot), each.label),
-        value,
-        h("td.number.muted", {}, `at ${inUnit(each.x[index], across.unit)}`),
-      );
+    const nearest = series.flatMap((each) => nearestOf(each, wanted) ?? []);
+    const distanceOf = (/** @type {{x: number}} */ { x }) => Math.abs(scale.at(x) - this.#at);
+    const closest = Math.min(...nearest.map(distanceOf));
+    const shown = nearest.filter((point) => !point.isPastItsEnds || distanceOf(point) <= closest + 4);
+    shown.sort((a, b) => (b.y ?? Infinity) - (a.y ?? Infinity) || 0);
+    const rows = shown.slice(0, MOST_IN_A_TOOLTIP).map(({ series: { slot, label, spread, seeds }, index, x, y }) => {
+      const band = y !== null && spread && ` ± ${figure(spread[index], 2)} (${plural(seeds?.[index] ?? 0, "seed")})`;
+      const value = h("td", {}, h("b", {}, y === null ? "NaN or infinite" : inUnit(y, unit, 6)), band);
+      return h("tr", {}, h("td", {}, swatch(slot), label), value, h("td.muted", {}, `at ${inUnit(x, across.unit)}`));
     });
     const events = markers.filter(({ x }) => Math.abs(scale.at(x) - this.#at) < 10).slice(0, 6);
     if (!rows.length && !events.length) return null;
@@ -245,7 +262,10 @@ class LineChart extends CanvasChart {
   /** @param {number} left @param {number} right */
   #zoomTo(left, right) {
     const [low, high] = [left, right].map((pixel) => Number(this.#plot?.x.valueAt(pixel).toPrecision(9)));
-    if (high > low) this.current?.onzoom?.([low, high]);
+    const [start, end] = this.current?.reach ?? [low, high];
+    // The curves reach just past the zoom, so where they end within it, there is no more to see.
+    const showsAll = start > low && end < high;
+    if (high > low) this.current?.onzoom?.(showsAll ? null : [low, high]);
     this.#hideReadout();
   }
 
@@ -261,7 +281,7 @@ class LineChart extends CanvasChart {
       ArrowLeft: () => this.#pointAt(at - (right - left) / 40),
       ArrowRight: () => this.#pointAt(at + (right - left) / 40),
       "+": () => zoomBy(0.5),
-      "-": () => zoomBy(2),
+      "-": () => this.current?.zoom && zoomBy(2),
       0: () => this.current?.onzoom?.(null),
       Escape: () => this.#hideReadout(),
     };

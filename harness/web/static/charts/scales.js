@@ -100,7 +100,8 @@ export class Scale {
     const isPlain = !this.unit || this.unit === "number";
     const labels = values.map((value) => (isPlain ? compact(value) : inUnit(value, this.unit)));
     const areDistinct = new Set(labels).size === labels.length;
-    return values.map((value, index) => ({ value, label: areDistinct ? labels[index] : compact(value) }));
+    const suffix = { seconds: " s", bytes: " B", number: "", share: "" }[this.unit ?? "number"];
+    return values.map((value, index) => ({ value, label: areDistinct ? labels[index] : compact(value) + suffix }));
   }
 
   /** @param {number} most */

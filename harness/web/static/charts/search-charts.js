@@ -26,9 +26,9 @@ function axisSpec({ axes, points }, index) {
 
 /** @param {SamplePoint} point @param {Interval[]} within */
 function isWithin({ coordinates }, within) {
-  return within.every(
-    ({ axis, low, high }) => (coordinates[axis] ?? Number.NaN) >= low && (coordinates[axis] ?? 0) <= high,
-  );
+  /** @param {Interval} interval */
+  const holds = ({ axis, low, high }) => (coordinates[axis] ?? Number.NaN) >= low && (coordinates[axis] ?? 0) <= high;
+  return within.every(({ axis }) => within.some((each) => each.axis === axis && holds(each)));
 }
 
 /** Call `draw` for each sample with the pen set, so that the best of those in the filter lie on top.

@@ -33,15 +33,25 @@ export function meansOf(curve) {
  * @returns {Line}
  */
 export function smoothed(curve, weight) {
-  const { x, y, count } = meansOf(curve);
   let [sum, total] = [0, 0];
-  const averages = y.map((value, index) => {
-    const kept = weight ** count[index];
-    sum = sum * kept + value * (1 - kept);
-    total = total * kept + (1 - kept);
-    return sum / total;
-  });
-  return { x, y: averages };
+  /** @param {Schemas["Means"]} means */
+  const averagesOver = ({ y, count }) =>
+    y.map((value, index) => {
+      const kept = weight ** count[index];
+      sum = sum * kept + value * (1 - kept);
+      total = total * kept + (1 - kept);
+      return sum / total;
+    });
+  averagesOver(curve.earlier);
+  const means = meansOf(curve);
+  return { x: means.x, y: averagesOver(means) };
+}
+
+/** Return the values without the few values at either end that lie far outside the rest. @param {number[]} values */
+export function withoutOutliers(values) {
+  const sorted = values.filter(Number.isFinite).sort((a, b) => a - b);
+  const [low, high] = [0.05, 0.95].map((share) => sorted[Math.round(share * (sorted.length - 1))]);
+  return sorted.filter((value) => value >= low - (high - low) && value <= high + (high - low));
 }
 
 /** Return the mean and the sample standard deviation of the lines that reach each x of the longest. @param {Line[]} lines */

@@ -34,6 +34,14 @@ function identityOf(wanted) {
 
 /** @param {Element} parent @param {View} view */
 export function patch(parent, view) {
+  const focused = /** @type {HTMLElement | null} */ (document.activeElement);
+  patchChildren(parent, view);
+  // An element that has been moved loses the focus.
+  if (focused?.isConnected && document.activeElement === document.body) focused.focus({ preventScroll: true });
+}
+
+/** @param {Element} parent @param {View} view */
+function patchChildren(parent, view) {
   const wanted = flatten(view);
   const spare = Map.groupBy(parent.childNodes, (node) => identityOf(described.get(node)));
   const nodes = wanted.map((each) => spare.get(identityOf(each))?.shift() ?? create(parent, each));
@@ -62,7 +70,7 @@ function update(node, wanted) {
   const element = /** @type {HTMLElement} */ (node);
   const before = described.get(node)?.props ?? {};
   described.set(node, wanted);
-  if (!wanted.name.includes("-")) patch(element, wanted.children); // A custom element fills itself.
+  if (!wanted.name.includes("-")) patchChildren(element, wanted.children); // A custom element fills itself.
   for (const name of Object.keys({ ...before, ...wanted.props })) {
     // A value that has not changed is left alone, since the user may be typing over it.
     if (name !== "key" && (wanted.props[name] !== before[name] || name === "checked")) {

@@ -23,6 +23,7 @@ export const home = { isLive: false, drawing: 0 };
 
 let timer = 0;
 let polls = 0;
+let holds = 0;
 let quickPolls = 0;
 let lastInput = -Infinity;
 let lastPoll = { endedAt: 0, cost: 0 };
@@ -76,7 +77,8 @@ async function poll(always) {
   timer = 0;
   if (document.hidden) return;
   const [isFirst, drawing, began] = [!home.status, home.drawing, costSoFar()];
-  await catchUp(always);
+  // A row must not be taken away from under someone who is typing into it.
+  if (!holds && (always || !document.querySelector("[data-is-edited]:focus"))) await catchUp(always);
   const cost = costSoFar() - began + (home.drawing > drawing ? COST_OF_A_FRAME : 0);
   lastPoll = { endedAt: performance.now(), cost: isFirst ? 0 : cost };
   quickPolls -= 1;
@@ -87,6 +89,16 @@ async function poll(always) {
 export function followAnAction() {
   quickPolls = POLLS_AFTER_AN_ACTION;
   return poll(true);
+}
+
+/** Fetch nothing while an action takes away what the screen shows. @template T @param {() => Promise<T>} action */
+export async function withoutPolling(action) {
+  holds += 1;
+  try {
+    return await action();
+  } finally {
+    holds -= 1;
+  }
 }
 
 function noteInput() {

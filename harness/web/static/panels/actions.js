@@ -1,9 +1,9 @@
 // The buttons that steer an experiment or a trial, with the dialogs that come first.
 
 import { send } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { h, redraw } from "../core/dom.js";
 import { count, plural } from "../core/format.js";
-import { followAnAction } from "../core/polling.js";
+import { followAnAction, withoutPolling } from "../core/polling.js";
 import { href, route } from "../core/route.js";
 import { button, iconButton } from "../widgets/controls.js";
 import { ask, field, toast } from "../widgets/dialogs.js";
@@ -44,15 +44,16 @@ async function activate({ id }) {
 }
 
 /** @param {Experiment} experiment @param {"cancel" | "kill"} verb */
-function end(experiment, verb) {
+async function end(experiment, verb) {
+  const { notes } = await send("get", "/experiments/{experiment_id}/pause", { experiment_id: experiment.id });
   const effect = {
-    cancel: "Its trials save a checkpoint and end. You can continue it later.",
+    cancel: `Its trials ${notes.length ? "" : "save a checkpoint and "}end. You can continue it later.`,
     kill: "Its trials end at once, and lose what they have trained since their last checkpoints.",
   };
   const Verb = verb === "cancel" ? "Cancel" : "Kill";
   ask({
     title: `${Verb} this experiment?`,
-    body: [named(experiment), h("p", {}, effect[verb])],
+    body: [named(experiment), h("p", {}, effect[verb]), verb === "cancel" && notes.map((note) => h("p", {}, note))],
     confirm: `${Verb} experiment`,
     isDestructive: true,
     async submit() {
@@ -71,9 +72,11 @@ function remove(experiment) {
     confirm: "Delete experiment",
     isDestructive: true,
     async submit() {
-      const { notes } = await send("delete", "/experiments/{experiment_id}", { experiment_id: experiment.id });
-      if (route().path.length) location.hash = href("/");
-      await new Promise((resolve) => setTimeout(resolve)); // Its screen is left before anything is fetched again.
+      const { notes } = await withoutPolling(() =>
+        send("delete", "/experiments/{experiment_id}", { experiment_id: experiment.id }),
+      );
+      if (route().path.slice(0, 2).join() === `experiments,${experiment.id}`) history.replaceState(null, "", href("/"));
+      redraw();
       await done(`Deleted experiment ${experiment.id}.`, notes);
     },
   });
@@ -169,7 +172,7 @@ export async function fork(trialId, batch) {
       field(
         "At batch",
         batchInput,
-        "Any batch that it has trained will do. The length under searcher counts from the parent's start.",
+        "Any batch that it has trained will do. The length under searcher counts from the parent's start, so raise it to train past the parent's end.",
       ),
       configField(offered),
       h("label.check", {}, h("input", { type: "checkbox", name: "paused" }), "Create it paused"),

@@ -4,9 +4,9 @@ import { chartCard } from "../charts/chart-card.js";
 import { swatch } from "../charts/line-chart.js";
 import { markerLabel } from "../charts/markers.js";
 import { extentOf } from "../charts/scales.js";
-import { interpolate, meanAndSpread, meansOf, smoothed } from "../charts/statistics.js";
+import { meanAndSpread, meansOf, smoothed } from "../charts/statistics.js";
 import { urlOf } from "../core/api.js";
-import { h, inputOf } from "../core/dom.js";
+import { h, inputOf, redraw } from "../core/dom.js";
 import { saveUrl } from "../core/files.js";
 import { load } from "../core/loading.js";
 import { choiceParam, numberParam, param, setParams } from "../core/route.js";
@@ -27,6 +27,7 @@ import { empty, loaded } from "../widgets/display.js";
 /** @typedef {ReturnType<typeof settings>} Settings */
 
 const MOST_TRIALS = 100;
+const MOST_CHARTS = 12;
 const MOST_SMOOTHING = 0.999;
 const AXES = {
   batches: { title: "Batch", isWhole: true },
@@ -40,22 +41,51 @@ function settings() {
     axis: choiceParam("x", /** @type {const} */ (["batches", "epochs", "seconds"])),
     smoothing: Math.min(Math.max(numberParam("smoothing", 0), 0), MOST_SMOOTHING),
     isLog: param("log") === "1",
+    ignoresOutliers: param("outliers") === "ignore",
     zoom: Number.isFinite(high - low) && low < high ? /** @type {[number, number]} */ ([low, high]) : null,
   };
 }
 
+/** The label in the legend that the pointer is on. */
+let highlighted = "";
+
+/** @param {Subject} subject */
+function isHidden({ trials }) {
+  return param("hide").split(",").includes(String(trials[0]));
+}
+
+/** Pointing at an entry fades the other lines, and pressing it hides its own. @param {Subject} subject */
+function legendEntry(subject) {
+  const { label, slot, trials } = subject;
+  const others = param("hide")
+    .split(",")
+    .filter((id) => id && id !== String(trials[0]));
+  const highlight = (/** @type {string} */ chosen) => () => {
+    highlighted = chosen;
+    redraw();
+  };
+  const onclick = () => setParams({ hide: (isHidden(subject) ? others : [...others, trials[0]]).join() });
+  const props = { onclick, onpointerenter: highlight(label), onpointerleave: highlight("") };
+  return h(
+    "button.keyed",
+    { key: label, type: "button", title: "Show or hide", "aria-pressed": !isHidden(subject), ...props },
+    swatch(slot),
+    label,
+  );
+}
+
 /** @param {Options} options */
-export function curvesPanel({ subjects, markers = [], chartsInAPage = 6, tools }) {
+export function curvesPanel({ subjects, markers = [], chartsInAPage = MOST_CHARTS, tools }) {
   const everyTrial = subjects.flatMap(({ trials }) => trials);
   const trial = everyTrial.slice(0, MOST_TRIALS).sort((a, b) => a - b);
-  const page = paging(chartsInAPage, "charts");
+  const page = paging(param("metric") ? MOST_CHARTS : chartsInAPage, "charts");
   const chosen = settings();
   const query = { trial, search: param("metric"), ...page };
   const metrics = load("/metrics", query, { renewed: "seldom" });
   if (!metrics.data?.total) load("/metrics", query); // The first metric is eagerly awaited.
   const saveAll = () => saveUrl(urlOf("/reports.csv", { trial }), "reports.csv");
   const legend = [
-    subjects.length > 1 && subjects.map(({ label, slot }) => h("span.keyed", { key: label }, swatch(slot), label)),
+    subjects.length > 1 && subjects.map(legendEntry),
     [...new Set(markers.map(({ kind }) => kind))].sort().map(markerLabel),
     everyTrial.length > MOST_TRIALS && h("span", {}, `Only the first ${MOST_TRIALS} trials are drawn.`),
   ];
@@ -65,20 +95,28 @@ export function curvesPanel({ subjects, markers = [], chartsInAPage = 6, tools }
     toolbar(chosen, [tools, exportButton("CSV", "every report", saveAll)]),
     h("div.legend", {}, legend, metrics.data && pager(page, metrics.data.total, "metrics", "charts")),
     loaded(metrics, ({ items, total }) =>
-      items.length ? charts(items, trial, { subjects, markers }, chosen) : nothingToDraw(total),
+      items.length
+        ? charts(items, trial, { subjects: subjects.filter((each) => !isHidden(each)), markers }, chosen)
+        : nothingToDraw(total),
     ),
   );
 }
 
 /** @param {number} total */
 function nothingToDraw(total) {
-  if (total || param("metric")) return h("div.card", {}, empty("No metric matches", h("p", {}, "Try fewer letters.")));
+  if (total) return null; // The page is past the last, which the pager says.
+  if (param("metric"))
+    return h(
+      "div.card",
+      {},
+      empty("No metric matches", h("p", {}, "Try fewer letters, or several names, as in loss|accuracy.")),
+    );
   const advice = "Curves appear here as soon as a trial reports a number. A script does so with harness.report.";
   return h("div.card", {}, empty("No metrics yet", h("p", {}, advice)));
 }
 
 /** @param {Settings} chosen @param {View} tools */
-function toolbar({ axis, smoothing, isLog, zoom }, tools) {
+function toolbar({ axis, smoothing, isLog, ignoresOutliers, zoom }, tools) {
   // The slider's far half covers 0.97 to 0.999, which is what a long curve needs.
   const position = Math.log(1 - smoothing) / Math.log(1 - MOST_SMOOTHING);
   const oninput = (/** @type {Event} */ event) =>
@@ -110,6 +148,7 @@ function toolbar({ axis, smoothing, isLog, zoom }, tools) {
       h("span.muted", {}, smoothing ? smoothing.toFixed(smoothing > 0.99 ? 3 : 2) : "off"),
     ),
     checkbox("Log scale", isLog, (checked) => setParams({ log: checked ? 1 : null })),
+    checkbox("Ignore outliers", ignoresOutliers, (checked) => setParams({ outliers: checked ? "ignore" : null })),
     zoom
       ? button("Reset zoom", () => setParams({ zoom: null }), { class: "small" })
       : h("span.muted.optional", {}, "Drag to zoom"),
@@ -119,18 +158,29 @@ function toolbar({ axis, smoothing, isLog, zoom }, tools) {
 
 /** @param {Schemas["Metric"][]} metrics @param {number[]} trial @param {Options} options @param {Settings} chosen */
 function charts(metrics, trial, { subjects, markers = [] }, chosen) {
-  const { axis, zoom, isLog } = chosen;
+  const { axis, zoom, isLog, ignoresOutliers } = chosen;
   const [group, name] = [metrics.map((each) => each.group), metrics.map((each) => each.name)];
   const parts = trial.length > 4 ? 200 : 500;
   const curves = load("/curves", { trial, group, name, axis, low: zoom?.[0], high: zoom?.[1], parts }, { slot: axis });
   const onzoom = (/** @type {number[] | null} */ ends) => setParams({ zoom: ends?.join() });
   return loaded(curves, (found) => {
-    const reach = extentOf(found.flatMap(({ x }) => [x[0], x[x.length - 1]]));
-    const marked = placed(markers, found, axis);
+    const marked = placed(markers, axis);
     const cards = metrics.map((metric) => {
       const own = found.filter((curve) => curve.group === metric.group && curve.name === metric.name);
       const series = subjects.flatMap((subject) => seriesOf(subject, own, chosen.smoothing) ?? []);
-      const spec = { series, across: AXES[axis], isLog, zoom, reach, markers: marked, onzoom };
+      const ofItsTrials = found.filter((curve) => own.some((each) => each.trial_id === curve.trial_id));
+      const reach = extentOf(ofItsTrials.flatMap(({ x }) => [x[0], x[x.length - 1]]));
+      const spec = {
+        series,
+        across: AXES[axis],
+        isLog,
+        ignoresOutliers,
+        zoom,
+        reach,
+        highlighted,
+        markers: marked,
+        onzoom,
+      };
       const id = `${metric.group}/${metric.name}`;
       const isWide = metrics.length === 1 || param("wide") === id;
       const resize = () => setParams({ wide: isWide ? null : id });
@@ -151,7 +201,9 @@ function charts(metrics, trial, { subjects, markers = [] }, chosen) {
           h(
             "p.muted.over",
             {},
-            axis === "batches" ? "It has no report here." : `Its reports have no ${AXES[axis].title.toLowerCase()}.`,
+            axis === "batches" || zoom
+              ? "It has no report here."
+              : `Its reports do not all tell their ${AXES[axis].title.toLowerCase()}.`,
           ),
         isWide,
       });
@@ -176,19 +228,11 @@ function seriesOf({ label, slot, trials }, curves, smoothing) {
   return smoothing ? { ...common, ...smoothed(own[0], smoothing), behind: raw } : { ...common, ...raw[0] };
 }
 
-/** @param {Schemas["Marker"][]} markers @param {Schemas["Curve"][]} curves @param {Settings["axis"]} axis */
-function placed(markers, curves, axis) {
-  const densest = curves.toSorted((a, b) => b.x.length - a.x.length)[0];
-  const epochs = { x: [0, ...(densest?.batches ?? [])], y: [0, ...(densest?.x ?? [])] };
-  const perBatch = (epochs.y.at(-1) ?? 0) / (epochs.x.at(-1) ?? 0);
-  return markers.toReversed().flatMap(({ kind, text, batches, seconds }) => {
-    const x =
-      axis === "batches"
-        ? batches
-        : axis === "seconds"
-          ? seconds
-          : (interpolate(epochs, batches) ?? batches * perBatch);
-    return x !== null && Number.isFinite(x) ? [{ x, kind, text: `at batch ${batches}: ${text}` }] : [];
+/** @param {Schemas["Marker"][]} markers @param {Settings["axis"]} axis */
+function placed(markers, axis) {
+  return markers.toReversed().flatMap(({ kind, text, ...position }) => {
+    const x = position[axis];
+    return x === null ? [] : [{ x, kind, text: `at batch ${position.batches}: ${text}` }];
   });
 }
 
@@ -202,6 +246,5 @@ export function curvesOfOneTrial(id) {
   return curvesPanel({
     subjects: [{ label: `Trial ${id}`, slot: 0, trials: [id] }],
     markers: markersOf(id),
-    chartsInAPage: 12,
   });
 }

@@ -76,14 +76,6 @@ function columnsOf({ metric, repeats }, names, slots) {
       cell: (sample) => (sample.mean === null ? NOTHING : [h("b", {}, result(sample.mean, sample.std)), lack(sample)]),
     },
     ...(repeats > 1 ? spread : []),
-    ...names.map((title, axis) => ({
-      title,
-      sort: String(axis),
-      kind: "number",
-      value: (/** @type {Sample} */ { values }) => values[axis],
-      cell: (/** @type {Sample} */ { values }) =>
-        h("span", { title: JSON.stringify(values[axis]) }, values[axis] === null ? "null" : shown(values[axis], 3)),
-    })),
     {
       title: "State",
       kind: "spaced",
@@ -95,6 +87,14 @@ function columnsOf({ metric, repeats }, names, slots) {
       value: (sample) => slowest(sample).batches,
       cell: (sample) => batchesBar(slowest(sample), slowest(sample).state),
     },
+    ...names.map((title, axis) => ({
+      title,
+      sort: String(axis),
+      kind: "number",
+      value: (/** @type {Sample} */ { values }) => values[axis],
+      cell: (/** @type {Sample} */ { values }) =>
+        h("span", { title: JSON.stringify(values[axis]) }, values[axis] === null ? "null" : shown(values[axis], 3)),
+    })),
   ];
 }
 

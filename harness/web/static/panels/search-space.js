@@ -17,13 +17,31 @@ import { leaderboardCard, loadLeaderboard } from "./leaderboard.js";
 /** @typedef {import("../charts/search-charts.js").Interval} Interval */
 /** @typedef {Schemas["SearchSpace"]} Space */
 
+const UNBOUNDED = 1e300;
+
+/** @param {Interval[]} intervals @param {number} value */
+function covers(intervals, value) {
+  return intervals.some(({ low, high }) => low <= value && value <= high);
+}
+
+/** @param {Interval} interval */
+function rangeText({ low, high }) {
+  if (low <= -UNBOUNDED) return `up to ${figure(high, 3)}`;
+  return high >= UNBOUNDED ? `from ${figure(low, 3)}` : `${figure(low, 3)} to ${figure(high, 3)}`;
+}
+
 /** @param {number} axes How many there are. @returns {Interval[]} */
 function intervalsInTheUrl(axes) {
   const parsed = route()
     .params.getAll("within")
     .map((text) => text.split(":").map(Number));
   const valid = parsed.filter(
-    (parts) => parts.length === 3 && parts.every(Number.isFinite) && parts[0] in Array(axes).fill(0),
+    (parts) =>
+      parts.length === 3 &&
+      parts.every(Number.isFinite) &&
+      Number.isInteger(parts[0]) &&
+      parts[0] >= 0 &&
+      parts[0] < axes,
   );
   return valid.map(([axis, low, high]) => ({ axis, low, high }));
 }
@@ -89,16 +107,13 @@ async function saveSamples(experimentId) {
 
 /** @param {Space} space @param {Interval[]} within @param {(axis: number, ends: [number, number] | null) => void} onfilter */
 function filterBar(space, within, onfilter) {
-  const chips = within.map(({ axis, low, high }) => {
-    const { name, scale, labels } = space.axes[axis];
-    const kept =
-      scale === "categorical"
-        ? labels.filter((_, index) => index >= low && index <= high).join(", ") || "none"
-        : `${figure(low, 3)} to ${figure(high, 3)}`;
+  const chips = [...Map.groupBy(within, ({ axis }) => axis)].map(([axis, own]) => {
+    const { name, labels } = space.axes[axis];
+    const kept = labels.length ? labels.filter((_, index) => covers(own, index)) : own.map(rangeText);
     const remove = iconButton("close", `Remove the filter on ${name}`, () => onfilter(axis, null), {
       class: "quiet square small",
     });
-    return h("span.chip", { key: axis }, `${name}: ${kept}`, remove);
+    return h("span.chip", { key: axis }, `${name}: ${kept.join(", ") || "none"}`, remove);
   });
   const isThinned = space.points.length < space.total;
   return h(
@@ -118,30 +133,23 @@ function filterBar(space, within, onfilter) {
 /** Offer the filters as a form, for those who do not drag. @param {Space} space @param {Interval[]} within */
 function askForFilters({ axes, points }, within) {
   const rows = axes.map(({ name, labels }, axis) => {
-    const present = within.find((each) => each.axis === axis);
+    const own = within.filter((each) => each.axis === axis);
+    if (labels.length) {
+      const boxes = labels.map((label, index) =>
+        h(
+          "label.check",
+          {},
+          h("input", { type: "checkbox", name: `${axis}:${index}`, checked: covers(own, index) }),
+          label,
+        ),
+      );
+      return h("fieldset.toolbar", {}, h("legend", {}, name), boxes);
+    }
     const extent = extentOf(points.map(({ coordinates }) => coordinates[axis] ?? Number.NaN));
     const inputs = ["from", "to"].map((word, end) => {
-      const value = present && (end ? present.high : present.low);
-      if (!labels.length)
-        return field(
-          `${name} ${word}`,
-          h("input", {
-            name: `${word}${axis}`,
-            type: "number",
-            step: "any",
-            value,
-            placeholder: figure(extent[end], 3),
-          }),
-        );
-      const options = [
-        h("option", { value: "" }, "any"),
-        labels.map((label, index) => h("option", { value: index }, label)),
-      ];
-      const index = value === undefined ? "" : (end ? Math.floor : Math.ceil)(value) + 0;
-      return field(
-        `${name} ${word}`,
-        h("select", { name: `${word}${axis}`, value: labels[Number(index)] === undefined ? "" : index }, options),
-      );
+      const value = [own[0]?.low, own[0]?.high][end];
+      const props = { name: `${word}${axis}`, type: "number", step: "any", placeholder: figure(extent[end], 3) };
+      return field(`${name} ${word}`, h("input", { ...props, value: Math.abs(value) < UNBOUNDED ? value : "" }));
     });
     return h("div.pair", {}, inputs);
   });
@@ -150,9 +158,12 @@ function askForFilters({ axes, points }, within) {
     body: rows,
     confirm: "Filter",
     async submit(typed) {
-      const intervals = axes.flatMap((_, axis) => {
+      const intervals = axes.flatMap(({ labels }, axis) => {
         const [from, to] = [typed[`from${axis}`], typed[`to${axis}`]];
-        return from || to ? [{ axis, low: from ? Number(from) : -1e300, high: to ? Number(to) : 1e300 }] : [];
+        if (from || to) return [{ axis, low: from ? Number(from) : -UNBOUNDED, high: to ? Number(to) : UNBOUNDED }];
+        return [...labels.keys()]
+          .filter((index) => typed[`${axis}:${index}`])
+          .map((index) => ({ axis, low: index, high: index }));
       });
       setParams({ within: asText(intervals), page: null });
     },

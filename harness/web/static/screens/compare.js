@@ -5,7 +5,7 @@ import { swatch } from "../charts/line-chart.js";
 import { h } from "../core/dom.js";
 import { exactly, NOTHING, shown } from "../core/format.js";
 import { load } from "../core/loading.js";
-import { MOST_COMPARED, setPicked } from "../core/preferences.js";
+import { MOST_COMPARED, picked, setPicked } from "../core/preferences.js";
 import { href, numberParam, param, setParams } from "../core/route.js";
 import { curvesPanel } from "../panels/curves.js";
 import { checkbox, iconButton, pager, paging, select } from "../widgets/controls.js";
@@ -24,6 +24,11 @@ import {
 import { csvButton, table } from "../widgets/table.js";
 
 /** @typedef {Schemas["ComparedTrial"]} Compared */
+
+/** @param {string} name */
+function shortened(name) {
+  return name.length > 44 ? `${name.slice(0, 14)}…${name.slice(-28)}` : name;
+}
 
 /** @param {string} text */
 function idsIn(text) {
@@ -171,7 +176,7 @@ function view({ trials, missing, hyperparameters, config, provenance }) {
     return {
       trials: ids,
       slot: slots.get(leader) ?? 0,
-      label: `${ids.length > 1 ? "Trials" : "Trial"} ${ids.join(", ")} · ${own[0].name?.slice(0, 40)}`,
+      label: `${ids.length > 1 ? "Trials" : "Trial"} ${ids.join(", ")} · ${shortened(own[0].name ?? "")}`,
     };
   });
   const tools =
@@ -192,6 +197,7 @@ function view({ trials, missing, hyperparameters, config, provenance }) {
 /** @returns {Page} */
 export function compareScreen() {
   const ids = idsIn(param("trials"));
+  if (ids.length && picked().join() !== ids.slice(0, MOST_COMPARED).join()) queueMicrotask(() => setPicked(ids));
   const comparison = ids.length ? load("/comparison", { trial: ids.slice(0, MOST_COMPARED) }) : null;
   const advice = h(
     "p",

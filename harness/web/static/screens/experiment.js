@@ -10,6 +10,9 @@ import { checkpointsCard } from "../panels/checkpoints.js";
 import { curvesOfOneTrial, curvesPanel } from "../panels/curves.js";
 import { failureNotice } from "../panels/failure.js";
 import { idsOf, leaderboardCard, loadLeaderboard } from "../panels/leaderboard.js";
+import { logsTab } from "../panels/logs.js";
+import { mediaTab } from "../panels/media.js";
+import { resourcesTab } from "../panels/resources.js";
 import { rungsTab } from "../panels/rungs.js";
 import { searchSpaceTab } from "../panels/search-space.js";
 import { codeTab, configTab, provenanceTab } from "../panels/sources.js";
@@ -50,7 +53,7 @@ function stats(experiment) {
       isBusy(experiment.state) && ["Time left", duration(experiment.seconds_left)],
       experiment.is_a_search
         ? ["Trials", [count(trials), trials < planned && ` of ${count(planned)}`, h("small.muted", {}, kind)]]
-        : ["Logs, media and resources", trialLink(experiment.first_trial_id)],
+        : ["Its one trial", trialLink(experiment.first_trial_id)],
       ["Created", time(experiment.created_at)],
       experiment.ended_at !== null && ["Ended", time(experiment.ended_at)],
     ],
@@ -96,6 +99,9 @@ function overviewTab(experiment) {
 /** @param {Experiment} experiment */
 function view(experiment) {
   const { id, name, state, labels, description, source, waiting_for: cause } = experiment;
+  /** @param {(trial: Schemas["TrialOverview"]) => View} tab */
+  const withItsTrial = (tab) =>
+    loaded(load("/trials/{trial_id}", { trial_id: experiment.first_trial_id }, { renewed: "seldom" }), tab);
   const badges = [
     stateBadge(state),
     experiment.archived && h("span.badge.idle", {}, "Archived"),
@@ -115,6 +121,9 @@ function view(experiment) {
       ["overview", "Overview", () => overviewTab(experiment)],
       experiment.varied > 0 &&
         experiment.is_a_search && ["hyperparameters", "Hyperparameters", () => searchSpaceTab(experiment)],
+      !experiment.is_a_search && ["logs", "Logs", () => withItsTrial(logsTab)],
+      !experiment.is_a_search && ["media", "Images and text", () => withItsTrial(mediaTab)],
+      !experiment.is_a_search && ["resources", "Resources", () => withItsTrial(resourcesTab)],
       experiment.has_rungs && ["rungs", "Rungs", () => rungsTab(experiment)],
       ["checkpoints", "Checkpoints", () => checkpointsCard({ experiment: id })],
       ["config", "Config", () => configTab(experiment)],

@@ -2,12 +2,12 @@
 
 import { everyItem, send } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, duration, NOTHING } from "../core/format.js";
+import { count, duration, NOTHING, percent } from "../core/format.js";
 import { load } from "../core/loading.js";
 import { home } from "../core/polling.js";
 import { choiceParam, href, hrefWith, param, route, setParams } from "../core/route.js";
 import { rowButton } from "../panels/actions.js";
-import { checkbox, compareLink, iconButton, pager, paging, pickBox, searchBox, select } from "../widgets/controls.js";
+import { checkbox, compareLink, pager, paging, pickBox, searchBox, select } from "../widgets/controls.js";
 import {
   command,
   empty,
@@ -26,15 +26,10 @@ import { csvButton, orderIn, table } from "../widgets/table.js";
 
 const STATES = /** @type {const} */ (["", "active", "paused", "completed", "failed", "canceled"]);
 
-/** @param {string} label */
-function withLabel(label) {
-  return { label: [...new Set([...route().params.getAll("label"), label])], page: null };
-}
-
 /** @param {Row} row */
 function nameCell({ id, name, labels, description, waiting_for: cause }) {
   const chips = labels.map((label) =>
-    h("a.chip", { href: hrefWith(withLabel(label)), title: `Only those labelled ${label}` }, label),
+    h("a.chip", { href: hrefWith({ label, page: null }), title: `Only those labelled ${label}` }, label),
   );
   const remark = cause ? `Waiting. ${cause}` : description;
   return [
@@ -57,20 +52,29 @@ function trialsCell({ is_a_search: isASearch, trials, planned_trials: planned, s
 const COLUMNS = [
   {
     title: "Compare",
-    kind: "tight untitled optional",
+    kind: "tight untitled",
     cell: (row) => pickBox([row.best?.trial_id ?? row.first_trial_id], `the best trial of experiment ${row.id}`),
   },
-  { title: "ID", sort: "id", kind: "tight number muted", value: ({ id }) => id, cell: ({ id }) => id },
+  { title: "ID", sort: "id", kind: "tight number muted optional", value: ({ id }) => id, cell: ({ id }) => id },
   { title: "Name", sort: "name", kind: "lead", value: ({ name }) => name, cell: nameCell },
   { title: "Labels", value: ({ labels }) => labels.join(", "), cell: null },
-  { title: "State", sort: "state", value: ({ state }) => state, cell: ({ state }) => stateBadge(state) },
+  {
+    title: "State",
+    sort: "state",
+    value: ({ state }) => state,
+    cell: ({ state, progress }) => [
+      stateBadge(state),
+      state !== "COMPLETED" && h("small.remark.compact", {}, percent(progress)),
+    ],
+  },
   {
     title: "Progress",
     sort: "progress",
+    kind: "optional",
     value: ({ progress }) => progress,
     cell: ({ progress, state }) => progressBar(progress, state),
   },
-  { title: "Time left", sort: "seconds_left", kind: "number", cell: (row) => duration(row.seconds_left) },
+  { title: "Time left", sort: "seconds_left", kind: "number optional", cell: (row) => duration(row.seconds_left) },
   { title: "Seconds left", value: (row) => row.seconds_left, cell: null },
   { title: "Metric", value: ({ metric }) => metric, cell: null },
   {
@@ -91,25 +95,18 @@ const COLUMNS = [
   { title: "Actions", kind: "tight number untitled", cell: rowButton },
 ];
 
-/** @param {string[]} chosen */
-function labelFilters(chosen) {
-  const labels = load("/labels", { limit: 200 }, { slot: home.status?.version, renewed: "never" }).data?.items ?? [];
-  const options = labels
-    .filter(({ label }) => !chosen.includes(label))
-    .map(({ label, experiments }) => /** @type {[string, string]} */ ([label, `${label} (${experiments})`]));
-  const remove = (/** @type {string} */ label) =>
-    setParams({ label: chosen.filter((each) => each !== label), page: null });
-  return [
-    select("Label", [["", "Any label"], ...options], "", (label) => setParams(withLabel(label))),
-    chosen.map((label) =>
-      h(
-        "span.chip",
-        { key: label },
-        label,
-        iconButton("close", `Remove the filter ${label}`, () => remove(label), { class: "quiet square small" }),
-      ),
-    ),
-  ];
+/** @param {string} chosen */
+function labelMenu(chosen) {
+  const options = { slot: home.status?.version, renewed: /** @type {const} */ ("never") };
+  const inUse = home.status ? load("/labels", { limit: 200 }, options).data?.items : [];
+  const labels = new Set(["", ...(inUse ?? []).map(({ label }) => label), chosen]);
+  const choose = (/** @type {string} */ label) => setParams({ label, page: null });
+  return select(
+    "Label",
+    [...labels].map((label) => [label, label || "Any label"]),
+    chosen,
+    choose,
+  );
 }
 
 /** @param {boolean} isFiltered */
@@ -150,7 +147,7 @@ export function experimentsScreen() {
     {},
     searchBox("search", "Search experiments"),
     select("State", states, state, (chosen) => setParams({ state: chosen, page: null })),
-    labelFilters(filters.label),
+    labelMenu(param("label")),
     checkbox("Archived", filters.archived, (checked) => setParams({ archived: checked ? 1 : null, page: null })),
     h("div.tools", {}, compareLink(), csvButton("experiments", COLUMNS, all)),
   );

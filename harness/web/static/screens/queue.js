@@ -1,7 +1,7 @@
 // Who holds each slot, and who waits.
 
 import { everyItem, send } from "../core/api.js";
-import { h } from "../core/dom.js";
+import { h, inputOf } from "../core/dom.js";
 import { count, NOTHING } from "../core/format.js";
 import { load } from "../core/loading.js";
 import { change } from "../panels/actions.js";
@@ -28,9 +28,11 @@ function priorityForm({ experiment_id: id, priority }) {
   /** @param {SubmitEvent} event */
   function onsubmit(event) {
     event.preventDefault();
+    /** @type {Element} */ (event.target).querySelector("input")?.removeAttribute("data-is-edited");
     const chosen = Number(new FormData(/** @type {HTMLFormElement} */ (event.target)).get("priority"));
     reportingErrors(() => change(id, { priority: chosen }, `Experiment ${id} has priority ${chosen}.`));
   }
+  const oninput = (/** @type {Event} */ event) => inputOf(event).toggleAttribute("data-is-edited", true);
   const props = {
     name: "priority",
     type: "number",
@@ -42,7 +44,7 @@ function priorityForm({ experiment_id: id, priority }) {
   return h(
     "form.inline",
     { onsubmit },
-    h("input.narrow", { ...props, value: priority }),
+    h("input.narrow", { ...props, value: priority, oninput }),
     h("button.button.small", {}, "Set"),
   );
 }
@@ -64,17 +66,19 @@ const SLOT_COLUMNS = [
   },
   {
     title: "Trial",
+    kind: "optional",
     value: ({ holder }) => holder?.trial_id,
     cell: ({ holder }) => holder && trialLink(holder.trial_id),
   },
   {
     title: "Batches",
+    kind: "optional",
     value: ({ holder }) => holder?.batches,
     cell: ({ holder }) => holder && batchesBar(holder, "RUNNING"),
   },
   {
     title: "Note",
-    kind: "wrap muted",
+    kind: "wrap muted optional",
     value: ({ holder }) => holder && remarkOn(holder),
     cell: ({ holder }) => holder && (remarkOn(holder) ?? NOTHING),
   },
@@ -96,8 +100,8 @@ function causeOf({ waiting_for: cause, is_at_its_limit: isAtItsLimit, slots_per_
 /** @type {import("../widgets/table.js").Column<Waiting>[]} */
 const WAITING_COLUMNS = [
   { title: "Experiment", value: ({ name }) => name, cell: (row) => experimentLink(row.experiment_id, row.name) },
-  { title: "Trials", kind: "number", value: ({ trials }) => trials },
-  { title: "Slots each", kind: "number", value: (row) => row.slots_per_trial },
+  { title: "Trials", kind: "number optional", value: ({ trials }) => trials },
+  { title: "Slots each", kind: "number optional", value: (row) => row.slots_per_trial },
   { title: "Waits for", kind: "spaced wrap", value: causeOf },
   { title: "Priority", kind: "tight", value: ({ priority }) => priority, cell: priorityForm },
 ];

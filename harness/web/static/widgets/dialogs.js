@@ -77,7 +77,14 @@ export function ask({ title, body, confirm, isDestructive, isWide, submit }) {
   }
 
   draw();
-  dialog.addEventListener("close", () => dialog.remove());
+  const close = () => dialog.close();
+  window.addEventListener("hashchange", close);
+  dialog.addEventListener("close", () => {
+    window.removeEventListener("hashchange", close);
+    dialog.remove();
+  });
+  // One slip onto Escape must not cost an edited config. A browser lets the second through.
+  dialog.addEventListener("input", () => dialog.addEventListener("cancel", keepOpen));
   document.body.append(dialog);
   dialog.showModal();
 }
@@ -90,6 +97,11 @@ function selectTheLineNamedIn(refusal, dialog) {
   const end = lines.join("\n").length;
   editor.setSelectionRange(end - lines[lines.length - 1].length, end);
   editor.focus();
+}
+
+/** @param {Event} event */
+function keepOpen(event) {
+  event.preventDefault();
 }
 
 /** @param {string} label @param {Tag} input @param {View} [hint] */
