@@ -1,5 +1,6 @@
 """Puts the API and the page together, and serves them."""
 
+import logging
 import socket
 from pathlib import Path
 from typing import Any
@@ -63,4 +64,8 @@ def serve(listener: socket.socket, address: Address, token: str) -> None:
         timeout_keep_alive=60,
         timeout_graceful_shutdown=_SECONDS_TO_FINISH_REQUESTS,
     )
-    uvicorn.Server(config).run([listener])
+    server = uvicorn.Server(config)
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda _: not server.should_exit
+    )  # A request that is cut off is no bug.
+    server.run([listener])

@@ -8,7 +8,8 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic can desc
 _Item = TypeVar("_Item")
 # A reported value. JSON has no NaN or infinity, so those are written as text.
 Number = Annotated[
-    float, WithJsonSchema({"anyOf": [{"type": ["number", "boolean"]}, {"enum": ["NaN", "Infinity", "-Infinity"]}]})
+    float,
+    WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "boolean"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}),
 ]
 
 

@@ -52,6 +52,11 @@ class SpanTable(MetricTables):
         found: int | None = self.execute(sql, trial_id, group, batches).fetchone()[0]
         return found
 
+    def batch_some_reports_before(self, trial_id: int, group: str, batches: int, reports: int) -> int:
+        sql = "SELECT batches FROM metrics WHERE trial_id = ? AND kind = ? AND batches < ? ORDER BY batches DESC"
+        row = self.execute(f"{sql} LIMIT 1 OFFSET ?", trial_id, group, batches, reports).fetchone()
+        return int(row[0]) if row else -NEVER
+
     def _spans_of(self, trial_id: int, group: str, level: int, low: int, high: int, most: int = -1) -> Iterator[Span]:
         """Yield the level's spans that lie between those batches. Level 0 is the reports themselves."""
         if level == 0:

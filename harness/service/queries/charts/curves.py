@@ -18,6 +18,7 @@ from harness.store.summaries.span_table import NEVER
 from harness.store.summaries.spans import Position, Span, thinned
 
 XAxis = Literal["batches", "epochs", "seconds"]
+_REPORTS_THAT_SMOOTHING_FEELS = 8000  # At 0.999 for each, those before have a weight of 0.03%.
 
 
 class Metric(TypedDict):
@@ -79,9 +80,9 @@ def _experiments_of(store: Store, trial_ids: Sequence[int]) -> dict[int, Experim
     return {trial_id: experiment(store.trial(trial_id).experiment_id) for trial_id in trial_ids}
 
 
-def _whole_curve(store: Store, trial_id: int, group: str, until: int = NEVER) -> list[Span]:
-    """Return as few spans as will do. They are finest at both ends."""
-    return store.spans(trial_id, group, -NEVER, until, at_least=1)
+def _whole_curve(store: Store, trial_id: int, group: str) -> list[Span]:
+    """Return as few spans as will do."""
+    return store.spans(trial_id, group, -NEVER, NEVER, at_least=1)
 
 
 def curves(store: Store, trial_ids: Sequence[int], metrics: Sequence[Metric], window: Window) -> list[Curve]:
@@ -156,7 +157,8 @@ def _stretch_in(store: Store, trial: TrialRecord, group: str, window: Window) ->
         after = store.position_from(trial.id, group, start[0] + bisect.bisect_right(every, window.high, key=x_from))
         last = after[0] if after else last
     spans = thinned(store.spans(trial.id, group, first, last, window.parts), window.parts)
-    return _Stretch(spans, _whole_curve(store, trial.id, group, first - 1) if first > start[0] else [], scale)
+    lead_in = store.batch_some_reports_before(trial.id, group, first, _REPORTS_THAT_SMOOTHING_FEELS)
+    return _Stretch(spans, store.spans(trial.id, group, lead_in, first - 1, at_least=100), scale)
 
 
 def _curve_of(trial_id: int, group: str, shown_name: str, name: str, stretch: _Stretch) -> Curve:

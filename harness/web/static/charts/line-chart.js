@@ -138,6 +138,7 @@ class LineChart extends CanvasChart {
     for (const series of chosen) this.#drawSeries(pen, series, 1);
     pen.restore();
     this.#drawRemarks(pen, spec, heights.length - shown.length);
+    if (!this.#cursor.hidden) this.#pointAt(this.#at);
   }
 
   /** @param {Line} line */

@@ -129,18 +129,19 @@ function configField({ yaml, has_its_shells_variables: hasVariables }) {
   const editor = h("textarea.code", {
     name: "config",
     value: yaml,
-    rows: Math.min(yaml.split("\n").length + 1, 20),
+    rows: Math.min(yaml.split("\n").length + 1, 16),
     spellcheck: "false",
     wrap: "off",
   });
-  return field("Config", editor, `${variables} A secret that you leave as ******** keeps its value.`);
+  const secrets = yaml.includes("********") && " A secret that you leave as ******** keeps its value.";
+  return [h("small.muted", {}, variables, secrets), field("Config", editor)];
 }
 
 /** @param {Experiment} experiment */
 async function goOn(experiment) {
   const which = { experiment_id: experiment.id };
   const offered = await send("get", "/experiments/{experiment_id}/continue", which);
-  const lever = experiment.is_a_search ? "max_trials or its length" : "its length";
+  const lever = /^(single|grid)$/.test(experiment.searcher) ? "its length" : "max_trials";
   const hint = experiment.state === "COMPLETED" ? ` It has completed, so raise ${lever} under searcher.` : "";
   ask({
     title: "Continue this experiment",

@@ -18,6 +18,11 @@ import { table } from "../widgets/table.js";
 
 const DOCUMENT = "api/v1/openapi.json";
 
+/** Show what stands between backticks as code. */
+function withCode(text = "") {
+  return text.split("`").map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+}
+
 /** @param {Schema} schema */
 function nameOf({ $ref }) {
   return $ref?.split("/").at(-1) ?? "";
@@ -55,8 +60,8 @@ function fieldsTable(title, fields) {
       title: "Notes",
       kind: "wrap muted",
       cell: ({ schema }) => [
-        schema.description,
-        schema.default !== undefined && ` Default: ${JSON.stringify(schema.default)}.`,
+        withCode(schema.description),
+        schema.default !== undefined && schema.default !== "" && ` Default: ${JSON.stringify(schema.default)}.`,
       ],
     },
   ];
@@ -95,7 +100,7 @@ function view(document) {
           {},
           h("span.method", { class: method }, method.toUpperCase()),
           h("code", {}, path),
-          h("small.muted", {}, description),
+          h("small.muted", {}, withCode(description)),
         ),
         parameters && fieldsTable("Parameter", parameters),
         contentOf("Body", requestBody, document),
@@ -104,7 +109,7 @@ function view(document) {
     );
     return card(tag, null, items);
   });
-  return [h("p.description", {}, document.info.description), command(example), groups];
+  return [h("p.description", {}, withCode(document.info.description)), command(example), groups];
 }
 
 /** @returns {Page} */

@@ -53,7 +53,7 @@ function stats(experiment) {
       isBusy(experiment.state) && ["Time left", duration(experiment.seconds_left)],
       experiment.is_a_search
         ? ["Trials", [count(trials), trials < planned && ` of ${count(planned)}`, h("small.muted", {}, kind)]]
-        : ["Its one trial", trialLink(experiment.first_trial_id)],
+        : ["Details and forks", trialLink(experiment.first_trial_id)],
       ["Created", time(experiment.created_at)],
       experiment.ended_at !== null && ["Ended", time(experiment.ended_at)],
     ],
