@@ -21,6 +21,7 @@ def store_for_the_peers(folder: Path) -> None:
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
     from trackio.sqlite_storage import SQLiteStorage
 
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
     study = optuna.create_study(storage=f"sqlite:///{folder}/optuna.db")
     space: dict[str, optuna.distributions.BaseDistribution] = {
         "lr": optuna.distributions.FloatDistribution(1e-5, 1e-1, log=True)

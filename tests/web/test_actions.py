@@ -10,7 +10,7 @@ STATE = ".heading .badge >> nth=0"
 
 
 def create(harness, *options, **keys):
-    keys = {"batches": 100_000, "scheduling_unit": 1, "data": {"hold_at": 3}} | keys
+    keys = {"batches": 100_000, "scheduling_unit": 1, "data": {"hold_at": 3, "crawl": 1}} | keys
     harness("experiment", "create", harness.config("showcase:Showcase", **keys), *options)
 
 

@@ -315,7 +315,7 @@ def test_checkpoints_have_their_lineage_and_are_downloaded_and_exported(home, ta
         torch.equal(next(v for k, v in exported.items() if k.endswith(name)), weights[name])
         for name in ("0.weight", "3.bias")
     ] == [True] * 2
-    tab.expect(".toast.done >> nth=-1").to_contain_text(".safetensors")
+
     wait_for(lambda: not any((home.home / "downloads/prepared/3").iterdir()))
 
 

@@ -105,7 +105,7 @@ export class CanvasChart extends HTMLElement {
     pen.beginPath();
     pen.moveTo(left, bottom + 0.5);
     pen.lineTo(right, bottom + 0.5);
-    const acrossTicks = x.ticks(72);
+    const acrossTicks = x.ticks(60);
     for (const { value, label } of acrossTicks) {
       const text = fitted(pen, label, (right - left) / acrossTicks.length - 4);
       pen.moveTo(Math.round(x.at(value)) + 0.5, bottom);

@@ -2,7 +2,7 @@
 
 import { h } from "../core/dom.js";
 import { loadUrl } from "../core/loading.js";
-import { card, command, heading, loaded } from "../widgets/display.js";
+import { card, command, heading, loaded, withCode } from "../widgets/display.js";
 import { table } from "../widgets/table.js";
 
 /**
@@ -17,11 +17,6 @@ import { table } from "../widgets/table.js";
  */
 
 const DOCUMENT = "api/v1/openapi.json";
-
-/** Show what stands between backticks as code. */
-function withCode(text = "") {
-  return text.split("`").map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
-}
 
 /** @param {Schema} schema */
 function nameOf({ $ref }) {

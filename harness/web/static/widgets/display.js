@@ -98,6 +98,11 @@ export function command(text) {
   return h("div.command", {}, h("code", {}, text), copyButton(text));
 }
 
+/** Show what stands between backticks as code. */
+export function withCode(text = "") {
+  return text.split("`").map((piece, index) => (index % 2 ? h("code", {}, piece) : piece));
+}
+
 /** @param {string} title @param {...View} advice */
 export function empty(title, ...advice) {
   return h("div.empty", {}, h("h3", {}, title), advice);
@@ -119,7 +124,7 @@ export function loaded({ data, error }, view) {
     error.status === 404 ? h("a.button", { href: href("/") }, "All experiments") : button("Try again", () => refresh());
   return empty(
     error.status === 404 ? "Not found" : "This could not be loaded",
-    h("p", { role: "alert" }, error.message),
+    h("p", { role: "alert" }, withCode(error.message)),
     way,
   );
 }
