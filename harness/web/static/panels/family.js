@@ -2,13 +2,14 @@
 
 import { everyItem, send } from "../core/api.js";
 import { h } from "../core/dom.js";
-import { count, NOTHING, shown } from "../core/format.js";
+import { count } from "../core/format.js";
 import { load } from "../core/loading.js";
 import { MOST_COMPARED } from "../core/preferences.js";
 import { href } from "../core/route.js";
 import { button, pager, paging } from "../widgets/controls.js";
-import { batchesBar, card, empty, experimentLink, loaded, trialBadges, trialLink } from "../widgets/display.js";
+import { card, empty, loaded, trialLink } from "../widgets/display.js";
 import { csvButton, table } from "../widgets/table.js";
+import { TRIAL_COLUMNS } from "../widgets/trial-columns.js";
 import { fork } from "./actions.js";
 
 /** @typedef {Schemas["Relative"]} Relative */
@@ -60,24 +61,7 @@ export function familyTab({ id }) {
       },
       { title: "Parent", value: ({ source }) => source?.trial_id, cell: null },
       { title: "Origin", value: originOf },
-      {
-        title: "Experiment",
-        value: ({ name }) => name,
-        cell: ({ trial, name }) => experimentLink(trial.experiment_id, name),
-      },
-      {
-        title: "State",
-        value: ({ trial }) => trial.state,
-        cell: ({ trial }) => h("span.inline", {}, trialBadges(trial)),
-      },
-      { title: "Batches", value: ({ trial }) => trial.batches, cell: ({ trial }) => batchesBar(trial, trial.state) },
-      {
-        title: "Best validation",
-        kind: "number",
-        value: ({ trial }) => trial.best_validation?.value,
-        cell: ({ trial: { best_validation: best } }) =>
-          best ? [h("span.muted", {}, `${best.metric} `), h("b", {}, shown(best.value))] : NOTHING,
-      },
+      ...TRIAL_COLUMNS,
     ];
     const trials = items
       .slice(0, MOST_COMPARED)

@@ -3,25 +3,15 @@
 import { assignSlots } from "../charts/colours.js";
 import { swatch } from "../charts/line-chart.js";
 import { h } from "../core/dom.js";
-import { exactly, NOTHING, shown } from "../core/format.js";
+import { exactly } from "../core/format.js";
 import { load } from "../core/loading.js";
 import { MOST_COMPARED, picked, setPicked } from "../core/preferences.js";
 import { href, numberParam, param, setParams } from "../core/route.js";
 import { curvesPanel } from "../panels/curves.js";
 import { checkbox, iconButton, pager, paging, select } from "../widgets/controls.js";
-import {
-  batchesBar,
-  card,
-  empty,
-  experimentLink,
-  heading,
-  isBusy,
-  loaded,
-  notice,
-  trialBadges,
-  trialLink,
-} from "../widgets/display.js";
+import { card, empty, heading, isBusy, loaded, notice, trialLink } from "../widgets/display.js";
 import { csvButton, table } from "../widgets/table.js";
+import { TRIAL_COLUMNS } from "../widgets/trial-columns.js";
 
 /** @typedef {Schemas["ComparedTrial"]} Compared */
 
@@ -71,25 +61,8 @@ function trialsCard(trials, slotOf) {
       value: ({ trial }) => trial.id,
       cell: (row) => h("span.inline", {}, swatch(slotOf(row)), trialLink(row.trial.id)),
     },
-    {
-      title: "Experiment",
-      value: ({ name }) => name,
-      cell: ({ trial, name }) => experimentLink(trial.experiment_id, name),
-    },
-    {
-      title: "State",
-      value: ({ trial }) => trial.state,
-      cell: ({ trial }) => h("span.inline", {}, trialBadges(trial)),
-    },
-    { title: "Batches", value: ({ trial }) => trial.batches, cell: ({ trial }) => batchesBar(trial, trial.state) },
+    ...TRIAL_COLUMNS,
     { title: "Seed", kind: "number muted", value: ({ seed }) => seed, cell: ({ seed }) => seed },
-    {
-      title: "Best validation",
-      kind: "number",
-      value: ({ trial }) => trial.best_validation?.value,
-      cell: ({ trial: { best_validation: best } }) =>
-        best ? [h("span.muted", {}, `${best.metric} `), h("b", {}, shown(best.value))] : NOTHING,
-    },
     {
       title: "Remove",
       kind: "tight untitled",
