@@ -65,7 +65,6 @@ def serve(listener: socket.socket, address: Address, token: str) -> None:
         timeout_graceful_shutdown=_SECONDS_TO_FINISH_REQUESTS,
     )
     server = uvicorn.Server(config)
-    logging.getLogger("uvicorn.error").addFilter(
-        lambda _: not server.should_exit
-    )  # A request that is cut off is no bug.
+    # A request that the shutdown cuts off is no bug.
+    logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
     server.run([listener])

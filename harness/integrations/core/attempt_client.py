@@ -38,6 +38,11 @@ class AttemptClient:
         is_tried = self.spec.dry_run is not None and self.steps > 0 and not self.follows_operations
         return is_tried or self._has_plateaued or self.is_held or self.was_signalled or self.folder.stop_is_requested()
 
+    def finish_pace(self) -> None:
+        """Record the script's last stretch of training, unless an attached loop keeps the pace itself."""
+        if not self.folder.was_done(Mark.ATTACHED):
+            self.pace.finish()
+
     def note_pause(self) -> None:
         if self.spec.dry_run is None:  # A dry run ends here instead of pausing.
             self.own.note_pause("held" if self.is_held else "paused")

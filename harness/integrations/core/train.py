@@ -12,7 +12,6 @@ from typing import Any
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.protocol import batch_metrics as each_batch
-from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
 from harness.protocol.metadata import OF_THE_TRIAL, Metadata
@@ -129,7 +128,7 @@ class TrainContext:
             self._plots.flush()
 
     def close(self) -> None:
-        if self._link is not None and not self._link.folder.was_done(Mark.ATTACHED):
-            self._link.pace.finish()
+        if self._link is not None:
+            self._link.finish_pace()
         if self._plots is not None:
             self._plots.close()

@@ -1,5 +1,6 @@
 """Queries about checkpoints. None is shown as good without a look at its files."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,8 +53,8 @@ def view_of(
 
 
 def _views_of(store: Store, records: Iterable[CheckpointRecord]) -> list[CheckpointView]:
-    health = CheckpointHealth(store)
-    return [view_of(store, each, store.experiment_of(each.trial_id), health) for each in records]
+    health, experiment_of = CheckpointHealth(store), functools.cache(store.experiment_of)
+    return [view_of(store, each, experiment_of(each.trial_id), health) for each in records]
 
 
 def _record(store: Store, uuid: str) -> CheckpointRecord:

@@ -89,9 +89,9 @@ class SpanTable(MetricTables):
         for batches in sorted(changed.written):
             if batches <= done_until:
                 continue
-            last = self.execute(f"SELECT min(last_batch) {_OF_A_LEVEL} AND last_batch >= ?", *key, batches).fetchone()[
-                0
-            ]
+            (last,) = self.execute(
+                f"SELECT min(last_batch) {_OF_A_LEVEL} AND last_batch >= ?", *key, batches
+            ).fetchone()
             if last is None or last >= changed.outdated_from:
                 break
             parts = list(self._spans_of(trial_id, group, level - 1, self._start_after(key, batches), last))

@@ -20,7 +20,7 @@ class DownloadRequest(Body):
     format: prepared_files.Format = "checkpoint"
     """`checkpoint` is a copy of it, and the others are those of `harness checkpoint export`."""
     model: Annotated[str, StringConstraints(max_length=1000)] | None = None
-    """For `huggingface`: which of several, such as models/1."""
+    """The model to export in the `huggingface` format when the checkpoint holds several, such as models/1."""
 
 
 @router.get("/checkpoints")

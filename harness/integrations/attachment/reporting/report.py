@@ -118,14 +118,9 @@ def _client() -> AttemptClient | None:
     return AttemptClient(folder, rank=0) if folder else None
 
 
-def _finish_the_pace(client: AttemptClient) -> None:
-    if not client.folder.was_done(Mark.ATTACHED):
-        client.pace.finish()
-
-
 @functools.cache
 def _plots(client: AttemptClient) -> Plots:
     plots = Plots(client.spec.tensorboard)
     atexit.register(plots.close)
-    atexit.register(_finish_the_pace, client)
+    atexit.register(client.finish_pace)
     return plots

@@ -14,7 +14,10 @@ from harness.store.store import Store
 
 
 class RungView(TypedDict):
-    """It counts samples. At the last rung of a bracket they finish, so none is promoted, stopped or waiting."""
+    """How many samples of a halving search reached one rung, and what became of them.
+
+    Samples finish at the last rung of a bracket, so none is promoted, stopped or waiting there.
+    """
 
     bracket: int
     position: int  # in the searcher's unit

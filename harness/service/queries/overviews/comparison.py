@@ -59,9 +59,8 @@ def _unless_deleted(store: Store, trial_id: int) -> TrialRecord | None:
 def compare(store: Store, trial_ids: Sequence[int]) -> Comparison:
     found = {number: _unless_deleted(store, number) for number in trial_ids}
     sides = [_side_of(store, trial) for trial in found.values() if trial]
-    hidden = Secrets.joined(
-        side.experiment.secrets for side in sides
-    ).hidden_in  # One's secret may be plain in another.
+    # One experiment's secret may be a plain value in another.
+    hidden = Secrets.joined(side.experiment.secrets for side in sides).hidden_in
     hparams = [side.trial.hparams for side in sides]
     configs = [side.experiment.config for side in sides]
     apart: dict[str, Any] = {"hyperparameters": {}}

@@ -112,8 +112,8 @@ function metricCell({ metric, searcher_metric: value, is_best: isBest }, marksTh
   ];
 }
 
-/** @param {{experiment?: number, trial?: number}} owner @param {View} [tools] */
-export function checkpointsCard(owner, tools) {
+/** @param {{experiment?: number, trial?: number}} owner */
+export function checkpointsCard(owner) {
   const order = orderIn(/** @type {const} */ (["created", "size", "batches", "metric"]), true);
   const page = paging(25);
   const hiddenIn = (/** @type {unknown} */ given) => (given ? { cell: null } : {});
@@ -178,5 +178,5 @@ export function checkpointsCard(owner, tools) {
         ),
     pager(page, total, "checkpoints"),
   ]);
-  return card("Kept checkpoints", [tools, csvButton("checkpoints", columns, all)], body);
+  return card("Kept checkpoints", csvButton("checkpoints", columns, all), body);
 }
