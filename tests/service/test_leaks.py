@@ -250,3 +250,34 @@ def test_names_and_values_stay_text(harness):
 def test_a_trials_own_output_keeps_only_its_colours():
     assert printable_in_colour("\x1b[31mred\x1b[0m\t\x1b]0;title\x07") == "\x1b[31mred\x1b[0m\t\\x1b]0;title\\x07"
     assert one_line("é 猫\u202e\n") == "é 猫\\u202e\\n"
+
+
+REPORTS_ITS_TOKEN = """
+import os
+import harness
+
+token = os.environ["HF_TOKEN"]
+for group in "training", "validation", f"on_{token}":
+    harness.report({"loss": 0.25, "source": f"from {token}", f"loss_{token}": 0.5}, step=1, group=group)
+"""
+
+
+def test_no_command_shows_a_secret_that_was_reported_in_a_metric(harness):
+    write(harness.code, {"reports.py": REPORTS_ITS_TOKEN})
+    (harness.code / "reports.yaml").write_text(
+        "entrypoint: python3 reports.py\n"
+        "searcher: {name: single, metric: loss}\n"
+        "environment: {environment_variables: [HF_TOKEN=hush_81LmXv02TbRw7c]}\n"
+    )
+    outputs = {"run": harness("run", harness.code / "reports.yaml")}
+    harness("run", harness.config("noisy:Noisy", 1))
+    for command in (
+        "experiment metrics 1 --csv",
+        "experiment describe 1 --metrics --json",
+        "experiment list-trials 1 --json",
+        "experiment diff 1 2 --json",
+        "trial describe 1 --metrics",
+    ):
+        outputs[command] = harness(*command.split())
+    assert [command for command, output in outputs.items() if SECRET in output] == []
+    assert "0.25,from ********,0.5" in outputs["experiment metrics 1 --csv"]

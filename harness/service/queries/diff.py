@@ -93,5 +93,6 @@ def _results_of(store: Store, experiment: ExperimentRecord, with_hyperparameters
     results["hyperparameters"] = trial.hparams if with_hyperparameters else {}
     for group in store.metric_groups(trial.id):
         if reports := store.metrics(trial.id, group):
-            results[f"last_{group}"] = {k: v for k, v in reports[-1].metrics.items() if k not in ("batches", "epochs")}
+            last = {k: v for k, v in reports[-1].metrics.items() if k not in ("batches", "epochs")}
+            results |= experiment.secrets.hidden_in_metrics({f"last_{group}": last})
     return results

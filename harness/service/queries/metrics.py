@@ -13,16 +13,19 @@ from harness.store.store import Store
 
 def reports(store: Store, trial_ids: Sequence[int], group: str | None = None, page: Page = ALL) -> list[Report]:
     """Return the reports of one group or of all, trial by trial and in the order in which they came."""
-    trial_ids = [store.trial(trial_id).id for trial_id in trial_ids]  # This raises for an unknown trial.
+    trials = [store.trial(trial_id) for trial_id in trial_ids]  # This raises for an unknown trial.
+    of_experiments = {number: store.experiment(number).secrets for number in {each.experiment_id for each in trials}}
+    secrets = {trial.id: of_experiments[trial.experiment_id] for trial in trials}
     if group is not None:
-        known = dict.fromkeys(name for trial_id in trial_ids for name in store.metric_groups(trial_id))
+        known = {
+            shown: name
+            for trial in trials
+            for shown, name in groups_as_shown(store, trial.id, secrets[trial.id]).items()
+        }
         if group not in known:
             raise InputError(f"group is {group!r}. Choose {' or '.join(map(repr, known))}, or leave it out for all.")
-    rows = store.reports(trial_ids, group, page)
-    return [
-        Report(trial_id=row.trial_id, group=row.kind, batches=row.batches, metrics=row.metrics, time=row.reported_at)
-        for row in rows
-    ]
+        group = known[group]
+    return [as_shown(row, secrets[row.trial_id]) for row in store.reports(trial_ids, group, page)]
 
 
 def groups_as_shown(store: Store, trial_id: int, secrets: Secrets) -> dict[str, str]:
@@ -50,9 +53,13 @@ def from_batch(store: Store, trial_id: int, group: str, batches: float, most: in
 
 def history(store: Store, trial_id: int, group: str) -> list[MetricsAtBatch]:
     """Return one group's reports in the order of their batches."""
-    return [MetricsAtBatch(batches=row.batches, metrics=row.metrics) for row in store.metrics(trial_id, group)]
+    secrets = store.experiment_of(trial_id).secrets
+    rows = store.metrics(trial_id, groups_as_shown(store, trial_id, secrets).get(group, group))
+    return [MetricsAtBatch(batches=row.batches, metrics=secrets.hidden_in_metrics(row.metrics)) for row in rows]
 
 
 def of_each_batch(store: Store, trial_id: int) -> dict[int, list[dict[str, Any]]]:
     """Return the training metrics of every single batch, grouped by the position of their report."""
-    return batch_metrics.read(map(store.folder_of, store.attempts(trial_id)))
+    hidden = store.experiment_of(trial_id).secrets.hidden_in_metrics
+    found = batch_metrics.read(map(store.folder_of, store.attempts(trial_id)))
+    return {batches: hidden(each) for batches, each in found.items()}

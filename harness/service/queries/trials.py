@@ -17,7 +17,7 @@ from harness.scheduler.forks import departure_on_the_trunk
 from harness.scheduler.searches.history import progress_of_one
 from harness.service.queries import checkpoints, provenance, usage
 from harness.service.queries.health import CheckpointHealth
-from harness.service.queries.metrics import history
+from harness.service.queries.metrics import groups_as_shown, history
 from harness.service.queries.views import BestValidation, CheckpointView, ResumeView, TrialView
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
@@ -207,5 +207,6 @@ def view_of(
         ended_at=trial.ended_at,
     )
     if with_metrics:
-        view["metrics"] = {group: history(store, trial.id, group) for group in store.metric_groups(trial.id)}
+        groups = groups_as_shown(store, trial.id, experiment.secrets)
+        view["metrics"] = {group: history(store, trial.id, group) for group in groups}
     return view
