@@ -1,6 +1,5 @@
 """Prints trials' logs."""
 
-import collections
 import dataclasses
 import itertools
 
@@ -20,9 +19,14 @@ class LogFilter:
     tail: int | None = None  # applies only to the lines that are there at first
 
     def new_lines(self, reader: LogReader) -> "itertools.islice[LogLine]":
-        lines = (line for line in reader.new_lines() if self.rank in (None, line.rank or 0))
         tail, self.tail = self.tail, None
-        return itertools.islice(lines if tail is None else collections.deque(lines, tail), self.head)
+        lines = (
+            filter(self._is_wanted, reader.new_lines()) if tail is None else reader.last_lines(tail, self._is_wanted)
+        )
+        return itertools.islice(lines, self.head)
+
+    def _is_wanted(self, line: LogLine) -> bool:
+        return self.rank in (None, line.rank or 0)
 
 
 def print_logs(

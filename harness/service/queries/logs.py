@@ -1,23 +1,17 @@
 """Reads trials' logs, across their attempts and as they grow."""
 
+import collections
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 from harness.files import has_appeared
 from harness.protocol.log_lines import untagged
+from harness.service.queries.log_splitting import last_state_of, split_forwards, stretches_backwards
 from harness.store.store import Store
 from harness.text import printable_in_colour
-
-LONGEST_LINE = 1 << 16  # a progress bar may redraw for days without ending its line
-BETWEEN_WORDS = re.compile(rb'[\s",]+')  # A longer line is cut there, since half a secret would not be recognized.
-
-
-def last_state_of(raw: bytes) -> str:
-    """Return a line as a terminal would be left showing it, if it has been redrawn."""
-    return raw.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2]
 
 
 @dataclass(frozen=True)
@@ -26,6 +20,13 @@ class LogLine:
     attempt: int
     rank: int | None
     text: str
+
+
+class _Log(NamedTuple):
+    trial_id: int
+    attempt: int
+    path: Path
+    is_growing: bool
 
 
 class LogReader:
@@ -40,30 +41,49 @@ class LogReader:
 
     def skip_to_end(self, unless_within: int = 0) -> bool:
         """Pass over the unread lines if they have more than that many bytes, and return whether they had."""
-        ends = {path: path.stat().st_size for _, _, path, _ in self._logs()}
+        ends = {log.path: log.path.stat().st_size for log in self._logs()}
         if is_behind := sum(end - self._offsets.get(path, 0) for path, end in ends.items()) > unless_within:
             self._offsets = ends
         return is_behind
 
     def new_lines(self) -> Iterator[LogLine]:
-        for trial_id, attempt, path, is_growing in self._logs():
-            with path.open("rb") as file:
-                file.seek(self._offsets.get(path, 0))
-                while raw := file.readline(LONGEST_LINE):
-                    if is_growing and not raw.endswith(b"\n") and len(raw) < LONGEST_LINE:
-                        break
-                    if len(raw) == LONGEST_LINE and (breaks := list(BETWEEN_WORDS.finditer(raw))):
-                        file.seek(breaks[-1].end() - len(raw), os.SEEK_CUR)
-                        raw = raw[: breaks[-1].end()]
-                    self._offsets[path] = file.tell()
-                    text = printable_in_colour(self._secrets.hide_in_output(last_state_of(raw)))
-                    yield LogLine(trial_id, attempt, untagged(text)[0], text)
+        for log in self._logs():
+            with log.path.open("rb") as file:
+                yield from self._lines_between(log, file, self._offsets.get(log.path, 0), _size_of(file))
 
-    def _logs(self) -> Iterator[tuple[int, int, Path, bool]]:
+    def last_lines(self, count: int, is_wanted: Callable[[LogLine], bool]) -> list[LogLine]:
+        """Return the last wanted lines, reading the logs from their ends. `new_lines` then goes on after them."""
+        found: collections.deque[LogLine] = collections.deque()
+        for log in reversed(list(self._logs())):
+            with log.path.open("rb") as file:
+                # The end of a growing log is read in any case, to find where its unfinished line begins.
+                if len(found) == count and not log.is_growing:
+                    self._offsets[log.path] = _size_of(file)
+                    continue
+                for start, end in stretches_backwards(file, _size_of(file)):
+                    wanted = filter(is_wanted, self._lines_between(log, file, start, end))
+                    found.extendleft(reversed(collections.deque(wanted, maxlen=count - len(found))))
+                    if len(found) == count:
+                        break
+        return list(found)
+
+    def _lines_between(self, log: _Log, file: BinaryIO, start: int, end: int) -> Iterator[LogLine]:
+        """Yield the lines between two offsets, and note the furthest offset that has been read up to."""
+        furthest = self._offsets[log.path] = max(start, self._offsets.get(log.path, 0))
+        for offset, raw in split_forwards(file, start, end, log.is_growing):
+            self._offsets[log.path] = max(offset + len(raw), furthest)
+            text = printable_in_colour(self._secrets.hide_in_output(last_state_of(raw)))
+            yield LogLine(log.trial_id, log.attempt, untagged(text)[0], text)
+
+    def _logs(self) -> Iterator[_Log]:
         store = self._store
         trial_ids = [self._trial_id] if self._trial_id else [each.id for each in store.trials(self._experiment_id)]
         for trial_id in trial_ids:
             for attempt in store.attempts(trial_id):
                 path = store.home.attempt(self._experiment_id, trial_id, attempt.number).log
                 if has_appeared(path):
-                    yield trial_id, attempt.number, path, attempt.is_running
+                    yield _Log(trial_id, attempt.number, path, attempt.is_running)
+
+
+def _size_of(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size

@@ -11,7 +11,7 @@ from harness.service import control
 from harness.service.connection import command, connected, query
 from harness.service.queries import metrics, trials
 from harness.service.queries.checkpoints import Ranking
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs import LogLine, LogReader
 
 from .. import _absent
 from . import _checkpoint
@@ -54,13 +54,18 @@ class Trial:
         rank_ids: Collection[int] | None = None,
         search_text: str | None = None,
     ) -> Iterator[str]:
+        def is_wanted(line: LogLine) -> bool:
+            return (not rank_ids or (line.rank or 0) in rank_ids) and (search_text or "") in line.text
+
         with connected() as connection:
             reader = connection.query(LogReader, self.experiment_id, self.id)
             looks = connection.while_busy(self.experiment_id) if follow else [None]
             for _ in looks:
                 has_ended = connection.query(trials.status, self.id).has_ended
-                wanted = (line for line in reader.new_lines() if not rank_ids or (line.rank or 0) in rank_ids)
-                lines = [f"{line.text}\n" for line in wanted if (search_text or "") in line.text]
+                if tail is None:
+                    lines = [f"{line.text}\n" for line in filter(is_wanted, reader.new_lines())]
+                else:  # The lines before the tail count towards `head` too.
+                    lines = [f"{line.text}\n" for line in reader.last_lines(max(tail, head or 0), is_wanted)]
                 yield from lines[:head] if tail is None else lines[len(lines) - min(tail, len(lines)) :]
                 head, tail = None if head is None else max(head - len(lines), 0), None
                 if has_ended or head == 0:

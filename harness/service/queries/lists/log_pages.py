@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from typing_extensions import TypedDict
 
 from harness.files import has_appeared
 from harness.protocol.log_lines import untagged
-from harness.service.queries.logs import BETWEEN_WORDS, LONGEST_LINE, last_state_of
+from harness.service.queries.log_splitting import last_state_of, split_backwards
 from harness.store.store import Store
 from harness.text import printable, without_colour
 
@@ -89,27 +89,10 @@ def _lines_backwards(store: Store, trial_id: int, before: Cursor | None) -> Iter
             size = os.fstat(file.fileno()).st_size
             end = min(before.offset, size) if before and before.attempt == attempt.number else size
             is_growing, is_hidden = attempt.is_running and before is None, False
-            for offset, raw in _split_backwards(file, end):
+            for offset, raw in split_backwards(file, end):
                 is_whole = raw.endswith(b"\n")
                 if is_whole or not is_hidden:
                     is_unfinished = is_growing and not is_whole and offset + len(raw) == size
                     yield Cursor(attempt.number, offset), raw, is_unfinished
                     # The earlier pieces of a long line have been drawn over, or wait until the line is finished.
                     is_hidden = is_unfinished or b"\r" in raw.rstrip(b"\r\n")
-
-
-def _split_backwards(file: BinaryIO, end: int) -> Iterator[tuple[int, bytes]]:
-    """Yield the lines before that offset, last first. One that is too long comes in pieces."""
-    while end > 0:
-        file.seek(start := max(end - LONGEST_LINE, 0))
-        block = file.read(end - start)
-        stop = len(block)
-        while cut := block.rfind(b"\n", 0, stop - 1) + 1:
-            yield start + cut, block[cut:stop]
-            stop = cut
-        if start == 0 or stop == len(block):
-            between_words = BETWEEN_WORDS.search(block, 1, stop - 1) if start else None
-            cut = between_words.start() if between_words else 0
-            yield start + cut, block[cut:stop]
-            stop = cut
-        end = start + stop
