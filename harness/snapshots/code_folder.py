@@ -4,12 +4,14 @@ import os
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
-
-import pathspec
+from typing import TYPE_CHECKING
 
 from harness.disks import MARKER
 from harness.errors import InputError, cause_of
 from harness.text import one_line
+
+if TYPE_CHECKING:
+    import pathspec
 
 MOST_BYTES = 256 << 20
 MOST_ENTRIES = 50_000
@@ -156,7 +158,9 @@ def _is_installed(folder: Path) -> bool:
     return folder.name in _VENV_FOLDERS and os.path.lexists(folder.parent / "pyvenv.cfg")
 
 
-def read_patterns(file: Path) -> pathspec.GitIgnoreSpec:
+def read_patterns(file: Path) -> "pathspec.GitIgnoreSpec":
+    import pathspec  # A late import keeps the commands that take no snapshot quick.
+
     try:
         lines = file.read_text("utf-8-sig", "surrogateescape").splitlines() if file.is_file() else []
         return pathspec.GitIgnoreSpec.from_lines(lines)
