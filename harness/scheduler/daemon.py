@@ -10,7 +10,6 @@ from collections.abc import Mapping
 import psutil
 
 from harness.errors import HarnessError
-from harness.executors.registry import EXECUTORS
 from harness.locks import holder_of, is_held, try_lock
 from harness.store.home import Home
 from harness.store.store import Store
@@ -95,8 +94,12 @@ class Daemon:
 
     def wait_until_caught_up(self) -> None:
         """Wait for a new scheduler to learn what batch jobs did without one, so that a command shows where they are."""
+        if self._child is None:
+            return
+        from harness.executors.registry import EXECUTORS  # A late import keeps the commands that start none quick.
+
         store, deadline = self._store, time.monotonic() + _CATCHING_UP_SECONDS
-        if self._child and any(EXECUTORS[each.launch.executor].runs_jobs for each in store.busy_experiments()):
+        if any(EXECUTORS[each.launch.executor].runs_jobs for each in store.busy_experiments()):
             while self._child.poll() is None and not store.home.caught_up_mark.exists() and time.monotonic() < deadline:
                 time.sleep(0.02)
 

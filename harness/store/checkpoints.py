@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, is_url
 from harness.protocol.events import BY_SCRIPT, CheckpointSaved
 from harness.protocol.forks import ON_THE_TRUNK
@@ -21,6 +20,9 @@ from harness.records import (
 )
 from harness.store.database import placeholders
 from harness.store.experiments import ExperimentTables
+
+if TYPE_CHECKING:
+    from harness.checkpoint.stores.local import Storage
 
 
 class CheckpointTables(ExperimentTables):
@@ -98,8 +100,10 @@ class CheckpointTables(ExperimentTables):
         starts = (each.start for each in self.select(ExperimentRecord, "WHERE start NOTNULL"))
         return {start.url or start.path for start in starts if start and not start.keeps_position}
 
-    def storage_of(self, record: AttemptRecord | CheckpointRecord) -> Storage:
+    def storage_of(self, record: AttemptRecord | CheckpointRecord) -> "Storage":
         """Return the record's folder on this machine. For an object store, that is where files are staged."""
+        from harness.checkpoint.stores.local import Storage  # It brings the manifest's models, which are slow to build.
+
         if is_url(record.storage):
             return Storage(self.home.staging(self.trial(record.trial_id).experiment_id, record.trial_id))
         return Storage(self.home.root / record.storage)

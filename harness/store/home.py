@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import platformdirs
 
@@ -16,9 +16,11 @@ from harness.disks import MARKER
 from harness.errors import InputError, cause_of
 from harness.files import exists_uncached, replace_durably
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.spec import AttemptSpec
 from harness.records import ExperimentRecord
 from harness.snapshots.snapshot import SnapshotFolder
+
+if TYPE_CHECKING:
+    from harness.protocol.spec import AttemptSpec
 
 
 @dataclass(frozen=True)
@@ -157,7 +159,7 @@ class Home:
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
 
 
-def stored_location(spec: AttemptSpec) -> str:
+def stored_location(spec: "AttemptSpec") -> str:
     """Return where an attempt saved checkpoints: a URL, or a path as `Home.to_stored` gave it at that time."""
     if spec.upload_to is not None:
         return spec.upload_to.url

@@ -11,6 +11,7 @@ from harness.service import control
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, metrics, trials
 from harness.service.queries.queue import describe_queue
+from harness.service.queries.summaries import summaries
 from tests.scheduler.test_searches import SCORED, choices, searcher
 from tests.support.lab import warm_start
 
@@ -25,7 +26,7 @@ def test_pages_add_up_to_the_whole_listing(lab, reader):
     lab.search(SCORED, 4, choices(1, 2, 3), **searcher("grid"))
     lab.submit(), lab.submit()
     listings = [
-        (experiments.summaries,),
+        (summaries,),
         (trials.of_experiment, 1),
         (metrics.reports, [1, 2, 3]),
         (checkpoints.of_trials, [3, 1, 2]),

@@ -6,7 +6,8 @@ from harness.cli.common.groups import Group
 
 _COMMANDS = {
     "experiment.create": ("create", "continue_"),
-    "experiment.show": ("list_", "list_trials", "list_checkpoints", "metrics", "config", "describe", "logs"),
+    "experiment.listing": ("list_",),
+    "experiment.show": ("list_trials", "list_checkpoints", "metrics", "config", "describe", "logs"),
     "experiment.diff": ("diff",),
     "experiment.control": ("pause", "activate", "cancel", "kill", "wait", "delete"),
     "experiment.edit": ("set_", "label", "archive", "unarchive"),

@@ -1,4 +1,4 @@
-"""The commands under `harness experiment` that only read."""
+"""The commands under `harness experiment` that show one experiment."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ import click
 
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
+from harness.cli.experiment.listing import experiment_rows
 from harness.cli.render.leaderboard import best_value, leaderboard
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.origins import provenance_rows
@@ -27,15 +28,10 @@ from harness.formats import exact_time
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, trials
 from harness.service.queries.metrics import reports
-from harness.service.queries.views import ExperimentReport, ExperimentSummary, Report, TrialView
+from harness.service.queries.views import ExperimentReport, Report, TrialView
 from harness.text import byte_size, one_line
 
 _Rows = list[Sequence[Any]]
-
-
-def _experiment_rows(summaries: Sequence[ExperimentSummary]) -> _Rows:
-    rows = [(s["id"], s["name"], s["state"], f"{s['progress']:.0%}", local_time(s["created_at"])) for s in summaries]
-    return [("ID", "Name", "State", "Progress", "Created"), *rows]
 
 
 def _trial_rows(views: list[TrialView]) -> _Rows:
@@ -52,19 +48,6 @@ def _metric_rows(found: list[Report]) -> _Rows:
         "reported_at",
     ]
     return [header, *([*map(r.get, place), *map(r["metrics"].get, names), exact_time(r["time"])] for r in found)]
-
-
-@click.command("list")
-@click.option("-a", "--all", "with_archived", is_flag=True, help="Include those that are archived.")
-@options.as_csv
-@options.as_json
-def list_(with_archived: bool, as_csv: bool, as_json: bool) -> None:
-    """List the experiments. Short: ls."""
-    summaries = connect().query(experiments.summaries, with_archived)
-    print_listing(_experiment_rows(summaries), summaries, as_csv, as_json)
-    for each in summaries:
-        if each["waiting_for"] and not (as_csv or as_json):
-            echo(f"Experiment {each['id']} is waiting. {each['waiting_for']}")
 
 
 @click.command("list-trials")
@@ -116,7 +99,7 @@ def config(experiment_id: int, as_json: bool) -> None:
     if as_json:
         print_json(values)
     else:
-        from harness.config.yaml.writer import write_yaml  # A late import keeps `list` quick.
+        from harness.config.yaml.writer import write_yaml  # A late import keeps the other commands quick.
 
         echo(write_yaml(values), nl=False)
 
@@ -134,7 +117,7 @@ def describe(experiment_ids: str, with_metrics: bool, as_csv: bool, outdir: Path
     if as_json:
         print_listing([], details if len(details) > 1 else details[0], as_csv, as_json)
     elif as_csv or outdir:
-        tables = {"experiments": _experiment_rows(details)}
+        tables = {"experiments": experiment_rows(details)}
         all_trials = [trial for each in details for trial in each["trials"]]
         tables["trials"] = _trial_rows(all_trials)
         if with_metrics:

@@ -16,8 +16,8 @@ from harness.protocol.forks import Fork, TrunkStretch
 from harness.protocol.spec import AttemptSpec
 from harness.records import CheckpointRecord, ExperimentRecord, TrialRecord
 from harness.service.continuing import check_has_patience_left
+from harness.service.queries.activity import batches_trained
 from harness.service.queries.health import CheckpointHealth
-from harness.service.queries.trials import batches_trained
 from harness.service.replay.plan import stretches_of
 from harness.store.store import Store
 from harness.text import are_alike

@@ -10,7 +10,7 @@ from harness.policy.slots import free_slots
 from harness.records import AttemptRecord, State
 from harness.scheduler.preemption import is_protected, would_lose_its_work
 from harness.scheduler.searches.history import progress_in_brief
-from harness.service.queries.trials import batches_trained, job_id, job_waits_for, waiting_for
+from harness.service.queries.activity import batches_trained, job_id, job_waits_for, waiting_for
 from harness.service.queries.views import QueueView, RunningTrial, WaitingExperiment
 from harness.store.store import Store
 

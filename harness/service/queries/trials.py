@@ -1,21 +1,19 @@
 """Queries about trials."""
 
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.disks import outage_of
-from harness.executors.registry import EXECUTORS
 from harness.policy.advice import way_forward
 from harness.policy.retention import best_first
 from harness.policy.search.progress import SearchProgress
 from harness.protocol.events import Outcome
 from harness.protocol.resumes import Resume
-from harness.records import ALL, BUSY, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
+from harness.records import ALL, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.forks import departure_on_the_trunk
 from harness.scheduler.searches.history import progress_of_one
 from harness.service.queries import checkpoints, provenance, usage
+from harness.service.queries.activity import batches_trained, job_id, job_waits_for, shown_state, waiting_for
 from harness.service.queries.health import CheckpointHealth
 from harness.service.queries.metrics import groups_as_shown, history
 from harness.service.queries.views import BestValidation, CheckpointView, ResumeView, TrialView
@@ -67,31 +65,6 @@ def of_experiment(store: Store, experiment_id: int, with_metrics: bool = False, 
     return [view_of(store, experiment, trial, progress, health, with_metrics) for trial in trials]
 
 
-def batches_trained(store: Store, trial: TrialRecord) -> int:
-    """Return the trial's position. While a worker runs, its folder has a fresher one than the store."""
-    attempts = store.attempts(trial.id)
-    if attempts and attempts[-1].is_running:
-        return store.folder_of(attempts[-1]).read_progress() or trial.batches
-    return trial.batches
-
-
-def job_id(store: Store, trial: TrialRecord) -> int | None:
-    """Return the batch job of the trial's newest attempt, if it has one."""
-    attempts = store.attempts(trial.id)
-    return EXECUTORS[attempts[-1].executor].job_id(store.folder_of(attempts[-1])) if attempts else None
-
-
-def shown_state(store: Store, experiment: ExperimentRecord, trials: list[TrialRecord]) -> str:
-    """Return the state of some of an experiment's trials together, with ACTIVE told apart as QUEUED or RUNNING."""
-    if experiment.state is not State.ACTIVE:
-        return experiment.state
-    trial_ids = {trial.id for trial in trials}
-    attempts = [attempt for attempt in store.running_attempts() if attempt.trial_id in trial_ids]
-    is_running = any(not EXECUTORS[each.executor].is_queued(store.folder_of(each), each) for each in attempts)
-    is_waiting = any(trial.state is State.ACTIVE for trial in trials) or experiment.config.searcher.is_a_search
-    return "QUEUED" if is_waiting and not is_running else "RUNNING"
-
-
 def state_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord, progress: SearchProgress) -> str:
     state = shown_state(store, experiment, [trial]) if trial.state is State.ACTIVE else trial.state
     return State.PAUSED if state == "QUEUED" and progress.held_at(trial) else state
@@ -100,24 +73,6 @@ def state_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord, pro
 def best_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> BestValidation | None:
     best = store.recorded_best(trial.id)
     return BestValidation(metric=experiment.config.searcher.metric, value=best[0], batches=best[1]) if best else None
-
-
-def waiting_for(store: Store, experiment: ExperimentRecord) -> str | None:
-    """Return which disk or GPU keeps the experiment from going on. A scheduler cannot record that the home is full."""
-    if experiment.state not in BUSY:
-        return None
-    cause = outage_of(store.home.root, tries_writing=False) or experiment.waiting_for
-    return cause and experiment.secrets.hide_in_output(cause)
-
-
-def job_waits_for(store: Store, attempts: Iterable[AttemptRecord]) -> str | None:
-    """Return why the first of one experiment's attempts waits for its job, if they all do."""
-    first = None
-    for attempt in attempts:
-        if not (attempt.is_running and (cause := EXECUTORS[attempt.executor].waiting_for(store.folder_of(attempt)))):
-            return None
-        first = first or store.experiment_of(attempt.trial_id).secrets.hide_in_output(cause)
-    return first
 
 
 def _trial_waits_for(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:

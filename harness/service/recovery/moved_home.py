@@ -1,36 +1,22 @@
-"""Notices that a home has been moved or copied. A copy must not touch the storage that the original goes on using."""
+"""Settles a home that has been moved or copied. A copy must not touch the storage that the original goes on using."""
 
 import json
-import socket
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from harness.disks import MARKER
-from harness.files import exists_uncached, replace_durably
+from harness.files import replace_durably
 from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
+from harness.service.recovery.identity import noted_identity, present_identity
 from harness.store.home import Home
 from harness.store.store import Store
 
 
-def _identity(home: Home) -> dict[str, Any]:
-    """Return where the home is. A move on one disk keeps the inode, and a restore in place keeps path and host."""
-    return {"path": str(home.root), "host": socket.gethostname(), "inode": home.root.stat().st_ino}
-
-
-def _noted_identity(home: Home) -> dict[str, Any] | None:
-    return dict(json.loads(home.identity_file.read_text())) if exists_uncached(home.identity_file) else None
-
-
-def is_where_it_was(home: Home) -> bool:
-    noted, now = _noted_identity(home), _identity(home)
-    return noted is not None and (noted["path"], noted["inode"]) == (now["path"], now["inode"])
-
-
 def settle(store: Store, say: Callable[[str], object]) -> None:
     """Update the records after a move or a copy of the home, and note where it is now."""
-    home, now = store.home, _identity(store.home)
-    before = _noted_identity(home) or _identity_by_the_attempts(home) or now
+    home, now = store.home, present_identity(store.home)
+    before = noted_identity(home) or _identity_by_the_attempts(home) or now
     is_a_copy = before["inode"] != now["inode"] and (before["path"], before["host"]) != (now["path"], now["host"])
     with store.transaction():
         if before["path"] != now["path"]:
@@ -53,7 +39,7 @@ def _identity_by_the_attempts(home: Home) -> dict[str, Any] | None:
         return None
     root = Path(json.loads(newest.read_text())["code_archive"]).parents[2]
     original = root if (root / MARKER).exists() else home.root
-    return _identity(home) | {"path": str(root), "inode": original.stat().st_ino}
+    return present_identity(home) | {"path": str(root), "inode": original.stat().st_ino}
 
 
 def _follow_the_home(store: Store, old_root: Path) -> None:

@@ -9,8 +9,8 @@ from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import BY_SCRIPT, Ended, Started
 from harness.protocol.spec import AttemptSpec
 from harness.records import CheckpointRecord, ExperimentRecord, State, TrialRecord
+from harness.service.queries.activity import batches_trained
 from harness.service.queries.health import CheckpointHealth
-from harness.service.queries.trials import batches_trained
 from harness.store.store import Store
 from harness.text import are_alike
 

@@ -9,8 +9,8 @@ from typing_extensions import TypedDict
 from harness.policy.lifecycle import Action, allows, state_after
 from harness.records import BUSY, ENDED, ExperimentRecord, Page, State
 from harness.scheduler.searches.history import progress_in_brief
-from harness.service.queries.experiments import summary_of
 from harness.service.queries.lists.sorting import sorted_by
+from harness.service.queries.summaries import summary_of
 from harness.service.queries.views import ExperimentSummary, Listing, Number
 from harness.store.experiments import Title
 from harness.store.store import Store

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 from harness.records import ExperimentRecord, Page, TrialRecord
 from harness.scheduler.searches.history import progress_of_one
 from harness.service.queries import trials
+from harness.service.queries.activity import batches_trained
 from harness.service.queries.charts.search_space import Coordinates, Interval
 from harness.service.queries.lists.sorting import sorted_by
 from harness.service.queries.views import BestValidation, Number
@@ -100,7 +101,7 @@ def trial_row(store: Store, experiment: ExperimentRecord, trial: TrialRecord) ->
         state=trials.state_of(store, experiment, trial, progress_of_one(store, experiment, trial)),
         diverged=trial.has_diverged,
         exact=trials.is_exact(attempts, trials.nondeterminism_of(store, experiment, attempts)),
-        batches=trials.batches_trained(store, trial),
+        batches=batches_trained(store, trial),
         total_batches=trial.total_batches,
         best_validation=trials.best_of(store, experiment, trial),
     )
