@@ -2,10 +2,12 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 _Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
 # torchrun's names, which libraries read.
 _VARIABLES = {
     "rank": "RANK",
@@ -87,3 +89,15 @@ class Ranks:
 
     def broadcast_local(self, stuff: Any = None) -> Any:
         return self.allgather_local(None if self.local_rank else stuff)[0]
+
+
+def combined(ranks: Ranks, value: _Value, combine: Callable[[list[_Value]], _Result]) -> _Result:
+    """Return on every rank what rank 0 makes of all their values. Unlike `allgather`, this scales for the others."""
+    values = ranks.gather(value)
+    result: Any = None if values is None else combine(values)
+    return cast("_Result", ranks.broadcast(result))
+
+
+def first_of(ranks: Ranks, value: _Value | None) -> _Value | None:
+    """Return on every rank the value of the lowest rank that has one, such as an error."""
+    return combined(ranks, value, lambda values: next((each for each in values if each is not None), None))

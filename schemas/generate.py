@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.format.manifest import Manifest
+from harness.checkpoint.format.rank_index import RankIndex
 from harness.config.sections.base import Section
 
 
@@ -33,5 +34,10 @@ def experiment_schema() -> dict[str, Any]:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
-    for name, schema in (("experiment", experiment_schema()), ("manifest", Manifest.model_json_schema())):
+    schemas = {
+        "experiment": experiment_schema(),
+        "manifest": Manifest.model_json_schema(),
+        "rank-index": RankIndex.model_json_schema(),
+    }
+    for name, schema in schemas.items():
         (folder / f"{name}.schema.json").write_text(json.dumps(schema, indent=2) + "\n")

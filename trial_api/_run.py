@@ -51,7 +51,7 @@ class Run:
     logs_to_tensorboard: bool = True
     reproducibility_checks: bool = True
     initial_batch_was_read: bool = False
-    confirm_initial_batch: Callable[[], object] = lambda: None  # a damaged checkpoint may yet change it
+    confirm_initial_batch: Callable[[], object] = lambda: None  # raises if the checkpoint is damaged
     profiler: torch.profiler.profile | None = None
     tensorboard_writer: "SummaryWriter | None" = None
 

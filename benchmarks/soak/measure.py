@@ -18,6 +18,8 @@ from typing import Any
 
 import psutil
 
+from harness.checkpoint.format.rank_index import read_whole_manifest
+
 HARNESS = Path(sys.executable).with_name("harness")
 SECONDS_BETWEEN_FAULTS = 0.5, 2.5
 SECONDS_OF_OUTAGE = 1.0, 8.0
@@ -96,8 +98,8 @@ def result_of(trial: dict[str, Any]) -> dict[str, object]:
     result = {key: trial[key] for key in ("state", "message", "batches", "hyperparameters", "metrics")}
     for key in ("latest_checkpoint", "best_checkpoint"):
         if trial[key] is not None:
-            tensors = json.loads(Path(trial[key]["path"], "manifest.json").read_text())["tensors"]
-            result[key] = {name: [chunk["xxh3"] for chunk in tensor["chunks"]] for name, tensor in tensors.items()}
+            tensors = read_whole_manifest(Path(trial[key]["path"])).tensors
+            result[key] = {name: [chunk.xxh3 for chunk in tensor.chunks] for name, tensor in tensors.items()}
     return result
 
 

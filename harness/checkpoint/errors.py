@@ -27,6 +27,10 @@ class DamagedCheckpoint(CheckpointError):
         super().__init__(f"{path} {fault}")
 
 
+class DamagedResumePoint(HarnessError):
+    """A trial's own checkpoint has turned out damaged while it was being restored."""
+
+
 class UntrustedPickle(CheckpointError):
     """Only pickle could load this state, and nobody has vouched for the checkpoint."""
 

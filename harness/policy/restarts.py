@@ -41,7 +41,7 @@ def decide(
 ) -> Decision:
     """Return what follows an attempt that ended that way, when the trial's furthest checkpoint is at that batch."""
     if saved_batches > state.saved_batches:
-        state = replace(state, saved_batches=saved_batches, failures=0, outages=0)
+        state = replace(state, saved_batches=saved_batches, failures=0, outages=0, has_met_damage=False)
     match ending.outcome:
         case "completed":
             return Decision(NextStep.COMPLETE, state)
@@ -50,6 +50,11 @@ def decide(
         case "held" | "paused":
             waits = ending.outcome == "held" or waits_at_a_rung
             return Decision(NextStep.WAIT if waits else NextStep.RESUME, state, ending.message)
+    return _after_a_failure(attempt, ending, state, config)
+
+
+def _after_a_failure(attempt: int, ending: Ended, state: RestartState, config: ExperimentConfig) -> Decision:
+    """Deal with the faults that have rules of their own. Any other failure is a crash."""
     match ending.fault:
         case Fault("outage") if state.outages >= _MOST_OUTAGES_IN_A_ROW:
             note = (
@@ -59,6 +64,9 @@ def decide(
         case Fault("outage"):
             delay, note = back_off(state.outages, config), f"This failure spends no restart. {ending.message}"
             return Decision(NextStep.WAIT_FOR_THE_DISK, replace(state, outages=state.outages + 1), note, delay)
+        case Fault("damage") if not state.has_met_damage:
+            note = f"{ending.message} Looking for an intact checkpoint, which spends no restart."
+            return Decision(NextStep.RESUME, replace(state, has_met_damage=True), note)
         case Fault("nonfinite", batch=int(batch)) if batch != state.suspect_until:
             note = f"{ending.message} Replaying from the last checkpoint, to find the batch that did it."
             return Decision(NextStep.REPLAY, replace(state, suspect_until=batch), note)

@@ -21,12 +21,13 @@ class Fault:
 
     `exception`: the trial raised one that an exact replay would raise again.
     `outage`: the home or the storage could not be written.
+    `damage`: the checkpoint turned out damaged while it was being restored.
     `nonfinite`: some batch before this position left weights that are not finite.
     `diverged`: a replay has shown that the batch at this position does so.
     `skippable`: the same, but the config allows the trial to go on without the batches in `skips`.
     """
 
-    kind: Literal["exception", "outage", "nonfinite", "diverged", "skippable"]
+    kind: Literal["exception", "outage", "damage", "nonfinite", "diverged", "skippable"]
     batch: int | None = None  # None before training has begun
     digest: str | None = None  # of an exception's text
     skips: tuple[int, ...] = ()
@@ -48,6 +49,7 @@ class RestartState:
     # These two count the attempts that have ended that way since that checkpoint.
     failures: int = 0
     outages: int = 0
+    has_met_damage: bool = False  # If so, a checkpoint is verified before it is chosen, and not as it is restored.
     last_exception: Fault | None = None
     suspect_until: int = 0  # Up to this position, the weights are checked after every batch.
     skipped_batches: tuple[int, ...] = ()

@@ -5,11 +5,10 @@ import functools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.errors import DamagedCheckpoint
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.manifest import Progress
 from harness.checkpoint.restore.normalize import upgrade
@@ -101,13 +100,13 @@ class PyTorchTrialController:
             run.built_settings = TrialSettings(live)
         return track(live.trial, run, live.callbacks.by_name, data_roots, self._attempt.spec.config.secrets)
 
-    def run(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> bool:
+    def run(self, point: ResumePoint | None) -> bool:
         """Train until the end or a pause, and return whether it was the end. Every save is committed by then."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._saver.finish)
             stack.callback(self._loaders.stream.close)
             stack.push(self._attempt.announce_failure)
-            point = self._start(point, verified_point)
+            self._start(point)
             if (split := self._attempt.spec.split_to_score) is not None:
                 score(self._live, self._loaders, self._attempt, self._sequencer.batches, split)
                 return True
@@ -153,8 +152,8 @@ class PyTorchTrialController:
         if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
             self._save(self._sequencer.final_save())
 
-    def _start(self, point: ResumePoint | None, verified_point: Callable[[], ResumePoint | None]) -> ResumePoint | None:
-        """Bring the trial to its first batch, and return the point that it was restored from."""
+    def _start(self, point: ResumePoint | None) -> None:
+        """Bring the trial to its first batch."""
         run, sequencer = self._run, self._sequencer
         for model in run.models:
             model.train()
@@ -165,12 +164,13 @@ class PyTorchTrialController:
             self._call_on_training_start()
             self._live.backend.mark_step()
         else:
-            point = self._restore(point, verified_point)
+            with point.verifying(), self._live.backend.process_groups.files.reading():
+                self._load(point.path, point)
+            self._live.ranks.allgather(None)  # No rank goes on before all have found their shares intact.
             run.batch_idx = sequencer.batches - 1 if sequencer.batches else None
             # An uninterrupted run would not have drawn here. What the hook resets is read again.
             with self._live.rng.preserved(), self._live.backend.process_groups.files.reading():
                 self._call_on_training_start()
-        return point
 
     def _get_ready_to_train(self, point: ResumePoint | None) -> None:
         run, sequencer = self._run, self._sequencer
@@ -212,23 +212,12 @@ class PyTorchTrialController:
             _log.warning("This resume is not exact: %s.", cause)
         self._check.begin(point is not None and point.is_exact, self._expected.next_data, cause or self._expected.cause)
 
-    def _restore(self, point: ResumePoint, verified_point: Callable[[], ResumePoint | None]) -> ResumePoint:
-        """Restore the point, or an earlier one if it turns out damaged. Return the one that was restored."""
-        try:
-            with self._live.backend.process_groups.files.reading():
-                self._load(point.path, point)
-        except DamagedCheckpoint:
-            if point.is_verified or (earlier := verified_point()) is None:
-                raise
-            return self._restore(earlier, verified_point)
-        self._run.confirm_initial_batch = lambda: None
-        return point
-
     def _load(self, path: Path, point: ResumePoint) -> None:
         """Restore a checkpoint of any layout. Nothing changes unless all of it fits."""
         live, sequencer = self._live, self._sequencer
         restorer = TrialRestorer(self._state, self._attempt.spec, point, live, sequencer, self._loaders.stream)
-        source = Source(path, point.trusts_pickle, live.backend.process_groups.files if point.start is None else DIRECT)
+        files = live.backend.process_groups.files if point.start is None else DIRECT
+        source = Source(path, point.trusts_pickle, files, live.ranks)
         self._attributes.prepare_for(point, self._attempt.rank, self._loaders.stream.restores)
         self._attributes.new_inputs = NewInputs.since(point.saved.manifest, self._attempt.spec)
 
@@ -240,7 +229,8 @@ class PyTorchTrialController:
         undoes_closing = point.is_exact and sequencer.total_batches > self._run.initial_batch
         self._expected = restorer.expectations(saved, undoes_closing)
         plan = restorer.match(saved, undoes_closing)
-        restorer.apply(saved, plan)
+        restorer.apply(plan)
+        point.verify(saved, self._attempt.heartbeat.beat)
         if self._expected.is_built_alike:
             self._attributes.tracker.accept_restored()
         restorer.report(saved, plan.report, position_in(point, self._run))

@@ -9,6 +9,7 @@ import torch
 from harness.checkpoint.state.names import bare_name, named_parameters
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec
+from harness.ranks import combined
 from harness.text import abbreviate
 from harness.training.live_trial import LiveTrial
 from harness.training.reporting.failures import NotFinite
@@ -97,7 +98,9 @@ class DivergenceWatch:
 
     def _new_defects(self) -> dict[str, _Defect]:
         own = {n: each for n, each in self._own_defects().items() if each > self._tolerated.get(n, _Defect.NONE)}
-        return {name: defect for found in self._live.ranks.allgather(own) for name, defect in found.items()}
+        return combined(
+            self._live.ranks, own, lambda everywhere: {k: v for each in everywhere for k, v in each.items()}
+        )
 
     def _own_defects(self) -> dict[str, _Defect]:
         models, optimizers = self._run.models, self._run.optimizers

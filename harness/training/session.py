@@ -20,7 +20,7 @@ from harness.training.live_trial import checked_trial, new_run
 from harness.training.reporting.attempt import Attempt
 from harness.training.reporting.reporter import supersede_tensorboard
 from harness.training.schedule import Schedule
-from harness.training.state.resume_point import ResumePoint, find_resume_point
+from harness.training.state.resume_point import find_resume_point
 from harness.training.state.rng import GlobalRng
 from harness.training.state.trial_restorer import position_in
 from trial_api import PyTorchTrial, PyTorchTrialContext
@@ -46,7 +46,7 @@ class Session:
         self._determinism = Determinism(attempt, process_groups.runtime, self._device)
         if process_groups.files.is_direct:
             Storage(spec.storage).check_writable()
-        self.choose_resume_point(verifies=process_groups.runtime.size > 1 or self._config.runtime.backend is not None)
+        self.choose_resume_point(verifies=not self._may_verify_while_restoring())
         point = self._point
         self._first_batch = point.likely_batch(spec.config.optimizations.aggregation_frequency) if point else 0
         manifest = point.saved.manifest if point else None
@@ -65,7 +65,7 @@ class Session:
         supersede_tensorboard(run, self._first_batch + 1 if has_curves else 0)
         if seeds:
             GlobalRng(self._device).seed(run.seed)
-        run.confirm_initial_batch = self._verified_point
+        run.confirm_initial_batch = self._verify_point
         self.context = PyTorchTrialContext(run)
         return self.context
 
@@ -75,17 +75,17 @@ class Session:
                 self.attempt.spec, self.process_groups, self.attempt.heartbeat.beat, verifies
             )
 
-    def _verified_point(self) -> ResumePoint | None:
-        """Return an intact resume point. Call this before the trial is told of one, and after finding damage."""
-        if (hoped_for := self._point) is not None and hoped_for.buffer is not None:
-            hoped_for.buffer.release()
-            self.choose_resume_point()
-            assert self._point is not None
-            run = self.context._run
-            run.initial_batch = self._first_batch = position_in(self._point, run).count
-            if self._point.name != hoped_for.name:
-                supersede_tensorboard(run, run.initial_batch + 1)
-        return self._point
+    def _may_verify_while_restoring(self) -> bool:
+        """Return whether a checkpoint that turns out damaged would cost no more than another attempt."""
+        spec = self.attempt.spec
+        is_restarted_cheaply = spec.trial_id and spec.config.entry.trial_class and spec.replay is None
+        is_direct = spec.config.checkpoint_storage.save_on_rank is None or self.process_groups.runtime.size == 1
+        return bool(is_restarted_cheaply and is_direct and not spec.restart_state.has_met_damage)
+
+    def _verify_point(self) -> None:
+        """Verify this rank's share of the checkpoint now, since the trial is about to be told of it."""
+        if self._point is not None:
+            self._point.verify(self._point.saved, self.attempt.heartbeat.beat)
 
     @property
     def resume_path(self) -> Path | None:
@@ -95,8 +95,9 @@ class Session:
         """Run the trial on every rank. Return whether it came to its end, and not to a pause."""
         attempt, run = self.attempt, self.context._run
         live = checked_trial(trial, self.context, self._backend)
-        is_told = live.callbacks.any_overrides("on_trial_startup", "on_checkpoint_load_start")
-        point = self._verified_point() if is_told else self._point
+        if live.callbacks.any_overrides("on_trial_startup", "on_checkpoint_load_start"):
+            self._verify_point()
+        point = self._point
         attempt.heartbeat.beat()
         run.initial_batch = position_in(point, run).count if point else 0
         if run.initial_batch_was_read and run.initial_batch != self._first_batch:
@@ -108,7 +109,7 @@ class Session:
             live.callbacks.call("on_trial_startup", run.initial_batch, point.name if point else None)
             controller = PyTorchTrialController(live, attempt, schedule, self._determinism)
             stack.enter_context(self._determinism.training())
-            is_finished = controller.run(self._point, self._verified_point)
+            is_finished = controller.run(point)
         # A rank that left now would break the connections of those that are still in their hooks.
         self.process_groups.runtime.allgather(None)
         return is_finished

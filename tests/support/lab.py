@@ -8,6 +8,7 @@ import shutil
 import time
 from pathlib import Path
 
+from harness.checkpoint.format.rank_index import read_whole_manifest
 from harness.config.loading import load_config
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.scheduler.loop import Scheduler
@@ -49,7 +50,9 @@ def make_config(trial=None, batches=None, hparams=None, data=None, **keys):
     config["searcher"] |= keys.pop("searcher", {})
     if batches:
         config["searcher"]["max_length"] = {"batches": batches}
-    return config | keys | {"runtime": {"restart_delay_seconds": 0} | keys.get("runtime", {})}
+    # Left to itself, the safety timer would add checkpoints wherever a busy machine makes a trial take some seconds.
+    runtime = {"restart_delay_seconds": 0, "safety_checkpoint_seconds": 120}
+    return config | keys | {"runtime": runtime | keys.get("runtime", {})}
 
 
 def copy_trials(folder):
@@ -66,7 +69,7 @@ def copy_trials_named_in(text, folder):
 
 def saved_state(checkpoint, only=None):
     """All that a checkpoint holds, with checksums standing in for the tensors."""
-    manifest = json.loads((Path(checkpoint) / "manifest.json").read_text())
+    manifest = read_whole_manifest(Path(checkpoint)).model_dump()
     state = manifest["state"] | manifest["rank_state"][0]
     for rank, parts in enumerate(manifest["rank_state"][1:], start=1):
         state |= {f"{name} on rank {rank}": part for name, part in parts.items()}

@@ -18,6 +18,7 @@ from harness.checkpoint.foreign.file_readers.safetensors_file import (
 )
 from harness.checkpoint.foreign.file_readers.torch_file import looks_like_torch_file, read_torch_file
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
+from harness.ranks import Ranks
 
 # Determined has used these names, newest first.
 STATE_FILES = ("state_dict.pth", "determined/state_dict.pth", "pedl/state_dict.pth", "checkpoint.pt")
@@ -27,10 +28,12 @@ EXPORT_MARK = {"exported_by": "trial-harness"}
 
 
 class Source:
-    def __init__(self, path: Path, trust_pickle: bool, files: FileAccess = DIRECT) -> None:
+    def __init__(self, path: Path, trust_pickle: bool, files: FileAccess = DIRECT, ranks: Ranks | None = None) -> None:
+        """If all of `ranks` read a checkpoint of ours, they share the checking of its files among them."""
         self.path = path
         self.trust_pickle = trust_pickle
         self.files = files
+        self.ranks = ranks or Ranks()
 
     def first_of(self, *names: str) -> Path | None:
         """Return the first of these files that the folder holds."""

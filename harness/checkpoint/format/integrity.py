@@ -11,7 +11,8 @@ import xxhash
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
-from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry, parse_manifest
+from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry
+from harness.checkpoint.format.rank_index import read_whole_manifest
 from harness.errors import cause_of
 from harness.files import has_appeared, uncached
 from harness.text import one_line
@@ -36,7 +37,7 @@ def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
     try:
         if not uncached(index).parent.is_dir():
             return f"{folder} is gone"
-        manifest = None if is_a_scripts else parse_manifest(index.read_bytes(), index)
+        manifest = None if is_a_scripts else read_whole_manifest(folder)
         names = manifest.files if manifest else json.loads(index.read_bytes())
         written_at = index.stat().st_mtime_ns
         touched = {name for name in names if (folder / name).stat().st_mtime_ns > written_at}

@@ -5,7 +5,7 @@ import copy
 import io
 import math
 import pickle
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 
 from harness.checkpoint.errors import CheckpointError, UntrustedPickle
 from harness.checkpoint.format import shards
-from harness.checkpoint.format.boxes import overlap
+from harness.checkpoint.format.boxes import Box, overlap
 
 References = Mapping[str, object]  # live objects, which are named instead of saved
 
@@ -51,7 +51,6 @@ class StoredTensor:
     sharding: str | None = None
     preloaded: torch.Tensor | None = None  # handed to the first caller of `read`
     loaded_at: tuple[int, tuple[int, ...]] | None = None  # the address and strides of a live tensor that has it
-    is_verified: bool = False
 
     @property
     def ndim(self) -> int:
@@ -70,8 +69,7 @@ class StoredTensor:
             self.preloaded = None
             return tensor
         if len(self.pieces) == 1 and self.dim_order is None:
-            tensor, self.is_verified = self.pieces[0].read(), True
-            return tensor
+            return self.pieces[0].read()
         order = self.dim_order or range(self.ndim)
         return self.read_into(torch.empty_permuted(self.shape, list(order), dtype=self.dtype, device="cpu"))
 
@@ -80,13 +78,27 @@ class StoredTensor:
         local, corner = shards.local_part(target)
         if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
             return target
-        for piece in self.pieces:
+        box = corner, local.shape
+        for piece in self.pieces_near(box):
             if not self.ndim:
                 local.copy_(piece.read())
-            elif meeting := overlap((piece.offsets, piece.shape), (corner, local.shape)):
-                (rows, *others), in_target = meeting
-                local[in_target].copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
+            elif meeting := overlap((piece.offsets, piece.shape), box):
+                (rows, *others), space = meeting[0], local[meeting[1]]
+                if piece.fill and list(space.shape) == list(piece.shape) and self.can_fill(space):
+                    piece.fill(space.detach().view(-1).view(torch.uint8).numpy().data)
+                    torch.autograd.graph.increment_version(space)
+                else:
+                    space.copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
         return target
+
+    def pieces_near(self, box: Box) -> Iterable[Piece]:
+        """Return the pieces that meet the box, and perhaps others."""
+        return self.pieces
+
+    def can_fill(self, space: torch.Tensor) -> bool:
+        """Return whether the bytes on disk can be read straight into that tensor's memory."""
+        is_plain = type(space) is torch.Tensor and not (space.is_conj() or space.is_neg())
+        return is_plain and space.is_cpu and space.is_contiguous() and space.dtype == self.dtype
 
     def read_onto(self, device: torch.device) -> torch.Tensor:
         return self.read() if self.was_on_cpu else self.read().to(device)

@@ -1,6 +1,7 @@
 """`manifest.json`, the index of a checkpoint. `docs/reference/checkpoint-format.md` describes the format."""
 
 import json
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -36,7 +37,7 @@ class Chunk(_Entry):
     xxh3: str
 
 
-class TensorEntry(_Entry):
+class TensorLayout(_Entry):
     dtype: str
     """torch's name for it, such as `float32`."""
     shape: list[NonNegativeInt]
@@ -46,15 +47,27 @@ class TensorEntry(_Entry):
     """Dimensions from outermost to innermost in memory, unless row-major. Kernels round by layout."""
     sharding: str | None = None
     """How it was spread over ranks or devices, in the words of the library that did so."""
+
+    @model_validator(mode="after")
+    def _order_suits_it(self) -> Self:
+        if self.dim_order is not None and sorted(self.dim_order) != list(range(len(self.shape))):
+            raise ValueError(f"dim_order {self.dim_order} does not suit the shape {self.shape}")
+        return self
+
+
+class TensorEntry(TensorLayout):
     chunks: list[Chunk]
 
     @model_validator(mode="after")
     def _chunks_fill_it(self) -> Self:
         if not tiles(self.shape, [(chunk.offsets, chunk.shape) for chunk in self.chunks]):
             raise ValueError(f"the chunks do not add up to the shape {self.shape}")
-        if self.dim_order is not None and sorted(self.dim_order) != list(range(len(self.shape))):
-            raise ValueError(f"dim_order {self.dim_order} does not suit the shape {self.shape}")
         return self
+
+
+def chunks_of(tensors: Mapping[str, TensorEntry]) -> Iterator[tuple[str, Chunk]]:
+    """Yield the tensors' chunks, each after its dtype."""
+    return ((tensor.dtype, chunk) for tensor in tensors.values() for chunk in tensor.chunks)
 
 
 class FileEntry(_Entry):
@@ -62,6 +75,10 @@ class FileEntry(_Entry):
     head_size: NonNegativeInt
     """The bytes before the first chunk: a safetensors header, or all of any other file."""
     head_xxh3: str
+
+    @classmethod
+    def of_whole(cls, content: bytes) -> Self:
+        return cls(size=len(content), head_size=len(content), head_xxh3=xxhash.xxh3_64_hexdigest(content))
 
 
 class Progress(_Entry):
@@ -137,24 +154,32 @@ class Manifest(Description):
     format_version: Literal[1, 2] = 2
     state: dict[str, Any]
     """The encoded parts that all ranks share, by name."""
-    rank_state: list[dict[str, Any]] = Field(min_length=1)
-    """Each rank's own encoded parts."""
+    rank_state: list[dict[str, Any]]
+    """Each rank's own encoded parts. If it is empty, each of the ranks has them in an index, `rank-N.json`."""
     next_data: list[str | None] = []
     """Each rank's fingerprint of the batch that comes next, where it was known. Format 1 has none."""
     pickled: list[str]
     """The places in the state that hold a pickle."""
     tensors: dict[str, TensorEntry]
+    sharded: dict[str, TensorLayout] = {}
+    """The tensors whose chunks are listed in the ranks' indexes. Format 1 has none."""
     files: dict[FileName, FileEntry]
     checksum: str = ""
     """xxh3 of the compact JSON of all other fields, in the file's order."""
 
     @model_validator(mode="after")
     def _chunks_lie_in_files(self) -> Self:
-        for tensor in self.tensors.values():
-            for chunk in tensor.chunks:
-                if chunk.file not in self.files or chunk.start + chunk.size > self.files[chunk.file].size:
-                    raise ValueError(f"chunk {chunk.key} lies outside {chunk.file}")
+        self.check_chunks(chunk for _, chunk in chunks_of(self.tensors))
         return self
+
+    def check_chunks(self, chunks: Iterable[Chunk]) -> None:
+        for chunk in chunks:
+            if chunk.file not in self.files or chunk.start + chunk.size > self.files[chunk.file].size:
+                raise ValueError(f"chunk {chunk.key} lies outside {chunk.file}")
+
+    @property
+    def ranks(self) -> int:
+        return len(self.rank_state) or self.runtime.ranks
 
     def to_bytes(self) -> bytes:
         return seal(self.model_dump(exclude={"checksum"}))
@@ -187,6 +212,10 @@ def parse_manifest(raw: bytes, path: Path) -> Manifest:
     try:
         return Manifest.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"])) or "its top level"
-        raise DamagedCheckpoint(path, f"is inconsistent at {where}: {first['msg']}") from None
+        raise inconsistency(path, error) from None
+
+
+def inconsistency(path: Path, error: ValidationError) -> DamagedCheckpoint:
+    first = error.errors()[0]
+    where = ".".join(map(str, first["loc"])) or "its top level"
+    return DamagedCheckpoint(path, f"is inconsistent at {where}: {first['msg']}")

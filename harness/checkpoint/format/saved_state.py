@@ -1,14 +1,14 @@
 """A checkpoint in memory, whatever its layout. Its tensors are still on disk."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor, map_leaves
 from harness.checkpoint.format.manifest import Manifest
-from harness.checkpoint.write.write_plan import balance_by_size
+from harness.checkpoint.write.pages import for_each
 
 _UNUSED_FILES = "These files are not used: "
 
@@ -33,7 +33,7 @@ class SavedState:
     fields: dict[str, Any] = field(default_factory=dict)
     parts: dict[str, Any] = field(default_factory=dict)  # what all ranks share, and rank 0's own
     own_parts: list[Callable[[], dict[str, Any]]] = field(default_factory=list)  # reads each rank's, where known
-    indexed_tensors: list[StoredTensor] | None = None  # all that it holds, where the layout lists them
+    pieces_to_verify: Callable[[], list[Piece]] | None = None  # where the layout lists them
     position: SavedPosition | None = None
     counters: list[SavedPosition] = field(default_factory=list)  # keys that may or may not be the position
     manifest: Manifest | None = None  # only our own format has one
@@ -61,21 +61,22 @@ class SavedState:
         return {name: value for name, value in self.parts.items() if name.startswith(f"{kind}/")}
 
     def stored_tensors(self) -> list[StoredTensor]:
-        if self.indexed_tensors is not None:
-            return self.indexed_tensors
         found: dict[StoredTensor, None] = {}
-        map_leaves(self.parts, lambda leaf: found.setdefault(leaf) if isinstance(leaf, StoredTensor) else leaf)
+        everything = [self.parts, *(read() for read in self.own_parts[1:] if self.manifest)]
+        map_leaves(everything, lambda leaf: found.setdefault(leaf) if isinstance(leaf, StoredTensor) else leaf)
         return list(found)
 
-    def share_of_pieces(self, rank: int, ranks: int) -> Iterator[Piece]:
-        """Return this rank's pieces to verify. Between them, the ranks get every piece of every tensor once."""
-        sizes = {
-            (t, i): math.prod(p.shape) * t.dtype.itemsize for t in self.stored_tensors() for i, p in enumerate(t.pieces)
-        }
-        readers = balance_by_size(sizes, [0] * ranks)
-        return (tensor.pieces[index] for tensor, index in sizes if readers[tensor, index] == rank)
+    def verify(self, on_progress: Callable[[], None] = lambda: None) -> None:
+        """Check every tensor against whatever checksum its layout has. A rank checks only its share of them."""
 
-    def verify(self) -> None:
-        """Read every tensor, which checks it against whatever checksum its layout has."""
-        for piece in self.share_of_pieces(0, 1):
+        def verify(piece: Piece) -> None:
             piece.verify()
+            on_progress()
+
+        if self.pieces_to_verify is None:
+            for tensor in self.stored_tensors():
+                for piece in tensor.pieces:
+                    verify(piece)
+        else:
+            pieces = self.pieces_to_verify()
+            for_each(verify, pieces, sum(math.prod(each.shape) for each in pieces))  # An element is a byte at least.

@@ -13,6 +13,7 @@ from harness.checkpoint.format.script_folder import OUR_PART
 from harness.checkpoint.restore.normalize import upgrade
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 from harness.files import uncached
+from harness.ranks import Ranks
 
 
 class NoCheckpoint(DamagedCheckpoint):
@@ -33,9 +34,11 @@ def detect(source: Source) -> Layout:
     raise NoCheckpoint(source.path, f"holds no saved state{f', only {holds}' if names else ''}")
 
 
-def open_checkpoint(path: Path, trust_pickle: bool = False, files: FileAccess = DIRECT) -> SavedState:
+def open_checkpoint(
+    path: Path, trust_pickle: bool = False, files: FileAccess = DIRECT, ranks: Ranks | None = None
+) -> SavedState:
     """Return the checkpoint at exactly this path, in today's form."""
-    source = Source(path, trust_pickle, files)
+    source = Source(path, trust_pickle, files, ranks)
     with parsing(path, "a checkpoint in any known layout"):
         return upgrade(detect(source).read(source))
 

@@ -76,8 +76,10 @@ class OptimizerState(Part):
         return {key: loader.load(value, keep_tensors_stored=key == "state") for key, value in saved.items()}
 
     def destinations(self, saved: Any) -> Destinations:
-        is_sharded = any(shards.is_sharded(parameter) for parameter in self._parameters().values())
-        slots = leaves(saved["state"]) if has_torchs_shape(saved) and not is_sharded else ()
+        parameters = self._parameters()
+        if not has_torchs_shape(saved) or any(map(shards.is_sharded, parameters.values())):
+            return {}
+        slots = leaves(self._kept_here(saved["state"], parameters))
         return {leaf: None for _, leaf in slots if isinstance(leaf, StoredTensor)}
 
     def names_by_group(self) -> list[list[str]]:
@@ -226,9 +228,11 @@ class OptimizerState(Part):
     ) -> dict[Any, Any]:
         return {
             key: map_leaves(slots, functools.partial(_loaded_beside, parameters.get(key), is_same_trial))
-            for key, slots in state.items()
-            if key not in parameters or self._keeps_state_of(parameters[key])
+            for key, slots in self._kept_here(state, parameters).items()
         }
+
+    def _kept_here(self, state: Mapping[Any, Any], parameters: Mapping[str, torch.Tensor]) -> dict[Any, Any]:
+        return {k: slots for k, slots in state.items() if k not in parameters or self._keeps_state_of(parameters[k])}
 
     def _state_dict(self) -> Any:
         return self.optimizer.state_dict()

@@ -8,15 +8,18 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from harness.ranks import RankInfo
+
 _Item = TypeVar("_Item")
-_WORTH_A_THREAD_BYTES = 32 << 20
+_BYTES_FOR_A_THREAD = 16 << 20
+_MOST_THREADS = 8
 
 
 def new_pages(size: int) -> mmap.mmap | None:
     """Map memory, in huge pages if possible, since touching fresh small pages costs several times a copy."""
     try:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except OSError:
+    except (OSError, ValueError):
         return None
     with contextlib.suppress(OSError, AttributeError):
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -29,17 +32,17 @@ def touch(pages: mmap.mmap) -> None:
 
 
 def for_each(work: Callable[[_Item], object], items: Sequence[_Item], total_bytes: int) -> None:
-    """Do the work, on two threads if that pays. Training waits, and one core cannot use all of the memory's speed."""
+    """Do the work on this rank's share of the cores. Training waits, and one core cannot use the memory's speed."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    threads = min(cores // RankInfo.from_environment().local_size, total_bytes // _BYTES_FOR_A_THREAD, _MOST_THREADS)
     remaining = iter(list(items))
 
     def work_through() -> None:
         for item in remaining:
             work(item)
 
-    if total_bytes < _WORTH_A_THREAD_BYTES or cores < 2:
-        return work_through()
-    with ThreadPoolExecutor(1, thread_name_prefix="copy-helper") as thread:
-        helping = thread.submit(work_through)
+    with ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="copy-helper") as pool:
+        helping = [pool.submit(work_through) for _ in range(threads - 1)]
         work_through()
-        return helping.result()
+        for each in helping:
+            each.result()

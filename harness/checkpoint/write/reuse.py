@@ -15,7 +15,8 @@ import xxhash
 
 from harness.checkpoint.format.encoding import dtype_name
 from harness.checkpoint.format.integrity import fault_in_file
-from harness.checkpoint.format.manifest import Chunk, FileEntry, Manifest
+from harness.checkpoint.format.manifest import Chunk, FileEntry, Manifest, chunks_of
+from harness.checkpoint.format.rank_index import own_chunks, read_index
 from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
 
 SPARE = ".spare"  # ends the name of the second copy, in the checkpoint that wrote the first
@@ -38,6 +39,7 @@ class TensorFile:
 
 class FileReuse:
     def __init__(self, rank: int, ranks: int) -> None:
+        self._rank = rank
         self._prefix = f"rank-{rank}.unchanged-"
         self._most_files = max(_MOST_FILES // ranks, 1)
         self._samples: dict[str, str] = {}
@@ -52,10 +54,12 @@ class FileReuse:
     def inherit(self, folder: Path, manifest: Manifest, others: Sequence[Path]) -> None:
         """Take over the files of the checkpoint that a trial resumes. `others` may hold their second copies."""
         files = {n: TensorFile(entry, {}, {}) for n, entry in manifest.files.items() if n.startswith(self._prefix)}
-        for tensor in manifest.tensors.values():
-            for chunk in tensor.chunks:
-                if chunk.file in files:
-                    files[chunk.file].chunks[chunk.key], files[chunk.file].dtypes[chunk.key] = chunk, tensor.dtype
+        chunks = list(chunks_of(manifest.tensors))
+        if files:
+            chunks += own_chunks(manifest, read_index(folder, manifest, self._rank))
+        for dtype, chunk in chunks:
+            if chunk.file in files:
+                files[chunk.file].chunks[chunk.key], files[chunk.file].dtypes[chunk.key] = chunk, dtype
         self._folder, self._earlier, self._files = folder, others, files
 
     def note_saved(self, folder: Path, files: Mapping[str, TensorFile]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+import threading
 from collections.abc import Mapping, Set
 
 import torch
@@ -13,6 +14,7 @@ from harness.checkpoint.write.pages import for_each, new_pages
 from harness.memory import has_room_for
 
 _SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force new pages
+_BYTES_AT_A_TIME = 8 << 20
 _ROOM_TO_GROW = 4  # an optimizer's state comes later. Pages that are never touched cost nothing
 
 
@@ -22,11 +24,20 @@ class Staging:
     def __init__(self, ranks_on_this_machine: int, device: torch.device) -> None:
         self._ranks = ranks_on_this_machine
         self._buffer: torch.Tensor | None = None
-        self._touched = 0
+        self._reserved = self._touched = 0
         self.gpu = GpuCopy(device) if device.type == "cuda" else None
 
-    def prepare(self, size: int) -> bool:
-        """Make that many bytes ready, and return whether there was memory for them."""
+    def prepare(self, size: int, is_needed_now: threading.Event) -> None:
+        """Have the kernel back that many bytes ahead of a save. One that comes sooner does the rest, on all cores."""
+        if self._reserve(size):
+            assert self._buffer is not None
+            while self._touched < self._reserved and not is_needed_now.is_set():
+                count = min(self._reserved - self._touched, _BYTES_AT_A_TIME)
+                ctypes.memset(self._buffer.data_ptr() + self._touched, 0, count)  # This releases the GIL.
+                self._touched += count
+
+    def _reserve(self, size: int) -> bool:
+        """Make the buffer hold that many bytes, and return whether there is memory for them."""
         if size <= self._touched and self._buffer is not None:
             return True
         size += _SPARE_BYTES
@@ -38,10 +49,10 @@ class Staging:
         if self._buffer is None or not has_room_for((size - self._touched) * self._ranks):
             self.release()
             return False
-        ctypes.memset(self._buffer.data_ptr() + self._touched, 0, size - self._touched)  # this releases the GIL
-        self._touched = size
+        self._reserved = size
         if self.gpu is not None:
-            self.gpu.pin(self._buffer[:size])
+            self.gpu.pin(self._buffer[:size])  # This touches the pages too.
+            self._touched = size
         return True
 
     def copy(self, tensors: Mapping[str, torch.Tensor], only_stepped: Set[int]) -> dict[str, torch.Tensor] | None:
@@ -50,7 +61,7 @@ class Staging:
         Those from a GPU are complete only after `gpu.finish`. `GpuCopy.begin` explains `only_stepped`.
         """
         size = sum(tensor.nbytes for tensor in tensors.values())
-        if not self.prepare(size):
+        if not self._reserve(size):
             return None
         assert self._buffer is not None
         copies, start = {}, 0
@@ -62,6 +73,7 @@ class Staging:
             pairs = self.gpu.begin(pairs, only_stepped)
         has_one_thread = torch.get_num_threads() == 1  # or else torch spreads each copy itself
         for_each(lambda pair: pair[0].copy_(pair[1]), pairs, size if has_one_thread and self.gpu is None else 0)
+        self._touched = max(self._touched, size)
         return copies
 
     def release(self) -> None:

@@ -12,7 +12,7 @@ import xxhash
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import Json, without_rank
 from harness.checkpoint.format.tensor_file import raw_bytes, spot_digest
-from harness.ranks import Ranks
+from harness.ranks import Ranks, combined
 
 _Item = TypeVar("_Item", bound=Hashable)
 _WORTH_COMPARING_BYTES = 1 << 16
@@ -70,31 +70,44 @@ def own_share(
     }
     digests = {name: _digest(tensor) if thorough else spot_digest(tensor) for name, tensor in replicated.items()}
     digests |= {name: xxhash.xxh3_64_hexdigest(json.dumps(tree).encode()) for name, tree in state.shared.items()}
-    chiefs_digests, sizes = ranks.broadcast((digests, {name: tensor.nbytes for name, tensor in replicated.items()}))
+    chiefs_digests = ranks.broadcast(digests)
     load = sum(shards.local_part(tensor)[0].nbytes for tensor in share.values())
-    answers = ranks.allgather((load, [name for name, digest in chiefs_digests.items() if digests.get(name) != digest]))
-    differing = dict.fromkeys(name for _, names in answers for name in names)
-    for name, index in balance_by_size(sizes, [answers[rank][0] for rank in writers]).items():
-        if ranks.rank == (0 if name in differing else writers[index]):
-            share[name] = replicated[name]
-    return share, list(differing)
+    unlike_the_chiefs = [name for name, digest in chiefs_digests.items() if digests.get(name) != digest]
+
+    def plan(answers: list[tuple[int, list[str]]]) -> tuple[dict[str, int], list[str]]:
+        differing = dict.fromkeys(name for _, names in answers for name in names)
+        turns = balance_by_size({n: t.nbytes for n, t in replicated.items()}, [answers[rank][0] for rank in writers])
+        return {name: 0 if name in differing else writers[turn] for name, turn in turns.items()}, list(differing)
+
+    writer_by_name, differing = combined(ranks, (load, unlike_the_chiefs), plan)
+    return share | {name: replicated[name] for name, rank in writer_by_name.items() if rank == ranks.rank}, differing
 
 
-def find_duplicates(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> dict[str, str]:
-    """Map each of this rank's own tensors that another rank writes to that rank's name for it. This is a collective.
+def find_duplicates(
+    tensors: Mapping[str, torch.Tensor], layouts: Mapping[str, Hashable], ranks: Ranks
+) -> dict[str, str]:
+    """Map each of this rank's own tensors that other ranks have too to the one name that it is written under.
 
-    An average of the weights is such a tensor: a part of each rank's own, and the same on all.
+    An average of the weights is such a tensor: a part of each rank's own, and the same on all. This is a collective.
     """
     if ranks.size == 1:
         return {}
-    own = {name: tensor for name, tensor in tensors.items() if name != without_rank(name)}
-    large = {name: tensor for name, tensor in own.items() if tensor.nbytes >= _WORTH_COMPARING_BYTES}
-    holders: dict[tuple[str, str], list[str]] = {}
-    for names in ranks.allgather({name: _digest(tensor) for name, tensor in large.items()}):
-        for name, digest in names.items():
-            holders.setdefault((without_rank(name), digest), []).append(name)
-    written = {name: names[turn % len(names)] for turn, names in enumerate(holders.values()) for name in names}
-    return {name: written[name] for name in large if written[name] != name}
+    large = {
+        (without_rank(name), layouts[name], _digest(tensor)): name
+        for name, tensor in tensors.items()
+        if name != without_rank(name) and tensor.nbytes >= _WORTH_COMPARING_BYTES
+    }
+
+    def choose_writers(everywhere: list[dict[_Item, str]]) -> dict[_Item, str]:
+        holders: dict[_Item, list[str]] = {}
+        for names in everywhere:
+            for content, name in names.items():
+                holders.setdefault(content, []).append(name)
+        repeated = [(content, names) for content, names in holders.items() if len(names) > 1]
+        return {content: names[turn % len(names)] for turn, (content, names) in enumerate(repeated)}
+
+    written = combined(ranks, large, choose_writers)
+    return {name: written[content] for content, name in large.items() if content in written}
 
 
 def _digest(tensor: torch.Tensor) -> str:

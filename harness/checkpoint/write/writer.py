@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,21 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import xxhash
 
 from harness.checkpoint.errors import StorageError
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import dtype_name
-from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry, TensorEntry
+from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry
+from harness.checkpoint.format.rank_index import index_file
 from harness.checkpoint.format.tensor_file import write_tensor_file
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
 from harness.checkpoint.stores.local import Storage
-from harness.checkpoint.write.assembly import Contribution, assemble
+from harness.checkpoint.write.assembly import Contribution, Layout, Written, assemble
 from harness.checkpoint.write.reuse import SPARE, FileReuse, TensorFile, link
 from harness.checkpoint.write.staging import Staging
 from harness.checkpoint.write.write_plan import EncodedState, Placement, find_duplicates
 from harness.files import uncached, write_durably
-from harness.ranks import Ranks
+from harness.ranks import Ranks, combined, first_of
 
 _log = logging.getLogger("harness")
 _CODE_WORTH_LINKING_BYTES = 1 << 19
@@ -42,7 +43,7 @@ class SaveGroup:
 class _Job:
     description: Description
     state: EncodedState  # with the tensors that this rank holds in memory: its shards, or copies of them
-    layouts: dict[str, TensorEntry]
+    layouts: dict[str, Layout]
     corners: dict[str, list[int]]
     is_last: bool = False  # of this attempt, which may be in a hurry to end
 
@@ -63,7 +64,8 @@ class CheckpointWriter:
         self.gpu = self._staging.gpu
         self.reuse = FileReuse(group.ranks.rank, group.ranks.size) if reuses and group.files is DIRECT else None
         self.seconds_writing = 0.0  # of the last save
-        self._preparing: Future[bool] | None = None
+        self._preparing: Future[None] | None = None
+        self._stop_preparing = threading.Event()
         self._code_files: list[Path] = []  # of the last two saves
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint-writer")
         self._in_flight: Future[object] | None = None
@@ -72,7 +74,7 @@ class CheckpointWriter:
     def prepare(self, size: int) -> None:
         """Reserve memory for a copy of about that size in the background, so that the first save is no slower."""
         if self._in_flight is None:
-            self._preparing = self._thread.submit(self._staging.prepare, size)
+            self._preparing = self._thread.submit(self._staging.prepare, size, self._stop_preparing)
 
     def write(self, description: Description, state: EncodedState, is_last: bool = False) -> Path:
         """Save this rank's share straight from the live tensors, and return the committed folder."""
@@ -104,7 +106,7 @@ class CheckpointWriter:
         self._in_flight = self._thread.submit(lambda: then(self._write_unless_torn(job, retrying)))
 
     def _write_unless_torn(self, job: _Job, retrying: Callable[[Callable[[], Path]], Path | None]) -> Path | None:
-        is_whole = self.gpu is None or all(self._group.ranks.allgather(self.gpu.finish()))
+        is_whole = self.gpu is None or combined(self._group.ranks, self.gpu.finish(), all)
         return retrying(lambda: self._write(job)) if is_whole else None
 
     def is_busy(self) -> bool:
@@ -116,7 +118,9 @@ class CheckpointWriter:
     def wait(self) -> None:
         preparing, in_flight, self._preparing, self._in_flight = self._preparing, self._in_flight, None, None
         if preparing is not None:
+            self._stop_preparing.set()
             preparing.result()
+            self._stop_preparing.clear()
         if in_flight is not None:
             in_flight.result()
 
@@ -133,15 +137,16 @@ class CheckpointWriter:
             with self._together():
                 if commits:
                     self._storage.begin(uuid)
-            duplicates = find_duplicates(job.state.tensors, ranks)
+            writers = find_duplicates(job.state.tensors, job.layouts, ranks)
             with self._together():
                 try:
                     if self._group.files.is_direct:
                         uncached(folder)  # Another machine may have made it, and the folders above it.
-                    files = self._write_own_files(job, folder, duplicates)
+                    files = self._write_tensors(job, folder, writers)
+                    contribution = self._write_index(job, folder, files, writers)
                 finally:
                     self._group.files.finish_writing()
-            contributions = ranks.gather(_contribution(job, files, duplicates, ranks.rank), to=self._group.committer)
+            contributions = ranks.gather(contribution, to=self._group.committer)
             with self._together():  # It counts on no rank before it is committed.
                 if contributions is not None:
                     code = self._write_code(folder / CODE_FILE)
@@ -167,7 +172,7 @@ class CheckpointWriter:
                 yield
         except StorageError as error:
             own = error
-        if first := next(filter(None, self._group.ranks.allgather(own)), None):
+        if first := first_of(self._group.ranks, own):
             raise first
 
     def _write_code(self, path: Path) -> FileEntry:
@@ -177,10 +182,10 @@ class CheckpointWriter:
         if not (is_large and before_last and link(before_last, path) and path.read_bytes() == code):
             path.unlink(missing_ok=True)
             write_durably(path, [code])
-        return FileEntry(size=len(code), head_size=len(code), head_xxh3=xxhash.xxh3_64_hexdigest(code))
+        return FileEntry.of_whole(code)
 
-    def _write_own_files(self, job: _Job, folder: Path, duplicates: Mapping[str, str]) -> dict[str, TensorFile]:
-        left = {name: tensor for name, tensor in job.state.tensors.items() if name not in duplicates}
+    def _write_tensors(self, job: _Job, folder: Path, writers: Mapping[str, str]) -> dict[str, TensorFile]:
+        left = {name: tensor for name, tensor in job.state.tensors.items() if writers.get(name, name) == name}
         files = self.reuse.link(left, folder) if self.reuse else {}
         left = {name: each for name, each in left.items() if not any(name in file.chunks for file in files.values())}
         apart = self.reuse.set_apart(left) if self.reuse else {}
@@ -192,6 +197,23 @@ class CheckpointWriter:
                 write_tensor_file(folder / f"{file}{SPARE}", tensors, write=self._write_file)
         return files
 
+    def _write_index(
+        self, job: _Job, folder: Path, files: Mapping[str, TensorFile], writers: Mapping[str, str]
+    ) -> Contribution:
+        """Write this rank's index, if there are several ranks, and return what is left for the manifest."""
+        ranks, entries = self._group.ranks, {name: file.entry for name, file in files.items()}
+        chunks = {
+            name: chunk.model_copy(update={"offsets": job.corners[name]})
+            for file in files.values()
+            for name, chunk in file.chunks.items()
+        }
+        written = Written(job.state, job.layouts, chunks, writers)
+        if ranks.size > 1:
+            content = written.index().to_bytes()
+            self._write_file(folder / index_file(ranks.rank), [content])
+            entries[index_file(ranks.rank)] = FileEntry.of_whole(content)
+        return written.contribution(ranks.rank, entries, has_an_index=ranks.size > 1)
+
     def _write_file(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         def reported() -> Iterator[bytes | memoryview]:
             for piece in pieces:
@@ -202,32 +224,16 @@ class CheckpointWriter:
         self._group.files.write(path, reported())
 
 
-def _contribution(job: _Job, files: Mapping[str, TensorFile], duplicates: Mapping[str, str], rank: int) -> Contribution:
-    chunks = {name: chunk for file in files.values() for name, chunk in file.chunks.items()}
-    return Contribution(
-        shared={} if rank else job.state.shared,
-        own=job.state.own,
-        scattered=job.state.scattered,
-        pickled=job.state.pickled,
-        layouts=job.layouts,
-        chunks={name: chunk.model_copy(update={"offsets": job.corners[name]}) for name, chunk in chunks.items()},
-        duplicates=dict(duplicates),
-        files={name: file.entry for name, file in files.items()},
-        next_data=job.state.next_data(),
-    )
-
-
 def _job(description: Description, state: EncodedState) -> _Job:
     layouts, held, corners = {}, {}, {}
     for name, tensor in state.tensors.items():
         placement = state.placements.get(name) or Placement.of(tensor)
-        layouts[name] = TensorEntry.model_construct(
+        layouts[name] = Layout(
             dtype=dtype_name(tensor.dtype),
-            shape=list(tensor.shape),
+            shape=tuple(tensor.shape),
             device=placement.device,
-            dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else list(tensor.dim_order()),
+            dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else tuple(tensor.dim_order()),
             sharding=placement.sharding,
-            chunks=[],
         )
         local, corner = shards.local_part(tensor)
         if local.numel() or not tensor.numel():  # a rank may have no row of a small tensor

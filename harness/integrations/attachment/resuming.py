@@ -62,10 +62,11 @@ class Resumption:
         """Restore these parts, as a collective. Only the last of a resume's restores says what it has found."""
         path, files = self.point.saved.path, backend.process_groups.files
         with files.reading():
-            point = dataclasses.replace(self.point, saved=open_checkpoint(path, self.point.trusts_pickle, files))
+            saved = open_checkpoint(path, self.point.trusts_pickle, files, backend.process_groups.runtime)
+            point = dataclasses.replace(self.point, saved=saved)
             restorer = _PartRestorer(StateMap(parts, references), spec, backend, point)
             plan = restorer.match(point.saved)
-            restorer.apply(point.saved, plan)
+            restorer.apply(plan)
         if is_last:
             if path != self.folder:
                 plan.report.restored.insert(0, "the trainer's own files")

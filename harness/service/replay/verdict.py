@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checkpoint.format.manifest import MANIFEST_FILE, parse_manifest
+from harness.checkpoint.format.rank_index import read_whole_manifest
 from harness.checkpoint.stores.remote import is_url
 from harness.protocol.events import BY_SCRIPT, Ended, Event, MetricsReported, Started
 from harness.records import CheckpointRecord
@@ -83,7 +83,7 @@ def _compare_reports(store: Store, plan: Plan, events: Sequence[Event]) -> tuple
 
 
 def _differing_tensors(*folders: Path) -> list[str]:
-    manifests = (parse_manifest((folder / MANIFEST_FILE).read_bytes(), folder) for folder in folders)
+    manifests = map(read_whole_manifest, folders)
     one, other = ({n: [c.xxh3 for c in tensor.chunks] for n, tensor in each.tensors.items()} for each in manifests)
     learned = (name for name in one | other if name.startswith(("models/", "optimizers/", "loose_parameters")))
     return [name for name in learned if one.get(name) != other.get(name)]

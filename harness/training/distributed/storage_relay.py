@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from threading import Thread
+from threading import Lock, Thread
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,12 @@ class RelayedAccess(FileAccess):
     def __init__(self, group: Any, server: int) -> None:
         self._group = group
         self._server = server
+        self._asking = Lock()  # Several threads read, and the answers come in turn.
         self.is_direct = dist.get_rank() == server
 
     def size(self, path: Path) -> int:
-        return DIRECT.size(path) if self.is_direct else int(self._ask("size", path))
+        with self._asking:
+            return DIRECT.size(path) if self.is_direct else int(self._ask("size", path))
 
     def read_into(self, path: Path, start: int, space: memoryview) -> None:
         if self.is_direct:
@@ -35,8 +37,9 @@ class RelayedAccess(FileAccess):
             return
         for done in range(0, len(space), _BLOCK_BYTES):
             block = space[done : done + _BLOCK_BYTES]
-            self._ask("read", path, start + done, len(block))
-            dist.recv(torch.frombuffer(block, dtype=torch.uint8), self._server, self._group, _REST)
+            with self._asking:
+                self._ask("read", path, start + done, len(block))
+                dist.recv(torch.frombuffer(block, dtype=torch.uint8), self._server, self._group, _REST)
 
     def write(self, path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         if self.is_direct:

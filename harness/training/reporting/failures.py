@@ -12,7 +12,7 @@ import torch
 
 import harness
 import trial_api
-from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.errors import CheckpointError, DamagedResumePoint
 from harness.errors import HarnessError
 from harness.memory import describe_use, peak_of
 from harness.protocol.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_peer
@@ -48,6 +48,8 @@ def ending_for(error: BaseException, batches: int | None, exit_watch: ExitWatch)
         return RankEnding("invalid", str(error), users_traceback(error))
     if isinstance(error, NotFinite):
         return RankEnding("failed", str(error), fault=error.fault)
+    if isinstance(error, DamagedResumePoint):
+        return RankEnding("failed", str(error), fault=Fault("damage"))
     if isinstance(error, bdb.BdbQuit):
         message = "BdbQuit: breakpoint() has no terminal in an experiment."
         return RankEnding("broken", message, fault=Fault.of_exception(message, batches))

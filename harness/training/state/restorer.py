@@ -40,7 +40,7 @@ class Restorer:
         saved = self._point.saved
         with self._backend.process_groups.files.reading():
             plan = self.match(saved)
-            self.apply(saved, plan)
+            self.apply(plan)
         self.report(saved, plan.report, position)
 
     def match(self, saved: SavedState, undoes_closing: bool = False) -> Plan:
@@ -70,10 +70,10 @@ class Restorer:
             plan.report.missing = [name for name in plan.report.missing if not name.startswith(("rng", "reducers/"))]
         return plan
 
-    def apply(self, saved: SavedState, plan: Plan) -> None:
+    def apply(self, plan: Plan) -> None:
         """Carry out the plan. If the resume point is not verified yet, this may raise DamagedCheckpoint."""
-        if self._point.buffer is not None:
-            preload(plan.destinations(), saved.stored_tensors(), self._backend.device, self._point.buffer)
+        if self._point.start is None and not self._backend.is_lazy:
+            preload(plan.destinations(), self._point.buffer)
         plan.apply()
 
     def report(self, saved: SavedState, report: RestoreReport, position: SavedPosition) -> None:

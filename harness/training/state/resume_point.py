@@ -3,20 +3,18 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
-from harness.checkpoint.format.lazy_tensor import Piece
+from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, DamagedResumePoint
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.restore.position import UnknownPosition, position_of
 from harness.checkpoint.restore.preloading import PrefaultedBuffer
-from harness.checkpoint.write.pages import for_each
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.spec import AttemptSpec
-from harness.ranks import Ranks
+from harness.ranks import Ranks, first_of
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.state import object_store
 
@@ -30,15 +28,29 @@ _TIED_TO_THE_POSITION = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class ResumePoint:
     saved: SavedState
     start: InitialCheckpoint | None  # None for the trial's own checkpoint
-    buffer: PrefaultedBuffer | None = None  # set if its tensors are to be verified only as they are restored
+    is_verified: bool = True  # If not, its tensors are verified as they are restored.
+    buffer: PrefaultedBuffer | None = None
 
-    @property
-    def is_verified(self) -> bool:
-        return self.buffer is None
+    @contextlib.contextmanager
+    def verifying(self) -> Iterator[None]:
+        """Wrap reads of the checkpoint. Damage that shows only now ends the attempt, and the next one falls back."""
+        try:
+            yield
+        except DamagedCheckpoint as error:
+            if self.is_verified:
+                raise
+            raise DamagedResumePoint(f"{error}.") from None
+
+    def verify(self, saved: SavedState, on_progress: Callable[[], None]) -> None:
+        """Verify what is left of this rank's share. `saved` is the checkpoint as this rank has opened and read it."""
+        if not self.is_verified:
+            with self.verifying():
+                saved.verify(on_progress)
+            self.is_verified = True
 
     @property
     def name(self) -> str:
@@ -101,47 +113,40 @@ def find_resume_point(
 ) -> ResumePoint | None:
     """Return the trial's newest intact checkpoint, or else the one that it is to start from. This is a collective.
 
-    A trial that has saved never quietly starts over.
+    A trial that has saved never quietly starts over. Unless this `verifies`, the tensors of its own are not read yet.
     """
-    if not verifies and spec.checkpoints and not spec.downloads:
-        with contextlib.suppress(DamagedCheckpoint):
-            newest = open_checkpoint(spec.checkpoints[0])
-            return ResumePoint(newest, None, PrefaultedBuffer(newest))
     ranks, faults = process_groups.runtime, []
     for path in spec.checkpoints:
-        opening = functools.partial(open_checkpoint, path, files=process_groups.files)
-        saved = object_store.download(spec, path, ranks, on_progress) or _verified(opening, ranks, on_progress)
+        opening = functools.partial(open_checkpoint, path, files=process_groups.files, ranks=ranks)
+        saved = object_store.download(spec, path, ranks, on_progress) or _opened(opening, ranks, on_progress, verifies)
         if isinstance(saved, str):
             faults.append(saved)
             continue
         for fault in faults:
             _log.warning("Falling back to an earlier checkpoint, because %s.", fault)
-        return ResumePoint(saved, None)
+        # Several ranks may each keep only some of the optimizers' state, and leave no core free for touching memory.
+        return ResumePoint(saved, None, verifies, None if verifies or ranks.size > 1 else PrefaultedBuffer(saved))
     if faults:
         raise CheckpointError.for_all_damaged(faults)
     if spec.start is None:
         return None
-    saved = open_checkpoint(Path(spec.start.path), spec.start.trust_pickle)
-    # Its checksums are of whole chunks, of which a rank may go on to read only a part.
-    found = saved if saved.manifest is None else _verified(lambda: saved, ranks, on_progress)
+    opening = functools.partial(open_checkpoint, Path(spec.start.path), spec.start.trust_pickle, ranks=ranks)
+    found = _opened(opening, ranks, on_progress, verifies=True)
     if isinstance(found, str):
         raise CheckpointError(f"Cannot start from that checkpoint: {found}.")
-    return ResumePoint(saved, spec.start)
+    return ResumePoint(found, spec.start)
 
 
-def _verified(opening: Callable[[], SavedState], ranks: Ranks, on_progress: Callable[[], None]) -> SavedState | str:
-    """Return the opened checkpoint, or the first fault that any rank finds in its share of the bytes."""
-
-    def verify(piece: Piece) -> None:
-        piece.verify()
-        on_progress()
-
+def _opened(
+    opening: Callable[[], SavedState], ranks: Ranks, on_progress: Callable[[], None], verifies: bool
+) -> SavedState | str:
+    """Return the opened checkpoint, or the first fault that any rank finds in its share."""
     fault = None
     try:
         saved = opening()
-        pieces = list(saved.share_of_pieces(ranks.rank, ranks.size))
-        size = sum(tensor.nbytes for tensor in saved.stored_tensors()) if ranks.size == 1 else 0
-        for_each(verify, pieces, size)
+        # Our checksums are of whole chunks, of which a rank may go on to read only a part.
+        if verifies and saved.manifest is not None:
+            saved.verify(on_progress)
     except DamagedCheckpoint as error:
         fault = str(error)
-    return next(filter(None, ranks.allgather(fault)), None) or saved
+    return first_of(ranks, fault) or saved

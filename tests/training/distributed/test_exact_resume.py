@@ -1,11 +1,10 @@
 """On the same ranks, a resume changes no bit. Most tests use three, since two cannot reorder a sum."""
 
-import json
-
 import pytest
 import torch
 
 from harness import load_trial
+from harness.checkpoint.format.rank_index import read_whole_manifest
 from tests.support.lab import saved_state
 from tests.support.layouts import (
     assert_close,
@@ -104,7 +103,7 @@ def test_frozen_tied_and_several_models_resume(lab, trial, backend):
 
 
 def manifest_of(result):
-    return json.loads((result.final / "manifest.json").read_text())
+    return read_whole_manifest(result.final).model_dump()
 
 
 @each_backend
@@ -123,7 +122,8 @@ def test_every_rank_writes_its_share_and_nothing_is_written_twice(lab, backend):
 def test_checkpoint_hooks_may_use_collectives_and_the_folder_is_rank_0s(lab, backend):
     _, paused = lab.check_exact("ranks:HooksIntoSaves", pause_at=[4], **on(2, backend))
     assert paused.journal("loaded", rank=1) == [[[0, 1], [5, 5]]]
-    assert paused.journal("written")[0] == ["code.zip", "manifest.json", "rank-0.safetensors", "rank-1.safetensors"]
+    of_the_ranks = [f"rank-{rank}.{kind}" for rank in (0, 1) for kind in ("json", "safetensors")]
+    assert paused.journal("written")[0] == ["code.zip", "manifest.json", *of_the_ranks]
     assert paused.journal("written", rank=1) == []
     assert paused.journal("uploaded", rank=1) == paused.journal("uploaded")
 

@@ -63,6 +63,7 @@ def test_damage_that_is_met_halfway_through_restoring_leaves_no_trace(lab, asks)
     resumed = lab.resume(stopped, "data.raise_at=null")
     assert "Resuming at batch 4" in resumed.log
     assert resumed.journal("initial") == ([0, 4] if asks else [])
+    assert resumed.trial["restarts"] == 0
     resumed.assert_equals(lab.run("frozen:Unhooked", **keys))
 
 
