@@ -135,7 +135,7 @@ class Runtime(Section):
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     """Autocast training and evaluation to this type. `fp16` also scales the loss."""
     safety_checkpoint_seconds: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """Time between safety checkpoints. Left out, it is 2 minutes, or a hundred times what a save costs."""
+    """Time between safety checkpoints. Left out, it follows from what a save costs and from its size."""
     restart_delay_seconds: float = Field(default=2.0, ge=0, allow_inf_nan=False)
     """The wait before the second restart in a row. It doubles for each further one, up to 5 minutes."""
     max_skipped_steps: Count = 0

@@ -70,8 +70,11 @@ def expendable(
     # With repeats, the best sample is known only at the end, and need not have the best single checkpoint.
     needs_each_best = config.searcher.repeats > 1 and settings.save_experiment_best > 0
     best_of_each = max(settings.save_trial_best, 1 if needs_each_best else 0)
+    has_a_safety_period = config.runtime.safety_checkpoint_seconds is not None
     for trial_id, own in by_trial.items():
-        kept += own[: settings.save_trial_latest]
+        # Automatic ones may come seconds apart, and would push out those that the user has asked for.
+        counted = [own[0], *(each for each in own[1:] if each.reason != "safety" or has_a_safety_period)]
+        kept += counted[: settings.save_trial_latest]
         kept += best_first(own, config.searcher)[:best_of_each]
         if trial_id not in completed_trials or config.searcher.is_a_search:  # A fork's trials start from this one.
             kept += [each for each in own if each.reason == ON_THE_TRUNK][:1]

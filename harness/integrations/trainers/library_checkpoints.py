@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
 from harness.checkpoint.format.manifest import Progress
@@ -71,12 +73,20 @@ class _UnannouncedAttempt(Attempt):
 class LibrarySaver:
     """Has the library write into a partial folder, and commits that. Training waits, as for the library's own saves."""
 
-    def __init__(self, attachment: Attachment, write: Callable[[Path], None], state: Callable[[], StateMap]) -> None:
+    def __init__(
+        self,
+        attachment: Attachment,
+        write: Callable[[Path], None],
+        state: Callable[[], StateMap],
+        model: torch.nn.Module,
+        calls_hooks: bool = False,
+    ) -> None:
         self._attachment = attachment
         self._write = write
         self._state = state
         self._storage = Storage(attachment.spec.storage)
-        self._timer = SafetyTimer(attachment.spec)
+        self._timer = SafetyTimer(attachment.spec, calls_hooks)
+        self._timer.size = sum(each.nbytes for each in model.parameters() if not torch.nn.parameter.is_lazy(each))
         self._was_dropped = False
 
     def safety_checkpoint_is_due(self) -> bool:
@@ -104,7 +114,7 @@ class LibrarySaver:
             sync_tree(folder)  # on each machine, since each has its own unwritten pages
             ranks.allgather(None)
             is_stored = ranks.rank == 0 and self._commit(name, progress, reason, is_last or reason == "validation")
-            self._was_dropped = not ranks.broadcast(is_stored)
+            self._was_dropped, self._timer.size = ranks.broadcast((not is_stored, self._timer.size))
 
     def _write_our_part(self, folder: Path, name: str, progress: Progress, reason: str) -> None:
         """Give it the whole checkpoint's uuid, by which a copy under another name is still known."""
@@ -125,6 +135,7 @@ class LibrarySaver:
         with self._storage.explaining():
             size = script_folder.seal(self._storage.partial_path_of(name), {"steps_completed": progress.batches})
             self._storage.commit(name)
+        self._timer.size = size
         if spec.upload_to is not None:
             attempt.emit(UploadBegun(name))
             if not object_store.upload(spec, self._storage.path_of(name), is_needed, on_progress=lambda: None):

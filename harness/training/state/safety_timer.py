@@ -1,34 +1,63 @@
-"""When the next safety checkpoint is due."""
+"""When the next safety checkpoint is due. `docs/reference/checkpoints.md` states the rule for users."""
 
 import contextlib
 import math
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from harness.protocol.spec import AttemptSpec
 
-_SHORTEST_SECONDS = 120
 _TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
 _RATIO_AFTER_A_FAILURE = 10
 _SLOWDOWN_WHILE_WRITING = 0.1
+_SECONDS_AT_A_QUICK_PACE = 3600
+
+
+class Pace(NamedTuple):
+    """How often checkpoints may come, however little they cost the training."""
+
+    seconds: float
+    bytes_per_second: float = math.inf
+
+
+QUICK = Pace(2, 16e6)
+LASTING = Pace(10, 2e6)  # That is 170 GB a day, which a 1 TB SSD rated for 600 TB takes for nine years.
+SLOW = Pace(120)
+
+
+def automatic_period(cost: float, size: int, pace: Pace) -> float:
+    """Return the seconds between checkpoints of that size, each of which takes `cost` seconds from training."""
+    spares_the_disk = min(size / pace.bytes_per_second, SLOW.seconds)
+    return max(cost * _TRAIN_TO_SAVE_RATIO, pace.seconds, spares_the_disk)
 
 
 class SafetyTimer:
-    def __init__(self, spec: AttemptSpec) -> None:
+    def __init__(self, spec: AttemptSpec, calls_hooks: bool) -> None:
+        """`calls_hooks` says whether a save calls code of the user's, which may upload, evaluate or send a message."""
         self._spec = spec
+        # An object store bills its requests. Outside an experiment, the user has to pick a checkpoint by hand.
+        self._is_slow = calls_hooks or spec.upload_to is not None or not spec.trial_id
         self._began_at = self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
+        self.size = 0  # of the last checkpoint, or before the first an estimate
 
     def seconds_until_due(self, seconds_writing: float = 0) -> float:
         """Return the time left, given how long the last save went on in the background."""
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * seconds_writing
-        automatic = max(cost * _TRAIN_TO_SAVE_RATIO, _SHORTEST_SECONDS)
-        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic
+        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic_period(cost, self.size, self._pace())
         state = self._spec.restart_state
         if state.failures or state.outages:
             # What ended the last attempt may come again soon. So the period starts short, and doubles with each save.
             period = min(period, max(self._saved_at - self._began_at, cost * _RATIO_AFTER_A_FAILURE, 1))
         return self._saved_at + self._seconds_stopped + period - time.monotonic()
+
+    def _pace(self) -> Pace:
+        if self._is_slow:
+            return SLOW
+        # A search may go on for days, although each of its trials is short.
+        lasts = self._spec.config.searcher.is_a_search or self._saved_at - self._began_at > _SECONDS_AT_A_QUICK_PACE
+        return LASTING if lasts else QUICK
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import operator
 import uuid
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -25,6 +26,7 @@ from harness.checkpoint.write.writer import CheckpointWriter, SaveGroup
 from harness.files import sync_tree
 from harness.memory import has_room_for
 from harness.protocol.events import CheckpointSaved, UploadBegun
+from harness.ranks import combined
 from harness.text import abbreviate
 from harness.training.backends.single import SingleProcess
 from harness.training.reporting.attempt import Attempt
@@ -84,15 +86,16 @@ class Saver:
             Storage(spec.storage), spec.code_archive, group, backend.device, reuses=spec.upload_to is None
         )
         self._prepared: set[bool] = set()  # It holds each value of `has_stepped` for which memory is dealt with.
+        self._sizes: dict[bool, int] = {}  # this rank's share of a checkpoint, by `has_stepped`
         self._hooked = [each for each in state_size.optimizers(state) if has_step_hooks(each)]
         if (gpu := self._writer.gpu) is not None:
             for optimizer in self._hooked:
                 optimizer.register_step_pre_hook(gpu.hold_back_training)
-        self._any_rank_edits = any(self._ranks.allgather(hooks.edit is not None))
+        self._any_rank_edits = combined(self._ranks, hooks.edit is not None, any)
         self._waits = bool(hooks.written or hooks.stored)
         self._warned_of_differences = self._was_dropped = self._met_an_outage = False
         self._before_closing: StateSnapshot | None = None
-        self._timer = SafetyTimer(spec)
+        self._timer = SafetyTimer(spec, calls_hooks=self._any_rank_edits or combined(self._ranks, self._waits, any))
         self._describer = Describer()
 
     def begin(self, restored: ResumePoint | None) -> None:
@@ -111,10 +114,14 @@ class Saver:
 
     def prepare(self, has_stepped: bool, will_save_before_end: bool) -> None:
         """Reserve memory if a save is coming: before the first step, and again once the optimizers have state."""
-        is_soon = will_save_before_end or self._seconds_until_due() < _SECONDS_TO_PREPARE
-        if has_stepped not in self._prepared and is_soon and not self._waits:
+        if has_stepped in self._prepared or self._waits:
+            return
+        if has_stepped not in self._sizes:
+            self._sizes[has_stepped] = state_size.bytes_to_save(self._state, self._ranks)
+            self._timer.size = self._sizes[has_stepped] * self._ranks.size
+        if will_save_before_end or self._seconds_until_due() < _SECONDS_TO_PREPARE:
             self._prepared.add(has_stepped)
-            size = state_size.bytes_to_save(self._state, self._ranks)
+            size = self._sizes[has_stepped]
             if has_stepped or has_room_for(size * self._ranks.local_size * _HEADROOM_BEFORE_A_STEP):
                 self._writer.prepare(size)
 
@@ -252,12 +259,15 @@ class Saver:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             if self._spec.upload_to is not None:
                 is_stored = object_store.upload(self._spec, folder, is_needed, heartbeat.beat)
-        size, is_stored = self._backend.process_groups.writers.allgather((size, is_stored))[self._writing_ranks[0]]
+        size, is_stored = combined(
+            self._backend.process_groups.writers, (size, is_stored), operator.itemgetter(self._writing_ranks[0])
+        )
+        self._timer.size = size
         if is_stored:
             self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, size, reason))
         self._was_dropped = not is_stored
         heartbeat.stop()
-        return is_stored
+        return bool(is_stored)
 
     @functools.cached_property
     def _public_config(self) -> dict[str, Any]:

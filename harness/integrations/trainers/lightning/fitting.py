@@ -255,7 +255,8 @@ class AttachedFit:
             departure = None if is_finished else self._go_on_in_mid_epoch()
         elif not attachment.stage.number:
             attachment.history.steps = self._epoch_loop._batches_that_stepped
-        saver = LibrarySaver(attachment, self._write, lambda: self._state(with_data=True))
+        state = functools.partial(self._state, with_data=True)
+        saver = LibrarySaver(attachment, self._write, state, trainer.model, self._has_save_hooks())
         attachment.begin(saver, self._objects, [trainer.model], *self._steps_left_and_per_epoch(), departure)
 
     def _go_on_in_mid_epoch(self) -> str | None:
@@ -312,6 +313,13 @@ class AttachedFit:
             "folders": own_checkpoints.folders_of(self._model_checkpoints),
             "time": time.time(),
         }
+
+    def _has_save_hooks(self) -> bool:
+        """Return whether the script has an `on_save_checkpoint` of its own, which Lightning calls in every save."""
+        trainer = self._trainer
+        owners = [trainer.lightning_module, trainer.datamodule, *trainer.callbacks]
+        modules = {owner.on_save_checkpoint.__module__ for owner in owners if owner is not None}
+        return not all(module.startswith(("lightning.", "pytorch_lightning.")) for module in modules)
 
     def _write(self, folder: Path) -> None:
         strategy = self._trainer.strategy

@@ -175,7 +175,7 @@ class AttachedTraining:
             loader.seek(self._epoch, self._skipped)
         steps_left = 0 if self._has_nothing_left else trainer.state.max_steps - trainer.state.global_step
         epoch_length = self._steps_per_epoch if loader.length else None
-        saver = LibrarySaver(attachment, self._write, lambda: state)
+        saver = LibrarySaver(attachment, self._write, lambda: state, trainer.model)
         attachment.begin(saver, self._objects, [trainer.model_wrapped], steps_left, epoch_length, departure)
 
     def _progress(self) -> dict[str, Any]:
