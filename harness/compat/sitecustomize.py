@@ -77,9 +77,13 @@ def _run_shadowed_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
-if __name__ == "sitecustomize":
+def prepare() -> None:
     if signals_file := _signals_file():
         _note_signals(signals_file)
     if os.environ.get("HARNESS_ATTACH"):
         _watch_imports()
+
+
+if __name__ == "sitecustomize":
+    prepare()
     _run_shadowed_sitecustomize()

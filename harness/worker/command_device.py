@@ -1,9 +1,10 @@
 """Names a command's device, and keeps a script from falling back to the CPU when torch cannot use its GPU."""
 
+import contextlib
+import multiprocessing
 import os
 import re
-import subprocess
-import sys
+from concurrent.futures import ProcessPoolExecutor
 
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.rank_folder import RankEnding
@@ -15,13 +16,6 @@ _BUILT_ON_TORCH = {"torch", "transformers", "lightning", "pytorch_lightning", "a
 # These programs come from the experiment's own Python environment. Any other may bring a torch of its own.
 _OF_THIS_PYTHON = re.compile(r"(^|[\s;&|(])(python3?|torchrun|accelerate|deepspeed)\s")
 _OF_ANOTHER = re.compile(r"\b(activate|run|exec)\s.*\bpython")
-_PROBE = """
-import torch
-try:
-    torch.zeros(1, device="cuda").add(1).item()
-except Exception as error:
-    print("lacks", torch.__version__, str(error).strip().splitlines()[0])
-"""
 
 
 def check_device(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding | None:
@@ -30,10 +24,21 @@ def check_device(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding | None:
         folder.note("Running on the CPU.")
         return None
     if _uses_this_torch(spec):
-        said = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True, check=False).stdout
-        if fault := re.search(r"^lacks (\S+) (.*)", said, re.MULTILINE):
-            return RankEnding("broken", torch_lacks_the_gpu(*fault.groups()))
+        # A fork tries it, since the script may be forked from this process, and CUDA does not survive that.
+        with contextlib.suppress(Exception), ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+            if fault := fork.submit(_fault_with_the_gpu).result():
+                return RankEnding("broken", fault)
     folder.note(f"Running on GPU {os.environ.get('CUDA_VISIBLE_DEVICES', 0)}.")
+    return None
+
+
+def _fault_with_the_gpu() -> str | None:
+    import torch
+
+    try:
+        torch.zeros(1, device="cuda").add(1).item()
+    except Exception as error:
+        return torch_lacks_the_gpu(torch.__version__, str(error).strip().splitlines()[0])
     return None
 
 

@@ -10,7 +10,9 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, TypeAlias
 
 from harness import determined_path
 from harness.checkpoint.errors import CheckpointError
@@ -31,10 +33,12 @@ from harness.ranks import Ranks
 from harness.snapshots.trainers import may_attach
 from harness.training.distributed.network import own_node, places_on, ranks_by_node
 from harness.training.state import object_store
+from harness.worker import warm_script
 from harness.worker.command_device import check_device
 from harness.worker.command_endings import ending_of_command, explained
 from harness.worker.termination import Termination
 
+_Command: TypeAlias = "subprocess.Popen[bytes] | warm_script.ForkedScript"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
 _REFUSED_MEMORY = re.compile(r"(\b|Array)MemoryError|can't allocate memory")
@@ -101,12 +105,8 @@ def _is_always_signalled(folder: AttemptFolder, spec: AttemptSpec) -> bool:
     return True
 
 
-def _start(folder: AttemptFolder, spec: AttemptSpec) -> "subprocess.Popen[bytes]":
-    values = values_for(spec.hparams, spec.seed)
-    if isinstance(entrypoint := spec.config.entrypoint, str):
-        words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {fill_line(entrypoint, values)}"]
-    else:
-        words = fill_words(entrypoint, values)
+def _start(folder: AttemptFolder, spec: AttemptSpec) -> _Command:
+    entrypoint, values = spec.config.entrypoint, values_for(spec.hparams, spec.seed)
     pythons = _write_pythons(folder.pythons(own_node(spec)))
     programs = pythons, Path(sys.executable).parent, os.environ.get("PATH", os.defpath)
     attaches, sources = spec.config.runtime.attach, spec.snapshot.rglob("*.py") if spec.snapshot else ()
@@ -117,17 +117,33 @@ def _start(folder: AttemptFolder, spec: AttemptSpec) -> "subprocess.Popen[bytes]
         "HARNESS_ATTACH": "1" if attaches else "",
         "HARNESS_SEED": str(spec.seed) if attaches and may_attach(sources, entrypoint) else "",
     }
-    return subprocess.Popen(words, cwd=spec.code, env=os.environ | variables)
+    if isinstance(entrypoint, str):
+        words = ["/bin/sh", "-c", f"{_NOTE_SIGNALS}; {fill_line(entrypoint, values)}"]
+    else:
+        words = fill_words(entrypoint, values)
+    environment = os.environ | variables
+    if warm_script.is_warm():
+        own_words = _expanded(entrypoint, values, spec.code, environment) if isinstance(entrypoint, str) else words
+        if own_words and (script := warm_script.fork_script(own_words, spec.code, variables)):
+            return script
+    return subprocess.Popen(words, cwd=spec.code, env=environment)
 
 
-def _wait(command: "subprocess.Popen[bytes]", folder: AttemptFolder, spec: AttemptSpec) -> tuple[int, bool]:
+def _expanded(line: str, values: Mapping[str, Any], folder: Path, environment: Mapping[str, str]) -> list[str]:
+    """Return the words that the shell makes of a single command, or none if it finds fault with them."""
+    printing = fill_line(f"printf '%s\\0' {line.strip()}", values)
+    done = subprocess.run(["/bin/sh", "-c", printing], cwd=folder, env=environment, capture_output=True, check=False)
+    return os.fsdecode(done.stdout).split("\0")[:-1]
+
+
+def _wait(command: _Command, folder: AttemptFolder, spec: AttemptSpec) -> tuple[int, bool]:
     """Return the command's exit code, and whether it had to be sent SIGTERM for a pause."""
     seconds = seconds_between_looks(spec)
     while not _needs_a_signal(folder):
         with contextlib.suppress(subprocess.TimeoutExpired):
             return command.wait(seconds), False
-    if command.poll() is not None:
-        return command.returncode, False
+    if (code := command.poll()) is not None:
+        return code, False
     termination = Termination(command.pid)
     while termination.advance():
         folder.is_first_to(f"{Mark.TERMINATED} {own_node(spec)}")

@@ -16,9 +16,10 @@ from harness.config.experiment import ExperimentConfig
 from harness.executors.base import LOST_WITH_THE_SCHEDULER, Executor, Exit, own_variables
 from harness.executors.devices.tpu import tpu_slots
 from harness.executors.devices.visible import seeing_only
+from harness.executors.local.opening_imports import opening_imports
 from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
-from harness.executors.local.warm_requests import early_and_late
+from harness.executors.local.warm_requests import FOR_A_CLASS, FOR_A_COMMAND, early_and_late
 from harness.executors.sampling import note_place, sample_in_the_background
 from harness.files import has_appeared
 from harness.locks import holder_of, is_held, sign, try_lock
@@ -87,7 +88,7 @@ class LocalExecutor(Executor):
         return is_held(folder.lock)
 
     def __init__(self, preloads: Sequence[str] = ()) -> None:
-        """The warm processes import the modules in `preloads` as well as their usual ones."""
+        """The warm processes of trial classes import the modules in `preloads` as well as their usual ones."""
         self._preloads = preloads
         self._workers: dict[str, _Worker] = {}
         self._parents: list[tuple[object, WarmParent]] = []  # The most recently used comes last.
@@ -105,20 +106,23 @@ class LocalExecutor(Executor):
         note_place(folder.resources(0), list(dict.fromkeys(gpus_of(slots))))
         worker = _Worker(folder, launch.python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
         early, late = early_and_late(worker.environment)
-        needs_torch = spec.config.entry.trial_class is not None
+        if spec.config.entry.trial_class is None:
+            imports = [FOR_A_COMMAND, *opening_imports(spec, environment)]
+        else:
+            imports = [FOR_A_CLASS, *self._preloads]
         parent = None
         with contextlib.suppress(OSError):  # The cold start fails in the same way, and gives up the lock.
-            parent = self._parent_for(launch.python, early) if needs_torch and sys.platform == "linux" else None
+            parent = self._parent_for(launch.python, early, imports) if sys.platform == "linux" else None
         if parent is not None and parent.ask(late, lock):
             worker.parent = parent
         else:
             _start_cold(worker)
         self._workers[str(folder.path)] = worker
 
-    def _parent_for(self, python: str, environment: dict[str, str]) -> WarmParent:
-        key = python, environment
+    def _parent_for(self, python: str, environment: dict[str, str], imports: list[str]) -> WarmParent:
+        key = python, environment, imports
         found = next((parent for known, parent in self._parents if known == key and parent.takes_more), None)
-        chosen = found or WarmParent(python, environment, self._preloads)
+        chosen = found or WarmParent(python, environment, imports)
         others = [each for each in self._parents if each[1] is not chosen]
         busy = [worker.parent for worker in self._workers.values()]
         idle = [parent for _, parent in others if parent not in busy]

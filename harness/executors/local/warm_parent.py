@@ -9,12 +9,12 @@ from harness.executors.local.warm_requests import LONGEST_MESSAGE
 
 
 class WarmParent:
-    def __init__(self, python: str, environment: dict[str, str], preloads: Sequence[str]) -> None:
+    def __init__(self, python: str, environment: dict[str, str], imports: Sequence[str]) -> None:
         self._channel, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._channel.setblocking(False)
         with theirs:
             self._process = subprocess.Popen(
-                [python, "-P", "-m", "harness.executors.local.warm_process", str(theirs.fileno()), *preloads],
+                [python, "-P", "-m", "harness.executors.local.warm_process", str(theirs.fileno()), *imports],
                 cwd="/",
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""The warm process, which has imported torch and forks workers.
+"""The warm process, which has made a trial's slow imports and forks workers.
 
 It runs no op and touches no device. Each request is an attempt's variables, with the descriptor of its lock. The
 answers are `["started", FOLDER, PID]`, and at the end `["used", FOLDER, BYTES]` and `["exited", FOLDER, CODE]`.
@@ -17,21 +17,27 @@ import sys
 from pathlib import Path
 
 from harness.config.experiment import ExperimentConfig
-from harness.executors.local.warm_requests import LONGEST_MESSAGE
+from harness.executors.local.warm_requests import FOR_A_CLASS, LONGEST_MESSAGE
 from harness.garbage import importing_for_good
 from harness.memory import peak_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.spec import AttemptSpec
-from harness.worker import entry
+from harness.worker import entry, warm_script
 
-# torch imports the others when an optimizer, deterministic kernels, a writer or a profiled region is first used.
-_PRELOADED = (
-    "harness.worker.class_runner",
+# torch imports these when an optimizer, deterministic kernels, a writer or a profiled region is first used.
+_IMPORTED_ON_FIRST_USE = (
     "torch._dynamo",
     "torch._inductor.config",
     "torch.utils.tensorboard",
     "torch.profiler._cupti_monitor",
 )
+# Each library, with the module of ours that a script which has imported it is likely to need.
+_FOR_SCRIPTS = {
+    "torch": "harness.integrations.loop.in_an_experiment",
+    "transformers.trainer": "harness.integrations.trainers.transformers.training",
+    "lightning.pytorch": "harness.integrations.trainers.lightning.fitting",
+    "pytorch_lightning": "harness.integrations.trainers.lightning.fitting",
+}
 _SETS_A_VARIABLE = re.compile(rb"\b(environ|putenv)\b")
 _OF_TORCH = re.compile(rb"\b(TORCH|TRITON|INDUCTOR|AOT_|TF_)[A-Z_]")
 
@@ -83,16 +89,29 @@ def _reap(children: dict[int, str], channel: socket.socket) -> None:
             _answer(channel, "exited", children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1]))
 
 
-def _preload() -> set[str]:
+def _preload(kind: str, *imports: str) -> set[str]:
     """Import what workers need, and return the modules that a cold one would import only after the trial's own."""
     with importing_for_good():
-        importlib.import_module(_PRELOADED[0])
         ExperimentConfig.model_rebuild()  # Building the validators here saves each worker from doing so.
-        as_if_cold = set(sys.modules)
-        for name in (*_PRELOADED[1:], *sys.argv[2:]):
-            with contextlib.suppress(ImportError):
-                importlib.import_module(name)
-    return sys.modules.keys() - as_if_cold
+        if kind == FOR_A_CLASS:
+            importlib.import_module("harness.worker.class_runner")
+            as_if_cold = set(sys.modules)
+            _import_all([*_IMPORTED_ON_FIRST_USE, *imports])
+            return sys.modules.keys() - as_if_cold
+        if imports:
+            warm_script.import_for_a_script(imports, _import_what_scripts_use)
+        return set()
+
+
+def _import_what_scripts_use() -> None:
+    ours = [module for library, module in _FOR_SCRIPTS.items() if library in sys.modules]
+    _import_all([*_IMPORTED_ON_FIRST_USE, *ours])
+
+
+def _import_all(names: list[str]) -> None:
+    for name in names:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
 
 
 def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
@@ -126,9 +145,6 @@ def _answer(channel: socket.socket, *message: object) -> None:
 
 def _become_a_worker(variables: dict[str, str]) -> AttemptFolder:
     """Make this fork look as if it had been started cold with those variables."""
-    import numpy
-    import torch
-
     folder = AttemptFolder(Path(variables[ATTEMPT_VARIABLE]))
     with folder.log.open("ab") as log:
         for standard in (1, 2):
@@ -136,16 +152,17 @@ def _become_a_worker(variables: dict[str, str]) -> AttemptFolder:
     os.environ.update(variables)
     os.chdir(folder.path)
     importlib.invalidate_caches()
-    numpy.random.seed()  # so that an unseeded draw at import still differs between runs, and `harness check` sees it
-    torch.default_generator.seed()
+    if "torch" in sys.modules:  # An unseeded draw still has to differ between runs, so that `harness check` sees it.
+        importlib.import_module("numpy.random").seed()
+        sys.modules["torch"].default_generator.seed()
     return folder
 
 
 if __name__ == "__main__":
-    imported_early = _preload()
+    imported_early = _preload(*sys.argv[2:])
     if forked := serve(socket.socket(fileno=int(sys.argv[1]))):
         attempt, held = _become_a_worker(forked[0]), forked[1]
-        if _would_notice(attempt, imported_early):
+        if "torch" in sys.modules and _would_notice(attempt, imported_early):
             os.set_inheritable(held, True)
             os.execv(sys.executable, [sys.executable, "-P", "-m", entry.__name__, str(attempt.path), str(held)])
         entry.main(attempt, held)

@@ -1,10 +1,12 @@
-"""Which of a worker's variables can still be set once torch has been imported."""
+"""What the scheduler tells a warm process: what to import, and those variables that can still be set afterwards."""
 
 from collections.abc import Mapping
 
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE
 
 LONGEST_MESSAGE = 1 << 16
+# A warm process's arguments are the first and further modules, or the second and a script's opening imports.
+FOR_A_CLASS, FOR_A_COMMAND = "class", "command"
 _OF_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 
 
