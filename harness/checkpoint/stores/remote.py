@@ -20,17 +20,19 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from harness.checkpoint.stores.contract import (
+    FINISHED,
+    LONGEST_STALL_SECONDS,
+    NOT_FOUND,
+    SHORTEST_STALL_SECONDS,
+    STALL_VARIABLE,
+    STALLED,
+    partial_of,
+)
 from harness.config.secrets import Secrets
 from harness.errors import HarnessError
 
 Action = Literal["check", "upload", "download", "download_newest", "delete", "measure"]
-NOT_FOUND = 3  # an exit code
-STALL_VARIABLE = "HARNESS_STALL_SECONDS"
-STALLED = "the transfer stalled"
-FINISHED = "finished "  # It begins each line by which a job reports a file that is through.
-# Silence for less than the first may be a busy server. The second comes before the libraries' own timeouts of a minute,
-# after which they would send the request again and so seem to make progress.
-_STALL_SECONDS = (15, 45)
 _LONGEST_PAUSE_SECONDS = 15
 _LONGEST_CAUSE = 500
 
@@ -45,11 +47,6 @@ class NotInStore(HarnessError):
 
 def is_url(location: str) -> bool:
     return "://" in location
-
-
-def partial_of(download: Path) -> Path:
-    """Return the folder that a download fills, from one try to the next, before it gets its name."""
-    return download.with_name(f"{download.name}.partial")
 
 
 class Remote(BaseModel):
@@ -77,8 +74,7 @@ class Runner:
 
     @property
     def stall_seconds(self) -> float:
-        shortest, longest = _STALL_SECONDS
-        return min(max(shortest, self.patience), longest)
+        return min(max(SHORTEST_STALL_SECONDS, self.patience), LONGEST_STALL_SECONDS)
 
     def start(
         self, action: Action, remote: Remote, *arguments: str, finished: Iterable[str] = ()
@@ -107,7 +103,7 @@ class Runner:
         on_progress: Callable[[], None] = lambda: None,
         on_first_failure: Callable[[str], None] = lambda _: None,
     ) -> str:
-        """Return what the job printed. A retry starts from the file that failed.
+        """Return what the job printed. A retry skips the files that are through.
 
         A new try begins only within `retry_seconds` of an outage's first failure. A try that gets a file through ends
         the outage, so a long transfer rides out several. That try, and a download's first stall, always get another.

@@ -12,6 +12,7 @@ import re
 import shutil
 import signal
 import sys
+import threading
 import uuid
 from collections import Counter
 from collections.abc import Iterable
@@ -21,10 +22,16 @@ from typing import Any
 
 import fsspec
 
-from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE
-from harness.checkpoint.stores.local import is_uuid
-from harness.checkpoint.stores.remote import FINISHED, NOT_FOUND, STALL_VARIABLE, STALLED, Runner, partial_of
+from harness.checkpoint.stores.contract import (
+    FINISHED,
+    LONGEST_STALL_SECONDS,
+    NOT_FOUND,
+    STALL_VARIABLE,
+    STALLED,
+    partial_of,
+)
+from harness.checkpoint.stores.copiers import Copier, S3Copier, in_parallel
 from harness.checkpoint.stores.watchdog import Watchdog
 from harness.files import sync_tree
 from harness.garbage import collect_rarely
@@ -36,6 +43,9 @@ _S3_CLIENT = {
     "request_checksum_calculation": "when_required",  # Some servers other than Amazon's refuse the optional checksums.
     "response_checksum_validation": "when_required",  # or damage would pass for an outage. A resume checks every byte
 }
+# The modules of the checkpoint format and of local storage name these too, but they import pydantic, which is slow.
+MANIFEST_FILE = "manifest.json"
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _STEPS_FETCHED = 2  # the newest, and one in case that is not whole
 
 
@@ -48,6 +58,7 @@ class _Journal:
 
     def __init__(self, reports: Iterable[str]) -> None:
         self._versions = dict(map(json.loads, reports))
+        self._printing = threading.Lock()
 
     def __contains__(self, path: str) -> bool:
         return path in self._versions
@@ -56,7 +67,8 @@ class _Journal:
         return path in self and file.is_file() and self._versions[path] == _versions_of(details, file)
 
     def report(self, path: str, details: dict[str, Any], file: Path) -> None:
-        print(FINISHED + json.dumps([path, _versions_of(details, file)]), flush=True)
+        with self._printing:
+            print(FINISHED + json.dumps([path, _versions_of(details, file)]), flush=True)
 
 
 def _versions_of(details: dict[str, Any], file: Path) -> list[object]:
@@ -73,6 +85,7 @@ class _Jobs:
         self._folder = folder
         self._journal = journal
         self._watchdog = watchdog
+        self._copier = S3Copier(store) if _is_s3(store) else Copier(store)
 
     def check(self) -> None:
         probe = f"{self._folder}/{uuid.uuid4()}.partial"
@@ -86,19 +99,16 @@ class _Jobs:
 
     def upload(self, local: str) -> None:
         """Upload a folder. The file that lists the others goes last, so a folder that has it is whole."""
+
+        def send(file: Path) -> None:
+            self._upload_file(file, f"{self._folder}/{file.relative_to(local).as_posix()}")
+
         self._abort_unfinished_uploads(self._folder)  # which an earlier try may have left
-        last = Path(local, MANIFEST_FILE), Path(local, CHECKSUMS_FILE)
-        files = [file for file in Path(local).rglob("*") if file.is_file()]
-        for file in sorted(files, key=lambda file: (file in last, file)):
-            path = f"{self._folder}/{file.relative_to(local).as_posix()}"
-            with contextlib.suppress(FileNotFoundError):
-                if path in self._journal and self._journal.is_finished(path, self._store.info(path), file):
-                    continue
-            self._store.put_file(str(file), path)
-            details = self._store.info(path)
-            if details["size"] != file.stat().st_size:
-                raise OSError(f"{file.name} arrived with {details['size']:,} of its {file.stat().st_size:,} bytes")
-            self._journal.report(path, details, file)
+        files = {file for file in Path(local).rglob("*") if file.is_file()}
+        last = files & {Path(local, MANIFEST_FILE), Path(local, CHECKSUMS_FILE)}
+        in_parallel(send, sorted(files - last), self._copier.file_threads)
+        for file in sorted(last):
+            send(file)
 
     def download(self, local: str) -> None:
         self._fetch(self._objects(), Path(local))
@@ -132,19 +142,36 @@ class _Jobs:
             with contextlib.suppress(FileNotFoundError):
                 self._store.info(self._folder)  # a listing hides a refusal, and this does not
         for path, details in found.items():
-            if name := next(filter(is_uuid, path.removeprefix(self._folder).split("/")), None):
+            if name := next(filter(_UUID.fullmatch, path.removeprefix(self._folder).split("/")), None):
                 sizes[name] += details["size"]
         print(json.dumps(sizes))
+
+    def _upload_file(self, file: Path, path: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if path in self._journal and self._journal.is_finished(path, self._store.info(path), file):
+                return
+        self._copier.put(file, path)
+        details = self._store.info(path)
+        if details["size"] != file.stat().st_size:
+            raise OSError(f"{file.name} arrived with {details['size']:,} of its {file.stat().st_size:,} bytes")
+        self._journal.report(path, details, file)
+
+    def _download_file(self, path: str, file: Path) -> None:
+        details = self._store.info(path)
+        if not self._journal.is_finished(path, details, file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._copier.get(path, details, file)
+            self._journal.report(path, details, file)
 
     def _position_of(self, step: str, has_manifest: bool) -> list[int]:
         if has_manifest:
             manifest = json.loads(self._store.cat_file(f"{self._folder}/{step}/{MANIFEST_FILE}"))
             return [manifest.get("progress", {}).get("batches", 0)]
-        return [] if is_uuid(step) else [int(digits) for digits in re.findall(r"\d+", step)]
+        return [] if _UUID.fullmatch(step) else [int(digits) for digits in re.findall(r"\d+", step)]
 
     def _abort_unfinished_uploads(self, folder: str) -> None:
         """Abort multipart uploads, whose parts S3 would keep, unseen and billed. Other stores drop theirs in time."""
-        if not hasattr(self._store, "call_s3"):
+        if not _is_s3(self._store):
             return
         call, (bucket, _, prefix) = self._store.call_s3, folder.partition("/")
         with contextlib.suppress(OSError):  # not every server or role allows it
@@ -173,16 +200,15 @@ class _Jobs:
         with self._watchdog.paused():
             for leftover in set(filter(Path.is_file, partial.rglob("*"))) - set(files.values()):
                 leftover.unlink()
-        for path, file in files.items():
-            details = self._store.info(path)
-            if not self._journal.is_finished(path, details, file):
-                file.parent.mkdir(parents=True, exist_ok=True)
-                self._store.get_file(path, str(file))
-                self._journal.report(path, details, file)
+        in_parallel(lambda path: self._download_file(path, files[path]), files, self._copier.file_threads)
         with self._watchdog.paused():
             sync_tree(partial)
             shutil.rmtree(local, ignore_errors=True)
             partial.rename(local)
+
+
+def _is_s3(store: Any) -> bool:
+    return hasattr(store, "call_s3")
 
 
 def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
@@ -199,7 +225,7 @@ def _connect(url: str, options: dict[str, Any]) -> tuple[Any, str]:
 def _main(action: str, url: str, *arguments: str) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # they pause a trial, which then needs its upload
         signal.signal(number, signal.SIG_IGN)
-    stall_seconds = float(os.environ.get(STALL_VARIABLE, Runner().stall_seconds))
+    stall_seconds = float(os.environ.get(STALL_VARIABLE, LONGEST_STALL_SECONDS))
 
     def give_up() -> None:
         try:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from harness.checkpoint.stores.copiers import DOWNLOAD_PART_BYTES, S3Copier
 from harness.checkpoint.stores.remote import NotInStore, Runner, StoreUnreachable
 from tests.checkpoint.stores.emulators import on_stores
 
@@ -34,7 +35,7 @@ def stored_in(bucket):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Its files are transferred in this order, except that a download takes the manifest before the weights."""
+    """Its files begin in this order, except that a download takes the manifest before the weights."""
     files = {
         "a/first": b"the first file",
         "b": b"the second file",
@@ -61,12 +62,12 @@ def run_through_a_stall(bucket, action, local, meanwhile):
 
 
 @on_stores()
-def test_a_retry_starts_from_the_file_that_stalled_and_repeats_one_that_has_changed(bucket, folder, tmp_path):
+def test_a_retry_skips_the_files_that_are_through_unless_they_have_changed(bucket, folder, tmp_path):
     def replace_the_second_file():
         bucket.files.pipe_file(f"{bucket.url}/b", b"THE SECOND FILE")
 
     def during_the_upload():
-        assert {"a/first", "b"} <= set(stored_in(bucket)) <= {"a/first", "b", "large"}
+        assert {"a/first", "b"} <= set(stored_in(bucket)) <= {"a/first", "b", "large", "weights"}
         replace_the_second_file()
 
     bucket.files.pipe_file(f"{bucket.url}/a/first", b"THE FIRST FILE")
@@ -96,18 +97,43 @@ def test_a_download_of_one_file_gets_past_a_stall(bucket, folder, tmp_path):
     assert contents_of(tmp_path / "copy") == {"large": (folder / "large").read_bytes()}
 
 
+def test_a_file_of_several_parts_gets_past_a_stall_and_leaves_no_unfinished_upload(bucket, folder, tmp_path):
+    def unfinished_uploads():
+        reply = bucket.files.call_s3("list_multipart_uploads", Bucket="bucket", Prefix=bucket.prefix)
+        return [upload["Key"] for upload in reply.get("Uploads", ())]
+
+    def during_the_upload():
+        assert set(stored_in(bucket)) == {"a/first", "b", "weights"}
+        assert unfinished_uploads() == [f"{bucket.prefix}/large"]
+
+    (folder / "large").write_bytes(noise(DOWNLOAD_PART_BYTES + 1000) + MIDDLE + noise(1000))
+    run_through_a_stall(bucket, "upload", folder, during_the_upload)
+    assert unfinished_uploads() == []
+    run_through_a_stall(bucket, "download", tmp_path / "copy", lambda: None)
+    assert contents_of(tmp_path / "copy") == contents_of(folder)
+
+
+def test_an_object_that_is_replaced_during_its_download_is_refused(bucket, tmp_path):
+    path, size = f"bucket/{bucket.prefix}/large", DOWNLOAD_PART_BYTES + 1
+    bucket.files.pipe_file(path, b"a" * size)
+    details = bucket.files.info(path)
+    bucket.files.pipe_file(path, b"b" * size)
+    with pytest.raises(OSError, match="large changed during its download"):
+        S3Copier(bucket.files).get(path, details, tmp_path / "large")
+
+
 def test_an_outage_has_its_own_retry_seconds_once_another_file_is_through(bucket, folder):
     def on_first_failure(_):
-        bucket.proxy.stall_at = b"the weights"
+        bucket.proxy.stall_at = b"the manifest"
 
     def on_progress():
-        if bucket.proxy.times_carried(b"the weights"):
+        if bucket.proxy.times_carried(b"the manifest"):
             bucket.proxy.stall_at = None
 
     bucket.proxy.stall_at = MIDDLE
     hooks = {"on_first_failure": on_first_failure, "on_progress": on_progress}
     Impatient().run("upload", bucket.remote(), str(folder), retry_seconds=1, **hooks)
-    assert (stored_in(bucket), bucket.proxy.times_carried(b"the weights")) == (contents_of(folder), 2)
+    assert (stored_in(bucket), bucket.proxy.times_carried(b"the manifest")) == (contents_of(folder), 2)
 
 
 @on_stores()

@@ -99,7 +99,7 @@ def test_a_silent_server_is_given_up_after_retry_seconds(bucket, lab):
     bucket.proxy.stall_at = b"PUT /"
     failed = lab.finish(experiment_id, expect="ERROR")
     assert "the transfer stalled, and no bytes moved for 15 seconds. To wait longer" in failed.trial["message"]
-    assert bucket.proxy.times_carried(b"PUT /") == 1 + 2  # the submission's probe, and two tries
+    assert bucket.proxy.times_carried(b"/code.zip HTTP/") == 2  # Each try begins this file once.
 
 
 @pytest.mark.parametrize("damage", ["flip", "remove"])
