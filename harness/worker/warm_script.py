@@ -128,7 +128,9 @@ def _run_as_main(script: Path) -> NoReturn:
         logger.setLevel(logging.NOTSET)
     sys.modules["__main__"] = main = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
-    vars(main).update(__file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins)
+    vars(main).update(
+        __file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins, __annotations__={}
+    )
     try:
         importlib.import_module("harness.compat.sitecustomize").prepare()  # as a new Python does, by name
         exec(compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))

@@ -17,11 +17,13 @@ def test_every_kind_of_value_in_each_format():
 
 
 @pytest.mark.oldest_torch
-def test_a_stored_checkpoint_of_two_ranks_continues(lab):
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_stored_checkpoint_of_two_ranks_continues(lab, version):
     shutil.copy(SAMPLES / "home-3/experiments/1/code/sample.py", lab.code)
     keys = on(2, "fsdp", {"global_batch_size": 4}, fsdp_blocks=None) | {"optimizations": {"aggregation_frequency": 2}}
     assert_close(
-        lab.run("sample:Sample", start=resume_from(SAMPLES / "ranks-1"), **keys), lab.run("sample:Sample", **keys)
+        lab.run("sample:Sample", start=resume_from(SAMPLES / f"ranks-{version}"), **keys),
+        lab.run("sample:Sample", **keys),
     )
 
 

@@ -15,6 +15,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import FOR_A_CLASS, LONGEST_MESSAGE
@@ -44,7 +45,7 @@ _OF_TORCH = re.compile(rb"\b(TORCH|TRITON|INDUCTOR|AOT_|TF_)[A-Z_]")
 
 def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
     """Fork a worker for each request. Return its variables and its lock in the worker, and None in this process."""
-    installed = _state_of_the_packages()
+    installed = _times_of(sources := _sources())
     woken, waker = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -64,7 +65,7 @@ def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
         if not raw:
             break
         variables, (lock,) = json.loads(raw), descriptors
-        if not (takes_more := takes_more and installed == _state_of_the_packages()):
+        if not (takes_more := takes_more and installed == _times_of(sources)):
             os.close(lock)
             _answer(channel, "refused", variables[ATTEMPT_VARIABLE], 0)
         elif pid := os.fork():
@@ -126,10 +127,18 @@ def _would_notice(folder: AttemptFolder, early: set[str]) -> bool:
     return False
 
 
-def _state_of_the_packages() -> list[int]:
-    """Return a stamp that changes with `pip install`, after which old modules must not meet new ones."""
-    folders = (Path(entry) for entry in sys.path if entry.endswith("-packages"))
-    return [folder.stat().st_mtime_ns for folder in folders if folder.exists()]
+def _sources() -> list[str]:
+    """Return what `pip install` or an edit of a library changes, after which the loaded modules are out of date."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if isinstance(module, ModuleType))
+    return [each for each in (*files, *(entry for entry in sys.path if entry.endswith("-packages"))) if each]
+
+
+def _times_of(paths: list[str]) -> list[int]:
+    times = []
+    for path in paths:
+        with contextlib.suppress(OSError):
+            times.append(os.stat(path).st_mtime_ns)  # noqa: PTH116 (there are thousands, and pathlib is slower)
+    return times
 
 
 def _has_opened_a_gpu() -> bool:
