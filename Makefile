@@ -12,6 +12,8 @@ AZURITE := $(CACHE)/azurite-3.35.0
 STORES := $(CACHE)/stores-layer
 NEWEST := $(CACHE)/newest-torch
 DETERMINED := $(CACHE)/determined-0.38.1-layer
+PEERS := $(CACHE)/peers-layer
+S3_CLIENTS := $(CACHE)/s3-clients
 DASHBOARDS := $(CACHE)/peer-dashboards
 JS_CHECKERS := typescript@5.9.3 openapi-typescript@7.13.0 @biomejs/biome@2.6.12
 JS := $(CACHE)/js-$(firstword $(shell echo $(JS_CHECKERS) | cksum))
@@ -81,11 +83,13 @@ test-gpu: $(READY)
 test-slurm: $(READY)
 	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
 
-# Takes about twenty-five minutes, and wants the machine to itself. PARTS chooses among saving, stepping, attaching,
-# sampling, starting and growth.
-bench: setup-determined
+# Takes about forty minutes, and wants the machine to itself. PARTS chooses among the files in benchmarks/speed/parts.
+# Ray looks for other hosts, so all runs in a network namespace with only loopback.
+bench: setup-determined $(PEERS)/ready $(SEAWEEDFS)/ready $(S3_CLIENTS)/ready
+	$(call layer,$(PEERS))
 	$(DETERMINED)/bin/python -m pip install --quiet pytorch-ignite
-	PEERS_PYTHON=$(DETERMINED)/bin/python $(BIN)/python benchmarks/speed/measure.py $(PARTS)
+	PATH="$(SEAWEEDFS)/bin:$(S3_CLIENTS)/bin:$$PATH" DETERMINED_PYTHON=$(DETERMINED)/bin/python $(ONLY_LOOPBACK) \
+		$(PEERS)/bin/python benchmarks/speed/measure.py $(PARTS)
 
 # Takes about fifteen minutes. The peers call home, so all runs in a network namespace with only loopback. PARTS chooses
 # among starting, drawing, growth and watching.
@@ -178,6 +182,18 @@ $(STORES)/ready: | $(READY)
 # Needs Node.js.
 $(AZURITE)/ready:
 	npm install --silent --no-audit --no-fund --prefix $(AZURITE) $(subst -,@,$(notdir $(AZURITE)))
+	touch $@
+
+$(PEERS)/ready: | $(READY)
+	rm -rf $(PEERS)
+	$(call layer,$(PEERS))
+	$(call own_command,$(PEERS))
+	$(PEERS)/bin/python -m pip install --quiet --constraint constraints.txt 'ray[tune]==2.61.0' torch_checkpointing==0.1.1
+	touch $@
+
+$(S3_CLIENTS)/ready:
+	rm -rf $(S3_CLIENTS)
+	micromamba create --quiet --yes --prefix $(S3_CLIENTS) --channel conda-forge s5cmd rclone
 	touch $@
 
 $(DASHBOARDS)/ready:

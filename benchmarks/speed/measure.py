@@ -1,27 +1,18 @@
 """`make bench`: us, the peers and the physical floor, side by side. Arguments choose among the parts."""
 
+import importlib
 import os
 import platform
 import sys
 import tempfile
 from importlib.metadata import version
 
-import attaching
-import growth
 import psutil
-import sampling
-import saving
-import starting
-import stepping
 
-PARTS = {
-    "saving": saving.rows,
-    "stepping": stepping.rows,
-    "attaching": attaching.rows,
-    "sampling": sampling.rows,
-    "starting": starting.rows,
-    "growth": growth.rows,
-}
+PARTS = (
+    *("stepping", "attaching", "saving", "restoring", "recovering", "starting"),
+    *("transferring", "commands", "scaling", "sampling", "growth"),
+)
 
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HARNESS_SLOTS": "2"}
@@ -33,5 +24,5 @@ if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:
         with tempfile.TemporaryDirectory(prefix="bench-") as folder:
             os.environ["HARNESS_HOME"] = folder
-            for row in PARTS[name]():
+            for row in importlib.import_module(f"parts.{name}").rows():
                 print(row, flush=True)

@@ -9,14 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from table import Row, ratio
+from table import HARNESS, Row, ratio
 
 from harness import client
 
 ROUNDS = 15
 EXPERIMENTS = 20
 LOG_BYTES = 10**9
-HARNESS = str(Path(sys.executable).with_name("harness"))
 
 
 def _seconds(command: str) -> float:

@@ -9,8 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import saving
-from references import timed
+from programs.notes import timed
 from table import HERE, Row, config, ratio
 
 from harness.config.loading import config_from
@@ -26,6 +25,7 @@ from harness.service.queries import experiments, metrics
 from harness.service.submit import submission
 from harness.store.home import Home
 from harness.store.store import Store
+from parts import restoring, saving
 
 
 class InstantWorkers(LocalExecutor):
@@ -70,7 +70,7 @@ class InstantWorkers(LocalExecutor):
 @contextlib.contextmanager
 def _created(**searcher: Any) -> Iterator[Store]:
     with tempfile.TemporaryDirectory() as home, contextlib.closing(Store(Home.open(Path(home)))) as store:
-        settings = config_from(config("Tiny", 16, searcher=searcher))
+        settings = config_from(config("tiny:Tiny", 16, searcher=searcher))
         submission.create(store, submission.submission_of(settings, HERE / "growth.yaml", HERE, InitialCheckpoint()))
         yield store
 
@@ -114,10 +114,10 @@ def _metrics(reports: int) -> float:
 
 
 def _tensors(count: int) -> float:
-    state = {"tensors": count, "elements": 256}
+    state: dict[str, Any] = {"tensors": count, "elements": 256}
     return float(
         statistics.median(saving.saves(3, **state)["durable"])
-        + statistics.median(saving.resumes(3, **state)["restore"])
+        + statistics.median(restoring.resumes(3, **state)["restore"])
     )
 
 

@@ -1,24 +1,25 @@
-"""The tiny model under another trainer, taking turns with the bare loop: `python peers.py NAME`, in their Python."""
+"""The tiny model under another trainer, taking turns with the bare loop: `python -m programs.trainers NAME`."""
 
 import importlib
 import json
 import sys
 from typing import Any
 
-import references
 from torch import nn
 
+from programs import bare
 
-def ignite(turns: references.Turns) -> None:
+
+def ignite(turns: bare.Turns) -> None:
     engine: Any = importlib.import_module("ignite.engine")
-    trainer = engine.create_supervised_trainer(*references.tiny_model(), nn.functional.cross_entropy)
+    trainer = engine.create_supervised_trainer(*bare.tiny_model(), nn.functional.cross_entropy)
     trainer.add_event_handler(engine.Events.EPOCH_COMPLETED, lambda: turns.take())
-    trainer.run(references.tiny_loader(), max_epochs=references.TURNS // 2)
+    trainer.run(bare.tiny_loader(), max_epochs=bare.TURNS // 2)
 
 
-def lightning(turns: references.Turns) -> None:
+def lightning(turns: bare.Turns) -> None:
     library: Any = importlib.import_module("lightning.pytorch")
-    model, optimizer = references.tiny_model()
+    model, optimizer = bare.tiny_model()
 
     class Module(library.LightningModule):  # type: ignore[misc]
         def training_step(self, batch: Any) -> Any:
@@ -33,10 +34,10 @@ def lightning(turns: references.Turns) -> None:
 
     (module := Module()).model = model
     quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "logger": False}
-    library.Trainer(max_epochs=references.TURNS // 4, **quiet).fit(module, references.tiny_loader())
+    library.Trainer(max_epochs=bare.TURNS // 4, **quiet).fit(module, bare.tiny_loader())
 
 
-def determined(turns: references.Turns) -> None:
+def determined(turns: bare.Turns) -> None:
     pytorch: Any = importlib.import_module("determined.pytorch")
 
     class Timer(pytorch.PyTorchCallback):  # type: ignore[misc]
@@ -45,14 +46,14 @@ def determined(turns: references.Turns) -> None:
 
     class Trial(pytorch.PyTorchTrial):  # type: ignore[misc]
         def __init__(self, context: Any) -> None:
-            self.context, (model, optimizer) = context, references.tiny_model()
+            self.context, (model, optimizer) = context, bare.tiny_model()
             self.model, self.optimizer = context.wrap_model(model), context.wrap_optimizer(optimizer)
 
         def build_callbacks(self) -> Any:
             return {"timer": Timer()}
 
         def build_training_data_loader(self) -> Any:
-            return references.tiny_loader(pytorch.DataLoader)
+            return bare.tiny_loader(pytorch.DataLoader)
 
         build_validation_data_loader = build_training_data_loader
 
@@ -65,9 +66,9 @@ def determined(turns: references.Turns) -> None:
             return {"loss": 0.0}
 
     with pytorch.init(enable_tensorboard_logging=False) as context:
-        pytorch.Trainer(Trial(context), context).fit(max_length=pytorch.Epoch(references.TURNS // 2))
+        pytorch.Trainer(Trial(context), context).fit(max_length=pytorch.Epoch(bare.TURNS // 2))
 
 
 if __name__ == "__main__":
-    {"Ignite": ignite, "Lightning": lightning, "Determined": determined}[sys.argv[1]](taken := references.Turns())
+    {"Ignite": ignite, "Lightning": lightning, "Determined": determined}[sys.argv[1]](taken := bare.Turns())
     print(json.dumps(taken.times))
