@@ -36,7 +36,7 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
                 write_all(descriptor, memoryview(piece)[start : start + _BYTES_BETWEEN_FLUSHES])
                 written += min(len(piece) - start, _BYTES_BETWEEN_FLUSHES)
                 if written - flushed >= _BYTES_BETWEEN_FLUSHES:
-                    _begin_flushing(descriptor, flushed, written - flushed)
+                    begin_flushing(descriptor, flushed, written - flushed)
                     flushed = written
             del piece  # so that it is freed before the next piece is made
         os.fsync(descriptor)
@@ -44,7 +44,7 @@ def write_durably(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
         os.close(descriptor)
 
 
-def _begin_flushing(descriptor: int, start: int, size: int) -> None:
+def begin_flushing(descriptor: int, start: int, size: int) -> None:
     """Start writing a range to disk, so that the disk works while the rest is written and not only in the fsync."""
     import ctypes
 

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import sync
 
-from harness.files import _begin_flushing
+from harness.files import begin_flushing
 
 UPLOAD_PART_BYTES = 16 << 20
 DOWNLOAD_PART_BYTES = 32 << 20  # These stream to the disk, so a larger part saves requests and costs no memory.
@@ -108,7 +108,7 @@ class S3Copier(Copier):
                     raise OSError(f"{file.name} changed during its download")
                 if received != length:
                     raise OSError(f"a part of {file.name} arrived with {received:,} bytes instead of {length:,}")
-                _begin_flushing(target.fileno(), start, length)
+                begin_flushing(target.fileno(), start, length)
 
         file.write_bytes(b"")
         in_parallel(get_part, range(0, size, DOWNLOAD_PART_BYTES), self._part_threads)
