@@ -131,12 +131,16 @@ class PyTorchTrialController:
 
     def _run_workloads(self) -> None:
         self._pause_vote.settle()
+        # A save that follows a report needs no second check of the weights, unless a hook has come between.
+        report_checks = not self._live.backend.is_lazy  # There the weights would have to be fetched, as for a save.
+        is_enough = report_checks and not self._live.callbacks.any_overrides("on_training_workload_end")
+        previous = None
         for workload in self._sequencer:
             match workload:
                 case Train(until):
                     self._train(until)
                 case Report():
-                    if not self._live.backend.is_lazy:  # There the weights would have to be fetched, as for a save.
+                    if report_checks:
                         self._divergence.check(self._sequencer.batches)
                     self._report_training()
                 case Validate():
@@ -146,7 +150,8 @@ class PyTorchTrialController:
                     if self._may_save:
                         self._saver.remember_before_closing()
                 case Save():
-                    self._save(workload)
+                    self._save(workload, is_checked=is_enough and isinstance(previous, Report))
+            previous = workload
             self._poll()
             self._pause_vote.settle()
         if self._saver.lost_the_last_save():  # the sequencer took it for the one to pause on
@@ -411,8 +416,8 @@ class PyTorchTrialController:
             value = searcher_metric(metrics, searcher, self._run.experiment_id)
         return value, self._gate.lets_pass(sequencer.batches, metrics, value, sequencer.is_finished)
 
-    def _save(self, workload: Save) -> None:
-        self._divergence.check(self._sequencer.batches)
+    def _save(self, workload: Save, is_checked: bool = False) -> None:
+        self._divergence.check(self._sequencer.batches, may_have_changed=not is_checked)
         self._check.settle()
         self._determinism.announce()
         if (replay := self._attempt.spec.replay) is None or (replay.saves and workload.is_last):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 
 from harness.checkpoint.state.names import bare_name, named_parameters
+from harness.checkpoint.write.pages import bytes_to_spread, for_each
 from harness.protocol.faults import Fault
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import combined
@@ -47,10 +48,10 @@ class DivergenceWatch:
         """Tolerate the infinities that came with a checkpoint or from `on_training_start` too."""
         self._tolerated = dict.fromkeys(self._own_defects(), _Defect.INFINITE) | self._tolerated
 
-    def check(self, batches: int) -> None:
-        """Raise NotFinite unless the weights are sound. This reads each weight once."""
+    def check(self, batches: int, may_have_changed: bool = True) -> None:
+        """Raise NotFinite unless the weights are sound. This reads each weight once, if it may have changed."""
         last_sound, self._checked_at = self._checked_at, batches
-        if not (defects := self._new_defects()):
+        if not (defects := self._new_defects(may_have_changed)):
             return
         if batches == self._suspect_until:  # This is the replay, and it has found no batch to blame.
             fix = "No batch did that, so look at the callbacks, the validation and the checkpoint that it began with."
@@ -96,8 +97,9 @@ class DivergenceWatch:
             fix = "Lower the learning rate, clip the gradients, or skip such batches with runtime.max_skipped_steps."
         return NotFinite(f"The trial diverged {finding} {fix}", Fault("diverged", first))
 
-    def _new_defects(self) -> dict[str, _Defect]:
-        own = {n: each for n, each in self._own_defects().items() if each > self._tolerated.get(n, _Defect.NONE)}
+    def _new_defects(self, may_have_changed: bool = True) -> dict[str, _Defect]:
+        found = self._own_defects() if may_have_changed else {}
+        own = {n: each for n, each in found.items() if each > self._tolerated.get(n, _Defect.NONE)}
         return combined(
             self._live.ranks, own, lambda everywhere: {k: v for each in everywhere for k, v in each.items()}
         )
@@ -137,8 +139,12 @@ class DivergenceWatch:
     def _sums_are_finite(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Return True only if every element is finite. A sum needs no memory, and one wait serves a whole device."""
         by_device: dict[torch.device, list[torch.Tensor]] = {}
-        for part in self._readable(tensors):
+
+        def add_sum(part: torch.Tensor) -> None:
             by_device.setdefault(part.device, []).append(part.sum(dtype=torch.float32 if part.itemsize < 4 else None))
+
+        parts = list(self._readable(tensors))
+        for_each(add_sum, parts, bytes_to_spread(parts))
         return all(bool(torch.stack(sums).isfinite().all()) for sums in by_device.values())
 
     def _defects_in(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, _Defect]:

@@ -83,7 +83,8 @@ def _standing_in_for_dtensor() -> Iterator[None]:
     with mock.patch.multiple(
         shards,
         is_sharded=lambda value: hasattr(value, "shard"),
-        local_part=lambda tensor: getattr(tensor, "shard", None) or (tensor, [0] * tensor.ndim),
+        local=lambda tensor: getattr(tensor, "shard", tensor),
+        corner_of=lambda tensor: getattr(tensor, "corner", [0] * tensor.ndim),
         is_first_replica=lambda _: True,
         summed_up=lambda tensor: tensor,
     ):
@@ -95,8 +96,8 @@ def _sharded(ranks: Ranks, rows: int, first_value: int | None) -> Any:
     whole: Any = torch.empty(rows, COLUMNS, device="meta")
     start, stop = (rows * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     values = torch.arange(start * COLUMNS, stop * COLUMNS, dtype=torch.float32).view(-1, COLUMNS)
-    whole.shard = (torch.empty_like(values) if first_value is None else values + first_value), [start, 0]
-    whole.placements = "(Shard(dim=0),)"
+    whole.shard = torch.empty_like(values) if first_value is None else values + first_value
+    whole.corner, whole.placements = [start, 0], "(Shard(dim=0),)"
     return whole
 
 
@@ -125,7 +126,7 @@ def resume(ranks: Ranks, folder: Path, rows: int) -> None:
     first_of(ranks, None)
     for name, tensor in saved.parts["weights"].items():
         read: Any = tensor.read_into(_sharded(ranks, rows, None))
-        assert read.shard[0].equal(_sharded(ranks, rows, int(name)).shard[0])
+        assert read.shard.equal(_sharded(ranks, rows, int(name)).shard)
     if ranks.rank < len(saved.own_parts):
         assert saved.own_parts[ranks.rank]()["rng"].read()[0] == ranks.rank
     saved.verify()

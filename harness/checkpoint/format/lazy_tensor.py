@@ -75,7 +75,7 @@ class StoredTensor:
 
     def read_into(self, target: torch.Tensor) -> torch.Tensor:
         """Fill `target`. If it is sharded, only this rank's shard is read."""
-        local, corner = shards.local_part(target)
+        local, corner = shards.local(target), shards.corner_of(target)
         if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
             return target
         box = corner, local.shape

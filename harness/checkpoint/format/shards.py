@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from trial_api._runtime import torch_internals
+
+_corners: dict[object, Sequence[int]] = {}
 
 
 def is_sharded(value: object) -> bool:
@@ -21,12 +23,23 @@ def address_of(tensor: torch.Tensor) -> int | None:
     return tensor.data_ptr() if tensor.data_ptr() or not tensor.numel() else None
 
 
-def local_part(tensor: Any) -> tuple[torch.Tensor, list[int]]:
-    """Return a view of what this rank holds of any tensor, and the index of its first element."""
+def local(tensor: Any) -> torch.Tensor:
+    """Return what this rank holds of any tensor. A shard shares its memory, and has no gradient."""
     if not is_sharded(tensor):
-        return tensor, [0] * tensor.ndim
-    (chunk,) = torch_internals.list_shard_chunks(tensor)()
-    return tensor.detach().to_local(), list(chunk.offsets)
+        return cast("torch.Tensor", tensor)
+    with torch.no_grad():
+        return cast("torch.Tensor", tensor.to_local().detach())
+
+
+def corner_of(tensor: Any) -> list[int]:
+    """Return the index of the first element that this rank holds of any tensor."""
+    if not is_sharded(tensor):
+        return [0] * tensor.ndim
+    # torch works it out by listing every index along a sharded dimension.
+    if (layout := (tensor.shape, tensor.placements, tensor.device_mesh)) not in _corners:
+        (chunk,) = torch_internals.list_shard_chunks(tensor)()
+        _corners[layout] = chunk.offsets
+    return list(_corners[layout])
 
 
 def is_first_replica(tensor: Any) -> bool:
@@ -64,16 +77,16 @@ def empty_like(template: Any, shape: Sequence[int], dtype: torch.dtype) -> torch
 def sharded_like(template: Any, values: torch.Tensor) -> torch.Tensor:
     """Return `values`, which every rank has whole, sharded as `template` is."""
     result = empty_like(template, values.shape, values.dtype)
-    local, offsets = local_part(result)
-    local.copy_(values[tuple(slice(start, start + size) for start, size in zip(offsets, local.shape, strict=True))])
+    shard, corner = local(result), corner_of(result)
+    shard.copy_(values[tuple(slice(start, start + size) for start, size in zip(corner, shard.shape, strict=True))])
     return result
 
 
-def with_local_part(template: Any, local: torch.Tensor) -> torch.Tensor:
-    """Return a tensor like `template` that holds `local` on this rank."""
+def with_local_part(template: Any, shard: torch.Tensor) -> torch.Tensor:
+    """Return a tensor like `template` that holds `shard` on this rank."""
     if not is_sharded(template):
-        return local
+        return shard
     made: torch.Tensor = type(template).from_local(
-        local, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
+        shard, template.device_mesh, template.placements, shape=template.shape, stride=template.stride()
     )
     return made

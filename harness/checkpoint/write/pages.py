@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import torch
+
 from harness.ranks import RankInfo
 
 _Item = TypeVar("_Item")
@@ -41,8 +43,17 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], total_byte
         for item in remaining:
             work(item)
 
+    if threads < 2:
+        return work_through()
     with ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="copy-helper") as pool:
         helping = [pool.submit(work_through) for _ in range(threads - 1)]
         work_through()
         for each in helping:
             each.result()
+    return None
+
+
+def bytes_to_spread(tensors: Sequence[torch.Tensor]) -> int:
+    """Return the tensors' size for `for_each`, or 0 if torch's threads or a device would spread each operation."""
+    is_serial = torch.get_num_threads() == 1 and all(tensor.is_cpu for tensor in tensors)
+    return sum(tensor.nbytes for tensor in tensors) if is_serial else 0

@@ -10,7 +10,7 @@ import torch
 
 from harness.checkpoint.format.tensor_file import in_file_order
 from harness.checkpoint.write.gpu_copy import GpuCopy
-from harness.checkpoint.write.pages import for_each, new_pages
+from harness.checkpoint.write.pages import bytes_to_spread, for_each, new_pages
 from harness.memory import has_room_for
 
 _SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force new pages
@@ -71,8 +71,7 @@ class Staging:
         pairs = [(copy, tensors[name]) for name, copy in copies.items()]
         if self.gpu is not None:
             pairs = self.gpu.begin(pairs, only_stepped)
-        has_one_thread = torch.get_num_threads() == 1  # or else torch spreads each copy itself
-        for_each(lambda pair: pair[0].copy_(pair[1]), pairs, size if has_one_thread and self.gpu is None else 0)
+        for_each(lambda pair: pair[0].copy_(pair[1]), pairs, bytes_to_spread([source for _, source in pairs]))
         self._touched = max(self._touched, size)
         return copies
 

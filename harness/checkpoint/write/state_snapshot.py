@@ -24,7 +24,7 @@ class StateSnapshot:
         encoder = Encoder(references)
         self._trees = {name: encoder.encode(value, name) for name, value in state.items()}
         self._live = encoder.tensors
-        held = {name: shards.local_part(tensor)[0] for name, tensor in self._live.items()}
+        held = {name: shards.local(tensor) for name, tensor in self._live.items()}
         self._digests = {name: _digest(tensor) for name, tensor in held.items()}
         # Short of memory, only the small tensors are copied. Closing a trial rarely changes the others.
         everything = not is_light and has_room_for(sum(tensor.nbytes for tensor in held.values()) * ranks.local_size)
@@ -38,7 +38,7 @@ class StateSnapshot:
         encoder = Encoder(self._references)
         trees = {name: encoder.encode(value, name) for name, value in state.items()}
         live = encoder.tensors.items()
-        same = {n: t for n, t in live if self._digests.get(n) == _digest(shards.local_part(t)[0])}
+        same = {n: t for n, t in live if self._digests.get(n) == _digest(shards.local(t))}
         differing = {name: _tensor_names(tree) - same.keys() for name, tree in self._trees.items()}
         changed = {name for name, tree in self._trees.items() if differing[name] or tree != trees.get(name)}
         lost = {name for name, tensors in differing.items() if not tensors <= self._copies.keys()}

@@ -71,7 +71,7 @@ def own_share(
     digests = {name: _digest(tensor) if thorough else spot_digest(tensor) for name, tensor in replicated.items()}
     digests |= {name: xxhash.xxh3_64_hexdigest(json.dumps(tree).encode()) for name, tree in state.shared.items()}
     chiefs_digests = ranks.broadcast(digests)
-    load = sum(shards.local_part(tensor)[0].nbytes for tensor in share.values())
+    load = sum(shards.local(tensor).nbytes for tensor in share.values())
     unlike_the_chiefs = [name for name, digest in chiefs_digests.items() if digests.get(name) != digest]
 
     def plan(answers: list[tuple[int, list[str]]]) -> tuple[dict[str, int], list[str]]:

@@ -235,7 +235,7 @@ def _job(description: Description, state: EncodedState) -> _Job:
             dim_order=None if shards.is_sharded(tensor) or tensor.is_contiguous() else tuple(tensor.dim_order()),
             sharding=placement.sharding,
         )
-        local, corner = shards.local_part(tensor)
+        local = shards.local(tensor)
         if local.numel() or not tensor.numel():  # a rank may have no row of a small tensor
-            held[name], corners[name] = local, corner
+            held[name], corners[name] = local, shards.corner_of(tensor)
     return _Job(description, dataclasses.replace(state, tensors=held), layouts, corners)

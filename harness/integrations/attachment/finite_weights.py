@@ -29,7 +29,7 @@ class FiniteWeights:
     def _own_defects(self) -> set[str]:
         named = (item for model in self._models for item in model.named_parameters())
         trained = ((name, each) for name, each in named if each.requires_grad and not _has_no_values(each))
-        return {name for name, each in trained if not shards.local_part(each.detach())[0].isfinite().all()}
+        return {name for name, each in trained if not shards.local(each.detach()).isfinite().all()}
 
 
 def _has_no_values(parameter: torch.Tensor) -> bool:

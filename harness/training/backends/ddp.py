@@ -83,7 +83,7 @@ class Ddp(SingleProcess):
         return WholeReductions() if self._sharded else NULL_CONTEXT
 
     def gradients(self, parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        held = [shards.local_part(gradient)[0] for gradient in super().gradients(parameters)]
+        held = [shards.local(gradient) for gradient in super().gradients(parameters)]
         return held + self._sharded.pending_gradients(parameters)
 
     def adopt(self, run: Run) -> None:

@@ -99,7 +99,7 @@ class SingleProcess:
 
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return this rank's values of the tensor, in a form that the runtime may compute on."""
-        return shards.local_part(tensor.detach())[0]
+        return shards.local(tensor).detach()
 
     def for_saving(self, state: EncodedState) -> EncodedState:
         return state

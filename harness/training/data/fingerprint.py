@@ -68,7 +68,7 @@ def is_same_on_all_ranks(value: Any, ranks: Ranks) -> bool:
 
 def _summarize(thing: Any) -> tuple[bytes, list[Any]]:
     if shards.is_sharded(thing):
-        return b"sharded", [shards.local_part(thing)[0]]
+        return b"sharded", [shards.local(thing)]
     if isinstance(thing, torch.Generator):
         return bytes(raw_bytes(thing.get_state())), []
     if isinstance(thing, GENERATORS):

@@ -148,4 +148,4 @@ class OptimizerModes:
 
 
 def _are_equal(copy: torch.Tensor, live: torch.Tensor) -> bool:
-    return torch.equal(shards.local_part(copy)[0].cpu(), shards.local_part(live)[0].cpu())
+    return torch.equal(shards.local(copy).cpu(), shards.local(live).cpu())

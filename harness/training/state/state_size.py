@@ -28,7 +28,7 @@ def _local_parts(tensors: Iterable[object]) -> Iterator[torch.Tensor]:
     """Yield this rank's part of each tensor that can be read at no cost."""
     for tensor in tensors:
         if isinstance(tensor, torch.Tensor) and not torch.nn.parameter.is_lazy(tensor):
-            local = shards.local_part(tensor)[0]
+            local = shards.local(tensor)
             is_plain = type(local) in (torch.Tensor, torch.nn.Parameter) and not (local.is_quantized or local.is_nested)
             if is_plain and local.device.type in ("cpu", "cuda") and local.layout is torch.strided:
                 yield local

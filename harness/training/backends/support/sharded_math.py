@@ -26,7 +26,7 @@ class WholeReductions(TorchFunctionMode):
 def _norms(tensors: Sequence[torch.Tensor], order: float = 2) -> list[torch.Tensor]:
     """Return the norms of the whole tensors with one collective, even where a shard is empty."""
     is_max = order == math.inf
-    held = [shards.local_part(tensor)[0] for tensor in tensors]
+    held = [shards.local(tensor) for tensor in tensors]
     filled = [tensor for tensor in held if tensor.numel()]
     filled_norms = iter(torch_internals.foreach_norm(filled, order) if filled else ())
     norms = [next(filled_norms) if tensor.numel() else tensor.new_zeros(()) for tensor in held]
