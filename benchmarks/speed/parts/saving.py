@@ -12,9 +12,9 @@ STATE: dict[str, Any] = {"tensors": 252, "elements": 1_000_000}
 LAYOUTS = {None: "1 rank", "ddp": "2 ranks of DDP", "fsdp": "2 ranks of FSDP"}
 
 
-def saves(count: int, backend: str | None = None, **data: Any) -> Notes:
-    keys = {"min_checkpoint_period": {"batches": 1}, "checkpoint_storage": {"save_trial_best": 0}}
-    return run("large:Saving", count + 1, data=data, **keys, **on_ranks(backend))
+def saves(count: int, backend: str | None = None, period: int = 1, **data: Any) -> Notes:
+    keys = {"min_checkpoint_period": {"batches": period}, "checkpoint_storage": {"save_trial_best": 0}}
+    return run("large:Saving", count * period + 1, data=data | {"period": period}, **keys, **on_ranks(backend))
 
 
 def row_of(measure: str, notes: Notes, ours: str, floor: tuple[str, str], target: float, *peers: str) -> Row:
@@ -33,11 +33,20 @@ def rows() -> Iterator[Row]:
         yield row_of(f"Training stopped for a checkpoint, {LAYOUTS[backend]}", notes, "stopped", floor, 1.1, *peers)
     notes = found[None]
     copy, torch_save = (statistics.median(notes[name]) for name in ("copy", "torch.save"))
-    early, late = ([saves(1, work=seconds, **STATE)["stopped"][0] for _ in range(3)] for seconds in (0, 10))
+    early = [saves(1, **STATE)["stopped"][0] for _ in range(3)]
+    late = [saves(1, period=10, work=1, **STATE)["stopped"][0] for _ in range(3)]
     floor_text = f"torch.save, {torch_save:.2f} s"
     yield Row("The same for a first save after the first step", floor_text, statistics.median(early) / torch_save, 1)
     yield Row("The same for a first save after 10 s", "a copy on all cores", statistics.median(late) / copy, 1.5)
-    yield row_of("Until a save is durable", notes, "durable", ("raw write", "a raw write and fsync"), 1.1, "DCP")
+    yield row_of(
+        "Until a save is durable",
+        notes,
+        "durable",
+        ("raw write", "a raw write past the page cache"),
+        1.1,
+        "a raw write through it",
+        "DCP",
+    )
     idle = {"a step with no write": ratio(notes["idle"], notes["beside a raw write"])}
     beside = ratio(notes["busy"], notes["beside a raw write"])
     yield Row("A step while a save is written", "a step beside a raw write", beside, 1, idle)

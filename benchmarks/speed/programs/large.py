@@ -109,7 +109,8 @@ class _Comparison:
             with ThreadPoolExecutor(1) as thread:  # with training beside it, as ours has
                 writing = thread.submit(self._copy.write, folder / "cached", is_direct=False)
                 note("beside a raw write", seconds_per_step(until=writing.done))
-            note("raw write", min(writing.result(), self._copy.write(folder / "direct", is_direct=True)))
+            note("a raw write through it", writing.result())
+            note("raw write", self._copy.write(folder / "direct", is_direct=True))
             note("torch.save", timed(torch.save, state, folder / "torch"))
             os.sync()
         for name, seconds in self._savers.stalls(state, folder):
@@ -126,7 +127,7 @@ _comparisons: list[_Comparison] = []  # It is no attribute of the trial's, or th
 
 
 class Saving(Large):
-    """It saves after every batch, each of which is a step and then `work` seconds of other training."""
+    """Each of its batches is a step, and then `work` seconds of other training."""
 
     saves = 0
 
@@ -139,7 +140,7 @@ class Saving(Large):
         return {"closing": Closing()}
 
     def train_batch(self, batch: Any, epoch_idx: int, batch_idx: int) -> Any:
-        if batch_idx:
+        if batch_idx and batch_idx % self.settings["period"] == 0:
             self._after_a_save(wait_for_all_ranks())
         self.step()
         work(self.settings.get("work", 0))

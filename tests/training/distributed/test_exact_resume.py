@@ -5,6 +5,7 @@ import torch
 
 from harness import load_trial
 from harness.checkpoint.format.rank_index import read_whole_manifest
+from harness.training.distributed.pause_vote import steps_between_votes
 from tests.support.lab import saved_state
 from tests.support.layouts import (
     assert_close,
@@ -168,3 +169,16 @@ def test_on_gpus(lab, backend, precision):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_sparse_gradients_and_parameters_on_the_host_match_one_gpus(lab):
     assert_close(lab.run("devices:SparseAndLoose", **on(2)), lab.run("devices:SparseAndLoose", **on(1)))
+
+
+def test_a_pause_between_two_votes_is_taken_at_the_next(lab):
+    _, paused = lab.check_exact("ranks:Calm", 140, pause_at=[100], scheduling_unit=1000, **on(2))
+    assert 101 <= paused.saved_at("pause")[0] <= 100 + 8
+
+
+@pytest.mark.parametrize(
+    ("seconds_per_step", "steps_so_far", "steps"),
+    [(0.001, 31, 1), (0.001, 80, 5), (0, 10**6, 16), (0.1, 999, 5), (3, 999, 1)],
+)
+def test_ranks_vote_about_twice_a_second(seconds_per_step, steps_so_far, steps):
+    assert steps_between_votes(seconds_per_step, steps_so_far) == steps

@@ -86,7 +86,7 @@ class GradientAverager(abc.ABC):
         """Average, before a step, the gradients that no backward pass has averaged, such as those set by hand."""
         if not self._is_active:
             return
-        live = [p for p in parameters if (p.requires_grad or p.grad is not None) and replicas.is_replica(p)]
+        live = [p for p in parameters if (p.requires_grad or p.grad is not None) and self._is_replica(p)]
         if live and torch_internals.current_graph_task() != -1 and not self._hooks.are_running:
             raise TrialError(
                 "An optimizer was stepped inside a backward pass, before the gradients were averaged over the "
@@ -104,7 +104,10 @@ class GradientAverager(abc.ABC):
 
     def _parameters(self) -> list[torch.Tensor]:
         candidates = dict.fromkeys((*self._in_models, *parameters_of(*self._optimizers)))
-        return [p for p in candidates if replicas.is_replica(p) and (p.is_floating_point() or p.is_complex())]
+        return [p for p in candidates if self._is_replica(p) and (p.is_floating_point() or p.is_complex())]
+
+    def _is_replica(self, parameter: torch.Tensor) -> bool:
+        return parameter in self._hooked or replicas.is_replica(parameter)  # The first is quicker to tell.
 
     def _due_in_this_pass(self) -> list[torch.Tensor]:
         return [parameter for parameter in self._parameters() if parameter.requires_grad] if self._communicates else []
