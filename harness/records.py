@@ -13,8 +13,8 @@ from harness.protocol.events import Outcome
 from harness.protocol.faults import Fault, RestartState
 from harness.protocol.forks import Fork
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.protocol.resumes import Resume
-from harness.protocol.usage import Usage
+from harness.protocol.side_files.resumes import Resume
+from harness.protocol.side_files.usage import Usage
 
 # An experiment that has ended keeps only these, which decide what it imports and the order of its sets.
 KEPT_VARIABLES = ("PYTHONPATH", "PYTHONHASHSEED")

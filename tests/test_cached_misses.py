@@ -7,22 +7,22 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness import files
 from harness.checkpoint.format import script_folder
 from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.stores.local import Storage
-from harness.executors.slurm.job_attempt import INGESTED, has_successor, successor
-from harness.executors.slurm.job_folder import JOB, JobFolder
+from harness.executors.slurm.job.attempt import INGESTED, has_successor, successor
+from harness.executors.slurm.job.folder import JOB, JobFolder
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, EventWriter
-from harness.protocol.metadata import Metadata
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.resumes import BatchLog
+from harness.protocol.side_files.metadata import Metadata
+from harness.protocol.side_files.resumes import BatchLog
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.scheduler.attempts.leftovers import _was_cut_off
 from harness.snapshots.linked_paths import last_activity
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import Home
+from harness.system import files
 from harness.worker.hangs import HangDetector
 from tests.support.paths import ROOT
 

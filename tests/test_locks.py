@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from harness.locks import holding, is_held, try_lock, unlock
+from harness.system.locks import holding, is_held, try_lock, unlock
 from tests.support.lab import wait_for
 from tests.support.mount_table import fake_mounts
 

@@ -8,8 +8,8 @@ import click
 import harness
 from harness.cli.common.groups import Group
 from harness.errors import HarnessError
-from harness.garbage import collect_rarely
 from harness.service.failures import EXPECTED, message_of
+from harness.system.garbage import collect_rarely
 from harness.text import printable
 
 _SUMMARIES = {

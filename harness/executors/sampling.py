@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from harness.executors.devices.meter import GpuMeter
-from harness.protocol.usage import append, gap_after
+from harness.protocol.side_files.usage import append, gap_after
 
 _MOST_OF_A_CORE = 1 / 400  # With many processes or much memory a sample is costly, and then they come less often.
 

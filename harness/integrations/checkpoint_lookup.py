@@ -8,11 +8,11 @@ from harness.checkpoint.errors import CheckpointError, CheckpointNotFound
 from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.stores.local import is_uuid
 from harness.checkpoint.stores.remote import NotInStore
-from harness.files import has_appeared, uncached
 from harness.integrations.trust import attempt_that_saved, is_own_checkpoint
 from harness.protocol.spec import AttemptSpec
 from harness.store.home import Home, stored_location
 from harness.store.local_copy import runner_of, scratch_for_downloads
+from harness.system.files import has_appeared, uncached
 
 _fetched: set[Path] = set()  # where this process has downloaded the home's own checkpoints
 

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.stores.local import is_uuid
-from harness.files import has_appeared
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved
 from harness.protocol.spec import AttemptSpec
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import Home, stored_location
+from harness.system.files import has_appeared
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, get_args
 
-from harness.files import exists_uncached, has_appeared, replace_durably, stat_uncached, uncached, write_once
 from harness.protocol.events import Event, Outcome, read_events
 from harness.protocol.log_lines import notice_lines
-from harness.protocol.rank_folder import RankFolder
+from harness.protocol.supervision.rank_folder import RankFolder
+from harness.system.files import exists_uncached, has_appeared, replace_durably, stat_uncached, uncached, write_once
 
 ATTEMPT_VARIABLE = "HARNESS_ATTEMPT"
 _MILLION = 1_000_000

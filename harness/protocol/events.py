@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
-from harness.disks import OUT_OF_SPACE
-from harness.files import has_appeared, sync
 from harness.protocol.faults import Fault
-from harness.protocol.resumes import Resume
+from harness.protocol.side_files.resumes import Resume
 from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
+from harness.system.disks import OUT_OF_SPACE
+from harness.system.files import has_appeared, sync
 
 _SECONDS_BETWEEN_TRIES = 0.5
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 import xxhash
 
-from harness.disks import OUT_OF_REACH, OUT_OF_SPACE
+from harness.system.disks import OUT_OF_REACH, OUT_OF_SPACE
 
 # An exception from a script or from a loader's worker arrives only as text.
 _FROM_OUTSIDE = re.compile(

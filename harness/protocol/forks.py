@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.length import Length
-from harness.files import replace_durably
+from harness.system.files import replace_durably
 
 ON_THE_TRUNK = "trunk"  # the reason for a checkpoint that a fork saves while it replays its parent
 

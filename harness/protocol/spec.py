@@ -9,11 +9,11 @@ from pydantic import BaseModel, ConfigDict
 from harness.checkpoint.format.manifest import GitState
 from harness.checkpoint.stores.remote import Remote
 from harness.config.experiment import ExperimentConfig
-from harness.files import replace_durably, uncached
 from harness.protocol.faults import RestartState
 from harness.protocol.forks import Branch
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.protocol.version import UNVERSIONED, VERSION, check_is_readable
+from harness.system.files import replace_durably, uncached
 
 
 class DryRun(BaseModel):

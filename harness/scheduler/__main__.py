@@ -7,16 +7,16 @@ import time
 from pathlib import Path
 
 import harness
-from harness.disks import outage_of
 from harness.executors.local.executor import LocalExecutor
-from harness.garbage import collect_rarely
-from harness.locks import sign, try_lock, unlock
 from harness.scheduler.daemon import can_import, start_scheduler
 from harness.scheduler.loop import Scheduler
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import is_the_homes_trouble
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.disks import outage_of
+from harness.system.garbage import collect_rarely
+from harness.system.locks import sign, try_lock, unlock
 
 _SECONDS_FOR_AN_UPGRADE = 600
 _SECONDS_FOR_AN_ABSENT_HOME = 24 * 3600

@@ -10,9 +10,9 @@ from collections.abc import Mapping
 import psutil
 
 from harness.errors import HarnessError
-from harness.locks import holder_of, is_held, try_lock
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.locks import holder_of, is_held, try_lock
 
 _EXIT_SECONDS = 3
 _CATCHING_UP_SECONDS = 10

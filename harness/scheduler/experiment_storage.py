@@ -10,14 +10,14 @@ from harness.checkpoint.errors import StorageError
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url
 from harness.config.experiment import ExperimentConfig
-from harness.disks import make_marked_folder
 from harness.errors import InputError
 from harness.executors.base import own_variables
 from harness.executors.registry import EXECUTORS
-from harness.files import make_folder_durably
 from harness.policy.slots import gpus_of
 from harness.records import ExperimentRecord, Launch
 from harness.store.store import Store
+from harness.system.disks import make_marked_folder
+from harness.system.files import make_folder_durably
 
 
 def runner_for(config: ExperimentConfig, launch: Launch) -> Runner:

@@ -11,7 +11,6 @@ from harness.errors import HarnessError, InputError
 from harness.executors.devices.claims import SECONDS_BETWEEN_LOOKS, GpuClaims, describe_busy
 from harness.executors.local.executor import LocalExecutor
 from harness.executors.registry import open_executors
-from harness.locks import is_held
 from harness.policy.allotment import allot
 from harness.policy.demand import Demand, demand_of
 from harness.policy.lifecycle import Action, allows, closing_action
@@ -30,6 +29,7 @@ from harness.scheduler.searches.decisions import decide
 from harness.scheduler.searches.history import History
 from harness.scheduler.searches.sampler import Sampler
 from harness.store.store import Store
+from harness.system.locks import is_held
 
 _TICK_SECONDS = 0.05
 

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.checkpoint.stores.remote import is_url
-from harness.disks import OUT_OF_SPACE, outage_of
 from harness.records import ExperimentRecord
 from harness.scheduler.notifications import Notifier
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.disks import OUT_OF_SPACE, outage_of
 
 _SECONDS_BETWEEN_LOOKS = 1
 _PASSING_SQLITE_ERRORS = (

@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Concatenate, ParamSpec, TypeVar
 
-from harness.disks import manage_reserve, outage_of
 from harness.errors import HarnessError
 from harness.records import BUSY, State
 from harness.scheduler.daemon import Daemon
 from harness.service.recovery.check_home import check_home
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.disks import manage_reserve, outage_of
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -11,7 +11,7 @@ from harness.config.sections.brackets import with_the_brackets_of
 from harness.config.yaml.writer import write_yaml
 from harness.executors.registry import EXECUTORS
 from harness.policy.lifecycle import Action, refusal, state_after
-from harness.protocol.metadata import Metadata
+from harness.protocol.side_files.metadata import Metadata
 from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
 from harness.scheduler.experiment_storage import checked_root, settle_folder

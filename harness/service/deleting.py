@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.checkpoint.stores.remote import StoreUnreachable, is_url
-from harness.disks import MARKER
 from harness.errors import HarnessError, InputError
-from harness.files import has_appeared, uncached
 from harness.policy.lifecycle import Action
 from harness.records import CheckpointState, ExperimentRecord, State
 from harness.scheduler.checkpoint_gc import collect_now
 from harness.scheduler.experiment_storage import renewed, runner_for
 from harness.service.downloads import kept_checkpoint
 from harness.store.store import Store
+from harness.system.disks import MARKER
+from harness.system.files import has_appeared, uncached
 
 
 def delete_checkpoints(store: Store, uuids: Sequence[str]) -> list[str]:

@@ -14,12 +14,12 @@ from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of,
 from harness.checkpoint.stores.remote import NotInStore, is_url
 from harness.checkpoint.tools.determined_files import add_determineds_files
 from harness.errors import HarnessError, InputError, NotFound
-from harness.files import sync_tree, write_durably
 from harness.records import CheckpointRecord, ExperimentRecord
 from harness.scheduler.experiment_storage import renewed, runner_for
 from harness.snapshots.code_archive import prepare_for_sharing, write_tarball
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.store import Store
+from harness.system.files import sync_tree, write_durably
 
 _IMPORTS_DETERMINED = re.compile(rb"^\s*(import|from) determined\b", re.MULTILINE)
 

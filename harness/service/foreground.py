@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from harness.errors import HarnessError, InputError
 from harness.executors.base import Foreground
 from harness.executors.registry import EXECUTORS
-from harness.locks import holding, is_held
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.records import State, TrialRecord
@@ -14,6 +13,7 @@ from harness.scheduler.experiment_storage import make_folder_if_unused
 from harness.service.submit.edits import Edits
 from harness.service.submit.submission import Submission, find_or_create
 from harness.store.store import Store
+from harness.system.locks import holding, is_held
 from harness.text import abbreviate
 
 

@@ -14,10 +14,10 @@ from pathlib import Path, PurePosixPath
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.secrets import Secrets, registry_passwords_in, secrets_of
-from harness.files import has_appeared, replace_durably
 from harness.snapshots.code_folder import is_source, read_patterns
 from harness.snapshots.mentions import Mentions, imported_sources, text_of
 from harness.snapshots.snapshot import SnapshotFolder
+from harness.system.files import has_appeared, replace_durably
 
 _LARGEST_ARCHIVED = 1 << 20
 _MOST_BYTES_ARCHIVED = 8 << 20  # the archive goes into every checkpoint

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from harness.disks import MARKER
 from harness.errors import InputError, cause_of
+from harness.system.disks import MARKER
 from harness.text import one_line
 
 if TYPE_CHECKING:

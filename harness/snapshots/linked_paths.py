@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import xxhash
 
-from harness.files import stat_uncached
+from harness.system.files import stat_uncached
 
 
 class _File(NamedTuple):

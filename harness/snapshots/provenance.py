@@ -15,9 +15,9 @@ from pydantic import BaseModel
 
 from harness.checkpoint.format.manifest import GitState
 from harness.config.secrets import Secrets, names_a_credential, override_as_shown
-from harness.files import has_appeared, replace_durably
 from harness.snapshots.code_folder import CodeFolder, is_source
 from harness.snapshots.snapshot import SnapshotFolder
+from harness.system.files import has_appeared, replace_durably
 from harness.text import HIDDEN
 
 _SECONDS_FOR_GIT = 20

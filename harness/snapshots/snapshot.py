@@ -9,9 +9,9 @@ import xxhash
 
 from harness.checkpoint.format.script_folder import checksum_of
 from harness.config.experiment import ExperimentConfig
-from harness.files import clone_file, replace_durably
 from harness.snapshots.code_folder import CodeFolder, is_source
 from harness.snapshots.linked_paths import LinkedState
+from harness.system.files import clone_file, replace_durably
 
 LINK = "link"  # begins the index's entry for a link, where a copied file has its checksum
 

@@ -16,10 +16,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from harness.files import clone_file, exists_uncached, replace_durably, stat_uncached, uncached
 from harness.snapshots.code_folder import is_source
 from harness.snapshots.linked_paths import LinkedState
 from harness.snapshots.snapshot import SnapshotFolder
+from harness.system.files import clone_file, exists_uncached, replace_durably, stat_uncached, uncached
 
 _SECONDS_BACK = 3600  # under relatime, a read moves the access time only if that is before the last change
 

@@ -13,15 +13,15 @@ from pydantic import TypeAdapter
 
 from harness.config.experiment import ExperimentConfig
 from harness.errors import HarnessError
-from harness.locks import holding
 from harness.protocol.faults import Fault, RestartState
 from harness.protocol.forks import Fork
 from harness.protocol.initial_checkpoint import InitialCheckpoint
-from harness.protocol.resumes import Resume
-from harness.protocol.usage import Usage
+from harness.protocol.side_files.resumes import Resume
+from harness.protocol.side_files.usage import Usage
 from harness.records import ALL, Launch, Page, Record
 from harness.store import network_fs, schema
 from harness.store.home import Home
+from harness.system.locks import holding
 
 _Record = TypeVar("_Record", bound=Record)
 _BUSY_SECONDS = 60

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Self
 
 import platformdirs
 
-from harness.disks import MARKER
 from harness.errors import InputError, cause_of
-from harness.files import exists_uncached, replace_durably
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.records import ExperimentRecord
 from harness.snapshots.snapshot import SnapshotFolder
+from harness.system.disks import MARKER
+from harness.system.files import exists_uncached, replace_durably
 
 if TYPE_CHECKING:
     from harness.protocol.spec import AttemptSpec

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.errors import HarnessError
-from harness.files import exists_uncached, has_appeared, replace_durably, uncached
 from harness.records import AttemptRecord, ExperimentRecord, Record
 from harness.store.database import Database, from_row, to_row
 from harness.store.home import Home
+from harness.system.files import exists_uncached, has_appeared, replace_durably, uncached
 
 _MIRRORED_COLUMNS = {"state", "config", "storage", "start", "is_archived", "code_version"}
 

@@ -7,9 +7,9 @@ import socket
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.files import exists_uncached, replace_durably, write_once
-from harness.locks import try_lock
-from harness.mounts import Mount, network_mount_of
+from harness.system.files import exists_uncached, replace_durably, write_once
+from harness.system.locks import try_lock
+from harness.system.mounts import Mount, network_mount_of
 
 # On these, both our locks and SQLite's reach other machines, unless a mount option says otherwise.
 _KINDS_WITH_GLOBAL_LOCKS = ("nfs", "nfs4", "lustre", "gpfs", "ceph", "gfs2")

@@ -5,8 +5,8 @@ import json
 import sqlite3
 from pathlib import Path
 
-from harness.disks import make_marked_folder
 from harness.store.home import Home
+from harness.system.disks import make_marked_folder
 
 FIRST_VERSION = 3  # of the first release
 VERSION = 4

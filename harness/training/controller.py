@@ -17,7 +17,7 @@ from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.part import Part
 from harness.checkpoint.stores.file_access import DIRECT
 from harness.protocol.events import Replanned, Started
-from harness.protocol.heartbeat import GRACE_SECONDS
+from harness.protocol.supervision.heartbeat import GRACE_SECONDS
 from harness.seeds import derive_seed
 from harness.training.attributes.inventory import TRAINING_DATA
 from harness.training.attributes.part import ATTRIBUTES, AttributesPart, track

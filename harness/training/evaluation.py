@@ -12,7 +12,7 @@ import torch
 from harness.config.sections.searcher import Searcher
 from harness.errors import HarnessError, nearest
 from harness.protocol.events import SCORES, ScriptReported
-from harness.protocol.exits import ANOTHER_RANK_FAILED
+from harness.protocol.supervision.exits import ANOTHER_RANK_FAILED
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.text import one_line

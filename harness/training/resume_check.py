@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from harness.protocol.events import ResumeChecked
-from harness.protocol.resumes import NO_DATA, NO_LOSS, BatchLog, BatchRecord, Resume
+from harness.protocol.side_files.resumes import NO_DATA, NO_LOSS, BatchLog, BatchRecord, Resume
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
 from harness.training.data.fingerprint import batch_fingerprint

@@ -10,8 +10,8 @@ import torch
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended
 from harness.protocol.log_lines import log_to_stderr
-from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.ranks import RankInfo
 from harness.training.data.loader_workers import end_leftover_workers
 from harness.training.device.choice import device_for, following_the_allocators_variable

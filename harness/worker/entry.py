@@ -6,13 +6,13 @@ import signal
 import sys
 from pathlib import Path
 
-from harness.disks import outage_of
-from harness.garbage import importing_for_good
-from harness.locks import sign
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended, EventWriter
 from harness.protocol.spec import AttemptSpec
-from harness.worker.command_runner import run_command
+from harness.system.disks import outage_of
+from harness.system.garbage import importing_for_good
+from harness.system.locks import sign
+from harness.worker.command.runner import run_command
 from harness.worker.fast_exit import fast_exit
 from harness.worker.preparation import prepare_working_folder
 

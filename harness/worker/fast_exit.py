@@ -11,7 +11,7 @@ import threading
 from types import ModuleType
 from typing import NoReturn
 
-from harness.garbage import unfrozen_modules
+from harness.system.garbage import unfrozen_modules
 
 _LEFT_LOADED = {*sys.stdlib_module_names, "__main__", "harness", "trial_api", "torch"}
 

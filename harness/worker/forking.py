@@ -7,13 +7,13 @@ import threading
 import time
 from collections.abc import Iterable
 
-from harness.memory import peak_of
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.exits import ExitWatch
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec
-from harness.worker.command_endings import ending_of_command
+from harness.protocol.supervision.exits import ExitWatch
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.protocol.supervision.signals import PAUSE_SIGNALS
+from harness.system.memory import peak_of
+from harness.worker.command.endings import ending_of_command
 from harness.worker.hangs import STACK_SIGNAL, answer_with_stacks
 from harness.worker.log_relay import LogRelay
 from harness.worker.supervisor import Rank, Supervisor

@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.files import stat_uncached
-from harness.protocol.rank_folder import RankFolder
+from harness.protocol.supervision.rank_folder import RankFolder
+from harness.system.files import stat_uncached
 
 STACK_SIGNAL = signal.SIGUSR2
 

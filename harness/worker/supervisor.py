@@ -5,12 +5,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from harness.files import has_appeared
 from harness.protocol.events import Ended
-from harness.protocol.heartbeat import GRACE_SECONDS, seconds_between_looks
 from harness.protocol.log_lines import LOG_PREFIX
-from harness.protocol.rank_folder import RankEnding, RankFolder
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.heartbeat import GRACE_SECONDS, seconds_between_looks
+from harness.protocol.supervision.rank_folder import RankEnding, RankFolder
+from harness.system.files import has_appeared
 from harness.worker.hangs import HangDetector
 from harness.worker.log_relay import LogRelay
 

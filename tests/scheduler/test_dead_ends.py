@@ -11,9 +11,9 @@ import venv
 import psutil
 import pytest
 
-from harness.locks import is_held
 from harness.scheduler.attempts import watch
 from harness.service import control
+from harness.system.locks import is_held
 from tests.scheduler.test_searches import choices, searcher
 from tests.support.lab import wait_for
 

@@ -5,13 +5,13 @@ import sqlite3
 
 import pytest
 
-from harness.locks import is_held
 from harness.records import Page
 from harness.service import control
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments, metrics, trials
 from harness.service.queries.queue import describe_queue
 from harness.service.queries.summaries import summaries
+from harness.system.locks import is_held
 from tests.scheduler.test_searches import SCORED, choices, searcher
 from tests.support.lab import warm_start
 

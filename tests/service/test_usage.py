@@ -9,7 +9,7 @@ import pytest
 
 from harness.executors.devices.meter import GpuMeter
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.usage import Usage, usage_of
+from harness.protocol.side_files.usage import Usage, usage_of
 from harness.service.queries import experiments, metrics, usage
 from tests.support import nvml
 from tests.support.lab import Result

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from harness import memory
-from harness.protocol.exits import ExitWatch
+from harness.protocol.supervision.exits import ExitWatch
+from harness.system import memory
 from tests.support.layouts import on, slow
 
 TRIAL = "unattended:FailsInValidation"

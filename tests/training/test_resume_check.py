@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.protocol.resumes import NO_DATA, BatchLog, BatchRecord
+from harness.protocol.side_files.resumes import NO_DATA, BatchLog, BatchRecord
 from tests.support.lab import resume_from
 from tests.support.layouts import moved_to, on, slow
 

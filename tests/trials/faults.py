@@ -14,8 +14,8 @@ import torch
 from noisy import Noisy, first_time, note, wait_for_a_checkpoint
 from torch import nn
 
-from harness import memory
 from harness.checkpoint.write.writer import CheckpointWriter
+from harness.system import memory
 
 
 def before_each_call(action):

@@ -21,7 +21,7 @@ import psutil
 from table import Row, ratio
 
 from harness.checkpoint.stores.remote import Action, Remote, Runner
-from harness.files import sync_tree
+from harness.system.files import sync_tree
 
 UPLOAD_ROUNDS, DOWNLOAD_ROUNDS = 3, 5
 BYTES = 1_000_000_000

@@ -14,7 +14,7 @@ from harness.checkpoint.format import script_folder
 from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry
 from harness.checkpoint.format.rank_index import read_whole_manifest
 from harness.errors import cause_of
-from harness.files import has_appeared, uncached
+from harness.system.files import has_appeared, uncached
 from harness.text import one_line
 
 _BLOCK_BYTES = 1 << 22

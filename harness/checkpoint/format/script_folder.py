@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from harness.errors import cause_of
-from harness.files import has_appeared, uncached, write_durably
+from harness.system.files import has_appeared, uncached, write_durably
 from harness.text import one_line
 
 METADATA_FILE = "metadata.json"

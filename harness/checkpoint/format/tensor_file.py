@@ -15,7 +15,7 @@ import xxhash
 from harness.checkpoint.format.encoding import dtype_name
 from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
 from harness.checkpoint.format.manifest import Chunk, FileEntry
-from harness.files import write_durably
+from harness.system.files import write_durably
 
 SAFETENSORS_DTYPES = {
     "bool": "BOOL",

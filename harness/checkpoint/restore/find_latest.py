@@ -11,7 +11,7 @@ from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.restore.opening import NoCheckpoint, open_checkpoint
 from harness.checkpoint.restore.position import position_of
 from harness.checkpoint.stores.local import is_uuid
-from harness.files import uncached
+from harness.system.files import uncached
 
 _UNFINISHED = re.compile(r"^\.|^tmp[-_]|\.(tmp|partial)$")
 _NAMED_AS_NEWEST = re.compile(r"(?<![a-z])(last|latest|final|current)(?![a-z])", re.IGNORECASE)

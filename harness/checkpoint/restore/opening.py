@@ -12,8 +12,8 @@ from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.format.script_folder import OUR_PART
 from harness.checkpoint.restore.normalize import upgrade
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess
-from harness.files import uncached
 from harness.ranks import Ranks
+from harness.system.files import uncached
 
 
 class NoCheckpoint(DamagedCheckpoint):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from fsspec.asyn import sync
 
-from harness.files import begin_flushing
+from harness.system.files import begin_flushing
 
 UPLOAD_PART_BYTES = 16 << 20
 DOWNLOAD_PART_BYTES = 32 << 20  # These stream to the disk, so a larger part saves requests and costs no memory.

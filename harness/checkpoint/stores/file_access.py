@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from harness.checkpoint.errors import DamagedCheckpoint
-from harness.files import write_durably
+from harness.system.files import write_durably
 
 
 class FileAccess:

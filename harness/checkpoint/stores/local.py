@@ -9,9 +9,9 @@ from pathlib import Path
 
 from harness.checkpoint.errors import StorageError, StorageOutage
 from harness.checkpoint.format.integrity import is_committed
-from harness.disks import check_has_room, is_outage
 from harness.errors import cause_of
-from harness.files import sync, uncached, write_durably
+from harness.system.disks import check_has_room, is_outage
+from harness.system.files import sync, uncached, write_durably
 
 _PARTIAL = ".partial"
 

@@ -33,8 +33,8 @@ from harness.checkpoint.stores.contract import (
 )
 from harness.checkpoint.stores.copiers import Copier, S3Copier, in_parallel
 from harness.checkpoint.stores.watchdog import Watchdog
-from harness.files import sync_tree
-from harness.garbage import collect_rarely
+from harness.system.files import sync_tree
+from harness.system.garbage import collect_rarely
 
 _S3_CLIENT = {
     "connect_timeout": 10,

@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.stores.remote import Remote, Runner
 from harness.errors import InputError
-from harness.libraries import check_installed
+from harness.system.libraries import check_installed
 
 _LIBRARIES = {"s3": "s3fs", "gs": "gcsfs", "az": "adlfs"}
 

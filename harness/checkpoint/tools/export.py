@@ -27,7 +27,7 @@ from harness.checkpoint.state.copies.part import WEIGHT_COPIES
 from harness.checkpoint.state.hook_view import LIST_KEYS, view_of_parts
 from harness.checkpoint.state.validated_weights import VALIDATED_WEIGHTS, as_validated
 from harness.checkpoint.tools.values import models_in_order, tidy_parts
-from harness.files import sync, sync_tree
+from harness.system.files import sync, sync_tree
 
 _TORCH_KEYS = {"models": "model", "optimizers": "optimizer", "lr_schedulers": "lr_scheduler"}
 _OFTEN_EMPTY = (VALIDATED_WEIGHTS, WEIGHT_COPIES)

@@ -11,7 +11,7 @@ import torch
 from harness.checkpoint.format.tensor_file import in_file_order
 from harness.checkpoint.write.gpu_copy import GpuCopy
 from harness.checkpoint.write.pages import bytes_to_spread, for_each, new_pages
-from harness.memory import has_room_for
+from harness.system.memory import has_room_for
 
 _SPARE_BYTES = 1 << 20  # so that small state, which varies, does not force new pages
 _BYTES_AT_A_TIME = 8 << 20

@@ -10,8 +10,8 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import Decoder, Encoder, Json
 from harness.checkpoint.format.lazy_tensor import Loader, References
 from harness.checkpoint.format.tensor_file import raw_bytes
-from harness.memory import has_room_for
 from harness.ranks import Ranks
+from harness.system.memory import has_room_for
 
 _SMALL_BYTES = 1 << 16
 

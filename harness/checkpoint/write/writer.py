@@ -24,8 +24,8 @@ from harness.checkpoint.write.assembly import Contribution, Layout, Written, ass
 from harness.checkpoint.write.reuse import SPARE, FileReuse, TensorFile, link
 from harness.checkpoint.write.staging import Staging
 from harness.checkpoint.write.write_plan import EncodedState, Placement, find_duplicates
-from harness.files import uncached, write_durably
 from harness.ranks import Ranks, combined, first_of
+from harness.system.files import uncached, write_durably
 
 _log = logging.getLogger("harness")
 _CODE_WORTH_LINKING_BYTES = 1 << 19

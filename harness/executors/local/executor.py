@@ -21,18 +21,18 @@ from harness.executors.local.slots import core_count, slots_for
 from harness.executors.local.warm_parent import WarmParent
 from harness.executors.local.warm_requests import FOR_A_CLASS, FOR_A_COMMAND, early_and_late
 from harness.executors.sampling import note_place, sample_in_the_background
-from harness.files import has_appeared
-from harness.locks import holder_of, is_held, sign, try_lock
-from harness.memory import peak_of
 from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
-from harness.protocol.exits import ExitWatch
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.exits import ExitWatch
 from harness.protocol.worker_variables import worker_environment
 from harness.records import AttemptRecord, Launch
 from harness.store.home import Home
 from harness.store.network_fs import is_shared
+from harness.system.files import has_appeared
+from harness.system.locks import holder_of, is_held, sign, try_lock
+from harness.system.memory import peak_of
 
 _MOST_IDLE_PARENTS = 8  # one for each GPU of a large machine
 

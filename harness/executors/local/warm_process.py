@@ -19,11 +19,12 @@ from types import ModuleType
 
 from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import FOR_A_CLASS, LONGEST_MESSAGE
-from harness.garbage import importing_for_good
-from harness.memory import peak_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.spec import AttemptSpec
-from harness.worker import entry, warm_script
+from harness.system.garbage import importing_for_good
+from harness.system.memory import peak_of
+from harness.worker import entry
+from harness.worker.command import warm_script
 
 # torch imports these when an optimizer, deterministic kernels, a writer or a profiled region is first used.
 _IMPORTED_ON_FIRST_USE = (

@@ -8,7 +8,7 @@ from typing import Self
 
 from harness.errors import InputError
 from harness.executors.slurm.commands import Slurm, SlurmRefused, counts_by_node
-from harness.executors.slurm.gpus import allotted_gpus, gpus_of_this_job
+from harness.executors.slurm.job.gpus import allotted_gpus, gpus_of_this_job
 from harness.policy.slots import MOST_RANKS_PER_CORE
 from harness.protocol.spec import Node
 from harness.records import Launch

@@ -10,8 +10,8 @@ from harness.executors.base import LOST_WITH_THE_SCHEDULER, Exit
 from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.cluster import Cluster
 from harness.executors.slurm.commands import ListedJob, Slurm, SlurmRefused, SlurmUnreachable
-from harness.executors.slurm.job_attempt import claim, has_successor, is_claimed, silent_ending, was_signalled
-from harness.executors.slurm.job_folder import JOB, JobFolder, JobRequest
+from harness.executors.slurm.job.attempt import claim, has_successor, is_claimed, silent_ending, was_signalled
+from harness.executors.slurm.job.folder import JOB, JobFolder, JobRequest
 from harness.executors.slurm.sbatch import Submitter
 from harness.executors.slurm.stateless import StatelessSlurmExecutor
 from harness.executors.slurm.waits import cause_of_wait, is_routine

@@ -9,10 +9,10 @@ from harness.errors import HarnessError
 from harness.executors.base import Foreground
 from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.commands import Slurm, SlurmRefused
-from harness.executors.slurm.job_attempt import was_signalled
-from harness.executors.slurm.job_folder import JobFolder
+from harness.executors.slurm.job.attempt import was_signalled
+from harness.executors.slurm.job.folder import JobFolder
+from harness.executors.slurm.job.time_limit import TOO_SHORT, TimeLimit
 from harness.executors.slurm.sbatch import JOB_MODULE
-from harness.executors.slurm.time_limit import TOO_SHORT, TimeLimit
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended
 from harness.records import ExperimentRecord, Launch

@@ -8,7 +8,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.sections.slurm import sbatch_options
 from harness.errors import InputError
 from harness.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable
-from harness.executors.slurm.job_folder import JobFolder
+from harness.executors.slurm.job.folder import JobFolder
 from harness.protocol.spec import AttemptSpec
 
 JOB_MODULE = "harness.executors.slurm.job"

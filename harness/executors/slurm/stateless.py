@@ -11,11 +11,11 @@ import xxhash
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
 from harness.executors.base import Executor, Foreground, own_variables, requested_slot_count
-from harness.executors.slurm import job_attempt
 from harness.executors.slurm.allocation import Allocation
 from harness.executors.slurm.commands import Slurm, outside_any_job
 from harness.executors.slurm.in_allocation import InAllocation
-from harness.executors.slurm.job_folder import JobFolder
+from harness.executors.slurm.job import attempt as job_attempt
+from harness.executors.slurm.job.folder import JobFolder
 from harness.executors.slurm.sbatch import Submitter
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.records import AttemptRecord, ExperimentRecord, Launch

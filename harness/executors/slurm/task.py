@@ -12,22 +12,22 @@ import time
 from pathlib import Path
 
 from harness.checkpoint.stores.remote import StoreUnreachable
-from harness.disks import MARKER
 from harness.executors.sampling import note_place, sample_in_the_background
-from harness.executors.slurm.job_attempt import note_signal, stack_request
-from harness.executors.slurm.job_folder import SLURMS_SIGNALS
-from harness.files import exists_uncached
-from harness.garbage import importing_for_good
-from harness.memory import peak_of
+from harness.executors.slurm.job.attempt import note_signal, stack_request
+from harness.executors.slurm.job.folder import SLURMS_SIGNALS
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.exits import ExitWatch
 from harness.protocol.faults import Fault
-from harness.protocol.heartbeat import seconds_between_looks
-from harness.protocol.rank_folder import RankEnding, RankFolder
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.exits import ExitWatch
+from harness.protocol.supervision.heartbeat import seconds_between_looks
+from harness.protocol.supervision.rank_folder import RankEnding, RankFolder
+from harness.system.disks import MARKER
+from harness.system.files import exists_uncached
+from harness.system.garbage import importing_for_good
+from harness.system.memory import peak_of
 from harness.training.distributed.network import places_on, ranks_by_node, settle_on_node
 from harness.training.state import object_store
-from harness.worker.command_runner import run_on_this_node
+from harness.worker.command.runner import run_on_this_node
 from harness.worker.fast_exit import fast_exit
 from harness.worker.forking import die_with_parent
 from harness.worker.hangs import STACK_SIGNAL, answer_with_stacks

@@ -27,8 +27,8 @@ from harness.integrations.core.train import in_jsons_types
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import SCORES, CheckpointSaved, Event, Replanned, ScriptReported, Started
 from harness.protocol.log_lines import log_to_stderr
-from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.seeds import derive_seed
 from harness.training.backends.single import SingleProcess
 from harness.training.data.loader_workers import end_leftover_workers, start_workers_for_each_pass

@@ -7,7 +7,7 @@ from types import TracebackType
 
 from harness.errors import HarnessError
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.exits import ExitWatch
+from harness.protocol.supervision.exits import ExitWatch
 from harness.ranks import RankInfo
 from harness.training.reporting.failures import ending_for
 

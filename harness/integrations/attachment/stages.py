@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from harness.files import exists_uncached, replace_durably
 from harness.protocol.attempt_folder import AttemptFolder
+from harness.system.files import exists_uncached, replace_durably
 
 _NO_STAGE = -1
 

@@ -3,8 +3,8 @@
 from harness.integrations.core.validations import ExperimentValidations
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import Event, EventWriter, RungsReached
+from harness.protocol.side_files.usage import Pace
 from harness.protocol.spec import AttemptSpec
-from harness.protocol.usage import Pace
 from harness.protocol.verdicts import Verdicts
 
 

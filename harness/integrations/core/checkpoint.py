@@ -16,14 +16,14 @@ from harness.checkpoint.format import script_folder
 from harness.checkpoint.format.manifest import MANIFEST_FILE
 from harness.checkpoint.stores.local import Storage, is_uuid
 from harness.checkpoint.tools.determined_files import add_determineds_files
-from harness.files import make_folder_durably, sync, sync_tree, uncached
 from harness.integrations.checkpoint_lookup import is_trusted, resolve_checkpoint
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.train import as_steps, in_jsons_types
 from harness.protocol.events import BY_SCRIPT, CheckpointDropped, CheckpointSaved, UploadBegun
-from harness.protocol.metadata import Metadata
+from harness.protocol.side_files.metadata import Metadata
 from harness.ranks import Ranks
 from harness.store.home import Home
+from harness.system.files import make_folder_durably, sync, sync_tree, uncached
 from harness.training.state import object_store
 
 _log = logging.getLogger("harness")

@@ -21,8 +21,8 @@ from harness.integrations.core.searcher import SearcherContext
 from harness.integrations.core.train import TrainContext
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.log_lines import log_to_stderr
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.signals import pausing_on_signals
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.protocol.supervision.signals import pausing_on_signals
 from harness.ranks import RankInfo
 from harness.store.home import Home
 

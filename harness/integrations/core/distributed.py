@@ -13,10 +13,10 @@ from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from harness.files import uncached
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.ranks import RankInfo, Ranks
 from harness.store.home import Home
+from harness.system.files import uncached
 from harness.training.distributed.network import own_address
 
 _Value = TypeVar("_Value")

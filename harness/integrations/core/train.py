@@ -11,11 +11,11 @@ from typing import Any
 
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
-from harness.protocol import batch_metrics as each_batch
 from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line
-from harness.protocol.metadata import OF_THE_TRIAL, Metadata
-from harness.protocol.rank_folder import RankEnding
+from harness.protocol.side_files import batch_metrics as each_batch
+from harness.protocol.side_files.metadata import OF_THE_TRIAL, Metadata
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.training.reporting.plots import Plots
 
 _log = logging.getLogger("harness")

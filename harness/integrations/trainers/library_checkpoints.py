@@ -17,10 +17,10 @@ from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.state.state_map import StateMap
 from harness.checkpoint.stores.local import Storage
 from harness.errors import HarnessError
-from harness.files import has_appeared, sync_tree, uncached, write_once
 from harness.integrations.attachment.attachment import Attachment
 from harness.protocol.events import CheckpointSaved, Event, UploadBegun
 from harness.protocol.spec import AttemptSpec
+from harness.system.files import has_appeared, sync_tree, uncached, write_once
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store

@@ -16,9 +16,9 @@ from harness.config.sections.hyperparameters import (
     Hyperparameter,
     map_leaves,
 )
-from harness.garbage import collect_rarely
 from harness.policy.search.base import SearchMethod
 from harness.records import TrialRecord
+from harness.system.garbage import collect_rarely
 
 _RANDOM_TRIALS = 10  # Optuna's own default
 

@@ -9,8 +9,8 @@ from harness.policy.lifecycle import Action
 from harness.policy.restarts import Evidence, NextStep, decide, ending_of
 from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import Ended
+from harness.protocol.side_files.usage import usage_of
 from harness.protocol.spec import AttemptSpec
-from harness.protocol.usage import usage_of
 from harness.protocol.version import VERSION
 from harness.records import AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.scheduler.checkpoint_gc import apply_retention

@@ -3,12 +3,12 @@
 import contextlib
 import shutil
 
-from harness.files import has_appeared, uncached
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved
 from harness.records import AttemptRecord, CheckpointState
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
+from harness.system.files import has_appeared, uncached
 
 
 def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder) -> None:

@@ -7,10 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.checkpoint.stores.remote import is_url
-from harness.disks import OUT_OF_SPACE
 from harness.errors import cause_of
 from harness.executors.base import Executor
-from harness.files import make_folder_durably
 from harness.policy.slots import gpus_of, threads_per_slot
 from harness.protocol.events import BY_SCRIPT
 from harness.protocol.faults import Fault
@@ -23,6 +21,8 @@ from harness.snapshots.provenance import read_provenance
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import stored_location
 from harness.store.store import Store
+from harness.system.disks import OUT_OF_SPACE
+from harness.system.files import make_folder_durably
 
 
 def start_attempt(

@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 
-from harness.disks import OUT_OF_REACH
 from harness.executors.base import Executor
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.attempt_folder import AttemptFolder
@@ -20,6 +19,7 @@ from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import is_the_homes_trouble
 from harness.store.database import timestamp
 from harness.store.store import Store
+from harness.system.disks import OUT_OF_REACH
 
 _LINGER_SECONDS = 30  # for a worker's exit handlers, once it has reported its outcome
 _LINGER_ADVICE = "Stop the trial's threads in on_trial_shutdown, or make them daemons."

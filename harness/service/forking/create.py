@@ -15,8 +15,6 @@ from typing_extensions import TypedDict
 from harness.checkpoint.stores.remote import is_url
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
-from harness.files import clone_file, sync, sync_tree
-from harness.locks import holding
 from harness.protocol.forks import Fork, Inheritance
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import CheckpointState, ExperimentRecord, Launch, State
@@ -31,6 +29,8 @@ from harness.snapshots.provenance import of_this_process, read_provenance, write
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
+from harness.system.files import clone_file, sync, sync_tree
+from harness.system.locks import holding
 from harness.text import abbreviate
 
 

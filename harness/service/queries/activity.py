@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from harness.disks import outage_of
 from harness.records import BUSY, AttemptRecord, ExperimentRecord, State, TrialRecord
 from harness.store.store import Store
+from harness.system.disks import outage_of
 
 if TYPE_CHECKING:
     from harness.executors.base import Executor

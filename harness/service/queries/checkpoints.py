@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from harness.config.sections.searcher import Searcher
 from harness.errors import InputError, NotFound
 from harness.policy.retention import best_first
-from harness.protocol.metadata import Metadata
+from harness.protocol.side_files.metadata import Metadata
 from harness.records import ALL, CheckpointRecord, CheckpointState, ExperimentRecord, Page, State
 from harness.service.queries import provenance
 from harness.service.queries.health import CheckpointHealth

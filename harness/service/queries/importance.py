@@ -4,12 +4,12 @@ import bisect
 
 from harness.config.sections.hyperparameters import ranges
 from harness.errors import InputError
-from harness.libraries import check_installed
 from harness.policy.search.importance import FEWEST_SAMPLES, importance
 from harness.policy.search.samples import standing_of
 from harness.records import State
 from harness.service.queries.views import Importance
 from harness.store.store import Store
+from harness.system.libraries import check_installed
 
 
 def of_experiment(store: Store, experiment_id: int) -> Importance:

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.config.secrets import Secrets
 from harness.errors import InputError
-from harness.protocol import batch_metrics
+from harness.protocol.side_files import batch_metrics
 from harness.records import ALL, MetricsRecord, Page
 from harness.service.queries.views import MetricsAtBatch, Report
 from harness.store.store import Store

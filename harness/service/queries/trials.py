@@ -8,7 +8,7 @@ from harness.policy.advice import way_forward
 from harness.policy.retention import best_first
 from harness.policy.search.progress import SearchProgress
 from harness.protocol.events import Outcome
-from harness.protocol.resumes import Resume
+from harness.protocol.side_files.resumes import Resume
 from harness.records import ALL, AttemptRecord, CheckpointRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.scheduler.forks import departure_on_the_trunk
 from harness.scheduler.searches.history import progress_of_one

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from harness.protocol.usage import Usage, read_lines, usage_of, weighted_mean
+from harness.protocol.side_files.usage import Usage, read_lines, usage_of, weighted_mean
 from harness.records import AttemptRecord, TrialRecord
 from harness.service.queries.views import AttemptView, UsageSample, UsageView
 from harness.store.store import Store

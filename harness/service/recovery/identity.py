@@ -4,8 +4,8 @@ import json
 import socket
 from typing import Any
 
-from harness.files import exists_uncached
 from harness.store.home import Home
+from harness.system.files import exists_uncached
 
 
 def present_identity(home: Home) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness.disks import MARKER
-from harness.files import replace_durably
 from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
 from harness.service.recovery.identity import noted_identity, present_identity
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.disks import MARKER
+from harness.system.files import replace_durably
 
 
 def settle(store: Store, say: Callable[[str], object]) -> None:

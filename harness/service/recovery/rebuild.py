@@ -13,7 +13,6 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.sections.brackets import stops_once
 from harness.errors import HarnessError
 from harness.executors.registry import EXECUTORS
-from harness.files import exists_uncached, has_appeared
 from harness.policy.lifecycle import Action
 from harness.policy.search.sampling import trial_seed
 from harness.protocol.attempt_folder import AttemptFolder
@@ -36,6 +35,7 @@ from harness.scheduler.searches.decisions import create_trial, hyperparameters_o
 from harness.store.database import timestamp
 from harness.store.home import stored_location
 from harness.store.store import Store
+from harness.system.files import exists_uncached, has_appeared
 
 _MOST_TRIAL_NUMBERS = 1_000_000
 

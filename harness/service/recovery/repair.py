@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable
 
 from harness.errors import HarnessError
-from harness.locks import holder_of, holding, is_held, try_lock
 from harness.service.recovery import moved_home
 from harness.service.recovery.identity import is_where_it_was
 from harness.service.recovery.rebuild import rebuild
 from harness.store.store import Store
+from harness.system.locks import holder_of, holding, is_held, try_lock
 from harness.text import abbreviate
 
 _SECONDS_FOR_THE_SCHEDULER = 10

@@ -16,15 +16,12 @@ from harness.errors import InputError
 from harness.executors.devices.claims import GpuClaims, describe_busy
 from harness.executors.devices.visible import seeing_only
 from harness.executors.local.slots import slots_for
-from harness.files import has_appeared
-from harness.locks import try_lock
-from harness.memory import peak_of_children
 from harness.policy.slots import gpus_of
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import CheckpointSaved, Ended, Event
-from harness.protocol.exits import ExitWatch
-from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec, Replay
+from harness.protocol.supervision.exits import ExitWatch
+from harness.protocol.supervision.signals import PAUSE_SIGNALS
 from harness.protocol.version import VERSION
 from harness.protocol.worker_variables import worker_environment
 from harness.records import Launch
@@ -38,6 +35,9 @@ from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.files import has_appeared
+from harness.system.locks import try_lock
+from harness.system.memory import peak_of_children
 from harness.text import printable_in_colour
 
 _PROMPT = b"(Pdb) "

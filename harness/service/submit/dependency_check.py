@@ -8,8 +8,8 @@ from harness.checkpoint.stores.urls import check_store_library
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.entrypoint import ABSENT_LAUNCHERS
 from harness.errors import InputError
-from harness.libraries import check_installed
 from harness.policy.search.methods import method_of
+from harness.system.libraries import check_installed
 
 _INSTALL_XLA = "pip install 'torch==2.9.*' 'torch_xla==2.9.*'"
 _LIBRARIES = {

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
-from harness.files import sync
-from harness.locks import holding
 from harness.records import ExperimentRecord
 from harness.service.submit.submission import checked_code_path, our_folders, take_snapshot
 from harness.snapshots.code_archive import prepare_for_sharing
 from harness.snapshots.code_folder import CodeFolder, is_source
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.store import Store
+from harness.system.files import sync
+from harness.system.locks import holding
 
 
 @dataclass(frozen=True)

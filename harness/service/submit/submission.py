@@ -14,8 +14,6 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.loading import check_has_its_secrets
 from harness.config.sections.entrypoint import title_of
 from harness.errors import InputError
-from harness.files import exists_uncached, has_appeared, sync, sync_tree
-from harness.locks import holding
 from harness.policy.advice import continue_with_code
 from harness.policy.lifecycle import Action, allows
 from harness.protocol.initial_checkpoint import InitialCheckpoint
@@ -32,6 +30,8 @@ from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.database import timestamp
 from harness.store.home import Home
 from harness.store.store import Store
+from harness.system.files import exists_uncached, has_appeared, sync, sync_tree
+from harness.system.locks import holding
 from harness.text import abbreviate, are_alike
 
 DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from harness.files import exists_uncached, write_once
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import RankInfo
+from harness.system.files import exists_uncached, write_once
 
 LOOPBACK = "127.0.0.1"
 _ADDRESS_VARIABLE = "HARNESS_NODE_ADDRESS"

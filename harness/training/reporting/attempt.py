@@ -8,13 +8,13 @@ from types import TracebackType
 
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved, Event, EventWriter, Started
-from harness.protocol.exits import ExitWatch
 from harness.protocol.forks import ON_THE_TRUNK
-from harness.protocol.heartbeat import Heartbeat, seconds_between_looks
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.signals import pausing_on_signals
+from harness.protocol.side_files.usage import Pace
 from harness.protocol.spec import AttemptSpec
-from harness.protocol.usage import Pace
+from harness.protocol.supervision.exits import ExitWatch
+from harness.protocol.supervision.heartbeat import Heartbeat, seconds_between_looks
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.protocol.supervision.signals import pausing_on_signals
 from harness.training.reporting.debugger import Debugger
 from harness.training.reporting.failures import ending_for
 from harness.training.sequencer import Requests

@@ -14,10 +14,10 @@ import harness
 import trial_api
 from harness.checkpoint.errors import CheckpointError, DamagedResumePoint
 from harness.errors import HarnessError
-from harness.memory import describe_use, peak_of
-from harness.protocol.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_peer
 from harness.protocol.faults import Fault
-from harness.protocol.rank_folder import RankEnding
+from harness.protocol.supervision.exits import USE_LESS_MEMORY, ExitWatch, tells_of_a_lost_peer
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.system.memory import describe_use, peak_of
 from harness.text import byte_size
 from trial_api import InvalidHP, TrialError
 

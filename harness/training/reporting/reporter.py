@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from harness.protocol import batch_metrics
 from harness.protocol.events import MetricsReported
 from harness.protocol.log_lines import metrics_line
+from harness.protocol.side_files import batch_metrics
 from harness.training.metrics import as_columns, reportable
 from harness.training.reporting.attempt import Attempt
 from trial_api._runtime import Run, torch_internals

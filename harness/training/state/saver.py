@@ -23,10 +23,10 @@ from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.write.state_snapshot import StateSnapshot
 from harness.checkpoint.write.write_plan import EncodedState, own_share
 from harness.checkpoint.write.writer import CheckpointWriter, SaveGroup
-from harness.files import sync_tree
-from harness.memory import has_room_for
 from harness.protocol.events import CheckpointSaved, UploadBegun
 from harness.ranks import combined
+from harness.system.files import sync_tree
+from harness.system.memory import has_room_for
 from harness.text import abbreviate
 from harness.training.backends.single import SingleProcess
 from harness.training.reporting.attempt import Attempt

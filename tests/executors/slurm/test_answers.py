@@ -9,7 +9,7 @@ from harness.config.loading import config_from
 from harness.errors import InputError
 from harness.executors.slurm.commands import ListedJob, Slurm, SlurmRefused, on_its_own_cluster, will_pass
 from harness.executors.slurm.executor import SlurmExecutor
-from harness.executors.slurm.job_folder import JobFolder, JobRequest
+from harness.executors.slurm.job.folder import JobFolder, JobRequest
 from harness.executors.slurm.sbatch import Submitter
 from harness.executors.slurm.waits import cause_of_wait
 from harness.protocol.attempt_folder import AttemptFolder

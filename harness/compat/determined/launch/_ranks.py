@@ -2,9 +2,9 @@
 
 import sys
 
-from harness.garbage import collect_rarely
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.log_lines import LOG_PREFIX
+from harness.system.garbage import collect_rarely
 
 
 def main(arguments: list[str], with_horovod: bool) -> int | str:
@@ -21,6 +21,6 @@ def main(arguments: list[str], with_horovod: bool) -> int | str:
     if (folder := AttemptFolder.of_this_process()) is None:
         return "The launcher is for an experiment's entrypoint. Outside one, use torchrun."
     collect_rarely()
-    from harness.worker.launcher import launch  # imports torch
+    from harness.worker.command.launcher import launch  # imports torch
 
     return launch(folder, arguments, with_horovod)

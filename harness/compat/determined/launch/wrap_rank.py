@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from harness.protocol.log_lines import tagged
-from harness.protocol.signals import pausing_on_signals
+from harness.protocol.supervision.signals import pausing_on_signals
 
 
 def main(arguments: list[str]) -> int | str:

@@ -12,7 +12,7 @@ import torch
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.part import Part
 from harness.integrations.attachment.data.accelerate_loaders import opened
-from harness.protocol.usage import Pace
+from harness.protocol.side_files.usage import Pace
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
 from harness.training.attributes.inventory import IsClosed

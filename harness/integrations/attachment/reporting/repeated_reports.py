@@ -7,10 +7,10 @@ import json
 import logging
 from typing import Any
 
-from harness.files import exists_uncached
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.protocol.events import NondeterminismFound
+from harness.system.files import exists_uncached
 
 _log = logging.getLogger("harness")
 

@@ -21,7 +21,7 @@ from harness.integrations.trainers.transformers.det_callback import DetCallback
 from harness.integrations.trainers.transformers.hooks import is_an_evaluation, without_times
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import EventWriter, ResumeChecked
-from harness.protocol.resumes import Resume
+from harness.protocol.side_files.resumes import Resume
 from harness.protocol.spec import AttemptSpec
 from harness.training.distributed.network import own_node
 

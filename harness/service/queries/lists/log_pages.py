@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from typing_extensions import TypedDict
 
-from harness.files import has_appeared
 from harness.protocol.log_lines import untagged
 from harness.service.queries.log_splitting import last_state_of, split_backwards
 from harness.store.store import Store
+from harness.system.files import has_appeared
 from harness.text import printable, without_colour
 
 _MOST_BYTES_SEARCHED = 8 << 20  # for one page, which then ends early

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from harness.errors import cause_of
-from harness.files import make_folder_durably, sync, uncached
+from harness.system.files import make_folder_durably, sync, uncached
 
 # Every folder of ours has this file. It tells the folder from an empty mount point, and keeps it out of snapshots.
 MARKER = ".trial-harness"

@@ -19,24 +19,24 @@ from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
 from harness.config.placeholders import fill_line, fill_words, values_for
 from harness.errors import HarnessError, cause_of
-from harness.files import has_appeared
-from harness.memory import describe_use, peak_of_children
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
-from harness.protocol.exits import ExitWatch
-from harness.protocol.heartbeat import seconds_between_looks
 from harness.protocol.log_lines import log_to_stderr
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.signals import PAUSE_SIGNALS, pausing_on_signals
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.exits import ExitWatch
+from harness.protocol.supervision.heartbeat import seconds_between_looks
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.protocol.supervision.signals import PAUSE_SIGNALS, pausing_on_signals
 from harness.ranks import Ranks
 from harness.snapshots.trainers import may_attach
+from harness.system.files import has_appeared
+from harness.system.memory import describe_use, peak_of_children
 from harness.training.distributed.network import own_node, places_on, ranks_by_node
 from harness.training.state import object_store
-from harness.worker import warm_script
-from harness.worker.command_device import check_device
-from harness.worker.command_endings import ending_of_command, explained
-from harness.worker.termination import Termination
+from harness.worker.command import warm_script
+from harness.worker.command.device import check_device
+from harness.worker.command.endings import ending_of_command, explained
+from harness.worker.command.termination import Termination
 
 _Command: TypeAlias = "subprocess.Popen[bytes] | warm_script.ForkedScript"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from harness.files import exists_uncached, replace_durably, sync, uncached, write_once
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.signals import PAUSE_SIGNALS
+from harness.protocol.supervision.signals import PAUSE_SIGNALS
+from harness.system.files import exists_uncached, replace_durably, sync, uncached, write_once
 
 JOB = "job"
 SLURMS_SIGNALS = (*PAUSE_SIGNALS, signal.SIGUSR1)  # the last is the usual warning of a time limit

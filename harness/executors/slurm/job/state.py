@@ -10,9 +10,8 @@ from typing import Any
 from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Runner
 from harness.errors import HarnessError
-from harness.executors.slurm.job_attempt import INGESTED, claim, has_successor, silent_ending, successor
-from harness.executors.slurm.job_folder import JOB, JobFolder
-from harness.files import exists_uncached
+from harness.executors.slurm.job.attempt import INGESTED, claim, has_successor, silent_ending, successor
+from harness.executors.slurm.job.folder import JOB, JobFolder
 from harness.policy.restarts import Decision, NextStep, decide
 from harness.policy.retention import expendable, passed_over
 from harness.protocol.attempt_folder import AttemptFolder
@@ -28,6 +27,7 @@ from harness.protocol.events import (
 )
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.version import VERSION
+from harness.system.files import exists_uncached
 
 
 @dataclass

@@ -7,8 +7,8 @@ import re
 from concurrent.futures import ProcessPoolExecutor
 
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.protocol.worker_variables import torch_lacks_the_gpu
 from harness.snapshots.mentions import imports_in, text_of
 

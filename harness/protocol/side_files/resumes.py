@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.files import uncached
+from harness.system.files import uncached
 
 NO_DATA, NO_LOSS = 0, -1.7e308  # for what was not recorded
 _RECORD = struct.Struct("<Qd")

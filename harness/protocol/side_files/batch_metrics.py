@@ -5,8 +5,8 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from harness.files import has_appeared
 from harness.protocol.attempt_folder import AttemptFolder
+from harness.system.files import has_appeared
 
 
 def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]) -> None:

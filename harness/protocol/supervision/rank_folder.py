@@ -11,9 +11,9 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from harness.files import exists_uncached, replace_durably, stat_uncached
 from harness.protocol.events import Ended, Outcome
 from harness.protocol.faults import Fault
+from harness.system.files import exists_uncached, replace_durably, stat_uncached
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.files import exists_uncached, replace_durably
+from harness.system.files import exists_uncached, replace_durably
 
 OF_THE_TRIAL = "trial"
 

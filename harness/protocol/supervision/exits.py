@@ -3,7 +3,7 @@
 import re
 import signal
 
-from harness.memory import describe_use, oom_kills
+from harness.system.memory import describe_use, oom_kills
 
 ANOTHER_RANK_FAILED = "Another rank has failed."
 USE_LESS_MEMORY = "Lower the batch size or the loader's num_workers, or run fewer trials at once."

@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.errors import InputError, cause_of
-from harness.files import has_appeared
-from harness.mounts import network_mount_of
+from harness.system.files import has_appeared
+from harness.system.mounts import network_mount_of
 
 _F_OFD_SETLK, _F_OFD_SETLKW = 37, 38  # Linux's commands, which some builds of Python do not name
 _STRUCT_FLOCK = struct.Struct("hhqqi4x")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended, MetricsReported, ScriptReported
-from harness.protocol.exits import tells_of_a_lost_peer
 from harness.protocol.faults import Fault
 from harness.protocol.log_lines import untagged
-from harness.protocol.rank_folder import RankEnding, RankFolder
+from harness.protocol.supervision.exits import tells_of_a_lost_peer
+from harness.protocol.supervision.rank_folder import RankEnding, RankFolder
 
 _BYTES_READ = 1 << 18
 _LINES_AFTER_AN_EXCEPTION = 20  # room for its message. If more output follows, the exception was caught

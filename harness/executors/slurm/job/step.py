@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import TextIO
 
 from harness.executors.slurm.commands import on_its_own_cluster
-from harness.executors.slurm.gpus import allotted_gpus, has_gpus_by_task
-from harness.executors.slurm.job_attempt import stack_request
+from harness.executors.slurm.job.attempt import stack_request
+from harness.executors.slurm.job.gpus import allotted_gpus, has_gpus_by_task
 from harness.executors.slurm.task import CANNOT_SEE_THE_HOME, outcome_folder
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
-from harness.protocol.heartbeat import seconds_between_looks
-from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.heartbeat import seconds_between_looks
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.worker.log_relay import LogRelay
 from harness.worker.supervisor import Rank, Supervisor
 

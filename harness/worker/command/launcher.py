@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 from harness.errors import cause_of
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.rank_folder import RankEnding
-from harness.protocol.signals import PAUSE_SIGNALS
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.rank_folder import RankEnding
+from harness.protocol.supervision.signals import PAUSE_SIGNALS
 from harness.training.distributed import network
 from harness.training.distributed.rendezvous import served_store
 from harness.worker.forking import ForkedRanks

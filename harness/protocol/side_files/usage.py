@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.files import has_appeared
 from harness.protocol.attempt_folder import AttemptFolder
+from harness.system.files import has_appeared
 
 _SHORTEST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.5, 60
 _RECENT_SAMPLES = 10

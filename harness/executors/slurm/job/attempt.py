@@ -3,10 +3,10 @@
 import contextlib
 from pathlib import Path
 
-from harness.executors.slurm.job_folder import JobFolder
-from harness.files import exists_uncached, has_appeared
+from harness.executors.slurm.job.folder import JobFolder
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended
+from harness.system.files import exists_uncached, has_appeared
 
 # The checkpoints before the offset in this file are the scheduler's to delete, and the later ones the job's.
 INGESTED = "ingested"

@@ -10,26 +10,26 @@ import sys
 import time
 from pathlib import Path
 
-from harness.disks import MARKER, outage_of
 from harness.errors import InputError
 from harness.executors.slurm.allocation import nodes_of_slots
 from harness.executors.slurm.commands import Slurm, SlurmRefused, SlurmUnreachable, counts_by_node
-from harness.executors.slurm.gpus import allotted_gpus, gpus_of_this_job
-from harness.executors.slurm.job_attempt import has_successor, note_signal, was_signalled
-from harness.executors.slurm.job_folder import SLURMS_SIGNALS, JobFolder
-from harness.executors.slurm.job_state import JobState
-from harness.executors.slurm.step import Step
-from harness.executors.slurm.time_limit import TOO_SHORT, TimeLimit
-from harness.garbage import collect_rarely
+from harness.executors.slurm.job.attempt import has_successor, note_signal, was_signalled
+from harness.executors.slurm.job.folder import SLURMS_SIGNALS, JobFolder
+from harness.executors.slurm.job.gpus import allotted_gpus, gpus_of_this_job
+from harness.executors.slurm.job.state import JobState
+from harness.executors.slurm.job.step import Step
+from harness.executors.slurm.job.time_limit import TOO_SHORT, TimeLimit
 from harness.policy.restarts import NextStep
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import Ended, EventWriter
-from harness.protocol.rank_folder import RankEnding
 from harness.protocol.spec import AttemptSpec, Node
+from harness.protocol.supervision.rank_folder import RankEnding
 from harness.protocol.worker_variables import worker_environment
+from harness.system.disks import MARKER, outage_of
+from harness.system.garbage import collect_rarely
 from harness.text import abbreviate
-from harness.worker.command_endings import explained
-from harness.worker.command_runner import skip_damaged_checkpoints
+from harness.worker.command.endings import explained
+from harness.worker.command.runner import skip_damaged_checkpoints
 from harness.worker.preparation import prepare_working_folder
 
 _SECONDS_BETWEEN_TRIES = 5

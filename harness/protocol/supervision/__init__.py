@@ -1,0 +1,1 @@
+"""What passes between a trial's processes and the one that watches them: signals, heartbeats and endings."""
