@@ -4,7 +4,7 @@ import os
 
 import click
 
-from harness.checkpoint.stores.local import is_uuid
+from harness.checkpoint.format.file_names import is_uuid
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json

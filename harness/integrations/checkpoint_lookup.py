@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError, CheckpointNotFound
+from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.format.integrity import fault_in
-from harness.checkpoint.stores.local import is_uuid
 from harness.checkpoint.stores.remote import NotInStore
 from harness.integrations.trust import attempt_that_saved, is_own_checkpoint
 from harness.protocol.spec import AttemptSpec

@@ -5,8 +5,8 @@ import filecmp
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.format.manifest import CODE_FILE
-from harness.checkpoint.stores.local import is_uuid
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.events import CheckpointSaved
 from harness.protocol.spec import AttemptSpec

@@ -17,7 +17,7 @@ class NextStep(enum.Enum):
     RESUME = enum.auto()  # from the newest checkpoint, after a pause
     WAIT = enum.auto()  # for the searcher's verdict
     WAIT_FOR_THE_DISK = enum.auto()  # and then resume
-    REPLAY = enum.auto()  # from the newest checkpoint, to find or to skip a batch that makes the weights diverge
+    REPLAY = enum.auto()  # at once and for free: to find or skip a batch that diverges, or to pass over damage
     RESTART = enum.auto()  # from the newest checkpoint, after a failure that counts against max_restarts
     FAIL = enum.auto()
     DIVERGE = enum.auto()
@@ -66,7 +66,7 @@ def _after_a_failure(attempt: int, ending: Ended, state: RestartState, config: E
             return Decision(NextStep.WAIT_FOR_THE_DISK, replace(state, outages=state.outages + 1), note, delay)
         case Fault("damage") if not state.has_met_damage:
             note = f"{ending.message} Looking for an intact checkpoint, which spends no restart."
-            return Decision(NextStep.RESUME, replace(state, has_met_damage=True), note)
+            return Decision(NextStep.REPLAY, replace(state, has_met_damage=True), note)
         case Fault("nonfinite", batch=int(batch)) if batch != state.suspect_until:
             note = f"{ending.message} Replaying from the last checkpoint, to find the batch that did it."
             return Decision(NextStep.REPLAY, replace(state, suspect_until=batch), note)

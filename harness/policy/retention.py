@@ -5,6 +5,7 @@ import itertools
 import math
 import sys
 from collections.abc import Container, Iterable, Sequence
+from datetime import datetime, timedelta
 from typing import Protocol, TypeGuard, TypeVar
 
 from harness.config.experiment import ExperimentConfig
@@ -13,6 +14,8 @@ from harness.protocol.events import BY_SCRIPT
 from harness.protocol.forks import ON_THE_TRUNK
 
 _KEPT_WHILE_UNFINISHED = 2  # the newest, and one to fall back on if that is damaged
+_RECENT = timedelta(minutes=1)
+_MOST_RECENT_BYTES = 10**9
 
 
 class Validated(Protocol):
@@ -31,6 +34,10 @@ class Saved(Validated, Protocol):
     def uuid(self) -> str: ...
     @property
     def reason(self) -> str: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def created_at(self) -> str: ...
 
 
 _Validated = TypeVar("_Validated", bound=Validated)
@@ -58,6 +65,7 @@ def expendable(
     config: ExperimentConfig,
     completed_trials: Container[int],
     failed_trials: Container[int] = (),
+    running_trials: Container[int] = (),
 ) -> list[_Saved]:
     """Return those of an experiment's checkpoints that its config does not keep."""
     settings, by_trial = config.checkpoint_storage, collections.defaultdict(list)
@@ -75,6 +83,8 @@ def expendable(
         # Automatic ones may come seconds apart, and would push out those that the user has asked for.
         counted = [own[0], *(each for each in own[1:] if each.reason != "safety" or has_a_safety_period)]
         kept += counted[: settings.save_trial_latest]
+        if trial_id in running_trials and not has_a_safety_period:
+            kept += _recent_safety_checkpoints(own)
         kept += best_first(own, config.searcher)[:best_of_each]
         if trial_id not in completed_trials or config.searcher.is_a_search:  # A fork's trials start from this one.
             kept += [each for each in own if each.reason == ON_THE_TRUNK][:1]
@@ -85,6 +95,14 @@ def expendable(
                 kept += [each for each in own if each.reason == "end"]
     uuids = {checkpoint.uuid for checkpoint in kept}
     return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]
+
+
+def _recent_safety_checkpoints(newest_first: Sequence[_Saved]) -> list[_Saved]:
+    """Return those of the last minute, so that one which a user has just seen listed is still there to be used."""
+    since = datetime.fromisoformat(newest_first[0].created_at) - _RECENT
+    recent = [c for c in newest_first if c.reason == "safety" and datetime.fromisoformat(c.created_at) > since]
+    totals = itertools.accumulate(each.size for each in recent)
+    return [each for each, total in zip(recent, totals, strict=True) if total <= _MOST_RECENT_BYTES]
 
 
 def passed_over(furthest_first: Iterable[str], resumed_from: str | None) -> list[str]:

@@ -26,7 +26,8 @@ def apply_retention(store: Store, experiment: ExperimentRecord, changed: Sequenc
         checkpoints = [checkpoint for trial in trials for checkpoint in store.checkpoints(trial.id)]
     completed = {trial.id for trial in trials if trial.state is State.COMPLETED}
     failed = {trial.id for trial in trials if trial.state is State.ERROR}
-    doomed = expendable(checkpoints, experiment.config, completed, failed)
+    running = {attempt.trial_id for attempt in store.running_attempts()}
+    doomed = expendable(checkpoints, experiment.config, completed, failed, running)
     doomed += [each for each in store.checkpoints_in(CheckpointState.DAMAGED) if each.trial_id in completed]
     needed = {*map(str, store.needed_as_starts()), *store.warm_start_locations()} if doomed else set()
     for checkpoint in doomed:

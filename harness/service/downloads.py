@@ -8,8 +8,9 @@ import uuid
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.format.integrity import fault_in
-from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, FileEntry, parse_manifest
+from harness.checkpoint.format.manifest import CODE_FILE, FileEntry, parse_manifest
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
 from harness.checkpoint.stores.remote import NotInStore, is_url
 from harness.checkpoint.tools.determined_files import add_determineds_files
@@ -109,7 +110,7 @@ def _replace_first_archive(store: Store, experiment: ExperimentRecord, copy: Pat
         return
     shutil.copyfile(_ready_for_sharing(snapshot, experiment).archive, code)
     manifest, secrets = parse_manifest((copy / MANIFEST_FILE).read_bytes(), copy), experiment.config.secrets
-    entry = FileEntry(size=code.stat().st_size, head_size=code.stat().st_size, head_xxh3=checksum_of(code))
+    entry = FileEntry.of_whole(code.read_bytes())
     changes = {
         "files": manifest.files | {CODE_FILE: entry},
         "hyperparameters": secrets.hidden_in(manifest.hyperparameters),

@@ -5,6 +5,11 @@ import sys
 
 from harness.errors import InputError
 
+BUILT_ON_TORCH = {
+    *("torch", "torchvision", "torchaudio", "torchmetrics", "timm"),
+    *("transformers", "accelerate", "peft", "lightning", "pytorch_lightning"),
+}
+
 
 def check_installed(name: str, user: str) -> None:
     if importlib.util.find_spec(name) is None:

@@ -8,7 +8,7 @@ import pytest
 from harness.executors.local.opening_imports import opening_imports
 
 FACTS = """
-import atexit, json, logging, multiprocessing, os, pickle, random, shelve, signal, sys
+import atexit, json, logging, multiprocessing, os, pickle, random, signal, sys, tempfile
 import numpy
 import torch
 import harness
@@ -17,13 +17,15 @@ class Own:
     pass
 
 def square(number):
-    return number * number
+    return number * number, Own()
 
 if __name__ == "__main__":
     warm = "harness.executors.local.warm_process" in open("/proc/self/cmdline").read()
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        squares = pool.map(square, [3])
+        squares = [(value, type(own).__name__) for value, own in pool.map(square, [3])]
+    os.environ["TMPDIR"] = os.getcwd()
     facts = {
+        "temporary": os.path.relpath(tempfile.gettempdir()),
         "arguments": [sys.argv, sys.orig_argv[1:]],
         "folders": [os.path.relpath(each) for each in (__file__, sys.path[0], os.getcwd(), os.environ["PWD"])],
         "names": sorted(name for name in globals() if name.startswith("__")),

@@ -145,5 +145,5 @@ def test_the_checkpoints_before_the_resumed_one_were_passed_over():
 
 def test_damage_that_a_restore_meets_is_excused_once_for_each_checkpoint():
     damage = Ended("failed", "It is damaged.", Fault("damage"))
-    assert steps(damage, (damage, 8), damage, max_restarts=0) == "RESUME RESUME FAIL"
+    assert steps(damage, (damage, 8), damage, max_restarts=0) == "REPLAY REPLAY FAIL"
     assert decisions(damage)[0].state.has_met_damage

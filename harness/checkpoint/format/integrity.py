@@ -11,7 +11,8 @@ import xxhash
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
-from harness.checkpoint.format.manifest import MANIFEST_FILE, Chunk, FileEntry
+from harness.checkpoint.format.file_names import MANIFEST_FILE
+from harness.checkpoint.format.manifest import Chunk, FileEntry
 from harness.checkpoint.format.rank_index import read_whole_manifest
 from harness.errors import cause_of
 from harness.system.files import has_appeared, uncached

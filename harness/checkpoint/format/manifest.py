@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint
 from harness.checkpoint.format.boxes import tiles
 
-MANIFEST_FILE = "manifest.json"
 CODE_FILE = "code.zip"
 FORMAT_VERSION = 2
 

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from harness.checkpoint.errors import DamagedCheckpoint
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.format.manifest import (
-    MANIFEST_FILE,
     Chunk,
     FileEntry,
     Manifest,

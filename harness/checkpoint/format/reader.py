@@ -16,16 +16,9 @@ from harness.checkpoint.foreign.file_readers.safe_pickle import parsing
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format.boxes import Box, overlap, tiles
 from harness.checkpoint.format.encoding import Decoder, dtype_named
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.format.lazy_tensor import Piece, StoredTensor
-from harness.checkpoint.format.manifest import (
-    MANIFEST_FILE,
-    Chunk,
-    FileEntry,
-    TensorEntry,
-    TensorLayout,
-    chunks_of,
-    parse_manifest,
-)
+from harness.checkpoint.format.manifest import Chunk, FileEntry, TensorEntry, TensorLayout, chunks_of, parse_manifest
 from harness.checkpoint.format.rank_index import RankIndex, index_file, own_chunks, read_index, writer_of
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.format.tensor_file import raw_bytes

@@ -7,10 +7,9 @@ from pathlib import Path
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, UntrustedPickle
 from harness.checkpoint.foreign.companions import is_named_as_a_companion
 from harness.checkpoint.foreign.source import STATE_SUFFIXES
-from harness.checkpoint.format.manifest import MANIFEST_FILE
+from harness.checkpoint.format.file_names import MANIFEST_FILE, is_uuid
 from harness.checkpoint.restore.opening import NoCheckpoint, open_checkpoint
 from harness.checkpoint.restore.position import position_of
-from harness.checkpoint.stores.local import is_uuid
 from harness.system.files import uncached
 
 _UNFINISHED = re.compile(r"^\.|^tmp[-_]|\.(tmp|partial)$")

@@ -7,7 +7,7 @@ from harness.checkpoint.foreign import LAYOUTS, Layout
 from harness.checkpoint.foreign.file_readers.safe_pickle import parsing
 from harness.checkpoint.foreign.source import Source
 from harness.checkpoint.format import reader
-from harness.checkpoint.format.manifest import MANIFEST_FILE
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.format.script_folder import OUR_PART
 from harness.checkpoint.restore.normalize import upgrade

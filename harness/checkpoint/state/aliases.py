@@ -28,7 +28,7 @@ class _Slot(NamedTuple):
 
 
 def memory_of(tensor: Any) -> tuple[object, ...] | None:
-    tensor = shards.local(tensor) if shards.is_sharded(tensor) else tensor
+    tensor = shards.local(tensor)
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     address = shards.address_of(tensor) if is_plain else None
     return None if address is None else (address, tensor.shape, tensor.stride())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint.errors import StorageError, StorageOutage
+from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.format.integrity import is_committed
 from harness.errors import cause_of
 from harness.system.disks import check_has_room, is_outage
@@ -95,10 +96,3 @@ class Storage:
             else:
                 entry.unlink()
         return unknown
-
-
-def is_uuid(name: str) -> bool:
-    try:
-        return str(uuid.UUID(name)) == name
-    except ValueError:
-        return False

@@ -22,6 +22,7 @@ from typing import Any
 
 import fsspec
 
+from harness.checkpoint.format.file_names import MANIFEST_FILE, is_uuid
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE
 from harness.checkpoint.stores.contract import (
     FINISHED,
@@ -43,9 +44,6 @@ _S3_CLIENT = {
     "request_checksum_calculation": "when_required",  # Some servers other than Amazon's refuse the optional checksums.
     "response_checksum_validation": "when_required",  # or damage would pass for an outage. A resume checks every byte
 }
-# The modules of the checkpoint format and of local storage name these too, but they import pydantic, which is slow.
-MANIFEST_FILE = "manifest.json"
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _STEPS_FETCHED = 2  # the newest, and one in case that is not whole
 
 
@@ -142,7 +140,7 @@ class _Jobs:
             with contextlib.suppress(FileNotFoundError):
                 self._store.info(self._folder)  # a listing hides a refusal, and this does not
         for path, details in found.items():
-            if name := next(filter(_UUID.fullmatch, path.removeprefix(self._folder).split("/")), None):
+            if name := next(filter(is_uuid, path.removeprefix(self._folder).split("/")), None):
                 sizes[name] += details["size"]
         print(json.dumps(sizes))
 
@@ -167,7 +165,7 @@ class _Jobs:
         if has_manifest:
             manifest = json.loads(self._store.cat_file(f"{self._folder}/{step}/{MANIFEST_FILE}"))
             return [manifest.get("progress", {}).get("batches", 0)]
-        return [] if _UUID.fullmatch(step) else [int(digits) for digits in re.findall(r"\d+", step)]
+        return [] if is_uuid(step) else [int(digits) for digits in re.findall(r"\d+", step)]
 
     def _abort_unfinished_uploads(self, folder: str) -> None:
         """Abort multipart uploads, whose parts S3 would keep, unseen and billed. Other stores drop theirs in time."""

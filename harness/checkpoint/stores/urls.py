@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from harness.checkpoint.format.manifest import MANIFEST_FILE
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.stores.remote import Remote, Runner
 from harness.errors import InputError
 from harness.system.libraries import check_installed

@@ -15,7 +15,8 @@ import torch
 from harness.checkpoint.errors import StorageError
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import dtype_name
-from harness.checkpoint.format.manifest import CODE_FILE, MANIFEST_FILE, Description, FileEntry
+from harness.checkpoint.format.file_names import MANIFEST_FILE
+from harness.checkpoint.format.manifest import CODE_FILE, Description, FileEntry
 from harness.checkpoint.format.rank_index import index_file
 from harness.checkpoint.format.tensor_file import write_tensor_file
 from harness.checkpoint.stores.file_access import DIRECT, FileAccess

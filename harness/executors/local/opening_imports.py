@@ -9,13 +9,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from harness.protocol.spec import AttemptSpec
+from harness.system.libraries import BUILT_ON_TORCH
 
-_BUILT_ON_TORCH = {
-    *("torch", "torchvision", "torchaudio", "torchmetrics", "timm"),
-    *("transformers", "accelerate", "peft", "lightning", "pytorch_lightning"),
-}
 # Importing these does the same in any folder and for any trial, and leaves nothing that a fork would lose.
-_LIBRARIES = {*_BUILT_ON_TORCH, "numpy", "scipy", "pandas", "sklearn", "matplotlib", "datasets", "PIL", "tqdm", "yaml"}
+_LIBRARIES = {*BUILT_ON_TORCH, "numpy", "scipy", "pandas", "sklearn", "matplotlib", "datasets", "PIL", "tqdm", "yaml"}
 _WITHOUT_EFFECT = {*sys.stdlib_module_names, "harness", "trial_api", "determined"}
 _MORE_THAN_ONE_COMMAND = re.compile(r"[;&|<>()`]|(?<!\\)\n")
 
@@ -30,7 +27,7 @@ def opening_imports(spec: AttemptSpec, environment: Mapping[str, str]) -> list[s
         found = list(_imports_of_libraries(ast.parse((spec.snapshot / script).read_bytes()))) if script else []
     except (OSError, SyntaxError, ValueError, RecursionError):  # The shell or Python will say what is wrong.
         return []
-    return [statement for _, statement in found] if any(name in _BUILT_ON_TORCH for name, _ in found) else []
+    return [statement for _, statement in found] if any(name in BUILT_ON_TORCH for name, _ in found) else []
 
 
 def _script_of(entrypoint: str | list[str]) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE
 
 LONGEST_MESSAGE = 1 << 16
-# A warm process's arguments are the first and further modules, or the second and a script's opening imports.
+# One of these is a warm process's first argument. Modules follow FOR_A_CLASS, and import statements FOR_A_COMMAND.
 FOR_A_CLASS, FOR_A_COMMAND = "class", "command"
 _OF_THE_SHELL = ("PWD", "OLDPWD", "SHLVL", "_")
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from harness.checkpoint.errors import CheckpointNotFound
 from harness.checkpoint.format import script_folder
-from harness.checkpoint.format.manifest import MANIFEST_FILE
-from harness.checkpoint.stores.local import Storage, is_uuid
+from harness.checkpoint.format.file_names import MANIFEST_FILE, is_uuid
+from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.tools.determined_files import add_determineds_files
 from harness.integrations.checkpoint_lookup import is_trusted, resolve_checkpoint
 from harness.integrations.core.attempt_client import AttemptClient

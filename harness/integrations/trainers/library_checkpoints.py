@@ -25,7 +25,7 @@ from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store
 from harness.training.state.resume_point import ResumePoint
-from harness.training.state.safety_timer import SafetyTimer
+from harness.training.state.safety_timer import SafetyTimer, has_a_backlog
 from harness.training.state.saver import Saver
 
 _log = logging.getLogger("harness")
@@ -115,6 +115,7 @@ class LibrarySaver:
             ranks.allgather(None)
             is_stored = ranks.rank == 0 and self._commit(name, progress, reason, is_last or reason == "validation")
             self._was_dropped, self._timer.size = ranks.broadcast((not is_stored, self._timer.size))
+            self._timer.has_a_backlog = has_a_backlog(self._storage.folder)
 
     def _write_our_part(self, folder: Path, name: str, progress: Progress, reason: str) -> None:
         """Give it the whole checkpoint's uuid, by which a copy under another name is still known."""

@@ -37,8 +37,7 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
         if exit_.has_successor:
             names = "executor", "slots", "storage", "asked_to_stop_at", "code_version"
             store.add_attempt(trial.id, attempt.number + 1, **{name: getattr(attempt, name) for name in names})
-        if trial.state is State.COMPLETED:
-            apply_retention(store, experiment, [trial])
+        apply_retention(store, experiment, [trial])
         if exit_.why_paused and trial.state is State.ACTIVE and experiment.state is State.ACTIVE:
             store.transition(experiment, Action.PAUSE)
             return exit_.why_paused

@@ -10,8 +10,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.format.script_folder import checksum_of
-from harness.checkpoint.stores.local import is_uuid
 from harness.records import BUSY, ExperimentRecord, State
 from harness.service.submit.outside_edits import changed_files, changed_modules, looks_like_a_log
 from harness.snapshots.code_folder import CodeFolder, is_source

@@ -32,8 +32,9 @@ _TIED_TO_THE_POSITION = (
 class ResumePoint:
     saved: SavedState
     start: InitialCheckpoint | None  # None for the trial's own checkpoint
-    is_verified: bool = True  # If not, its tensors are verified as they are restored.
-    buffer: PrefaultedBuffer | None = None
+    is_verified: bool = True  # If it was chosen without that, its tensors are verified as they are restored.
+    buffer: PrefaultedBuffer | None = None  # for the optimizers' state
+    _has_verified_its_share: bool = False
 
     @contextlib.contextmanager
     def verifying(self) -> Iterator[None]:
@@ -47,10 +48,10 @@ class ResumePoint:
 
     def verify(self, saved: SavedState, on_progress: Callable[[], None]) -> None:
         """Verify what is left of this rank's share. `saved` is the checkpoint as this rank has opened and read it."""
-        if not self.is_verified:
+        if not (self.is_verified or self._has_verified_its_share):
             with self.verifying():
                 saved.verify(on_progress)
-            self.is_verified = True
+            self._has_verified_its_share = True
 
     @property
     def name(self) -> str:

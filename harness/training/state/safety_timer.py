@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from harness.protocol.spec import AttemptSpec
@@ -12,24 +13,32 @@ _TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the ti
 _RATIO_AFTER_A_FAILURE = 10
 _SLOWDOWN_WHILE_WRITING = 0.1
 _SECONDS_AT_A_QUICK_PACE = 3600
+_MOST_CHECKPOINTS_AT_A_QUICK_PACE = 50
 
 
-class Pace(NamedTuple):
+class Limit(NamedTuple):
     """How often checkpoints may come, however little they cost the training."""
 
     seconds: float
     bytes_per_second: float = math.inf
 
 
-QUICK = Pace(2, 16e6)
-LASTING = Pace(10, 2e6)  # That is 170 GB a day, which a 1 TB SSD rated for 600 TB takes for nine years.
-SLOW = Pace(120)
+QUICK = Limit(2, 16e6)
+LASTING = Limit(10, 2e6)  # That is 170 GB a day, which a 1 TB SSD rated for 600 TB takes for nine years.
+SLOW = Limit(120)
 
 
-def automatic_period(cost: float, size: int, pace: Pace) -> float:
+def automatic_period(cost: float, size: int, limit: Limit) -> float:
     """Return the seconds between checkpoints of that size, each of which takes `cost` seconds from training."""
-    spares_the_disk = min(size / pace.bytes_per_second, SLOW.seconds)
-    return max(cost * _TRAIN_TO_SAVE_RATIO, pace.seconds, spares_the_disk)
+    spares_the_disk = min(size / limit.bytes_per_second, SLOW.seconds)
+    return max(cost * _TRAIN_TO_SAVE_RATIO, limit.seconds, spares_the_disk)
+
+
+def has_a_backlog(storage: Path) -> bool:
+    """Return whether a trial's checkpoints pile up, as they do while no scheduler runs to delete them."""
+    with contextlib.suppress(OSError):
+        return sum(1 for _ in storage.iterdir()) > _MOST_CHECKPOINTS_AT_A_QUICK_PACE
+    return False
 
 
 class SafetyTimer:
@@ -41,19 +50,20 @@ class SafetyTimer:
         self._began_at = self._saved_at = time.monotonic()
         self._seconds_stopped = 0.0
         self.size = 0  # of the last checkpoint, or before the first an estimate
+        self.has_a_backlog = False  # what `has_a_backlog` said of the storage after the last save
 
     def seconds_until_due(self, seconds_writing: float = 0) -> float:
         """Return the time left, given how long the last save went on in the background."""
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * seconds_writing
-        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic_period(cost, self.size, self._pace())
+        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic_period(cost, self.size, self._limit())
         state = self._spec.restart_state
         if state.failures or state.outages:
             # What ended the last attempt may come again soon. So the period starts short, and doubles with each save.
             period = min(period, max(self._saved_at - self._began_at, cost * _RATIO_AFTER_A_FAILURE, 1))
         return self._saved_at + self._seconds_stopped + period - time.monotonic()
 
-    def _pace(self) -> Pace:
-        if self._is_slow:
+    def _limit(self) -> Limit:
+        if self._is_slow or self.has_a_backlog:
             return SLOW
         # A search may go on for days, although each of its trials is short.
         lasts = self._spec.config.searcher.is_a_search or self._saved_at - self._began_at > _SECONDS_AT_A_QUICK_PACE

@@ -33,7 +33,7 @@ from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store, state_size
 from harness.training.state.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
-from harness.training.state.safety_timer import SafetyTimer
+from harness.training.state.safety_timer import SafetyTimer, has_a_backlog
 from harness.training.state.storage_wait import patience_for, show_outage, write_patiently
 from trial_api._runtime import has_step_hooks
 
@@ -259,10 +259,10 @@ class Saver:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             if self._spec.upload_to is not None:
                 is_stored = object_store.upload(self._spec, folder, is_needed, heartbeat.beat)
-        size, is_stored = combined(
-            self._backend.process_groups.writers, (size, is_stored), operator.itemgetter(self._writing_ranks[0])
-        )
-        self._timer.size = size
+        own = size, is_stored, self._commits and has_a_backlog(self._spec.storage)
+        of_the_committer = operator.itemgetter(self._writing_ranks[0])
+        size, is_stored, is_behind = combined(self._backend.process_groups.writers, own, of_the_committer)
+        self._timer.size, self._timer.has_a_backlog = size, is_behind
         if is_stored:
             self._attempt.emit(CheckpointSaved(description.uuid, description.progress.batches, size, reason))
         self._was_dropped = not is_stored

@@ -11,8 +11,8 @@ from harness.protocol.spec import AttemptSpec
 from harness.protocol.supervision.rank_folder import RankEnding
 from harness.protocol.worker_variables import torch_lacks_the_gpu
 from harness.snapshots.mentions import imports_in, text_of
+from harness.system.libraries import BUILT_ON_TORCH
 
-_BUILT_ON_TORCH = {"torch", "transformers", "lightning", "pytorch_lightning", "accelerate"}
 # These programs come from the experiment's own Python environment. Any other may bring a torch of its own.
 _OF_THIS_PYTHON = re.compile(r"(^|[\s;&|(])(python3?|torchrun|accelerate|deepspeed)\s")
 _OF_ANOTHER = re.compile(r"\b(activate|run|exec)\s.*\bpython")
@@ -48,4 +48,4 @@ def _uses_this_torch(spec: AttemptSpec) -> bool:
     if spec.snapshot is None or not _OF_THIS_PYTHON.search(line) or _OF_ANOTHER.search(line):
         return False
     sources = (file for file in spec.snapshot.rglob("*.py") if file.is_file())
-    return any(not _BUILT_ON_TORCH.isdisjoint(imports_in(text_of(file))) for file in sources)
+    return any(not BUILT_ON_TORCH.isdisjoint(imports_in(text_of(file))) for file in sources)

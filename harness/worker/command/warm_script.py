@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -103,11 +104,17 @@ def fork_script(words: Sequence[str], folder: Path, variables: Mapping[str, str]
     if not script.is_file() or _is_shadowed(script.resolve().parent, folder):
         return None
     if not (pid := os.fork()):
-        os.chdir(folder)
-        os.environ.update(variables)
-        sys.argv, sys.orig_argv = arguments, [sys.executable, *words[1:]]
-        sys.path.insert(0, str(script.resolve().parent))
-        _run_as_main(script)
+        try:
+            os.chdir(folder)
+            os.environ.update(variables)
+            sys.argv, sys.orig_argv = arguments, [sys.executable, *words[1:]]
+            sys.path.insert(0, str(script.resolve().parent))
+            _run_as_main(script)
+        except Exception:  # It must not reach the worker's own handlers, further up this process's stack.
+            try:
+                traceback.print_exc()
+            finally:
+                sys.exit(1)
     return ForkedScript(pid)
 
 
@@ -126,7 +133,8 @@ def _run_as_main(script: Path) -> NoReturn:
     for logger in map(logging.getLogger, ("harness", "trial_api")):  # The worker has set them up for itself.
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.NOTSET)
-    sys.modules["__main__"] = main = types.ModuleType("__main__")
+    tempfile.tempdir = None  # The script may yet set TMPDIR.
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = main = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
     vars(main).update(
         __file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins, __annotations__={}

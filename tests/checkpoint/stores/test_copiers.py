@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from fsspec.asyn import get_loop
 
-from harness.checkpoint.format.manifest import MANIFEST_FILE
+from harness.checkpoint.format.file_names import MANIFEST_FILE
 from harness.checkpoint.stores import copiers, transfer
 from harness.checkpoint.stores.copiers import PARTS_AT_ONCE, S3Copier, in_parallel
 

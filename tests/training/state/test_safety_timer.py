@@ -6,7 +6,7 @@ import pytest
 
 from harness.config.loading import config_from
 from harness.protocol.faults import RestartState
-from harness.training.state.safety_timer import LASTING, QUICK, SLOW, SafetyTimer, automatic_period
+from harness.training.state.safety_timer import LASTING, QUICK, SLOW, SafetyTimer, automatic_period, has_a_backlog
 from tests.support.lab import make_config
 
 MB, GB = 10**6, 10**9
@@ -36,10 +36,12 @@ def test_the_period_follows_the_cost_and_spares_the_disk(cost, size, periods):
         ({"calls_hooks": True}, 0, 120),
         ({"upload_to": "s3://bucket"}, 0, 120),
         ({"trial_id": 0}, 0, 120),
+        ({"undeleted": 50}, 0, 2),
+        ({"undeleted": 51}, 0, 120),
     ],
     ids=str,
 )
-def test_what_slows_the_pace(monkeypatch, changes, hours, period):
+def test_what_slows_the_pace(monkeypatch, tmp_path, changes, hours, period):
     config = config_from(make_config(searcher=changes.get("searcher", {}), **AUTOMATIC))
     spec = SimpleNamespace(**{"upload_to": None, "trial_id": 1} | changes, config=config, restart_state=RestartState())
     monkeypatch.setattr(time, "monotonic", lambda: 0)
@@ -47,6 +49,9 @@ def test_what_slows_the_pace(monkeypatch, changes, hours, period):
     monkeypatch.setattr(time, "monotonic", lambda: 3600 * hours)
     with timer.saving():
         pass
+    for number in range(changes.get("undeleted", 0)):
+        (tmp_path / str(number)).mkdir()
+    timer.has_a_backlog = has_a_backlog(tmp_path)
     assert math.isclose(timer.seconds_until_due(), period)
 
 

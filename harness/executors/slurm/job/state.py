@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,8 @@ class _Saved:
     trial_id: int
     batches: int
     reason: str
+    size: int
+    created_at: str
     folder: AttemptFolder
     offset: int  # The checkpoint's event lies at or after this offset in the event file.
     metrics: dict[str, Any] | None
@@ -69,7 +72,8 @@ class JobState:
         match event:
             case CheckpointSaved():
                 self.has_saved = True
-                details = event.uuid, self._first.trial_id, event.batches, event.reason
+                created_at = datetime.fromtimestamp(event.time or 0, UTC).isoformat()
+                details = event.uuid, self._first.trial_id, event.batches, event.reason, event.size, created_at
                 self._saved.append(_Saved(*details, self.folder, self._offset, self._validations.get(event.batches)))
             case MetricsReported(group="validation"):
                 self._validations[event.batches] = event.metrics
@@ -147,8 +151,10 @@ class JobState:
         spec = self._first
         live = [each for each in reversed(self._saved) if each.uuid not in self._dropped]
         ingested = {folder: folder.read_number(INGESTED) or 0 for folder in {each.folder for each in live}}
-        for doomed in expendable(live, spec.config, completed_trials=()):
+        for doomed in expendable(live, spec.config, completed_trials=(), running_trials=[spec.trial_id]):
             if doomed.offset < ingested[doomed.folder]:
+                if not spec.upload_to and not (spec.storage / doomed.uuid).exists():  # The scheduler has deleted it.
+                    self._dropped.add(doomed.uuid)
                 continue
             self._dropped.add(doomed.uuid)
             self._job.note_pruned(doomed.uuid)
