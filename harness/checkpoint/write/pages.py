@@ -56,4 +56,4 @@ def for_each(work: Callable[[_Item], object], items: Sequence[_Item], total_byte
 def bytes_to_spread(tensors: Sequence[torch.Tensor]) -> int:
     """Return the tensors' size for `for_each`, or 0 if torch's threads or a device would spread each operation."""
     is_serial = torch.get_num_threads() == 1 and all(tensor.is_cpu for tensor in tensors)
-    return sum(tensor.nbytes for tensor in tensors) if is_serial else 0
+    return sum(each.numel() * each.itemsize for each in tensors) if is_serial else 0  # A sparse one has no `nbytes`.

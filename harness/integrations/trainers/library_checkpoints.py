@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import script_folder
@@ -86,7 +87,7 @@ class LibrarySaver:
         self._state = state
         self._storage = Storage(attachment.spec.storage)
         self._timer = SafetyTimer(attachment.spec, calls_hooks)
-        self._timer.size = sum(each.nbytes for each in model.parameters() if not torch.nn.parameter.is_lazy(each))
+        self._timer.size = sum(each.numel() * each.itemsize for each in model.parameters() if not is_lazy(each))
         self._was_dropped = False
 
     def safety_checkpoint_is_due(self) -> bool:

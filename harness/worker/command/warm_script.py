@@ -6,6 +6,7 @@ import importlib.machinery
 import logging
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -133,6 +134,8 @@ def _run_as_main(script: Path) -> NoReturn:
     for logger in map(logging.getLogger, ("harness", "trial_api")):  # The worker has set them up for itself.
         logger.handlers, logger.propagate = [], True
         logger.setLevel(logging.NOTSET)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The scheduler may have been started to ignore them.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     tempfile.tempdir = None  # The script may yet set TMPDIR.
     sys.modules["__main__"] = sys.modules["__mp_main__"] = main = types.ModuleType("__main__")
     loader = importlib.machinery.SourceFileLoader("__main__", str(script))
