@@ -3,6 +3,7 @@
 Every Python process of a trial's command imports this as it starts, so it imports next to nothing itself.
 """
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -49,10 +50,17 @@ def watch(is_a_launcher: bool) -> None:
         return
     actions: dict[str, Callable[[ModuleType], object]] = dict.fromkeys(_TRAINERS, _attach)
     if os.environ.get("HARNESS_SEED"):
+        import_what_draws()
         actions |= {"random": _seed_python, "numpy.random": _seed_numpy, "torch": _seed_torch}
     for name in actions.keys() & sys.modules.keys():
         actions.pop(name)(sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(actions))
+
+
+def import_what_draws() -> None:
+    """Import rich, which draws from `random` as Lightning imports it. Then no trainer's import moves the generators."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("rich.style")
 
 
 def _attach(module: ModuleType) -> None:

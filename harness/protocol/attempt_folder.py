@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self, get_args
 
 from harness.protocol.events import Event, Outcome, read_events
-from harness.protocol.log_lines import notice_lines
+from harness.protocol.log_lines import notice_lines, on_a_new_line
 from harness.protocol.supervision.rank_folder import RankFolder
 from harness.system.files import exists_uncached, has_appeared, replace_durably, stat_uncached, uncached, write_once
 
@@ -180,7 +180,7 @@ class AttemptFolder:
 
     def note(self, message: str) -> None:
         with self.log.open("a", errors="replace") as log:
-            log.write(f"{notice_lines(message)}\n")
+            log.write(f"{on_a_new_line(notice_lines(message), self.log)}\n")
 
     def note_outage(self, cause: str | None) -> None:
         """Note why the storage is being waited for, or with None that it no longer is."""

@@ -1,9 +1,13 @@
 """Our own lines in a trial's log. `harness run` shows the log, so they are its output too."""
 
+import contextlib
 import json
 import logging
+import os
 import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from harness.text import one_line, printable
@@ -20,9 +24,23 @@ def notice_lines(message: str) -> str:
     return LOG_PREFIX + printable(message).replace("\n", "\n  ")
 
 
+def on_a_new_line(text: str, log: Path = Path("/proc/self/fd/2")) -> str:
+    """Return the text, after a line break if the log ends in the middle of a line, as it does after a progress bar."""
+    with contextlib.suppress(OSError):
+        if log.is_file():
+            with log.open("rb") as file:
+                file.seek(-1, os.SEEK_END)
+                return text if file.read(1) == b"\n" else f"\n{text}"
+    return text
+
+
+def print_line(text: str) -> None:
+    print(on_a_new_line(text), file=sys.stderr)
+
+
 class _NoticeFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return notice_lines(super().format(record))
+        return on_a_new_line(notice_lines(super().format(record)))
 
 
 def log_to_stderr(level: int) -> None:

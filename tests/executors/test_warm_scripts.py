@@ -40,6 +40,18 @@ if __name__ == "__main__":
     atexit.register(print, "at exit")
     raise KeyError("at the end")
 """
+DRAWS = """
+import random
+from lightning import Trainer
+import numpy, torch
+print("warm_process" in open("/proc/self/cmdline").read(), random.random(), numpy.random.rand(), torch.rand(1).item())
+"""
+REFUSES = """
+import argparse, harness
+print("50%", end="")
+harness.report({"loss": 1})
+argparse.ArgumentParser().parse_args()
+"""
 
 
 def script(lab, entrypoint, **keys):
@@ -85,6 +97,23 @@ def test_a_library_that_was_edited_is_imported_anew(lab):
     for version in (1, 22):
         library.write_text(f"VERSION = {version}")
         assert f"version {version}" in script(lab, "python train.py", **keys).log
+
+
+@pytest.mark.slow
+def test_a_lightning_script_is_forked_and_draws_what_a_new_process_does(lab):
+    lab.write("train.py", DRAWS)
+    warm, cold = (
+        script(lab, line).log.splitlines()[-1].split() for line in ("python train.py", "exec python train.py")
+    )
+    assert (warm[0], cold[0], warm[1:]) == ("True", "False", cold[1:])
+
+
+def test_a_refused_argument_is_not_retried_and_our_lines_begin_their_own(lab):
+    lab.write("train.py", REFUSES)
+    failed = script(lab, "python train.py --typo", max_restarts=3, expect="ERROR")
+    assert failed.trial["attempts"] == 1
+    assert failed.trial["message"].startswith("train.py: error: unrecognized arguments: --typo")
+    assert "\n50%\nstep 1  validation  loss=1\n" in failed.log
 
 
 def imports_of(folder, source, entrypoint="python train.py", search_path="/lib"):

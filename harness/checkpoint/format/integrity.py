@@ -63,9 +63,15 @@ def fault_in(folder: Path, reads_everything: bool = True) -> str | None:
     with contextlib.suppress(OSError):
         if fault is None and touched:
             os.utime(index)
-        elif fault is not None and reads_everything:
-            os.utime(index, ns=(index.stat().st_atime_ns, 0))
+    if fault is not None and reads_everything:
+        remember_damage(index)
     return fault
+
+
+def remember_damage(index: Path) -> None:
+    """Move back the time of a checkpoint's list of checksums, so that even a quick look reads all of its files."""
+    with contextlib.suppress(OSError):
+        os.utime(index, ns=(index.stat().st_atime_ns, 0))
 
 
 def fault_in_file(path: Path, entry: FileEntry, chunks: Iterable[Chunk], reads_it: bool = True) -> str | None:

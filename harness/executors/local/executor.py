@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -35,6 +36,7 @@ from harness.system.locks import holder_of, is_held, sign, try_lock
 from harness.system.memory import peak_of
 
 _MOST_IDLE_PARENTS = 8  # one for each GPU of a large machine
+_IDLE_SECONDS = 60  # Each holds some hundred megabytes.
 
 
 @dataclass
@@ -134,6 +136,12 @@ class LocalExecutor(Executor):
 
     def wait(self, seconds: float) -> None:
         """Wait that long, or until a warm process has news, so that a free slot is filled at once."""
+        busy, now = [worker.parent for worker in self._workers.values()], time.monotonic()
+        for _, parent in self._parents:
+            if parent in busy:
+                parent.used_at = now
+            elif parent.is_there and now > parent.used_at + _IDLE_SECONDS:
+                parent.close()
         for parent in select.select([each for _, each in self._parents if each.is_there], [], [], seconds)[0]:
             self._hear_from(parent)
 

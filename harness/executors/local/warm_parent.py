@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 
 from harness.executors.local.warm_requests import LONGEST_MESSAGE
@@ -24,6 +25,7 @@ class WarmParent:
                 start_new_session=True,
             )
         self.takes_more = self.is_there = True
+        self.used_at = time.monotonic()  # when it last had a worker
 
     def fileno(self) -> int:
         return self._channel.fileno()

@@ -4,7 +4,6 @@ import contextlib
 import enum
 import logging
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.protocol.events import ScriptReported
-from harness.protocol.log_lines import metrics_line
+from harness.protocol.log_lines import metrics_line, print_line
 from harness.protocol.side_files import batch_metrics as each_batch
 from harness.protocol.side_files.metadata import OF_THE_TRIAL, Metadata
 from harness.protocol.supervision.rank_folder import RankEnding
@@ -68,7 +67,7 @@ class TrainContext:
         if not (isinstance(group, str) and group and isinstance(metrics, Mapping)):
             raise ValueError(f"A report takes a group's name and a dict of metrics, got {group!r} and {metrics!r}.")
         steps, values, link = as_steps(steps_completed), in_jsons_types(metrics), self._link
-        print(metrics_line(group, steps, None, values), file=sys.stderr)
+        print_line(metrics_line(group, steps, None, values))
         if link is None:
             return
         is_first = group not in self._groups and link.folder.is_first_to(f"report {group}")

@@ -47,7 +47,7 @@ def _time_run(attempt: AttemptRecord) -> str:
     now = datetime.now(UTC)
     seconds = (now - datetime.fromisoformat(attempt.started_at or now.isoformat())).total_seconds()
     if seconds < 120:
-        return f"{seconds:.0f} seconds"
+        return f"{seconds:.0f} seconds" if seconds >= 1.5 else "second"
     return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
 
 

@@ -31,7 +31,7 @@ from harness.store.database import timestamp
 from harness.store.home import Home
 from harness.store.store import Store
 from harness.system.files import exists_uncached, has_appeared, sync, sync_tree
-from harness.system.locks import holding
+from harness.system.locks import holding, is_held
 from harness.text import abbreviate, are_alike
 
 DECIDE_THE_RESULT = ("entrypoint", "hyperparameters", "data", "searcher", "optimizations")
@@ -249,7 +249,7 @@ def _why_new(store: Store, previous: ExperimentRecord, submission: Submission) -
 
 
 def _how_to_resume(store: Store, old: ExperimentRecord, submission: Submission) -> str | None:
-    if old.state is State.ACTIVE and not old.in_foreground:
+    if old.state is State.ACTIVE and (not old.in_foreground or is_held(store.home.followers_lock(old.id))):
         return f"Experiment {old.id} is still running. To stop it: harness experiment pause {old.id}"
     saved = [checkpoint.batches for checkpoint in store.experiment_checkpoints(old.id)]
     is_paused = allows(old, Action.ACTIVATE)

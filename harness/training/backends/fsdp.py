@@ -64,7 +64,7 @@ class Fsdp(Ddp):
         holders = Counter(parameter for root in _roots(model) for parameter in root.parameters())
         blocks = self._shard(model, {parameter for parameter, count in holders.items() if count > 1})
         if blocks is not None:
-            _log.info("FSDP gathers the weights of %s in %d parts.", kind, blocks + 1)
+            _log.info("FSDP gathers the weights of %s %s.", kind, f"in {blocks + 1} parts" if blocks else "all at once")
         for name, parameter in model.named_parameters(remove_duplicate=False):
             if parameter is not before[name]:
                 if torch_internals.post_accumulate_grad_hooks(before[name]):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint.errors import CheckpointError, DamagedCheckpoint, DamagedResumePoint
+from harness.checkpoint.format.file_names import MANIFEST_FILE
+from harness.checkpoint.format.integrity import remember_damage
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.restore.position import UnknownPosition, position_of
@@ -122,6 +124,7 @@ def find_resume_point(
         saved = object_store.download(spec, path, ranks, on_progress) or _opened(opening, ranks, on_progress, verifies)
         if isinstance(saved, str):
             faults.append(saved)
+            remember_damage(path / MANIFEST_FILE)
             continue
         for fault in faults:
             _log.warning("Falling back to an earlier checkpoint, because %s.", fault)

@@ -12,6 +12,7 @@ from harness.protocol.spec import AttemptSpec
 _TRAIN_TO_SAVE_RATIO = 100  # so that safety checkpoints take under 1% of the time
 _RATIO_AFTER_A_FAILURE = 10
 _SLOWDOWN_WHILE_WRITING = 0.1
+_SHARE_OF_THE_FIRST_COST = 0.1  # The rest may be imports and fresh memory, which the second save will tell.
 _SECONDS_AT_A_QUICK_PACE = 3600
 _MOST_CHECKPOINTS_AT_A_QUICK_PACE = 50
 
@@ -48,14 +49,17 @@ class SafetyTimer:
         # An object store bills its requests. Outside an experiment, the user has to pick a checkpoint by hand.
         self._is_slow = calls_hooks or spec.upload_to is not None or not spec.trial_id
         self._began_at = self._saved_at = time.monotonic()
-        self._seconds_stopped = 0.0
+        self._seconds_stopped, self._saves = 0.0, 0
         self.size = 0  # of the last checkpoint, or before the first an estimate
         self.has_a_backlog = False  # what `has_a_backlog` said of the storage after the last save
 
     def seconds_until_due(self, seconds_writing: float = 0) -> float:
         """Return the time left, given how long the last save went on in the background."""
         cost = self._seconds_stopped + _SLOWDOWN_WHILE_WRITING * seconds_writing
-        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic_period(cost, self.size, self._limit())
+        usual_cost = cost * _SHARE_OF_THE_FIRST_COST if self._saves == 1 else cost
+        period = self._spec.config.runtime.safety_checkpoint_seconds or automatic_period(
+            usual_cost, self.size, self._limit()
+        )
         state = self._spec.restart_state
         if state.failures or state.outages:
             # What ended the last attempt may come again soon. So the period starts short, and doubles with each save.
@@ -74,7 +78,7 @@ class SafetyTimer:
         """Wrap the part of a save for which training stops."""
         self._saved_at = began = time.monotonic()
         yield
-        self._seconds_stopped = time.monotonic() - began
+        self._seconds_stopped, self._saves = time.monotonic() - began, self._saves + 1
 
     def hasten(self) -> None:
         self._saved_at = -math.inf

@@ -16,7 +16,8 @@ _BYTES_READ = 1 << 18
 _LINES_AFTER_AN_EXCEPTION = 20  # room for its message. If more output follows, the exception was caught
 _TORCHS_TAG = re.compile(r"^\[rank\d+\]: ")
 _EXCEPTION = re.compile(r"(?:[\w.]+\.)?(\w*(?:Error|Exception|InvalidHP|NotFound)|(?<=\.)[A-Z]\w*)(?:: (.*))?")
-_NO_SUCH_SCRIPT = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)")
+# Python has found no such script, or the script's argparse has refused its arguments.
+_WRONG_COMMAND = re.compile(r"\S*python[\d.]*: (can't open file .*|No module named .*)|\S+\.py: error: .*")
 _ALWAYS_REPEAT = re.compile(r"(Syntax|Indentation|Tab|Import|ModuleNotFound|Name|Trial)Error")
 
 
@@ -73,4 +74,4 @@ def _uncaught_exceptions(log: Path) -> Iterator[tuple[int | None, str]]:
 
 def _is_an_exception(text: str, line_before: str) -> bool:
     ends_a_traceback = line_before.startswith("  ") and _EXCEPTION.fullmatch(text)
-    return bool(ends_a_traceback or _NO_SUCH_SCRIPT.fullmatch(text))
+    return bool(ends_a_traceback or _WRONG_COMMAND.fullmatch(text))

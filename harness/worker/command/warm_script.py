@@ -36,6 +36,7 @@ _imports = _Imports()
 def import_for_a_script(statements: Sequence[str], import_the_rest: Callable[[], object]) -> None:
     """Run a script's opening imports, and note whether a fork of this process could stand in for a new one."""
     with contextlib.suppress(Exception):  # The script starts cold, and shows the error itself.
+        importlib.import_module("harness.integrations.imports").import_what_draws()  # as a new Python does, by name
         before: list[object] = [random.getstate()]
         with _capturing_output():
             import numpy.random

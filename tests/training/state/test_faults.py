@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -77,6 +78,16 @@ def test_with_no_good_checkpoint_nothing_starts_and_nothing_is_lost(lab):
     assert (failed.trial["attempts"], failed.trial["metrics"]) == (2, stopped.trial["metrics"])
     flip(files[-1])
     assert "Resuming at batch 8" in lab.resume(failed).log
+
+
+def test_damage_that_only_a_resume_could_find_shows_in_later_listings(lab):
+    stopped = lab.run(data={"raise_at": 10}, expect="ERROR", **EVERY_FOUR)
+    for checkpoint in stopped.checkpoints:
+        times = (file := Path(checkpoint["path"], "rank-0.safetensors")).stat()
+        flip(file)
+        os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    failed = lab.resume(stopped, "data.raise_at=null", expect="ERROR")
+    assert {checkpoint["state"] for checkpoint in failed.checkpoints} == {"DAMAGED"}
 
 
 def test_a_full_disk_names_the_path_and_spares_the_last_checkpoint(lab):

@@ -55,6 +55,18 @@ def test_what_slows_the_pace(monkeypatch, tmp_path, changes, hours, period):
     assert math.isclose(timer.seconds_until_due(), period)
 
 
+def test_a_costly_first_save_does_not_set_the_period(monkeypatch):
+    spec = SimpleNamespace(upload_to=None, trial_id=1, config=config_from(make_config(**AUTOMATIC)))
+    spec.restart_state, clock = RestartState(), [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    timer, periods = SafetyTimer(spec, calls_hooks=False), []
+    for _ in range(2):
+        with timer.saving():
+            clock[0] += 1
+        periods.append(timer.seconds_until_due())
+    assert periods == pytest.approx([10, 100])
+
+
 def test_a_small_trial_is_saved_within_seconds_unless_it_has_a_hook(lab):
     keys = {"data": {"sleep": 0.25}, **AUTOMATIC}
     lab.write("hooked.py", HOOKED)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from harness.integrations.attachment.stages import Stage
 from harness.integrations.core.train import in_jsons_types
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import Event, MetricsReported, RungsReached
-from harness.protocol.log_lines import metrics_line
+from harness.protocol.log_lines import metrics_line, print_line
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.verdicts import Verdicts
 from harness.training.reporting.plots import Plots
@@ -58,7 +57,7 @@ class History:
             self._emit(MetricsReported(self.reports, group, self.steps, position | values))
             self.reports += 1
             with contextlib.suppress(OSError):  # The log's disk is full.
-                print(metrics_line(group, self.steps, self.total_steps, values), file=sys.stderr)
+                print_line(metrics_line(group, self.steps, self.total_steps, values))
             self.plots.add(group, self.steps, values)
             if group == "validation" and searcher.patience and isinstance(values.get(searcher.metric), int | float):
                 self.validated.append(values[searcher.metric])

@@ -17,7 +17,7 @@ from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.train import as_steps, in_jsons_types
 from harness.protocol.attempt_folder import AttemptFolder, Mark
 from harness.protocol.events import ScriptReported
-from harness.protocol.log_lines import metrics_line
+from harness.protocol.log_lines import metrics_line, print_line
 from harness.training.distributed.network import own_node
 from harness.training.reporting.plots import Plots
 
@@ -67,7 +67,7 @@ def _record(group: str, metrics: Mapping[str, Any], steps: int | None) -> int:
     _reports_made[group] += 1
     if steps is None:
         steps = stage.steps if stage.number else _reports_made[group]
-    print(metrics_line(group, steps, None, values), file=sys.stderr)
+    print_line(metrics_line(group, steps, None, values))
     if client is None:
         return steps
     values = with_a_loss(values, client.spec.config.searcher) if group == "validation" else values

@@ -1,7 +1,8 @@
 """Writes a Trainer's own checkpoint folder, and saves what that leaves out."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import safe_open
 from transformers.trainer_callback import ExportableState, TrainerState
+from transformers.utils import logging
 
 from harness.checkpoint.format import shards
 from harness.checkpoint.restore.report import RestoreReport
@@ -25,7 +27,11 @@ _STARTS = ("_initial_global_step", "_initial_num_input_tokens_seen")  # Not ever
 def write_checkpoint(trainer: Any, folder: Path) -> None:
     """Write what the Trainer's own save does. That would also rotate and upload the script's checkpoints."""
     # The arguments are pickled into the folder, so they must not hold the token.
-    with replaced(trainer.args, "hub_token", None), wrapped(safetensors.torch, "save_file", _save_untied):
+    with (
+        replaced(trainer.args, "hub_token", None),
+        wrapped(safetensors.torch, "save_file", _save_untied),
+        _without_progress_bars(),
+    ):
         trainer.save_model(str(folder), _internal_call=True)
     for write in (trainer._save_optimizer_and_scheduler, trainer._save_scaler, trainer._save_rng_state):
         write(str(folder))
@@ -39,6 +45,16 @@ def write_checkpoint(trainer: Any, folder: Path) -> None:
     state.save_to_json(str(folder / "trainer_state.json"))
     if (det_callback := det_callback_of(trainer)) is not None:
         det_callback.write_user_data(folder)
+
+
+@contextlib.contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Keep a save that the script has not asked for out of its output."""
+    with contextlib.ExitStack() as stack:
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        yield
 
 
 def _save_untied(save: Callable[..., None], state: dict[str, Any], *arguments: Any, **options: Any) -> None:
