@@ -49,6 +49,8 @@ class StoredTensor:
     was_on_cpu: bool = True
     dim_order: Sequence[int] | None = None
     sharding: str | None = None
+    # Where the ranks' indexes list the pieces, `pieces` is empty, and this finds those that make up a box.
+    find_pieces: Callable[[Box], Iterable[Piece]] | None = None
     preloaded: torch.Tensor | None = None  # handed to the first caller of `read`
     loaded_at: tuple[int, tuple[int, ...]] | None = None  # the address and strides of a live tensor that has it
 
@@ -79,7 +81,7 @@ class StoredTensor:
         if self.loaded_at is not None and self.loaded_at == (local.data_ptr(), local.stride()):
             return target
         box = corner, local.shape
-        for piece in self.pieces_near(box):
+        for piece in self.find_pieces(box) if self.find_pieces else self.pieces:
             if not self.ndim:
                 local.copy_(piece.read())
             elif meeting := overlap((piece.offsets, piece.shape), box):
@@ -90,10 +92,6 @@ class StoredTensor:
                 else:
                     space.copy_(piece.rows(range(rows.start, rows.stop))[:, *others])
         return target
-
-    def pieces_near(self, box: Box) -> Iterable[Piece]:
-        """Return the pieces that meet the box, and perhaps others."""
-        return self.pieces
 
     def can_fill(self, space: torch.Tensor) -> bool:
         """Return whether the bytes on disk can be read straight into that tensor's memory."""

@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,7 +70,7 @@ class _Checkpoint:
                 if self._is_in_the_share(name):
                     self._check_file(self._folder / name, entry)
             self.tensors = {name: self._whole(entry) for name, entry in manifest.tensors.items()}
-            self.tensors |= {name: _ShardedTensor(self, name, layout) for name, layout in manifest.sharded.items()}
+            self.tensors |= {name: self._sharded(name, layout) for name, layout in manifest.sharded.items()}
         for rank in self._share:
             self._index(rank)
 
@@ -95,7 +95,7 @@ class _Checkpoint:
         with parsing(self._manifest_path, _WHAT):
             return [self._piece(dtype, chunk) for dtype, chunk in chunks if _identity(chunk) not in self._verified]
 
-    def shards_in(self, name: str, box: Box) -> list[Piece]:
+    def _shards_in(self, name: str, box: Box) -> list[Piece]:
         """Return the shards of a tensor that make up the box, from as few indexes as will do."""
         layout, found = self.manifest.sharded[name], {}
         missing = math.prod(box[1])
@@ -144,11 +144,10 @@ class _Checkpoint:
             raise DamagedCheckpoint(path, "does not match its checksum")
 
     def _whole(self, entry: TensorEntry) -> StoredTensor:
-        pieces = [self._piece(entry.dtype, chunk) for chunk in entry.chunks]
-        on_cpu = entry.device == "cpu"
-        return StoredTensor(
-            dtype_named(entry.dtype), tuple(entry.shape), pieces, on_cpu, entry.dim_order, entry.sharding
-        )
+        return _stored(entry, [self._piece(entry.dtype, chunk) for chunk in entry.chunks])
+
+    def _sharded(self, name: str, layout: TensorLayout) -> StoredTensor:
+        return _stored(layout, [], functools.partial(self._shards_in, name))
 
     def _piece(self, dtype: str, chunk: Chunk) -> Piece:
         reader = _ChunkReader(self._files, self._folder / chunk.file, chunk, dtype_named(dtype), self._verified)
@@ -157,16 +156,11 @@ class _Checkpoint:
         return Piece(chunk.offsets, chunk.shape, reader.read, reader.read, reader.check, reader.fill)
 
 
-class _ShardedTensor(StoredTensor):
-    """This tensor lists no pieces, since they are spread over the indexes of all the ranks."""
-
-    def __init__(self, checkpoint: _Checkpoint, name: str, layout: TensorLayout) -> None:
-        on_cpu = layout.device == "cpu"
-        super().__init__(dtype_named(layout.dtype), tuple(layout.shape), (), on_cpu, sharding=layout.sharding)
-        self._checkpoint, self._name = checkpoint, name
-
-    def pieces_near(self, box: Box) -> list[Piece]:
-        return self._checkpoint.shards_in(self._name, box)
+def _stored(
+    layout: TensorLayout, pieces: list[Piece], find: Callable[[Box], list[Piece]] | None = None
+) -> StoredTensor:
+    dtype, was_on_cpu = dtype_named(layout.dtype), layout.device == "cpu"
+    return StoredTensor(dtype, tuple(layout.shape), pieces, was_on_cpu, layout.dim_order, layout.sharding, find)
 
 
 def _identity(chunk: Chunk) -> tuple[str, int, int, str]:
