@@ -32,13 +32,13 @@ class RankIndex(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
     state: dict[str, Any]
-    """Its own encoded parts."""
+    """The rank's own encoded parts."""
     tensors: dict[str, TensorEntry] = {}
-    """The tensors of those parts."""
+    """The tensors of the rank's own parts."""
     duplicates: dict[str, str] = {}
-    """Those of its tensors that other ranks have too, each with the name that it has in the manifest."""
+    """The rank's tensors that other ranks have too, each with the name that it has in the manifest."""
     shards: dict[str, Chunk] = {}
-    """Its chunk of each of the manifest's `sharded` tensors."""
+    """The rank's chunk of each of the manifest's `sharded` tensors."""
 
     def to_bytes(self) -> bytes:
         return json.dumps(self.model_dump(), separators=(",", ":")).encode()
