@@ -18,6 +18,7 @@ def facts(harness, experiment, trial):
     return ast.literal_eval((harness.working_folder(experiment, trial) / f"trial-{trial}.facts").read_text())
 
 
+@pytest.mark.oldest_torch
 def test_a_forked_worker_starts_clean_and_ends_as_any_process_does(harness):
     (harness.folder / "beside.py").write_text("import zipfile\nARCHIVE = zipfile.ZipFile('beside.zip', 'w')")
     harness.environment["PYTHONPATH"] = str(harness.folder)

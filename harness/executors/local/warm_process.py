@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 
@@ -46,7 +47,7 @@ _OF_TORCH = re.compile(rb"\b(TORCH|TRITON|INDUCTOR|AOT_|TF_)[A-Z_]")
 
 def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
     """Fork a worker for each request. Return its variables and its lock in the worker, and None in this process."""
-    installed = _times_of(sources := _sources())
+    installed = _times_of(_sources())
     woken, waker = os.pipe2(os.O_NONBLOCK)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -66,7 +67,7 @@ def serve(channel: socket.socket) -> tuple[dict[str, str], int] | None:
         if not raw:
             break
         variables, (lock,) = json.loads(raw), descriptors
-        if not (takes_more := takes_more and installed == _times_of(sources)):
+        if not (takes_more := takes_more and not _has_changed(installed)):
             os.close(lock)
             _answer(channel, "refused", variables[ATTEMPT_VARIABLE], 0)
         elif pid := os.fork():
@@ -134,12 +135,21 @@ def _sources() -> list[str]:
     return [each for each in (*files, *(entry for entry in sys.path if entry.endswith("-packages"))) if each]
 
 
-def _times_of(paths: list[str]) -> list[int]:
-    times = []
+def _times_of(paths: Iterable[str]) -> dict[str, int]:
+    times = {}
     for path in paths:
         with contextlib.suppress(OSError):
-            times.append(os.stat(path).st_mtime_ns)  # noqa: PTH116 (there are thousands, and pathlib is slower)
+            times[path] = os.stat(path).st_mtime_ns  # noqa: PTH116 (there are thousands, and pathlib is slower)
     return times
+
+
+def _has_changed(times: dict[str, int]) -> bool:
+    """Return whether any of those files has another time by now.
+
+    One that is gone does not count: torch 2.9 generates a module in a temporary folder, which the first worker to exit
+    removes. `pip uninstall` still shows, in the time of site-packages.
+    """
+    return not _times_of(times).items() <= times.items()
 
 
 def _has_opened_a_gpu() -> bool:
