@@ -5,6 +5,7 @@ import contextlib
 import gc
 import itertools
 import sys
+import weakref
 from collections.abc import Iterator
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
@@ -28,6 +29,13 @@ def importing_for_good() -> Iterator[None]:
         _last_frozen_module = next(reversed(sys.modules))
         gc.freeze()
         gc.enable()
+
+
+def skip_finalizers_at_exit() -> None:
+    """Keep the `weakref.finalize` callbacks that exist by now from running when this process, or a fork of it, exits."""
+    for thing in gc.get_objects():
+        if type(thing) is weakref.finalize:
+            thing.atexit = False
 
 
 def unfrozen_modules() -> list[str]:

@@ -22,7 +22,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import FOR_A_CLASS, LONGEST_MESSAGE
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.spec import AttemptSpec
-from harness.system.garbage import importing_for_good
+from harness.system.garbage import importing_for_good, skip_finalizers_at_exit
 from harness.system.memory import peak_of
 from harness.worker import entry
 from harness.worker.command import warm_script
@@ -100,6 +100,7 @@ def _preload(kind: str, *imports: str) -> set[str]:
             importlib.import_module("harness.worker.class_runner")
             as_if_cold = set(sys.modules)
             _import_all([*_IMPORTED_ON_FIRST_USE, *imports])
+            skip_finalizers_at_exit()  # Each worker would otherwise unregister torch's operators, one by one.
             return sys.modules.keys() - as_if_cold
         if imports:
             warm_script.import_for_a_script(imports, _import_what_scripts_use)
