@@ -159,8 +159,8 @@ class Experiment:
         command(control.kill, self.id)
 
     def delete(self) -> None:
-        """Delete it with its checkpoints, logs and metrics."""
-        command(deleting.delete_experiment, self.id)
+        """Delete it with its checkpoints, logs and metrics. A folder that stays is logged as a warning."""
+        _warn_of(command(deleting.delete_experiment, self.id))
 
     def set_priority(self, priority: int) -> None:
         command(control.set_resource, self.id, "priority", priority)
@@ -245,9 +245,13 @@ def average_checkpoints(
 
 
 def _written(export: exporting.Export) -> Path:
-    for note in export["notes"]:
-        logging.getLogger("harness").warning("%s", note)
+    _warn_of(export["notes"])
     return Path(export["path"])
+
+
+def _warn_of(notes: list[str]) -> None:
+    for note in notes:
+        logging.getLogger("harness").warning("%s", note)
 
 
 def get_experiment(experiment_id: int) -> Experiment:

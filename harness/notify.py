@@ -60,15 +60,15 @@ def post(url: str, notice: dict[str, Any]) -> str | None:
 
 
 def main() -> None:
-    order = json.load(sys.stdin)
+    request = json.load(sys.stdin)
     signal.alarm(2 * _SECONDS_FOR_A_COMMAND)  # A server may answer so slowly that no single read times out.
     os.environ.clear()
-    os.environ.update(order["variables"])  # They name the user's proxy and programs.
-    command, webhook = order["notify"]["command"], order["notify"]["webhook"]
+    os.environ.update(request["variables"])  # They name the user's proxy and programs.
+    command, webhook = request["notify"]["command"], request["notify"]["webhook"]
     with ThreadPoolExecutor() as threads:
-        sent = [threads.submit(run_command, command, order["notice"], Path(order["folder"]))] if command else []
+        sent = [threads.submit(run_command, command, request["notice"], Path(request["folder"]))] if command else []
         if webhook:
-            sent.append(threads.submit(post, webhook, order["notice"]))
+            sent.append(threads.submit(post, webhook, request["notice"]))
     for fault in filter(None, (each.result() for each in sent)):
         print(f"You were not notified: {fault}")
 

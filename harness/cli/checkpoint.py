@@ -63,10 +63,10 @@ def delete(uuids: str, yes: bool) -> int:
     listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
     if not confirmed(f"Delete {', '.join(listed)}", yes):
         return 1
-    left = connect().command(deleting.delete_checkpoints, listed)
+    notes = connect().command(deleting.delete_checkpoints, listed)
     echo(f"Deleted {', '.join(listed)}")
-    for location in left:
-        notice(deleting.why_left_alone(location))
+    for note in notes:
+        notice(note)
     return 0
 
 

@@ -10,9 +10,9 @@ from harness.cli.render.output import echo, notice, print_json
 from harness.errors import InputError
 from harness.protocol.log_lines import format_value
 from harness.service.connection import Connection
-from harness.service.downloads import copy_out, is_written_for_determined, kept_checkpoint, pack_code
+from harness.service.downloads import copy_out, is_written_for_determined, pack_code
 from harness.service.queries import checkpoints, experiments, trials
-from harness.service.queries.checkpoints import Ranking
+from harness.service.queries.checkpoints import Ranking, kept_checkpoint
 from harness.text import abbreviate
 
 _sort_by = click.option("--sort-by", metavar="METRIC", help="Rank by this validation metric, not the searcher's.")

@@ -8,7 +8,7 @@ from harness.checkpoint.format.file_names import is_uuid
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json
-from harness.service.downloads import location_of
+from harness.service.queries.checkpoints import location_of
 from harness.service.shipping import exporting
 
 

@@ -42,7 +42,7 @@ class StandaloneAttempt(Attempt):
             if event.reason == "safety":
                 self._safety.append(event.uuid)
             while len(self._safety) > _SAFETY_CHECKPOINTS_KEPT:
-                Storage(self.spec.storage).delete(self._safety.pop(0))
+                Storage(self.spec.storage).discard(self._safety.pop(0))
 
 
 def standalone_config(exp_conf: Mapping[str, Any]) -> ExperimentConfig:

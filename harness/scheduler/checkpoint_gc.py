@@ -3,13 +3,13 @@
 import math
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from harness.checkpoint.stores.remote import is_url
-from harness.errors import InputError
+from harness.checkpoint.stores.remote import is_url, parent_location
+from harness.errors import HarnessError, InputError, cause_of
 from harness.policy.retention import expendable
-from harness.records import CheckpointState, ExperimentRecord, State, TrialRecord
+from harness.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
 from harness.scheduler.experiment_storage import forget_shell_variables, renewed, runner_for
 from harness.store.store import Store
 
@@ -43,15 +43,18 @@ class _Job:
 
 
 class CheckpointCollector:
+    """Deletes the checkpoints that are marked DELETING. One that cannot be deleted stays so, and is tried again."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._job: _Job | None = None
-        self._failed_at: dict[str, float] = {}
+        self._failed_at: dict[str, float] = {}  # by experiment's folder, or by uuid on a disk
+        self.causes: dict[str, str] = {}  # why each checkpoint on a disk could not be deleted
 
     @property
     def is_busy(self) -> bool:
         """Whether a deletion is worth waiting for. A store that is out of reach keeps no scheduler alive."""
-        return self._job is not None and _experiments_folder(self._job.folder) not in self._failed_at
+        return self._job is not None and parent_location(self._job.folder) not in self._failed_at
 
     def collect(self) -> None:
         store = self._store
@@ -61,15 +64,10 @@ class CheckpointCollector:
         for checkpoint in store.checkpoints_in(CheckpointState.DELETING):
             if store.home.has_borrowed(checkpoint.storage):  # it is only dropped from this home's records
                 store.update(checkpoint, state=CheckpointState.DELETED)
-                continue
-            if is_url(checkpoint.storage):
+            elif is_url(checkpoint.storage):
                 doomed.setdefault((checkpoint.trial_id, checkpoint.storage), []).append(checkpoint.uuid)
-                continue
-            try:
-                store.storage_of(checkpoint).delete(checkpoint.uuid)
-                store.update(checkpoint, state=CheckpointState.DELETED)
-            except OSError:
-                store.update(checkpoint, state=CheckpointState.COMPLETED)  # still there, so retention will try again
+            elif time.monotonic() >= self._failed_at.get(checkpoint.uuid, -math.inf) + _SECONDS_AFTER_A_FAILURE:
+                self._delete_from_the_disk(checkpoint)
         for trial_id, folder, uuid in store.abandoned_uploads():
             if store.home.has_borrowed(folder):
                 store.forget_upload(uuid)
@@ -79,8 +77,16 @@ class CheckpointCollector:
             if self._job is None and time.monotonic() >= self._last_failure(folder) + _SECONDS_AFTER_A_FAILURE:
                 self._start(trial_id, folder, uuids[:_MOST_AT_ONCE])
 
+    def _delete_from_the_disk(self, checkpoint: CheckpointRecord) -> None:
+        try:
+            self._store.storage_of(checkpoint).delete(checkpoint.uuid)
+        except OSError as error:
+            self._failed_at[checkpoint.uuid], self.causes[checkpoint.uuid] = time.monotonic(), cause_of(error)
+        else:
+            self._store.update(checkpoint, state=CheckpointState.DELETED)
+
     def _last_failure(self, folder: str) -> float:
-        return self._failed_at.get(_experiments_folder(folder), -math.inf)
+        return self._failed_at.get(parent_location(folder), -math.inf)
 
     def stop(self) -> None:
         if self._job is not None:
@@ -95,15 +101,15 @@ class CheckpointCollector:
             runner = runner_for(experiment.config, launch if launch.has_shell_variables else renewed(launch))
             self._job = _Job(runner.start("delete", self._store.remote(folder), *uuids), folder, uuids)
         except (OSError, InputError):  # The experiment's Python is gone, or the experiment was just deleted.
-            self._failed_at[_experiments_folder(folder)] = time.monotonic()
+            self._failed_at[parent_location(folder)] = time.monotonic()
 
     def _finish(self, job: _Job) -> None:
         self._job = None
         job.process.communicate()
         if job.process.returncode:
-            self._failed_at[_experiments_folder(job.folder)] = time.monotonic()
+            self._failed_at[parent_location(job.folder)] = time.monotonic()
             return
-        self._failed_at.pop(_experiments_folder(job.folder), None)
+        self._failed_at.pop(parent_location(job.folder), None)
         with self._store.transaction():
             for uuid in job.uuids:
                 self._store.forget_upload(uuid)
@@ -112,15 +118,18 @@ class CheckpointCollector:
             forget_shell_variables(self._store)
 
 
-def collect_now(store: Store) -> None:
-    """Delete what is marked, for a command that cannot count on a scheduler."""
+def collect_now(store: Store, trial_ids: Iterable[int]) -> None:
+    """Delete what is marked, for a command that cannot count on a scheduler. Raise if any of these trials' stays."""
     collector = CheckpointCollector(store)
     collector.collect()
     while collector.is_busy:
         time.sleep(0.05)
         collector.collect()
     collector.stop()
-
-
-def _experiments_folder(trials_folder: str) -> str:
-    return trials_folder.rpartition("/")[0]
+    if left := store.checkpoints_of(trial_ids, [CheckpointState.DELETING]):
+        cause = collector.causes.get(left[0].uuid, "the store cannot be reached")
+        others = f" and {len(left) - 1} more" if left[1:] else ""
+        raise HarnessError(
+            f"Cannot delete {store.location_of(left[0])}{others}: {cause}. Check that the storage is there and "
+            "writable, and repeat the command. The scheduler also tries again whenever it runs."
+        )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness.checkpoint.errors import StorageError
 from harness.checkpoint.stores.local import Storage
-from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url
+from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url, parent_location
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
 from harness.executors.base import own_variables
@@ -64,7 +64,7 @@ def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) ->
 def settle_folder(store: Store, experiment: ExperimentRecord, config: ExperimentConfig, root: str | None) -> None:
     """Give the experiment a folder under `root`, unless it has one. Its name is random, as homes may share storage."""
     folder = experiment.storage
-    if root != (folder and folder.rpartition("/")[0]):
+    if root != (folder and parent_location(folder)):
         folder = root and f"{root}/experiment-{experiment.id}-{uuid.uuid4().hex[:8]}"
         store.update(experiment, storage=folder)
     if folder and is_url(folder):

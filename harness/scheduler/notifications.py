@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 from harness.config.sections.notify import Occasion
 from harness.policy.advice import way_forward
-from harness.policy.retention import best_first
 from harness.policy.slots import gpus_of
 from harness.protocol.log_lines import format_value
 from harness.records import ENDED, ExperimentRecord, State
@@ -64,13 +63,13 @@ class Notifier:
             self._send(before, state, "ended", f"completed.{self._best_of(experiment)}")
 
     def _best_of(self, experiment: ExperimentRecord) -> str:
-        searcher = experiment.config.searcher
-        trials = (trial for trial in self._store.trials(experiment.id) if trial.state is State.COMPLETED)
-        validations = (report for trial in trials for report in self._store.metrics(trial.id, "validation"))
-        for best in best_first(validations, searcher)[:1]:
-            value = format_value(best.metrics[searcher.metric])
-            return f" Best: {one_line(searcher.metric)}={value}, by trial {best.trial_id} at batch {best.batches}."
-        return ""
+        searcher, sample = experiment.config.searcher, self._store.leading_sample(experiment)
+        if sample.mean is None:
+            return ""
+        result, trial = f"{one_line(searcher.metric)}={format_value(sample.mean)}", sample.trials[0]
+        if searcher.repeats == 1 and (best := self._store.recorded_best(trial.id)):
+            return f" Best: {result}, by trial {trial.id} at batch {best[1]}."
+        return f" Best mean over {len(sample.values)} seeds: {result}, by trial {trial.id} and its repeats."
 
     def _send(self, experiment: ExperimentRecord, state: State, occasion: Occasion, news: str) -> None:
         config, launch = experiment.config, experiment.launch
@@ -83,7 +82,7 @@ class Notifier:
             "state": state,
             "message": printable(experiment.secrets.hide_in_output(message)),
         }
-        order = {
+        request = {
             "notify": config.notify.model_dump(),
             "notice": notice,
             "folder": experiment.code_path,
@@ -100,7 +99,7 @@ class Notifier:
             self._deliveries.append(_Delivery(experiment.id, process))
             assert process.stdin is not None
             with process.stdin as pipe:  # A command line would show the secrets to every user.
-                pipe.write(json.dumps(order).encode())
+                pipe.write(json.dumps(request).encode())
             process.stdin = None
 
     def collect(self) -> None:

@@ -119,7 +119,7 @@ def set_retention(store: Store, experiment_id: int, counts: Mapping[str, int]) -
     with store.transaction():
         set_keys(store, experiment_id, {f"checkpoint_storage.{key}": value for key, value in counts.items()})
         apply_retention(store, store.experiment(experiment_id))
-    collect_now(store)
+    collect_now(store, [trial.id for trial in store.trials(experiment_id)])
 
 
 def set_archived(store: Store, experiment_id: int, is_archived: bool) -> None:

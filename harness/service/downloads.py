@@ -14,25 +14,16 @@ from harness.checkpoint.format.manifest import CODE_FILE, FileEntry, parse_manif
 from harness.checkpoint.format.script_folder import CHECKSUMS_FILE, checksum_of, is_sealed
 from harness.checkpoint.stores.remote import NotInStore, is_url
 from harness.checkpoint.tools.determined_files import add_determineds_files
-from harness.errors import HarnessError, InputError, NotFound
+from harness.errors import HarnessError, InputError
 from harness.records import CheckpointRecord, ExperimentRecord
 from harness.scheduler.experiment_storage import renewed, runner_for
+from harness.service.queries.checkpoints import kept_checkpoint
 from harness.snapshots.code_archive import prepare_for_sharing, write_tarball
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.store.store import Store
 from harness.system.files import sync_tree, write_durably
 
 _IMPORTS_DETERMINED = re.compile(rb"^\s*(import|from) determined\b", re.MULTILINE)
-
-
-def kept_checkpoint(store: Store, checkpoint_uuid: str) -> CheckpointRecord:
-    if (checkpoint := store.checkpoint(checkpoint_uuid)) is None:
-        raise NotFound(f"Checkpoint {checkpoint_uuid} is no longer kept. Choose one from `harness checkpoint list`.")
-    return checkpoint
-
-
-def location_of(store: Store, checkpoint_uuid: str) -> str:
-    return store.location_of(kept_checkpoint(store, checkpoint_uuid))
 
 
 def copy_out(store: Store, checkpoint_uuid: str, target: Path, for_determined: bool = False) -> Path:

@@ -83,7 +83,10 @@ def write_once(path: Path, text: str) -> str:
 
 
 def replace_durably(path: Path, content: str | bytes) -> None:
-    """Give a file new content that only its owner may read. It is never seen half-written."""
+    """Give a file new content that only its owner may read. It is never seen half-written.
+
+    After a power cut the file may have its old content, unless its folder has been synced since.
+    """
     draft = path.with_name(f"{path.name}.{uuid.uuid4().hex}")
     try:
         draft.touch(0o600)

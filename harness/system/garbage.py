@@ -32,7 +32,7 @@ def importing_for_good() -> Iterator[None]:
 
 
 def skip_finalizers_at_exit() -> None:
-    """Keep the `weakref.finalize` callbacks that exist by now from running when this process, or a fork of it, exits."""
+    """Keep the `weakref.finalize` callbacks that exist by now from running when this process or a fork of it exits."""
     for thing in gc.get_objects():
         if type(thing) is weakref.finalize:
             thing.atexit = False

@@ -1,5 +1,6 @@
 import http.server
 import json
+import statistics
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from harness.config.loading import config_from
 from harness.config.problems import ConfigError
 from harness.service import control
+from harness.service.forking.create import fork
 from tests.scheduler.test_outages import stored_in, unmounted
 from tests.scheduler.test_searches import SCORED, choices, searcher
 from tests.service.test_leaks import unpacked
@@ -43,6 +45,18 @@ def test_an_end_is_posted_in_slacks_form_and_given_to_the_command_as_data(lab, w
     assert json.loads((lab.code / "json").read_text()) == notice
     assert (lab.code / "told").read_text() == f"ended from the shell {message}\n"
     assert not (lab.code / "pwned").exists()
+
+
+def test_a_notice_names_the_best_that_the_leaderboard_does(lab, webhook):
+    keys = {"notify": {"webhook": webhook.url}, "min_validation_period": {"batches": 4}}
+    parent = lab.run(**keys)
+    child = lab.finish(fork(lab.store, 1, 8, ["hyperparameters.lr=5.0"])["experiment_id"])
+    own = child.trial["best_validation"]
+    assert own["value"] > dict(parent.history(group="validation"))[8]
+    assert webhook.posts[1]["message"].endswith(f"Best: loss={own['value']:.6g}, by trial 2 at batch 12.")
+    seeds = lab.search(searcher={"repeats": 2}, **keys)
+    mean = statistics.mean(each.trial["best_validation"]["value"] for each in seeds)
+    assert webhook.posts[2]["message"].endswith(f"mean over 2 seeds: loss={mean:.6g}, by trial 3 and its repeats.")
 
 
 def test_a_failure_comes_with_its_cause_and_a_pause_is_no_news(lab, webhook):

@@ -117,7 +117,8 @@ def test_a_copied_home_leaves_the_shared_storage_alone(lab, monkeypatch, copy_fi
     assert f"This home is a copy of {home}" in said
     continued = lab.resume(original, "searcher.max_length.batches=8", "checkpoint_storage.save_trial_best=0")
     assert [each["batches"] for each in continued.checkpoints if each["state"] == "COMPLETED"] == [8]
-    assert deleting.delete_experiment(lab.store, original.id) == [str(folder.parent)]
+    (note,) = deleting.delete_experiment(lab.store, original.id)
+    assert note.startswith(f"{folder.parent} is left alone")
     assert (sorted(folder.iterdir()), continued.final.exists()) == (theirs, False)
 
 

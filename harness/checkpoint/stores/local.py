@@ -66,16 +66,18 @@ class Storage:
         sync(self.folder)
 
     def discard(self, checkpoint_uuid: str) -> None:
-        """Remove what a save that failed has left, if the disk allows."""
+        """Remove a checkpoint, or what a failed save has left, if the disk allows."""
         with contextlib.suppress(OSError):
             self.delete(checkpoint_uuid)
 
     def delete(self, checkpoint_uuid: str) -> None:
-        # Renamed first, so that a folder under its real name is always whole.
+        """Remove the checkpoint. Raise OSError if any of it stays, or may lie on a disk that is not mounted."""
+        uncached(self.folder.parent).stat()
         doomed = self.partial_path_of(checkpoint_uuid)
-        with contextlib.suppress(FileNotFoundError):
+        with contextlib.suppress(FileNotFoundError):  # It is renamed first, so that one under its real name is whole.
             uncached(self.path_of(checkpoint_uuid)).rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(doomed)
 
     def sweep(self, keep: Collection[str]) -> list[Path]:
         """Remove the saves that were never finished, and return the finished ones that are not among `keep`.

@@ -49,6 +49,11 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
+def parent_location(location: str) -> str:
+    """Return the folder that holds a path or a URL. That of a trial's storage is its experiment's."""
+    return location.rpartition("/")[0]
+
+
 class Remote(BaseModel):
     """This names a folder on an object store."""
 

@@ -87,10 +87,10 @@ def delete(experiment_id: int, yes: bool) -> int:
     name = connection.query(experiments.config, experiment_id).name
     if not confirmed(f"Delete experiment {experiment_id} ({name}) and all its checkpoints", yes):
         return 1
-    left = connection.command(deleting.delete_experiment, experiment_id)
+    notes = connection.command(deleting.delete_experiment, experiment_id)
     echo(f"Deleted experiment {experiment_id}")
-    for location in left:
-        notice(deleting.why_left_alone(location))
+    for note in notes:
+        notice(note)
     return 0
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 from harness.executors.base import LOST_WITH_THE_SCHEDULER, Exit
 from harness.executors.slurm.allocation import Allocation
@@ -50,7 +51,7 @@ class SlurmExecutor(StatelessSlurmExecutor):
         self._jobs: dict[JobFolder, _Job] = {}
         self._by_attempt: dict[AttemptFolder, _Job] = {}
         self._clusters: dict[object, Cluster] = {}
-        self._submitters: dict[int, Submitter] = {}
+        self._answers: dict[int, dict[object, Any]] = {}  # what each experiment's submitters have learned from Slurm
 
     def start(
         self, folder: AttemptFolder, spec: AttemptSpec, launch: Launch, variables: Mapping[str, str], slots: list[str]
@@ -138,7 +139,7 @@ class SlurmExecutor(StatelessSlurmExecutor):
 
     def _submit(self, job: _Job, folder: AttemptFolder) -> None:
         if job.submission is None and time.monotonic() >= job.next_submission:
-            submitter = self._submitters.setdefault(job.experiment_id, Submitter(Slurm(job.request.environment)))
+            submitter = Submitter(Slurm(job.request.environment), self._answers.setdefault(job.experiment_id, {}))
             job.submission = job.cluster.submit(lambda: submitter.submit(job.folder, AttemptSpec.read(folder.spec)))
         elif job.submission is not None and job.folder.has("dismissed") and job.submission.cancel():
             job.submission = None

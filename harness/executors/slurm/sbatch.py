@@ -1,8 +1,9 @@
 """Builds sbatch's command line from a config. Nothing that a user wrote passes through a shell or into the script."""
 
 import contextlib
-import functools
 import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.slurm import sbatch_options
@@ -12,16 +13,26 @@ from harness.executors.slurm.job.folder import JobFolder
 from harness.protocol.spec import AttemptSpec
 
 JOB_MODULE = "harness.executors.slurm.job"
+_Answer = TypeVar("_Answer")
 _SCRIPT = '#!/bin/sh\nexec "$@"\n'
 _GPU_OPTIONS = ("--gpus", "-G", "--gpus-per-node", "--gpus-per-task", "--gpus-per-socket")
 _OWN_SUBMIT_LIMIT = re.compile(r"AssocMaxSubmitJobLimit|QOSMaxSubmitJobPerUserLimit")
 
 
 class Submitter:
-    def __init__(self, slurm: Slurm) -> None:
+    """Submits with the variables of `slurm`, which the job inherits."""
+
+    def __init__(self, slurm: Slurm, answers: dict[object, Any] | None = None) -> None:
+        """Submitters that share `answers` ask Slurm each question about its partitions only once."""
         self._slurm = slurm
-        self._most_gpus = functools.cache(slurm.most_gpus_on_a_node)
-        self._partition_for = functools.cache(self._ask_for_the_partition)
+        self._answers = {} if answers is None else answers
+
+    def _ask_once(self, ask: Callable[..., _Answer], *arguments: str | None) -> _Answer:
+        settings = frozenset(each for each in self._slurm.environment.items() if each[0].startswith("SBATCH_"))
+        if (question := (ask.__name__, arguments, self._slurm.cluster, settings)) not in self._answers:
+            self._answers[question] = ask(*arguments)
+        answer: _Answer = self._answers[question]
+        return answer
 
     def check(self, config: ExperimentConfig) -> None:
         """Raise InputError for what Slurm would never take. A controller that is down is waited for later."""
@@ -109,11 +120,12 @@ class Submitter:
             settings.option("--partition", "-p")
             or resources.resource_pool
             or self._option(config, "--partition")
-            or self._partition_for(*self._options(config, gpus=0))
+            or self._ask_once(self._partition_for, *self._options(config, gpus=0))
         )
-        return self._most_gpus(partition, settings.gpu_type) or int(bool(settings.gpu_type))
+        most = self._ask_once(self._slurm.most_gpus_on_a_node, partition, settings.gpu_type)
+        return most or int(bool(settings.gpu_type))
 
-    def _ask_for_the_partition(self, *options: str) -> str | None:
+    def _partition_for(self, *options: str) -> str | None:
         """Return the partition that Slurm would choose. A site's plugin may go by the account, the QOS or the time."""
         try:
             return self._slurm.try_out(list(options))

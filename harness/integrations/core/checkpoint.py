@@ -157,9 +157,11 @@ class CheckpointContext:
         is_known = is_uuid(storage_id) and uncached(self._storage.path_of(storage_id)).is_dir()
         if not (is_known or (link and is_uuid(storage_id) and Metadata(link.folder.path.parent).read(storage_id))):
             raise CheckpointNotFound(f"This trial has no checkpoint {storage_id}. Give a uuid that it has stored.")
-        if link is not None:
-            link.emit(CheckpointDropped(storage_id, is_damaged=False))
-        self._storage.delete(storage_id)
+        if link is None:
+            self._storage.delete(storage_id)
+            return
+        link.emit(CheckpointDropped(storage_id, is_damaged=False))
+        self._storage.discard(storage_id)  # The scheduler deletes whatever stays.
 
     def _found(self, storage_id: str) -> contextlib.AbstractContextManager[Path]:
         return resolve_checkpoint(os.fspath(storage_id), self._link.spec if self._link else None, self._storage.folder)

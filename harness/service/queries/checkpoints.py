@@ -57,19 +57,29 @@ def _views_of(store: Store, records: Iterable[CheckpointRecord]) -> list[Checkpo
     return [view_of(store, each, experiment_of(each.trial_id), health) for each in records]
 
 
-def _record(store: Store, uuid: str) -> CheckpointRecord:
+def record_of(store: Store, uuid: str) -> CheckpointRecord:
     if record := store.checkpoint_in_any_state(uuid):
         return record
     raise NotFound(f"There is no checkpoint {uuid}. See `harness checkpoint list`, or `inspect` a path.")
 
 
+def kept_checkpoint(store: Store, uuid: str) -> CheckpointRecord:
+    if (record := record_of(store, uuid)).state is not CheckpointState.COMPLETED:
+        raise NotFound(f"Checkpoint {uuid} is no longer kept. Choose one from `harness checkpoint list`.")
+    return record
+
+
+def location_of(store: Store, uuid: str) -> str:
+    return store.location_of(kept_checkpoint(store, uuid))
+
+
 def describe(store: Store, uuid: str) -> CheckpointView:
-    return _views_of(store, [_record(store, uuid)])[0]
+    return _views_of(store, [record_of(store, uuid)])[0]
 
 
 def report(store: Store, uuid: str) -> CheckpointReport:
     """Return the description together with the code that made it, which takes a search of its trial's events."""
-    record = _record(store, uuid)
+    record = record_of(store, uuid)
     attempt, experiment = store.attempt_that_saved(record), store.experiment_of(record.trial_id)
     origin = provenance.of_code(store, experiment, attempt.code_version) if attempt else None
     version, git = attempt.code_version if attempt else None, origin["git"] if origin else None
@@ -77,12 +87,12 @@ def report(store: Store, uuid: str) -> CheckpointReport:
 
 
 def local_folder(store: Store, uuid: str) -> Path:
-    return store.path_of(_record(store, uuid))
+    return store.path_of(record_of(store, uuid))
 
 
 def metadata(store: Store, uuid: str) -> dict[str, Any]:
     """Return what a script or a client has noted about the checkpoint, or else its position."""
-    record = _record(store, uuid)
+    record = record_of(store, uuid)
     trial_folder = store.home.trial(store.trial(record.trial_id).experiment_id, record.trial_id)
     return Metadata(trial_folder).read(uuid) or {"steps_completed": record.batches}
 

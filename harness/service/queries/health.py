@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 
 from harness.checkpoint.format.integrity import fault_in
-from harness.checkpoint.stores.remote import is_url
+from harness.checkpoint.stores.remote import is_url, parent_location
 from harness.errors import HarnessError
 from harness.records import BUSY, CheckpointRecord, CheckpointState
 from harness.scheduler.experiment_storage import renewed, runner_for
@@ -39,7 +39,7 @@ class CheckpointHealth:
 
     def _fault_on_the_store(self, checkpoint: CheckpointRecord) -> str | None:
         """Compare sizes, from one listing for an experiment. If the store does not answer, report no fault."""
-        store, folder = self._store, checkpoint.storage.rpartition("/")[0]
+        store, folder = self._store, parent_location(checkpoint.storage)
         if folder not in self._sizes:
             self._sizes[folder] = None
             experiment = store.experiment_of(checkpoint.trial_id)

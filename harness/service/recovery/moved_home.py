@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint.stores.remote import parent_location
 from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
 from harness.service.recovery.identity import noted_identity, present_identity
 from harness.store.home import Home
@@ -53,12 +54,12 @@ def _follow_the_home(store: Store, old_root: Path) -> None:
 
 def _stop_using_the_storage(store: Store) -> list[str]:
     """Give each experiment a new folder in its storage, and return the old ones, which are borrowed from now on."""
-    used = {storage.rpartition("/")[0] for storage in store.attempt_storages()}
+    used = {parent_location(storage) for storage in store.attempt_storages()}
     outside = [each for each in store.experiments() if each.storage and not store.home.holds(each.storage)]
     folders = sorted({*(each.storage or "" for each in outside), *(f for f in used if not store.home.holds(f))})
     store.home.note_borrowed(folders)
     for experiment in outside:
         store.update(experiment, storage=None)
-        root = (experiment.storage or "").rpartition("/")[0]
+        root = parent_location(experiment.storage or "")
         settle_folder(store, store.experiment(experiment.id), experiment.config, root)
     return folders

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint.stores.remote import is_url
+from harness.checkpoint.stores.remote import is_url, parent_location
 from harness.config.experiment import ExperimentConfig
 from harness.config.sections.brackets import stops_once
 from harness.errors import HarnessError
@@ -131,7 +131,7 @@ def _experiment_by_its_attempts(
         config_path=str(folder / "code" / "config"),
         code_path=str(folder / "code"),
         source_digest="",
-        storage=storage.rpartition("/")[0] if is_url(storage) or Path(storage).is_absolute() else None,
+        storage=parent_location(storage) if is_url(storage) or Path(storage).is_absolute() else None,
         start=spec.start,
         launch=Launch(sys.executable, {}, [], cores=1),  # Activating the experiment replaces this placeholder.
         created_at=timestamp(folder.stat().st_mtime),
@@ -196,7 +196,7 @@ def _number_by_its_seed(spec: AttemptSpec) -> int:
 def _record_attempt(store: Store, folder: AttemptFolder, spec: AttemptSpec) -> None:
     storage, started_at = stored_location(spec), timestamp(folder.spec.stat().st_mtime)
     executor = next((name for name, kind in EXECUTORS.items() if kind.has_started(folder)), "local")
-    _note_remote(store, spec.experiment_id, storage.rpartition("/")[0], spec.config)
+    _note_remote(store, spec.experiment_id, parent_location(storage), spec.config)
     values = {"executor": executor, "storage": storage, "started_at": started_at, "code_version": spec.code_version}
     store.add_attempt(spec.trial_id, spec.attempt, slots=[], **values)
 

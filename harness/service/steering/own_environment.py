@@ -14,8 +14,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from harness.errors import HarnessError, InputError, NotFound, cause_of
 from harness.records import Launch
 from harness.service import connection
-from harness.service.downloads import kept_checkpoint
 from harness.service.failures import EXPECTED, message_of
+from harness.service.queries.checkpoints import kept_checkpoint
 from harness.store.store import Store
 
 _Arguments = ParamSpec("_Arguments")

@@ -14,7 +14,8 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 from harness.errors import NotFound
-from harness.service.downloads import copy_out, is_written_for_determined, kept_checkpoint
+from harness.service.downloads import copy_out, is_written_for_determined
+from harness.service.queries.checkpoints import kept_checkpoint
 from harness.service.shipping import exporting
 from harness.store.store import Store
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from harness.config.sections.searcher import Searcher
 from harness.policy.retention import best_first
 from harness.policy.search.samples import SampleResult, rank_samples, standing_of
-from harness.records import ALL, Page, State, TrialRecord
+from harness.records import ALL, ExperimentRecord, Page, State, TrialRecord
 from harness.store.checkpoints import CheckpointTables
 from harness.store.metrics import MetricTables
 
@@ -50,6 +50,11 @@ class StandingTable(CheckpointTables, MetricTables):
         own = self.select(TrialRecord, clauses, trial.experiment_id, first, first + searcher.repeats - 1)
         bests = {each.id: best[0] for each in own if (best := self.recorded_best(each.id))}
         return rank_samples(own, bests, searcher)[0]
+
+    def leading_sample(self, experiment: ExperimentRecord) -> SampleResult:
+        """Return the sample at the top of the experiment's leaderboard."""
+        (leader,) = self.samples_best_first(experiment.id, Page(limit=1))
+        return self.recorded_sample(self.trial(leader.trial_id), experiment.config.searcher)
 
     def sample_count(self, experiment_id: int) -> int:
         return int(self.execute(f"SELECT count(*) FROM standings {_SAMPLES}", experiment_id).fetchone()[0])

@@ -78,8 +78,7 @@ def change_experiment(experiment_id: Id, changes: ExperimentChanges) -> experime
 def delete_experiment(experiment_id: Id) -> Notes:
     """Delete an experiment that has ended or is paused, with its checkpoints, logs and metrics."""
     own = look(own_environment.of_experiment, experiment_id)
-    borrowed = own.command_on_its_files(deleting.delete_experiment, experiment_id)
-    return Notes(notes=list(map(deleting.why_left_alone, borrowed)))
+    return Notes(notes=own.command_on_its_files(deleting.delete_experiment, experiment_id))
 
 
 @router.get("/experiments/{experiment_id}/leaderboard")

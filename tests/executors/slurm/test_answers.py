@@ -96,6 +96,22 @@ def test_a_job_that_sbatch_sends_elsewhere_unasked_is_cancelled(programs, tmp_pa
     assert (tmp_path / "calls").read_text().endswith("scancel on : --clusters=west 7\n")
 
 
+def test_each_job_of_a_search_gets_its_own_variables_and_slurm_is_asked_once(programs, tmp_path, monkeypatch):
+    spec = SimpleNamespace(experiment_id=1, config=CONFIG, task_id="1.1")
+    monkeypatch.setattr("harness.protocol.spec.AttemptSpec.read", lambda _: spec)
+    launch = Launch("python", {}, [], 1, "slurm")
+    variables = programs(sbatch=f'case "$*" in *--parsable*) echo "$PYTHONPATH" >>{tmp_path}/paths; echo 7;; esac')
+    executor = SlurmExecutor(lambda _: launch)
+    for trial in ("trial-1", "trial-2"):
+        (attempt := AttemptFolder(tmp_path / trial / "attempt-1")).path.mkdir(parents=True)
+        executor.start(attempt, spec, launch, variables | {"PYTHONPATH": f"{trial}/work/src"}, [])
+        wait_for(lambda attempt=attempt: executor.is_alive(attempt) and JobFolder.of(attempt).read_id())
+    executor.close()
+    assert (tmp_path / "paths").read_text().split() == ["trial-1/work/src", "trial-2/work/src"]
+    calls = (tmp_path / "calls").read_text()
+    assert (calls.count("--test-only"), calls.count("sinfo on")) == (1, 1)
+
+
 @pytest.mark.parametrize(("state", "is_alive"), [("REVOKED", True), ("CANCELLED", False)])
 def test_a_job_that_another_cluster_of_the_federation_runs_is_alive(programs, tmp_path, monkeypatch, state, is_alive):
     monkeypatch.setattr("harness.protocol.spec.AttemptSpec.read", lambda _: SimpleNamespace(experiment_id=1))

@@ -77,6 +77,9 @@ class JobState:
                 self._saved.append(_Saved(*details, self.folder, self._offset, self._validations.get(event.batches)))
             case MetricsReported(group="validation"):
                 self._validations[event.batches] = event.metrics
+                for each in self._saved:  # A checkpoint may have been saved before the validation of its batch.
+                    if each.batches == event.batches and each.metrics is None:
+                        each.metrics = event.metrics
             case CheckpointDropped():
                 self._dropped.add(event.uuid)
             case Started():

@@ -117,8 +117,7 @@ def row(store: Store, experiment_id: int) -> ExperimentRow:
 
 
 def _best_of(store: Store, experiment: ExperimentRecord) -> BestSample | None:
-    (leader,) = store.samples_best_first(experiment.id, Page(limit=1))
-    sample = store.recorded_sample(store.trial(leader.trial_id), experiment.config.searcher)
+    sample = store.leading_sample(experiment)
     if sample.mean is None:
         return None
     return BestSample(trial_id=sample.trials[0].id, value=sample.mean, std=sample.spread)
