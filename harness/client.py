@@ -146,7 +146,7 @@ class Experiment:
 
     def continue_(self, *, overrides: Sequence[str] = ()) -> None:
         """Train on after its end, as with a greater length or more trials."""
-        command(control.continue_, self.id, _listed(overrides))
+        _warn_of(command(control.continue_, self.id, _listed(overrides)))
 
     def diff(self, other: "Experiment") -> dict[str, Any]:
         """Return what `harness experiment diff --json` prints."""

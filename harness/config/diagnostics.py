@@ -86,10 +86,12 @@ def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[Findin
     meant = {path: _meant_key(model, path) for path, detail in details if detail["type"] == "extra_forbidden"}
     for path, detail in details:
         key, colon, _ = str(path[-1] if path else "").partition(":")
-        if path in meant and colon and may_hold_a_secret(f"{key}:"):
+        if path in meant and colon and (may_hold_a_secret(f"{key}:") or key in _keys_at(model, path[:-1])):
             yield (*prefix, *path[:-1]), f"`{key}:` needs a space after its colon."
         elif path in meant and "environment_variables" in path and "=" in str(path[-1]):
             yield (*prefix, *path[:-1]), "expected a list of NAME=value, as in [NCCL_DEBUG=INFO]."
+        elif path in meant and len(path) == 1 and path[0] in section_of(raw, "hyperparameters"):
+            yield (*prefix, *path), f"unknown key. Did you mean `hyperparameters.{shortened(key)}`?"
         elif path in meant:
             yield (*prefix, *path), _unknown_key(model, path, meant[path])
         elif detail["type"] != "value_error" and (expected := _form_of_a_secret(path)):

@@ -1,5 +1,6 @@
 """Loads a config from a file, a dict or the store, and applies `--config a.b=value` overrides to it."""
 
+import copy
 import json
 import os
 import re
@@ -9,6 +10,8 @@ from typing import Any
 
 from harness.config.diagnostics import validate
 from harness.config.experiment import ExperimentConfig
+from harness.config.likely_mistakes import FREE_SECTIONS, notes_on_new_keys, notes_on_untyped_ranges
+from harness.config.metric_direction import choose_direction, is_named_as_a_score
 from harness.config.old_spellings import replace_old_spellings, upgrade
 from harness.config.problems import ConfigError, Problem, SourceLocation, dotted, shortened
 from harness.config.secrets import hidden_values_in, override_as_shown, without_secrets
@@ -38,7 +41,11 @@ def load_config(
     if command and isinstance(document.value, dict):
         document.value["entrypoint"] = _as_entrypoint(command)
         document.locations[("entrypoint",)] = _THE_COMMAND
-    return _to_config(document, overrides, say)
+    as_written = copy.deepcopy(document.value)
+    config = _to_config(document, overrides, say)
+    for note in notes_on_new_keys(as_written, document.value):
+        say(note)
+    return config
 
 
 def config_for(command: Sequence[str], overrides: Sequence[str], say: Say) -> ExperimentConfig:
@@ -101,6 +108,8 @@ def _as_overrides(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
     values, location = config.as_dict(), SourceLocation("the stored config")
+    if config.searcher.smaller_is_better and not is_named_as_a_score(config.searcher.metric):
+        del values["searcher"]["smaller_is_better"]  # It is the default, which follows a corrected metric.
     return _to_config(Document(values, {(): location}, ignored=values.pop("ignored")), overrides, _say_nothing)
 
 
@@ -119,8 +128,9 @@ def _to_config(document: Document, overrides: Sequence[str], say: Say) -> Experi
             except ConfigError as error:
                 document.problems += [Problem(location, problem.path, problem.message) for problem in error.problems]
         upgrade(document)
+        choose_direction(document)
     config = validate(document)
-    for notice in document.notices:
+    for notice in (*document.notices, *notes_on_untyped_ranges(config.hyperparameters)):
         say(notice)
     return config
 
@@ -142,7 +152,7 @@ def _apply(document: Document, override: str, location: SourceLocation) -> None:
         if not isinstance(section, dict):
             message = f"`{dotted(path[:depth])}` is not a mapping. Set it as a whole."
             raise ConfigError([Problem(location, path, message)])
-    if path[-1] in UNITS and path[0] not in ("hyperparameters", "data"):
+    if path[-1] in UNITS and path[0] not in FREE_SECTIONS:
         for unit in UNITS:  # a length has one unit, so the new one replaces the old
             section.pop(unit, None)
     section[path[-1]] = value.value

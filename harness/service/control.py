@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.likely_mistakes import notes_on_new_keys
 from harness.config.loading import check_has_its_secrets, override_config
 from harness.config.sections.brackets import with_the_brackets_of
 from harness.config.yaml.writer import write_yaml
@@ -66,7 +67,8 @@ def continue_(
     overrides: Sequence[str],
     accepts_changed_files: bool = False,
     code: NewCode | None = None,
-) -> None:
+) -> list[str]:
+    """Reopen the experiment, and return any notes on the overrides."""
     stored = store.experiment(experiment_id)
     config = override_config(stored.config, overrides)
     check_has_its_secrets(config)
@@ -90,6 +92,7 @@ def continue_(
         store.transition(experiment, Action.CONTINUE, in_foreground=False, config=config, launch=launch)
         if draft is not None:
             draft.adopt(store, experiment)
+    return notes_on_new_keys(stored.config.as_dict(), config.as_dict())
 
 
 def set_resource(store: Store, experiment_id: int, key: str, value: int | None) -> None:

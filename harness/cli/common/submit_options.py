@@ -88,6 +88,8 @@ def read_submission(
         raise InputError("There is nothing to run. Give a config file, or a command, as in `-- python train.py`.")
     if config is not None and not config.exists() and re.fullmatch(r"python[\d.]*|torchrun|accelerate", str(config)):
         raise InputError(f"{config} is no config file. Put `--` before a command, as in `-- {config} train.py`.")
+    if config is not None and config.suffix == ".py":
+        raise InputError(f"{config} is no config file. To run a script, write `-- python {config}`.")
     loaded = load_config(config, overrides, notice, command) if config else config_for(command, overrides, notice)
     submitted = submission_of(loaded, config or Path.cwd() / "<command>", code, start, includes, in_foreground)
     if "startup-hook.sh" in submitted.code.files and "startup-hook.sh" not in str(submitted.config.entrypoint):

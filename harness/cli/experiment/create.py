@@ -106,7 +106,8 @@ def fork(
         raise InputError(f"--follow and {'--paused' if paused else '--json'} cannot be combined. Keep one.")
     connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
-    overrides += (f"entrypoint={write_yaml(command)}",) if command else ()
+    if command:
+        overrides += (f"entrypoint={write_yaml(command)}",)
     forked = connection.command(forking.fork, trial_id, at_batch, overrides, paused)
     if as_json:
         print_json(forked)
@@ -142,7 +143,8 @@ def continue_(
     connection = connect()
     overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
     new_code = None if code is None else NewCode(code.expanduser(), includes)
-    connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code)
+    for note in connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code):
+        notice(note)
     echo(f"Continued experiment {experiment_id}")
     if code is not None:
         echo(f"It runs version {connection.query(experiments.summary, experiment_id)['code_version']} of its code.")

@@ -25,6 +25,7 @@ class Searcher(Section):
     metric: str = Field(min_length=1)
     """The validation metric that ranks trials and checkpoints."""
     smaller_is_better: bool = True
+    """Left out, true, unless the metric is named like an accuracy or another score."""
     max_length: _LengthOrCount | None = None
     """How long a trial trains, unless it is stopped early. For a command, it may be a bare number or left out."""
     time_metric: str | None = Field(default=None, min_length=1)

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.likely_mistakes import notes_on_new_keys
 from harness.config.loading import check_has_its_secrets, override_config
 from harness.config.sections.hyperparameters import as_constants
 from harness.config.sections.length import Length
 from harness.config.sections.searcher import Searcher
-from harness.errors import InputError, nearest
+from harness.errors import InputError
 from harness.protocol.attempt_folder import Mark
 from harness.protocol.events import BY_SCRIPT
 from harness.protocol.forks import Fork, TrunkStretch
@@ -53,17 +54,6 @@ def config_to_fork(parent: ExperimentRecord, trial: TrialRecord) -> ExperimentCo
     return config.model_copy(update={"name": f"{config.name} (fork of trial {trial.id})"})
 
 
-def notes_on_new_keys(before: ExperimentConfig, config: ExperimentConfig) -> list[str]:
-    """Name the keys that only the new config has. Any name is valid there, so a mistyped one would change nothing."""
-    notes = []
-    for section in ("hyperparameters", "data"):
-        known = getattr(before, section)
-        for key in (key for key in getattr(config, section) if key not in known):
-            guess = f" Did you mean {section}.{near}?" if (near := nearest(str(key), map(str, known))) else ""
-            notes.append(f"{section}.{key} is new, and has an effect only if the trial's code reads it.{guess}")
-    return notes
-
-
 def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequence[str]) -> ForkPlan:
     """Plan a fork at that batch, or else at the trial's newest checkpoint. It may raise InputError."""
     trial, parent = store.trial(trial_id), store.experiment_of(trial_id)
@@ -73,7 +63,8 @@ def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequ
     stretches, last = history_of(store, parent, trial)
     intact = _checkpoints_of(store, parent, trial)
     batch = _checked_batch(store, trial, stretches[0].start, at_batch, intact)
-    notes, before, now = notes_on_new_keys(base, config), *(each.model_dump(exclude=_CARE) for each in (base, config))
+    before, now = (each.model_dump(exclude=_CARE) for each in (base, config))
+    notes = notes_on_new_keys(before, now)
     if is_changed := not are_alike(before, now):
         check_has_patience_left(store, trial, config, batch)
     elif batch < stretches[-1].start:

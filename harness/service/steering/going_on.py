@@ -51,8 +51,7 @@ def continue_(store: Store, experiment_id: int, config_text: str | None) -> Note
     experiment = store.experiment(experiment_id)
     edit = edit_of(experiment.config, config_text)
     _check_has_its_variables(store, experiment, edit.config, f"experiment continue {experiment_id}")
-    control.continue_(store, experiment_id, edit.overrides)
-    return Notes(notes=edit.notices)
+    return Notes(notes=edit.notices + control.continue_(store, experiment_id, edit.overrides))
 
 
 def fork(store: Store, trial_id: int, at_batch: int | None, config_text: str | None, is_paused: bool) -> forking.Forked:

@@ -1,0 +1,40 @@
+"""Notes on what is valid in a config, and probably not what its writer meant."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from harness.config.problems import KeyPath, dotted
+from harness.config.sections.base import section_of
+from harness.errors import nearest
+
+FREE_SECTIONS = ("hyperparameters", "data")
+
+
+def notes_on_new_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Name the keys that overrides have added to a section in which any name is valid, even a mistyped one."""
+    sections = ((section_of(dict(before), name), section_of(dict(after), name), (name,)) for name in FREE_SECTIONS)
+    return [note for each in sections for note in _new_keys(*each)]
+
+
+def _new_keys(known: dict[str, Any], section: dict[str, Any], path: KeyPath) -> Iterator[str]:
+    for key, value in section.items():
+        if key not in known:
+            guess = f" Did you mean {dotted((*path, near))}?" if (near := nearest(key, known)) else ""
+            yield f"{dotted((*path, key))} is new, and has an effect only if the trial's code reads it.{guess}"
+        elif _is_a_group(value) and _is_a_group(known[key]):
+            yield from _new_keys(known[key], value, (*path, key))
+
+
+def notes_on_untyped_ranges(section: Mapping[str, Any], path: KeyPath = ("hyperparameters",)) -> Iterator[str]:
+    for key, value in section.items():
+        if not _is_a_group(value):
+            continue
+        if {"minval", "maxval"} <= value.keys() or value.keys() == {"vals"}:
+            kinds = "categorical" if "vals" in value else "int, double or log"
+            yield f"{dotted((*path, key))} has no `type`, so it is a constant mapping. To search it, add one: {kinds}."
+        else:
+            yield from notes_on_untyped_ranges(value, (*path, key))
+
+
+def _is_a_group(value: Any) -> bool:
+    return isinstance(value, dict) and "type" not in value
