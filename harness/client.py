@@ -16,8 +16,9 @@ from harness.service import control, deleting
 from harness.service.connection import command, connected, query
 from harness.service.downloads import copy_out
 from harness.service.forking import create as forking
-from harness.service.queries import checkpoints, diff, experiments, metrics, trials, usage
-from harness.service.queries.logs import LogReader
+from harness.service.queries import checkpoints, experiments, metrics, trials, usage
+from harness.service.queries.comparing import diff
+from harness.service.queries.logs.reader import LogReader
 from harness.service.queries.views import CheckpointView
 from harness.service.shipping import evaluation, exporting
 from harness.service.submit.from_python import create_from

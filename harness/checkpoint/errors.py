@@ -12,7 +12,7 @@ class CheckpointError(HarnessError):
         listed = "".join(f"  {fault}\n" for fault in faults)
         return CheckpointError(
             f"Every checkpoint of this trial is damaged:\n{listed}"
-            "Put one back from a copy and continue the experiment, or start again with `harness run --fresh`."
+            "Put one back from a copy and run `harness experiment continue`, or start again with `harness run --fresh`."
         )
 
 

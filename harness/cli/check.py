@@ -23,6 +23,9 @@ _NOTHING_TO_CHECK = (
     "cannot pause it at a chosen step. For a loop of your own, use harness.Loop."
 )
 
+# Every resume logs these, about its device, its checkpoint, its data and its own check.
+_ROUTINE_NOTICES = ("Running ", "Resuming at", "Replaying", "Drawing", "Checked")
+
 
 @click.command(cls=TakesACommand)
 @options.optional_config_file
@@ -66,13 +69,7 @@ def check(
         )
     lines = (untagged(line)[1] for line in paused.log)
     notices = (line.removeprefix(LOG_PREFIX) for line in lines if line.startswith(LOG_PREFIX))
-    warnings = list(
-        dict.fromkeys(
-            line
-            for line in notices
-            if not line.startswith(("Running ", "Resuming at", "Replaying", "Drawing", "Checked"))
-        )
-    )
+    warnings = list(dict.fromkeys(line for line in notices if not line.startswith(_ROUTINE_NOTICES)))
     if as_json:
         found = dataclasses.asdict(divergence) if divergence else None
         summary = {"exact": divergence is None, "batches": total, "paused_at": paused.paused_at}

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import click
 
+from harness.cli.checkpoint.names import path_or_uuid
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
-from harness.cli.exporting import path_or_uuid
 from harness.cli.render.output import echo, notice, print_json, print_table
 from harness.errors import InputError
 from harness.service.shipping import evaluation

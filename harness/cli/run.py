@@ -134,7 +134,7 @@ def _unfinished_line(connection: Connection, experiment: ForegroundRun, state: S
     if experiment.config.searcher.is_a_search:
         return f"Experiment {number} is paused. The same command continues it."
     batch = next((checkpoint["batches"] for checkpoint in connection.query(checkpoints.kept, number)), 0)
-    if not batch and experiment.config.entry.trial_class is None:
+    if not batch and experiment.config.entry.is_a_command:
         return f"Experiment {number} is paused. The same command starts the script again, in the same working folder."
     return f"Experiment {number} is paused at batch {batch}. The same command continues it."
 

@@ -4,7 +4,7 @@ import functools
 
 import click
 
-from harness.cli import download
+from harness.cli.checkpoint import download
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.common.groups import Group

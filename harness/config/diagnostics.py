@@ -74,7 +74,7 @@ def _is_a_command(raw: dict[str, Any]) -> bool:
         check_entrypoint(raw.get("entrypoint"))
     except ValueError:
         return False
-    return parse_entrypoint(raw["entrypoint"]).trial_class is None
+    return parse_entrypoint(raw["entrypoint"]).is_a_command
 
 
 def _check(model: type[BaseModel], raw: Any, prefix: KeyPath) -> Iterator[Finding]:

@@ -1,1 +1,1 @@
-"""What runs inside users' scripts: `harness.init`, the Trainer, `load_trial`, and Determined's Core API."""
+"""What runs inside users' scripts: `Loop`, attached trainers, `report`, our Trainer, `load_trial` and the Core API."""

@@ -16,8 +16,8 @@ from harness.integrations.standalone import StandaloneAttempt, archive_code
 from harness.integrations.trainer_context import SESSIONS
 from harness.integrations.units import TrainUnit, setting_of
 from harness.protocol.initial_checkpoint import InitialCheckpoint
+from harness.protocol.supervision.exits import PAUSED_EXIT
 from harness.training.schedule import Schedule, Setting
-from harness.worker.command.launcher import PAUSED_EXIT
 from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
 
 _log = logging.getLogger("harness")

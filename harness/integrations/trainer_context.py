@@ -56,11 +56,11 @@ def init(
     if type(aggregation_frequency) is not int or aggregation_frequency < 1:
         raise TrialError(f"aggregation_frequency is {aggregation_frequency!r}. Give a whole number of at least 1.")
     place = RankInfo.from_environment() if distributed is None else RankInfo.of(distributed)
-    log_to_stderr(logging.WARNING if place.rank else logging.INFO)
+    log_to_stderr(place.rank)
     atexit.register(end_leftover_workers)
     folder = AttemptFolder.of_this_process()
     spec = folder and AttemptSpec.read(folder.spec)
-    if folder and spec and spec.config.entry.trial_class is None:
+    if folder and spec and spec.config.entry.is_a_command:
         opening = _in_an_experiment(folder, spec, place, hparams, aggregation_frequency)
     else:
         opening = _standalone(place, hparams or {}, exp_conf or {}, aggregation_frequency)

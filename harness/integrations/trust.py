@@ -8,7 +8,6 @@ from pathlib import Path
 from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.events import CheckpointSaved
 from harness.protocol.spec import AttemptSpec
 from harness.snapshots.snapshot import SnapshotFolder
 from harness.snapshots.working_folder import WorkingFolder
@@ -31,7 +30,7 @@ def attempt_that_saved(home: Home, uuid: str) -> AttemptFolder | None:
             continue
         with contextlib.suppress(FileNotFoundError):  # its experiment is being deleted
             may_have_it = events.parents[2].name.isdecimal() and uuid.encode() in events.read_bytes()
-            if may_have_it and any(isinstance(e, CheckpointSaved) and e.uuid == uuid for e in folder.read_events(0)[0]):
+            if may_have_it and folder.has_announced(uuid):
                 return folder
     return None
 

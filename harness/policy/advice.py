@@ -21,7 +21,7 @@ def way_forward(
     if trial.state is not State.ERROR or not attempts or "harness experiment continue" in (trial.message or ""):
         return ""
     lines, fault = "", attempts[-1].fault
-    is_a_class = experiment.config.entry.trial_class is not None
+    is_a_class = not experiment.config.entry.is_a_command
     if fault is not None and fault.batch is not None and (is_a_class or trial.total_batches) and not is_attached:
         lines += f"\nTo examine it in the debugger: harness trial replay {trial.id} --pdb"
     if has_saved:

@@ -91,7 +91,7 @@ def expendable(
         if trial_id not in completed_trials:
             kept += own[:_KEPT_WHILE_UNFINISHED]
             kept += [each for each in own if each.reason == BY_SCRIPT]  # the script may still hold their names
-            if config.entry.trial_class is None:  # A resumed script passes through each training that it has finished.
+            if config.entry.is_a_command:  # A resumed script passes through each training that it has finished.
                 kept += [each for each in own if each.reason == "end"]
     uuids = {checkpoint.uuid for checkpoint in kept}
     return [checkpoint for checkpoint in newest_first if checkpoint.uuid not in uuids]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, get_args
 
-from harness.protocol.events import Event, Outcome, read_events
+from harness.protocol.events import CheckpointSaved, Event, Outcome, read_events
 from harness.protocol.log_lines import notice_lines, on_a_new_line
 from harness.protocol.supervision.rank_folder import RankFolder
 from harness.system.files import exists_uncached, has_appeared, replace_durably, stat_uncached, uncached, write_once
@@ -38,6 +38,18 @@ class AttemptFolder:
     def of_this_process(cls) -> Self | None:
         path = os.environ.get(ATTEMPT_VARIABLE)
         return cls(Path(path)) if path and has_appeared(Path(path, "spec.json")) else None
+
+    @classmethod
+    def in_trial(cls, trial_folder: Path, number: int) -> Self:
+        return cls(trial_folder / f"attempt-{number}")
+
+    @property
+    def number(self) -> int:
+        return int(self.path.name.removeprefix("attempt-"))
+
+    @property
+    def trial_folder(self) -> Path:
+        return self.path.parent
 
     @property
     def spec(self) -> Path:
@@ -150,7 +162,10 @@ class AttemptFolder:
         return self.path / "abort"
 
     def fence(self) -> None:
-        """Record the event file's length, so that readers ignore whatever a process presumed dead appends later."""
+        """Record the event file's length, so that readers ignore whatever a process presumed dead appends later.
+
+        The files keep their names from release 0.1.0, whose workers may still be running.
+        """
         (self.path / "sealing").touch()  # This comes first, so a reader that does not see it is still within the fence.
         status = stat_uncached(self.events)
         write_once(self.path / "sealed", str(status.st_size if status else 0))
@@ -165,6 +180,10 @@ class AttemptFolder:
             return found
         self.fence()  # in case whoever began it has died
         return read_events(self.events, offset, end=int((self.path / "sealed").read_text()))
+
+    def has_announced(self, uuid: str) -> bool:
+        """Return whether this attempt saved that checkpoint. Only its event commits a save."""
+        return any(isinstance(event, CheckpointSaved) and event.uuid == uuid for event in self.read_events(0)[0])
 
     def write_verdict(self, entered: int, cleared: int) -> None:
         """Tell the worker how many of its rungs the searcher has seen, and how many of them it may go past."""

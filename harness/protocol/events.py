@@ -47,14 +47,14 @@ class Replanned(Event):
 
 @dataclass(frozen=True)
 class ResumeChecked(Event):
-    """A later one of the same attempt replaces this."""
+    """A resume has compared itself with earlier attempts. The attempt's last such event counts."""
 
     resume: Resume
 
 
 @dataclass(frozen=True)
 class NondeterminismFound(Event):
-    """A later one of the same attempt replaces this."""
+    """The trial may not repeat bit for bit. The attempt's last such event counts."""
 
     cause: str  # why the trial's kernels may not repeat
 
@@ -79,6 +79,7 @@ class ScriptReported(Event):
 
 SCORES = "scores"  # the group of the one report that `harness evaluate` waits for
 BY_SCRIPT = "script"  # the reason for a checkpoint whose files are a script's own
+POSITION_KEYS = ("batches", "epochs")  # A report has these beside its metrics.
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class RungsReached(Event):
 
 # "failed" may go better next time; "broken" can only repeat. "held" is a script's pause at a rung, saved or not.
 Outcome = Literal["completed", "paused", "held", "invalid", "failed", "broken"]
+FAILURES = ("failed", "broken")
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Ended(Event):
 
     @property
     def has_failed(self) -> bool:
-        return self.outcome in ("failed", "broken")
+        return self.outcome in FAILURES
 
     def during(self, outage: str | None) -> "Ended":
         """Put a crash down to the outage, if there is one. A failed write can surface as an error of any kind."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.protocol.events import POSITION_KEYS
 from harness.text import one_line, printable
 
 LOG_PREFIX = "harness: "  # sets our notices apart from what the trial prints
@@ -43,12 +44,13 @@ class _NoticeFormatter(logging.Formatter):
         return on_a_new_line(notice_lines(super().format(record)))
 
 
-def log_to_stderr(level: int) -> None:
+def log_to_stderr(rank: int = 0) -> None:
+    """Send our notices to stderr. Every rank but the first says only its warnings."""
     handler = logging.StreamHandler()
     handler.setFormatter(_NoticeFormatter())
     for logger in map(logging.getLogger, ("harness", "trial_api")):
         logger.handlers, logger.propagate = [handler], False
-        logger.setLevel(level)
+        logger.setLevel(logging.WARNING if rank else logging.INFO)
 
 
 def tagged(rank: int, line: str) -> str:
@@ -70,7 +72,7 @@ def format_value(value: Any) -> str:
 
 
 def metrics_text(metrics: Mapping[str, Any]) -> str:
-    pairs = {name: value for name, value in metrics.items() if name not in ("batches", "epochs")}
+    pairs = {name: value for name, value in metrics.items() if name not in POSITION_KEYS}
     return "  ".join(f"{format_value(name)}={format_value(value)[:_WIDEST_VALUE]}" for name, value in pairs.items())
 
 

@@ -1,9 +1,10 @@
-"""The variables that a worker runs with."""
+"""The command and the variables that a worker runs with."""
 
 import json
 from collections.abc import Mapping
 
 from harness.determined_path import with_determined
+from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import without_rank_variables
 
@@ -13,6 +14,10 @@ ASK_FOR_THE_CPU = "To train on the CPU, run the command with CUDA_VISIBLE_DEVICE
 def torch_lacks_the_gpu(version: str, cause: str) -> str:
     fix = "Install a build of torch that suits the driver."
     return f"This trial has a GPU, and torch {version} cannot use it: {cause.rstrip('.')}. {fix} {ASK_FOR_THE_CPU}"
+
+
+def worker_command(python: str, folder: AttemptFolder, lock: int) -> list[str]:
+    return [python, "-P", "-m", "harness.worker.entry", str(folder.path), str(lock)]
 
 
 def worker_environment(inherited: Mapping[str, str], spec: AttemptSpec) -> dict[str, str]:

@@ -10,7 +10,8 @@ from harness.checkpoint.stores.remote import is_url, parent_location
 from harness.errors import HarnessError, InputError, cause_of
 from harness.policy.retention import expendable
 from harness.records import CheckpointRecord, CheckpointState, ExperimentRecord, State, TrialRecord
-from harness.scheduler.experiment_storage import forget_shell_variables, renewed, runner_for
+from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.launch_variables import forget_shell_variables, renewed
 from harness.store.store import Store
 
 _SECONDS_AFTER_A_FAILURE = 30

@@ -1,8 +1,6 @@
-"""An experiment's place in `checkpoint_storage`, and the variables with which it reaches an object store."""
+"""An experiment's place in `checkpoint_storage`, on a disk or an object store."""
 
 import contextlib
-import dataclasses
-import sys
 import uuid
 from pathlib import Path
 
@@ -11,34 +9,15 @@ from harness.checkpoint.stores.local import Storage
 from harness.checkpoint.stores.remote import Remote, Runner, StoreUnreachable, is_url, parent_location
 from harness.config.experiment import ExperimentConfig
 from harness.errors import InputError
-from harness.executors.base import own_variables
-from harness.executors.registry import EXECUTORS
-from harness.policy.slots import gpus_of
 from harness.records import ExperimentRecord, Launch
+from harness.scheduler.launch_variables import variables_of
 from harness.store.store import Store
 from harness.system.disks import make_marked_folder
 from harness.system.files import make_folder_durably
 
 
 def runner_for(config: ExperimentConfig, launch: Launch) -> Runner:
-    on_gpu = bool(gpus_of(launch.slots))
-    variables = launch.environment | config.environment.variables(on_gpu)
-    return Runner(launch.python, variables, patience=config.checkpoint_storage.retry_seconds)
-
-
-def renewed(launch: Launch) -> Launch:
-    """Return the launch with this process's Python and variables, which may have a newer token."""
-    return dataclasses.replace(launch, python=sys.executable, environment=own_variables()).over(launch)
-
-
-def forget_shell_variables(store: Store) -> None:
-    """Drop the submitter's variables from each experiment that can no longer need them."""
-    with store.transaction():
-        for experiment in store.experiments_done_with_their_variables():
-            for trial in store.trials(experiment.id):
-                for attempt in store.attempts(trial.id):
-                    EXECUTORS[attempt.executor].forget_variables(store.folder_of(attempt))
-            store.update(experiment, launch=experiment.launch.without_shell_variables())
+    return Runner(launch.python, variables_of(config, launch), patience=config.checkpoint_storage.retry_seconds)
 
 
 def checked_root(config: ExperimentConfig, config_path: Path, launch: Launch) -> str | None:

@@ -46,13 +46,13 @@ def _has_left_the_trunk(store: Store, trial: TrialRecord) -> bool:
     return any(each.reason != ON_THE_TRUNK for each in store.checkpoints(trial.id))
 
 
-def is_shared(storage: str | None, config: ExperimentConfig) -> bool:
+def every_rank_can_read(storage: str | None, config: ExperimentConfig) -> bool:
     """Return whether every rank can read that storage. If not, a fork starts from the home."""
     return storage is not None and not is_url(storage) and config.checkpoint_storage.save_on_rank is None
 
 
 def shares_its_storage(experiment: ExperimentRecord) -> bool:
-    return is_shared(experiment.storage, experiment.config)
+    return every_rank_can_read(experiment.storage, experiment.config)
 
 
 def start_after_the_trunk(store: Store, experiment: ExperimentRecord) -> InitialCheckpoint | None:

@@ -21,12 +21,12 @@ from harness.scheduler import preemption
 from harness.scheduler.attempts.start import start_attempt
 from harness.scheduler.attempts.watch import AttemptWatch
 from harness.scheduler.checkpoint_gc import CheckpointCollector, apply_retention
-from harness.scheduler.experiment_storage import forget_shell_variables
 from harness.scheduler.forks import trunk_is_growing
+from harness.scheduler.launch_variables import forget_shell_variables
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import OutageWatch, show_waiting
 from harness.scheduler.searches.decisions import decide
-from harness.scheduler.searches.history import History
+from harness.scheduler.searches.history import SearchHistory
 from harness.scheduler.searches.sampler import Sampler
 from harness.store.store import Store
 from harness.system.locks import is_held
@@ -49,7 +49,7 @@ class Scheduler:
         self._gpus = GpuClaims()
         self._sampler = Sampler(store)
         self._collector = CheckpointCollector(store)
-        self._histories: dict[int, History] = {}
+        self._histories: dict[int, SearchHistory] = {}
         self._planned_on: tuple[int, int] | None = None
         self._plan_expires_at = math.inf
 
@@ -117,7 +117,7 @@ class Scheduler:
 
     def _plan(self) -> None:
         busy = self._store.busy_experiments()
-        self._histories = {each.id: self._histories.get(each.id) or History(self._store) for each in busy}
+        self._histories = {each.id: self._histories.get(each.id) or SearchHistory(self._store) for each in busy}
         self._sampler.keep_only([each.id for each in busy if each.state is State.ACTIVE])
         demands = {}
         for experiment in busy:

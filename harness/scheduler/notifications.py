@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 from harness.config.sections.notify import Occasion
 from harness.policy.advice import way_forward
-from harness.policy.slots import gpus_of
 from harness.protocol.log_lines import format_value
 from harness.records import ENDED, ExperimentRecord, State
+from harness.scheduler.launch_variables import variables_of
 from harness.store.store import Store
 from harness.text import one_line, printable
 
@@ -86,7 +86,7 @@ class Notifier:
             "notify": config.notify.model_dump(),
             "notice": notice,
             "folder": experiment.code_path,
-            "variables": launch.environment | config.environment.variables(bool(gpus_of(launch.slots))),
+            "variables": variables_of(config, launch),
         }
         with contextlib.suppress(OSError):
             process = subprocess.Popen(

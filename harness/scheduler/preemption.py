@@ -9,7 +9,7 @@ SECONDS_BETWEEN_LOOKS = 1  # A script shows that it can save by a file, which wa
 
 def would_lose_its_work(store: Store, attempt: AttemptRecord) -> bool:
     """Return whether it is a script that has never saved, and would not save on a pause as far as anyone knows."""
-    if store.experiment_of(attempt.trial_id).config.entry.trial_class is not None:
+    if not store.experiment_of(attempt.trial_id).config.entry.is_a_command:
         return False
     return not (store.checkpoints(attempt.trial_id) or store.folder_of(attempt).was_done(Mark.STOPS_ITSELF))
 

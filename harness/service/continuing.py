@@ -67,8 +67,9 @@ def check_can_continue(store: Store, experiment: ExperimentRecord, config: Exper
     elif not any(SearchProgress(config, trials).left_to_create()) and all(
         trial.state is State.COMPLETED and not _regains_patience(store, experiment, trial, config) for trial in trials
     ):
-        levers = ["searcher.max_trials"] * bool(config.searcher.max_trials)
-        levers += ["its length"] * (not progress.method.stops_early)
+        levers = ["searcher.max_trials"] if config.searcher.max_trials else []
+        if not progress.method.stops_early:
+            levers.append("its length")
         raise InputError(f"Every trial of experiment {experiment.id} has completed. Raise {' or '.join(levers)}.")
 
 
@@ -102,7 +103,7 @@ def _check_trial(store: Store, experiment: ExperimentRecord, trial: TrialRecord,
         raise InputError(f"Trial {trial.id} rejected its hyperparameters ({trial.message}). Create a new experiment.")
     checkpoints = store.checkpoints(trial.id)
     is_completed = trial.state is State.COMPLETED
-    if config.entry.trial_class is None or config.searcher.length is None:
+    if config.entry.is_a_command or config.searcher.length is None:
         return  # only the command knows how long it trains, and what it needs for that
     if is_completed and not checkpoints:
         raise InputError(f"Trial {trial.id} has no checkpoint left to continue from. Create a new experiment.")

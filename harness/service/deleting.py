@@ -10,7 +10,8 @@ from harness.errors import HarnessError, InputError, cause_of
 from harness.policy.lifecycle import Action
 from harness.records import CheckpointState, ExperimentRecord, State
 from harness.scheduler.checkpoint_gc import collect_now
-from harness.scheduler.experiment_storage import renewed, runner_for
+from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.launch_variables import renewed
 from harness.service.queries.checkpoints import record_of
 from harness.store.store import Store
 from harness.system.disks import MARKER

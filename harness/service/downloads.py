@@ -16,7 +16,8 @@ from harness.checkpoint.stores.remote import NotInStore, is_url
 from harness.checkpoint.tools.determined_files import add_determineds_files
 from harness.errors import HarnessError, InputError
 from harness.records import CheckpointRecord, ExperimentRecord
-from harness.scheduler.experiment_storage import renewed, runner_for
+from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.launch_variables import renewed
 from harness.service.queries.checkpoints import kept_checkpoint
 from harness.snapshots.code_archive import prepare_for_sharing, write_tarball
 from harness.snapshots.snapshot import SnapshotFolder

@@ -81,9 +81,7 @@ class ForegroundRun:
         return self._foreground.warning_signals[0] if self._foreground.is_out_of_time else None
 
     def _running_attempts(self) -> list[AttemptFolder]:
-        store = self._store
-        own = (each for each in store.running_attempts() if store.trial(each.trial_id).experiment_id == self.id)
-        return [store.folder_of(attempt) for attempt in own]
+        return list(map(self._store.folder_of, self._store.running_attempts_of(self.id)))
 
     def refuse_an_old_result(self) -> None:
         """Raise an error if a continued trial has only now read a file that was edited while it was paused."""

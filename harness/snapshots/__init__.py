@@ -1,1 +1,1 @@
-"""An experiment's code: the folder that is submitted, its snapshot, what may leave the home, and later edits."""
+"""An experiment's code: the submitted folder, its snapshot, what may leave the home, and trials' working folders."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.checkpoint.stores.remote import Remote, is_url
-from harness.protocol.events import BY_SCRIPT, CheckpointSaved
+from harness.protocol.events import BY_SCRIPT
 from harness.protocol.forks import ON_THE_TRUNK
 from harness.records import (
     ALL,
@@ -81,11 +81,8 @@ class CheckpointTables(ExperimentTables):
         return self.find(CheckpointRecord, clauses, experiment.id, ON_THE_TRUNK, experiment.fork.at_batch)
 
     def attempt_that_saved(self, checkpoint: CheckpointRecord) -> AttemptRecord | None:
-        for attempt in reversed(self.attempts(checkpoint.trial_id)):
-            events = self.folder_of(attempt).read_events(0)[0]
-            if any(isinstance(event, CheckpointSaved) and event.uuid == checkpoint.uuid for event in events):
-                return attempt
-        return None
+        attempts = reversed(self.attempts(checkpoint.trial_id))
+        return next((each for each in attempts if self.folder_of(each).has_announced(checkpoint.uuid)), None)
 
     def needed_as_starts(self) -> dict[Path, int]:
         """Return the checkpoints that trials have yet to start from, each with one such experiment."""

@@ -156,6 +156,10 @@ class ExperimentTables(MirroredDatabase):
     def running_attempts(self) -> list[AttemptRecord]:
         return self.select(AttemptRecord, "WHERE is_running = 1")
 
+    def running_attempts_of(self, experiment_id: int) -> list[AttemptRecord]:
+        clauses = "WHERE is_running = 1 AND (SELECT experiment_id FROM trials WHERE trials.id = trial_id) = ?"
+        return self.select(AttemptRecord, clauses, experiment_id)
+
     def add_attempt(self, trial_id: int, number: int, **values: Any) -> None:
         values = {"is_running": True, "started_at": timestamp()} | values
         self.insert(AttemptRecord, trial_id=trial_id, number=number, **values)

@@ -128,7 +128,7 @@ class Home:
         return self.trial(experiment_id, trial_id) / "staging"
 
     def attempt(self, experiment_id: int, trial_id: int, number: int) -> AttemptFolder:
-        return AttemptFolder(self.trial(experiment_id, trial_id) / f"attempt-{number}")
+        return AttemptFolder.in_trial(self.trial(experiment_id, trial_id), number)
 
     @contextlib.contextmanager
     def throwaway(self, prefix: str) -> Iterator["Home"]:

@@ -36,7 +36,9 @@ _LAYOUTS = {
 def _cgroups() -> Iterator[tuple[Path, _Layout]]:
     """Yield the groups that this process is in, innermost first. Any of them may be hidden, or have no limit."""
     membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
         if layout := _LAYOUTS.get(controller):
             relative = Path(group.lstrip("/"))

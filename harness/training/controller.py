@@ -39,16 +39,15 @@ from harness.training.resume_check import Expectations, ResumeCheck
 from harness.training.schedule import Schedule
 from harness.training.sequencer import Report, Save, SnapshotBeforeEnd, Train, Validate, WorkloadSequencer
 from harness.training.settings.trial_settings import SETTINGS, TrialSettings
-from harness.training.state.new_inputs import NewInputs
-from harness.training.state.resume_point import ResumePoint
-from harness.training.state.saver import Saver
-from harness.training.state.trial_restorer import TrialRestorer, position_in
+from harness.training.state.restoring.new_inputs import NewInputs
+from harness.training.state.restoring.resume_point import ResumePoint
+from harness.training.state.restoring.trial_restorer import TrialRestorer, starting_position
+from harness.training.state.saving.saver import Saver
 from harness.training.state.trial_state import save_hooks, training_state
 from trial_api import InvalidHP, LRScheduler
 from trial_api._runtime import Epochs, merge_metrics
 
 _log = logging.getLogger("harness")
-_PROGRESS_LINE_SECONDS = 5
 
 
 class PyTorchTrialController:
@@ -238,14 +237,11 @@ class PyTorchTrialController:
         point.verify(saved, self._attempt.heartbeat.beat)
         if self._expected.is_built_alike:
             self._attributes.tracker.accept_restored()
-        restorer.report(saved, plan.report, position_in(point, self._run))
+        restorer.report(saved, plan.report, starting_position(point, self._run))
 
     def _catch_up_with_data(self) -> None:
-        next_line, restored = 0.0, self._attributes.tracker.capture(TRAINING_DATA)
-        for progress in self._loaders.stream.catch_up():
-            if time.monotonic() >= next_line:
-                _log.info("%s", progress)
-                next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+        restored = self._attributes.tracker.capture(TRAINING_DATA)
+        for _ in self._loaders.stream.catch_up_aloud():
             self._poll()
             if self._attempt.requests.pause and not self._sequencer.is_finished:
                 # A save may follow, and the replay is not done.

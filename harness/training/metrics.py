@@ -92,7 +92,7 @@ def _as_column(values: list[Any]) -> list[Any]:
 
 
 class TrainingMetrics:
-    """This holds the batches since the last report. They are saved, so that a pause does not split a report."""
+    """Holds the batches since the last report. They are saved, so that a pause does not split a report."""
 
     def __init__(self) -> None:
         self._batches: list[dict[str, Any]] = []

@@ -20,9 +20,9 @@ from harness.training.live_trial import checked_trial, new_run
 from harness.training.reporting.attempt import Attempt
 from harness.training.reporting.reporter import supersede_tensorboard
 from harness.training.schedule import Schedule
-from harness.training.state.resume_point import find_resume_point
+from harness.training.state.restoring.resume_point import find_resume_point
+from harness.training.state.restoring.trial_restorer import starting_position
 from harness.training.state.rng import GlobalRng
-from harness.training.state.trial_restorer import position_in
 from trial_api import PyTorchTrial, PyTorchTrialContext
 
 _log = logging.getLogger("harness")
@@ -99,7 +99,7 @@ class Session:
             self._verify_point()
         point = self._point
         attempt.heartbeat.beat()
-        run.initial_batch = position_in(point, run).count if point else 0
+        run.initial_batch = starting_position(point, run).count if point else 0
         if run.initial_batch_was_read and run.initial_batch != self._first_batch:
             fix = f"Give it: --at-batch {run.initial_batch}" if attempt.spec.trial_id else "Ask for it in its loader"
             raise CheckpointError(f"The trial needs its first batch in __init__. {fix}.")

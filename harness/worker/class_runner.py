@@ -43,7 +43,7 @@ def run_class(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
 
 def work_as_rank(folder: AttemptFolder, spec: AttemptSpec, place: RankInfo) -> RankEnding:
     attempt = Attempt(folder, spec, place.rank, is_watched=place.size > 1)
-    log_to_stderr(logging.WARNING if place.rank else logging.INFO)
+    log_to_stderr(place.rank)
     _for_the_rest_of_the_process.enter_context(attempt.pausing_on_signals())
     try:
         ending = RankEnding("completed" if _run_trial(attempt, place) else "paused")

@@ -32,7 +32,7 @@ def work(folder: AttemptFolder) -> bool:
 
 
 def _run(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
-    if spec.config.entry.trial_class is None:
+    if spec.config.entry.is_a_command:
         return run_command(folder, spec)
     with importing_for_good():
         from harness.worker.class_runner import run_class  # imports torch, which a command may not need

@@ -71,7 +71,7 @@ class ForkedRanks(Supervisor):
             rank.ending = rank.ending or rank.folder.read_ending()
             if ended and ended[0]:
                 code, rank.is_alive = os.waitstatus_to_exitcode(ended[1]), False
-                if self._spec.config.entry.trial_class is None:
+                if self._spec.config.entry.is_a_command:
                     rank.ending = rank.ending or ending_of_command(rank.folder, code)
                 how = self._exit_watch.describe("It", code, peak_of(ended[2]))
                 rank.ending = rank.ending or RankEnding("failed", how, is_silent=True)

@@ -1,25 +1,29 @@
-"""Gets a trial's working folder ready for an attempt."""
+"""Gets a trial's working folder and a script's checkpoints ready for an attempt."""
 
 import contextlib
 import importlib
 import math
 
-from harness.errors import cause_of
+from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format import script_folder
+from harness.errors import HarnessError, cause_of
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.events import Ended
+from harness.protocol.events import CheckpointDropped, Ended, EventWriter
 from harness.protocol.forks import Inheritance
 from harness.protocol.spec import AttemptSpec
+from harness.ranks import Ranks
 from harness.snapshots.linked_paths import last_activity
 from harness.snapshots.working_folder import WorkingFolder
 from harness.text import abbreviate
 from harness.training.reporting.plots import Plots
+from harness.training.state import object_store
 
 
 def prepare_working_folder(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
     """Fill the working folder and check its linked paths. Return the attempt's outcome if it cannot go on."""
     if spec.snapshot is None:
         return None
-    working, linked = WorkingFolder(folder.path.parent), spec.config.runtime.linked_paths
+    working, linked = WorkingFolder(folder.trial_folder), spec.config.runtime.linked_paths
     try:
         if spec.branch is not None and not working.is_laid_out:
             _inherit(Inheritance.in_experiment(folder.path.parents[1]), working, spec)
@@ -49,4 +53,24 @@ def _inherit(inheritance: Inheritance, working: WorkingFolder, spec: AttemptSpec
 def _idle_since(folder: AttemptFolder, spec: AttemptSpec) -> float:
     if spec.config.searcher.is_a_search:  # while one trial of a search waits, the others may add files
         return math.inf
-    return last_activity(path for path in folder.path.parent.glob("attempt-*") if path != folder.path)
+    return last_activity(path for path in folder.trial_folder.glob("attempt-*") if path != folder.path)
+
+
+def skip_damaged_checkpoints(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
+    """Drop a script's newest checkpoints from the spec until one is intact. Return the outcome if none is."""
+    faults = {}
+    for path in spec.script_checkpoints:
+        try:
+            fault = object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)
+        except HarnessError as error:
+            return Ended("failed", str(error))
+        if not fault:
+            break
+        faults[path] = fault
+    if faults and len(faults) == len(spec.script_checkpoints):
+        return Ended("broken", str(CheckpointError.for_all_damaged(faults.values())))
+    for path, fault in faults.items():
+        folder.note(f"Falling back to an earlier checkpoint, because {fault}.")
+        EventWriter(folder.events).emit(CheckpointDropped(path.name, is_damaged=True))
+    spec.model_copy(update={"script_checkpoints": spec.script_checkpoints[len(faults) :]}).write(folder.spec)
+    return None

@@ -56,7 +56,7 @@ class Supervisor(abc.ABC):
 
     def _has_heartbeats(self) -> bool:
         """Return whether hangs can be detected. A command has a heartbeat only while a Trainer fits."""
-        return self._spec.config.entry.trial_class is not None or any(r.folder.heartbeat.exists() for r in self._ranks)
+        return not self._spec.config.entry.is_a_command or any(r.folder.heartbeat.exists() for r in self._ranks)
 
     def watch(self) -> Ended:
         """Wait until every rank is gone, and return the attempt's outcome."""

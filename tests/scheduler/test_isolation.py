@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from harness.scheduler.searches import sampler
-from harness.scheduler.searches.history import History
+from harness.scheduler.searches.history import SearchHistory
 from harness.service import control
 from tests.scheduler.test_searches import SCORED, UNIT, searcher
 from tests.support.lab import Result
@@ -48,8 +48,8 @@ def test_a_sample_that_fails_fails_its_trial(lab, monkeypatch):
 
 
 def test_a_plan_that_fails_fails_only_its_experiment(lab, monkeypatch):
-    progress = History.progress
-    monkeypatch.setattr(History, "progress", lambda self, each: progress(self, each) if each.id == 2 else 1 / 0)
+    progress = SearchHistory.progress
+    monkeypatch.setattr(SearchHistory, "progress", lambda self, each: progress(self, each) if each.id == 2 else 1 / 0)
     lab.submit("true")
     lab.run("true")
     failed = Result(lab, 1)
@@ -57,12 +57,12 @@ def test_a_plan_that_fails_fails_only_its_experiment(lab, monkeypatch):
 
 
 def test_a_passing_disk_error_in_a_plan_fails_nothing(lab, monkeypatch):
-    progress, errors = History.progress, [OSError(errno.ESTALE, "Stale file handle")] * 2
+    progress, errors = SearchHistory.progress, [OSError(errno.ESTALE, "Stale file handle")] * 2
 
     def stale_at_first(self, experiment):
         if errors:
             raise errors.pop()
         return progress(self, experiment)
 
-    monkeypatch.setattr(History, "progress", stale_at_first)
+    monkeypatch.setattr(SearchHistory, "progress", stale_at_first)
     assert (lab.run("true").trial["attempts"], errors) == (1, [])

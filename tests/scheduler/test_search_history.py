@@ -8,7 +8,7 @@ import pytest
 from harness.policy.lifecycle import Action
 from harness.records import State
 from harness.scheduler.searches.decisions import create_trial, decide
-from harness.scheduler.searches.history import History, progress_of
+from harness.scheduler.searches.history import SearchHistory, progress_of
 from harness.service import control
 from harness.store.store import Store
 
@@ -40,7 +40,7 @@ def test_whatever_befalls_the_trials(lab, seed, repeats):
     chance, store = random.Random(seed), lab.store
     searcher = {"name": "adaptive_asha", "divisor": 2, "max_rungs": 4, "stop_once": seed % 2 == 1}
     searcher |= {"max_trials": 40 // repeats, "repeats": repeats}
-    experiment, history = store.experiment(lab.submit(batches=64, searcher=searcher)), History(store)
+    experiment, history = store.experiment(lab.submit(batches=64, searcher=searcher)), SearchHistory(store)
     store.execute("PRAGMA synchronous = OFF")
     while (progress := decide(store, experiment, history)).has_unfinished_trials or any(progress.left_to_create()):
         for number in progress.next_numbers(2):

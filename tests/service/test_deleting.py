@@ -2,6 +2,7 @@
 
 import errno
 import os
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +55,13 @@ def test_deleting_an_experiment_names_a_folder_that_is_not_there(lab, stored):
     with unmounted(lab.folder / "disk"):
         (note,) = deleting.delete_experiment(lab.store, stored.id)
     assert note.startswith(f"{stored.final.parents[1]} is not there, so nothing in it was deleted.")
+
+
+def test_a_path_stands_for_a_uuid_but_a_copy_does_not_stand_for_its_original(harness):
+    harness("run", harness.config(batches=2))
+    path = Path(harness.trial()["latest_checkpoint"]["path"])
+    harness("checkpoint", "download", f"{path}/", "-o", copy := harness.folder / path.name)
+    assert "has no checkpoint at" in harness("checkpoint", "delete", copy, "--yes", expect=2)
+    assert harness.json("checkpoint", "describe", path)["state"] == "COMPLETED"
+    harness("checkpoint", "delete", path, "--yes")
+    assert (path.exists(), copy.exists()) == (False, True)

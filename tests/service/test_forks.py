@@ -10,7 +10,7 @@ from harness.service import control, deleting
 from harness.service.forking.create import fork
 from harness.service.forking.plan import plan_fork
 from harness.service.queries import experiments
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs.reader import LogReader
 from harness.service.recovery.rebuild import rebuild
 from harness.service.replay import plan, rerun
 from harness.service.submit.new_version import NewCode

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from harness.service.queries.lists import log_pages
-from harness.service.queries.lists.log_pages import Cursor, LogQuery, log_page
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs import pages as log_pages
+from harness.service.queries.logs.pages import Cursor, LogQuery, log_page
+from harness.service.queries.logs.reader import LogReader
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from click.testing import CliRunner
 from harness.cli.main import cli
 from harness.compat.determined.experimental._trial import Trial
 from harness.scheduler.searches.decisions import create_trial
-from harness.service.queries import log_splitting
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs import splitting
+from harness.service.queries.logs.reader import LogReader
 
 PIECES = [b"\n", b"\n", b"\r\n", b"\n[rank 1] ", b"\r50%", b" ", b'",', b"hush-hush-1", b"x" * 30, b"\xff", b"\xc3\xa9"]
 
@@ -67,8 +67,8 @@ def printed(*arguments):
 
 
 def test_the_last_lines_and_those_that_follow_are_the_full_reads(lab, logs, monkeypatch):
-    monkeypatch.setattr(log_splitting, "_LONGEST_LINE", 48)
-    monkeypatch.setattr(log_splitting, "_SHORTEST_STRETCH", 20)
+    monkeypatch.setattr(splitting, "_LONGEST_LINE", 48)
+    monkeypatch.setattr(splitting, "_SHORTEST_STRETCH", 20)
     filters = [lambda line: True, lambda line: line.rank == 1, lambda line: "50%" in line.text]
 
     def noise(draw):

@@ -7,7 +7,8 @@ import pytest
 
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.service import control
-from harness.service.queries import checkpoints, diff, experiments
+from harness.service.queries import checkpoints, experiments
+from harness.service.queries.comparing import diff
 from harness.service.submit.new_version import NewCode
 from harness.snapshots.code_folder import CodeFolder
 from harness.snapshots.provenance import git_state

@@ -10,6 +10,6 @@ class SharedExecutor(LocalExecutor):
 
     def start(self, folder, spec, launch, variables, slots):
         """Hide the two variables that differ between tests from a trial class, since its warm process has them."""
-        if spec.config.entry.trial_class is not None:
+        if not spec.config.entry.is_a_command:
             variables = variables | self._same_for_all_tests
         super().start(folder, spec, launch, variables, slots)

@@ -14,7 +14,7 @@ from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.scheduler.loop import Scheduler
 from harness.service import control
 from harness.service.queries import checkpoints, trials
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs.reader import LogReader
 from harness.service.submit import submission
 from harness.store.home import Home
 from harness.store.store import Store

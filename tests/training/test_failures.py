@@ -69,7 +69,8 @@ def test_a_refused_allocation_is_named_with_the_memory_in_use(lab):
 )
 def test_a_killed_process_is_described_with_its_peak_of_memory(lab, entrypoint):
     message = lab.run(entrypoint, data={"kill_at": [2]}, expect="ERROR").trial["message"]
-    assert int(re.search(r"killed by SIGKILL. It may have run out of memory, having used (\d+) MB", message)[1]) > 130
+    told = r"killed by SIGKILL. Another process sent that, or it ran out of memory, having used (\d+) MB"
+    assert int(re.search(told, message)[1]) > 130
 
 
 def test_the_kernels_own_count_tells_that_it_has_killed_for_memory(tmp_path, monkeypatch):

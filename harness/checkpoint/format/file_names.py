@@ -1,8 +1,9 @@
-"""The names of a checkpoint's folder and of its manifest. This imports no model, so that a transfer starts quickly."""
+"""Names in and of a checkpoint's folder. This imports no model, so that a transfer starts quickly."""
 
 import uuid
 
 MANIFEST_FILE = "manifest.json"
+LOOP_PART = "loop"  # the part with an attached loop's counters
 
 
 def is_uuid(name: str) -> bool:

@@ -129,7 +129,7 @@ class Link:
 
 @dataclass(frozen=True)
 class Pickled:
-    """This holds an object of the user's own that had no other encoding."""
+    """An object of the user's own that only pickle could encode."""
 
     type_name: str
     raw: bytes = field(repr=False)

@@ -18,8 +18,8 @@ from harness.checkpoint.restore.renaming import (
     averages_among,
     is_a_copy,
     renamings,
-    unwrapped,
     without_module,
+    without_wrapper_prefixes,
 )
 from harness.checkpoint.restore.unused_state import kind_of
 from harness.checkpoint.state.hook_view import EXTRAS, LIST_KEYS
@@ -228,7 +228,11 @@ class _Pairing:
         self._parameter_names[name] = {
             spelling: f"{name}/{new}"
             for old, new in renaming.names.items()
-            for spelling in (without_module(unwrapped(old).removeprefix(renaming.saved_prefix)), f"{source}/{old}", old)
+            for spelling in (
+                without_module(without_wrapper_prefixes(old).removeprefix(renaming.saved_prefix)),
+                f"{source}/{old}",
+                old,
+            )
         }
 
     def _pair_leftover_weights(self) -> None:
@@ -271,7 +275,11 @@ class _Pairing:
         known |= self._parameter_names.get(likeliest_model, {})
 
         def live_name(key: Any) -> Any:
-            return known.get(key) or known.get(without_module(unwrapped(key)), key) if isinstance(key, str) else key
+            return (
+                known.get(key) or known.get(without_module(without_wrapper_prefixes(key)), key)
+                if isinstance(key, str)
+                else key
+            )
 
         groups, keys = optimizer["param_groups"], parameter_keys(optimizer)
         # Since torch 2.6 a group may list its parameters' names, which is safer than their order.

@@ -16,7 +16,7 @@ _WORTH_HUGE_PAGES_BYTES = 1 << 20
 
 
 class PrefaultedBuffer:
-    """This is new memory for the optimizers' state. Touching it costs as much as reading, so that begins at once."""
+    """New memory for the optimizers' state. Touching it costs as much as reading, so that begins at once."""
 
     def __init__(self, saved: SavedState) -> None:
         slots = {leaf for _, leaf in leaves(saved.of_kind("optimizers")) if isinstance(leaf, StoredTensor)}

@@ -25,7 +25,7 @@ class Renaming:
     score: int  # a point for each name that is paired, and another if its shape agrees
 
     def covers(self, saved_name: str) -> bool:
-        return unwrapped(saved_name).startswith(self.saved_prefix)
+        return without_wrapper_prefixes(saved_name).startswith(self.saved_prefix)
 
 
 def is_averaged(label: str) -> bool:
@@ -48,7 +48,7 @@ def averages_among(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[st
             groups["_".join(steps[:at])][name] = ".".join(steps[at:])
     # With `ema_body.weight` and `ema_head.weight`, the mark is part of each name and no step of its own.
     plain = {name: _EMA_AFFIX.sub("", name, count=1) for group in groups.values() for name in group}
-    known = {without_module(unwrapped(name)) for name in (*saved, *live)} - plain.keys()
+    known = {without_module(without_wrapper_prefixes(name)) for name in (*saved, *live)} - plain.keys()
     if len(groups) > 1 and all(without_module(plain[name]) in known for name in plain if shape_of(saved[name])):
         groups = {"ema": plain}
     # A layer may keep an average of its own, which is no copy of the model.
@@ -61,7 +61,7 @@ def averages_among(saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[st
     }
 
 
-def unwrapped(name: str) -> str:
+def without_wrapper_prefixes(name: str) -> str:
     """Return the name without the steps that only wrappers use. `module` stays, since it may be a real child."""
     return ".".join(step for step in name.split(".") if step not in WRAPPER_CHILDREN)
 
@@ -92,7 +92,7 @@ def renamings(saved: Mapping[str, Any], live: Mapping[str, Any]) -> Iterator[Ren
 def _saved_prefixes(saved: Mapping[str, Any], shapes: Mapping[str, list[int] | None]) -> list[str]:
     hits: collections.Counter[str] = collections.Counter()
     for name, value in saved.items():
-        steps = unwrapped(name).split(".")
+        steps = without_wrapper_prefixes(name).split(".")
         for depth in range(1, len(steps)):
             if (rest := without_module(".".join(steps[depth:]))) in shapes:
                 hits[".".join(steps[:depth]) + "."] += 1 + (shapes[rest] == shape_of(value))
@@ -102,7 +102,11 @@ def _saved_prefixes(saved: Mapping[str, Any], shapes: Mapping[str, list[int] | N
 def _pair(
     saved: Mapping[str, Any], prefix: str, inner: Mapping[str, str], alike: Mapping[str, list[str]]
 ) -> dict[str, str]:
-    rests = {name: unwrapped(name).removeprefix(prefix) for name in saved if unwrapped(name).startswith(prefix)}
+    rests = {
+        name: without_wrapper_prefixes(name).removeprefix(prefix)
+        for name in saved
+        if without_wrapper_prefixes(name).startswith(prefix)
+    }
     taken = {inner[rest]: name for name, rest in rests.items() if rest in inner}
     for name, rest in rests.items():
         candidates = alike.get(without_module(rest), [])

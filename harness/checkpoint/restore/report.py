@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.checkpoint.errors import CheckpointError
 
 
-class Fault(enum.StrEnum):
+class MismatchKind(enum.StrEnum):
     MISSING = "missing"
     UNEXPECTED = "unexpected"
     MISSHAPEN = "misshapen"
@@ -16,7 +16,7 @@ class Fault(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Mismatch:
-    fault: Fault
+    fault: MismatchKind
     name: str
     saved: str = "-"
     live: str = "-"
@@ -55,7 +55,7 @@ class RestoreReport:
     def _likely_causes(self) -> list[str]:
         missing, unexpected, misshapen = (
             [found for found in self.mismatches if found.fault is fault and found.cause is None]
-            for fault in (Fault.MISSING, Fault.UNEXPECTED, Fault.MISSHAPEN)
+            for fault in (MismatchKind.MISSING, MismatchKind.UNEXPECTED, MismatchKind.MISSHAPEN)
         )
         causes = ["a layer has another size. Use the hyperparameters that the checkpoint had."] if misshapen else []
         if missing and sorted(found.live for found in missing) == sorted(found.saved for found in unexpected):

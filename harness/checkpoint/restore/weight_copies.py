@@ -12,7 +12,7 @@ import torch
 
 from harness.checkpoint.foreign.kinds import Kind, kind_named
 from harness.checkpoint.format.lazy_tensor import AnyTensor, loaded
-from harness.checkpoint.restore.renaming import Renaming, renamings, unwrapped, without_module
+from harness.checkpoint.restore.renaming import Renaming, renamings, without_module, without_wrapper_prefixes
 from harness.checkpoint.state.models import shape_of
 from harness.checkpoint.state.names import by_bare_name
 from harness.text import abbreviate
@@ -112,7 +112,7 @@ def _is_average(name: str) -> bool:
 
 
 def _inner(name: str, prefix: str) -> str:
-    return without_module(unwrapped(name).removeprefix(prefix))
+    return without_module(without_wrapper_prefixes(name).removeprefix(prefix))
 
 
 def _like(live: Any, saved: Any) -> Any:

@@ -13,7 +13,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import dtype_name
 from harness.checkpoint.format.lazy_tensor import StoredTensor, loaded, map_leaves
 from harness.checkpoint.restore.preloading import Destinations
-from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.restore.report import Mismatch, MismatchKind, RestoreReport
 from harness.checkpoint.state.aliases import ModuleTensors, are_same, memory_of
 from harness.checkpoint.state.names import bare_name, by_bare_name
 from harness.checkpoint.state.part import Apply, Part
@@ -85,7 +85,7 @@ class ModelWeights(Part):
                 if value is not first and shape_of(value) == shape_of(first) and not are_same(value, first):
                     cause = "the trial ties weights that were trained apart. Untie them."
                     shown = "its own values", f"tied to {present[0]}"
-                    report.mismatches.append(Mismatch(Fault.DIFFERENT, f"{name}/{key}", *shown, cause))
+                    report.mismatches.append(Mismatch(MismatchKind.DIFFERENT, f"{name}/{key}", *shown, cause))
         return completed
 
     def module_tensors(self, saved: Any) -> ModuleTensors:
@@ -233,19 +233,19 @@ def _customizes_state_dict(layer: Module) -> bool:
 
 
 def _compare(name: str, live: Mapping[str, Any], saved: Mapping[str, Any], report: RestoreReport) -> None:
-    def note(fault: Fault, key: str) -> None:
+    def note(fault: MismatchKind, key: str) -> None:
         shown = (str(shape_of(side[key]) or []) if key in side else "-" for side in (saved, live))
         report.mismatches.append(Mismatch(fault, f"{name}/{key}", *shown))
 
     for key in {**live, **saved}:
         if key not in live or key not in saved:
-            note(Fault.MISSING if key in live else Fault.UNEXPECTED, key)
+            note(MismatchKind.MISSING if key in live else MismatchKind.UNEXPECTED, key)
     recast = []
     for key, current in live.items():
         if key not in saved or shape_of(current) is None:
             continue
         if shape_of(saved[key]) != shape_of(current):
-            note(Fault.MISSHAPEN, key)
+            note(MismatchKind.MISSHAPEN, key)
         elif saved[key].dtype != current.dtype:
             report.recast.add(f"{name}/{key}")
             recast.append(f"{key} ({dtype_name(saved[key].dtype)} to {dtype_name(current.dtype)})")

@@ -9,7 +9,7 @@ import torch
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import Loader, StoredTensor, leaves
-from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.restore.report import Mismatch, MismatchKind, RestoreReport
 from harness.checkpoint.state.aliases import ModuleTensors
 from harness.checkpoint.state.hook_view import AMP_STATE
 from harness.checkpoint.state.models import ModelWeights
@@ -108,7 +108,7 @@ class SchedulerState(ObjectState):
         if only_saved or only_live:  # torch would take any scheduler's state, and go wrong quietly
             cause = "the scheduler is of another kind. Build the one that saved it, or use --weights-only."
             shown = ", ".join(sorted(only_saved)) or "-", ", ".join(sorted(only_live)) or "-"
-            report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, cause))
+            report.mismatches.append(Mismatch(MismatchKind.DIFFERENT, name, *shown, cause))
         return super().match(name, saved, report)
 
 

@@ -10,7 +10,7 @@ import torch
 from harness.checkpoint.format import shards
 from harness.checkpoint.format.lazy_tensor import Loader, StoredTensor, leaves, map_leaves
 from harness.checkpoint.restore.preloading import Destinations
-from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.restore.report import Mismatch, MismatchKind, RestoreReport
 from harness.checkpoint.state.models import NamedTensors, loaded_like, shape_of
 from harness.checkpoint.state.part import Apply, Part
 from harness.checkpoint.state.state_dtypes import StateDtypes
@@ -96,7 +96,7 @@ class OptimizerState(Part):
         if not has_torchs_shape(saved):
             if not report.is_same_trial and has_torchs_shape(self._state_dict()):
                 shown = ", ".join(map(str, saved)), "state, param_groups"
-                report.mismatches.append(Mismatch(Fault.DIFFERENT, name, *shown, _OTHER_GROUPS))
+                report.mismatches.append(Mismatch(MismatchKind.DIFFERENT, name, *shown, _OTHER_GROUPS))
             return lambda: self._apply_as_it_is(name, saved, report)
         regrouped = self._match_grouping(name, saved, report)
         if regrouped is None:
@@ -116,7 +116,9 @@ class OptimizerState(Part):
                 return rekeyed(saved, [key for group in live for key in group])
         elif unknown := [key for key in keys if key not in known]:
             for key in unknown:
-                report.mismatches.append(Mismatch(Fault.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS))
+                report.mismatches.append(
+                    Mismatch(MismatchKind.UNEXPECTED, f"{name}/{key}", "state", "-", _OTHER_GROUPS)
+                )
             return None
         elif report.is_same_trial and len(groups) >= len(live):
             if list(map(set, groups)) != list(map(set, live)):
@@ -128,13 +130,13 @@ class OptimizerState(Part):
             regrouped = [{**group, "params": names} for group, names in zip(saved["param_groups"], live, strict=True)]
             return {**saved, "param_groups": regrouped}
         shown = (f"groups of {list(map(len, side))} parameters" for side in (groups, live))
-        report.mismatches.append(Mismatch(Fault.DIFFERENT, name, next(shown), next(shown), _OTHER_GROUPS))
+        report.mismatches.append(Mismatch(MismatchKind.DIFFERENT, name, next(shown), next(shown), _OTHER_GROUPS))
         return None
 
     def _match_shapes(self, name: str, state: Mapping[Any, Any], report: RestoreReport) -> None:
         needed = _IDENTIFYING_SLOT.get(type(self.optimizer).__name__)
         if needed and any(isinstance(slots, Mapping) and slots and needed not in slots for slots in state.values()):
-            report.mismatches.append(Mismatch(Fault.MISSING, f"{name}/*/{needed}", "-", "state", _OTHER_KIND))
+            report.mismatches.append(Mismatch(MismatchKind.MISSING, f"{name}/*/{needed}", "-", "state", _OTHER_KIND))
         if report.is_same_trial:
             return
         already_listed = {mismatch.name for mismatch in report.mismatches}
@@ -145,7 +147,9 @@ class OptimizerState(Part):
             for slot in slots.keys() & _SHAPED_LIKE_THE_PARAMETER:
                 saved, live = shape_of(slots[slot]), shape_of(parameter)
                 if None not in (saved, live) and saved != live:
-                    found = Mismatch(Fault.MISSHAPEN, f"{name}/{key}/{slot}", str(saved), str(live), _OTHER_GROUPS)
+                    found = Mismatch(
+                        MismatchKind.MISSHAPEN, f"{name}/{key}/{slot}", str(saved), str(live), _OTHER_GROUPS
+                    )
                     report.mismatches.append(found)
         fresh = [key for group in self.names_by_group() for key in group if key not in state]
         if state and fresh:
@@ -159,7 +163,7 @@ class OptimizerState(Part):
         only_live = sorted(getattr(self.optimizer, "defaults", {}).keys() - saved.keys() - ignored)
         if only_saved and only_live:
             report.mismatches.append(
-                Mismatch(Fault.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
+                Mismatch(MismatchKind.DIFFERENT, name, ", ".join(only_saved), ", ".join(only_live), _OTHER_KIND)
             )
         if report.is_a_warm_start:
             return self._own_settings(name, saved, live, report)

@@ -9,7 +9,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.format.encoding import Encoder
 from harness.checkpoint.format.lazy_tensor import Loader, References
 from harness.checkpoint.restore.preloading import Destinations
-from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.restore.report import Mismatch, MismatchKind, RestoreReport
 from harness.checkpoint.state.aliases import separate_aliases
 from harness.checkpoint.state.part import Apply, Part
 from harness.checkpoint.write.write_plan import EncodedState
@@ -80,7 +80,7 @@ class StateMap:
                 taken.append((part, part.load(saved[name], loader)))
                 steps.append(part.match(name, taken[-1][1], report))
             elif part.required and is_same_trial:
-                report.mismatches.append(Mismatch(Fault.MISSING, name, live="a whole part"))
+                report.mismatches.append(Mismatch(MismatchKind.MISSING, name, live="a whole part"))
             else:
                 steps.append(part.match_nothing(report))
                 if not part.is_bookkeeping:

@@ -16,7 +16,7 @@ import torch
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.foreign.source import EXPORT_MARK
-from harness.checkpoint.format.lazy_tensor import AnyTensor, Loader
+from harness.checkpoint.format.lazy_tensor import AnyTensor, Loader, leaves
 from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.format.saved_state import SavedState
 from harness.checkpoint.format.tensor_file import write_tensor_file
@@ -55,7 +55,7 @@ def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool, m
     finally:
         shutil.rmtree(partial, ignore_errors=True)
         partial.unlink(missing_ok=True)
-    return left_out
+    return [name for name in left_out if name not in parts or any(leaves(parts[name]))]
 
 
 def _write_safetensors(saved: SavedState, parts: dict[str, Any], path: Path, loader: Loader) -> list[str]:

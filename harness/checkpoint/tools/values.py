@@ -11,7 +11,7 @@ import xxhash
 
 from harness.checkpoint.format.lazy_tensor import AnyTensor, Pickled, leaves, loaded
 from harness.checkpoint.format.saved_state import SavedState
-from harness.checkpoint.restore.renaming import is_a_copy, unwrapped
+from harness.checkpoint.restore.renaming import is_a_copy, without_wrapper_prefixes
 from harness.checkpoint.state.optimizers import has_torchs_shape, parameter_keys, rekeyed
 
 _LONGEST_LIST = 1024  # NumPy's generator state is saved as an array by some and as a list by others
@@ -19,7 +19,7 @@ _LONGEST_LIST = 1024  # NumPy's generator state is saved as an array by some and
 
 def bare_weights(saved: SavedState, name: str) -> dict[str, Any]:
     """Strip wrappers' prefixes. With no live model to ask, a `module.` that starts every name is taken for DDP's."""
-    weights = {unwrapped(key): value for key, value in saved.parts[name].items()}
+    weights = {without_wrapper_prefixes(key): value for key, value in saved.parts[name].items()}
     while saved.manifest is None and weights and all(key.startswith("module.") for key in weights):
         weights = {key.removeprefix("module."): value for key, value in weights.items()}
     return weights

@@ -30,7 +30,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class EncodedState:
-    """This is one rank's view of the state, as JSON trees and the tensors that they name."""
+    """One rank's view of the state, as JSON trees and the tensors that they name."""
 
     shared: dict[str, Json]
     own: dict[str, Json]

@@ -11,7 +11,7 @@ _COMMANDS = {
     "experiment.diff": ("diff",),
     "experiment.control": ("pause", "activate", "cancel", "kill", "wait", "delete"),
     "experiment.edit": ("set_", "label", "archive", "unarchive"),
-    "download": ("download", "download_model_def"),
+    "checkpoint.download": ("download", "download_model_def"),
 }
 _PLACES = {n.rstrip("_").replace("_", "-"): f"{module}.{n}" for module, names in _COMMANDS.items() for n in names}
 

@@ -5,7 +5,7 @@ import click
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json, print_table
-from harness.service.queries import diff as differences
+from harness.service.queries.comparing import diff as differences
 from harness.service.queries.views import Change, ExperimentDiff
 from harness.text import one_line
 

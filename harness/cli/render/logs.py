@@ -9,7 +9,7 @@ from harness.cli.render.output import print_json
 from harness.errors import InputError
 from harness.service.connection import Connection
 from harness.service.queries import experiments, trials
-from harness.service.queries.logs import LogLine, LogReader
+from harness.service.queries.logs.reader import LogLine, LogReader
 
 
 @dataclasses.dataclass

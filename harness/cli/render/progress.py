@@ -11,7 +11,7 @@ from harness.cli.render.trials import best_text
 from harness.records import BUSY, State
 from harness.service.connection import Reader
 from harness.service.queries import experiments, trials
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs.reader import LogReader
 from harness.service.queries.queue import lacks_free_slots
 from harness.service.queries.views import TrialView
 

@@ -19,6 +19,10 @@ class Entrypoint:
     launcher: str | None = None
     only_on_several_slots: bool = False  # --autohorovod
 
+    @property
+    def is_a_command(self) -> bool:
+        return self.trial_class is None
+
 
 def _names_a_class(text: str) -> bool:
     return re.fullmatch(_CLASS, text) is not None

@@ -27,7 +27,8 @@ from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.events import Ended
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.supervision.exits import ExitWatch
-from harness.protocol.worker_variables import worker_environment
+from harness.protocol.supervision.signals import PAUSE_SIGNALS
+from harness.protocol.worker_variables import worker_command, worker_environment
 from harness.records import AttemptRecord, Launch
 from harness.store.home import Home
 from harness.store.network_fs import is_shared
@@ -108,7 +109,7 @@ class LocalExecutor(Executor):
         note_place(folder.resources(0), list(dict.fromkeys(gpus_of(slots))))
         worker = _Worker(folder, launch.python, environment | {ATTEMPT_VARIABLE: str(folder.path)}, lock)
         early, late = early_and_late(worker.environment)
-        if spec.config.entry.trial_class is None:
+        if spec.config.entry.is_a_command:
             imports = [FOR_A_COMMAND, *opening_imports(spec, environment)]
         else:
             imports = [FOR_A_CLASS, *self._preloads]
@@ -211,7 +212,7 @@ def _start_cold(worker: _Worker) -> None:
     try:
         with worker.folder.log.open("ab") as log:
             worker.process = subprocess.Popen(
-                [worker.python, "-P", "-m", "harness.worker.entry", str(worker.folder.path), str(worker.lock)],
+                worker_command(worker.python, worker.folder, worker.lock),
                 cwd=worker.folder.path,
                 env=worker.environment,
                 stdin=subprocess.DEVNULL,
@@ -245,10 +246,10 @@ def _is_a_rank_of(pid: int, folder: AttemptFolder) -> bool:
 
 
 def _ending_for(worker: _Worker | None) -> Ended:
-    """Interpret the exit code, which is negative for a signal. Only an adopted worker's parent saw its code."""
+    """Return the ending for a worker's exit code. An adopted worker's is unknown, as its parent was another process."""
     if worker is None or (code := worker.code) is None:
         return Ended("failed", "The worker died without saying why.")
-    if -code in (signal.SIGTERM, signal.SIGINT):
+    if -code in PAUSE_SIGNALS:
         return Ended("paused", "The worker was asked to stop while it was starting, which spends no restart.")
     return Ended("failed", worker.exit_watch.describe("The worker", code, worker.peak_bytes))
 

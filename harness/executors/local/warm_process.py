@@ -22,6 +22,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.executors.local.warm_requests import FOR_A_CLASS, LONGEST_MESSAGE
 from harness.protocol.attempt_folder import ATTEMPT_VARIABLE, AttemptFolder
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.worker_variables import worker_command
 from harness.system.garbage import importing_for_good, skip_finalizers_at_exit
 from harness.system.memory import peak_of
 from harness.worker import entry
@@ -185,6 +186,6 @@ if __name__ == "__main__":
         attempt, held = _become_a_worker(forked[0]), forked[1]
         if "torch" in sys.modules and _would_notice(attempt, imported_early):
             os.set_inheritable(held, True)
-            os.execv(sys.executable, [sys.executable, "-P", "-m", entry.__name__, str(attempt.path), str(held)])
+            os.execv(sys.executable, worker_command(sys.executable, attempt, held))
         entry.main(attempt, held)
     os._exit(0)  # there is nothing to tidy, and unloading torch takes a second

@@ -37,7 +37,7 @@ _SECONDS_TO_APPEAR = 10  # A new file may take this long to show on a network di
 
 
 def outcome_folder(folder: AttemptFolder, spec: AttemptSpec, task: int) -> RankFolder:
-    return folder.task(task) if spec.config.entry.trial_class is None else folder.rank(task)
+    return folder.task(task) if spec.config.entry.is_a_command else folder.rank(task)
 
 
 def main(folder: AttemptFolder) -> int:
@@ -72,8 +72,13 @@ def _gpus_to_sample(spec: AttemptSpec, node_name: str) -> list[str]:
         return []
     node = next(each for each in spec.nodes if each.name == node_name)
     chosen = node.gpus or range(node.ranks)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(max(chosen) + 1)))).split(",")
+    visible = _visible_gpus(max(chosen) + 1)
     return [visible[index] for index in chosen if index < len(visible)]
+
+
+def _visible_gpus(count: int) -> list[str]:
+    """Return the GPUs that Slurm shows this task, or the first `count` if it hides none."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
 
 
 def _appears(path: Path) -> bool:
@@ -84,14 +89,14 @@ def _appears(path: Path) -> bool:
 
 
 def _work(folder: AttemptFolder, spec: AttemptSpec, task: int, node_name: str) -> RankEnding:
-    counts, is_a_command = ranks_by_node(spec), spec.config.entry.trial_class is None
+    counts, is_a_command = ranks_by_node(spec), spec.config.entry.is_a_command
     places = [place for node in range(len(counts)) for place in places_on(node, counts)]
     node = task if is_a_command else places[task].cross_rank
     own = [place.rank for place in places if place.cross_rank == node] if is_a_command else [task]
     if fault := _fault_of_the_storage(spec, own, node_name):
         return fault
     if gpus := spec.nodes[node].gpus:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(max(gpus) + 1)))).split(",")
+        visible = _visible_gpus(max(gpus) + 1)
         if len(visible) <= max(gpus):
             return RankEnding("broken", f"Node {node_name} has too few GPUs. Ask for them with --gpus-per-node.")
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[index] for index in gpus)

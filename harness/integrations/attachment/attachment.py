@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import torch
 
+from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.lazy_tensor import References
 from harness.checkpoint.format.manifest import Progress
 from harness.checkpoint.state.objects import ObjectState
@@ -17,10 +18,10 @@ from harness.checkpoint.stores.local import Storage
 from harness.integrations.attachment import script_ranks
 from harness.integrations.attachment.endings import record_uncaught_errors
 from harness.integrations.attachment.finite_weights import FiniteWeights
-from harness.integrations.attachment.leaving import leave
 from harness.integrations.attachment.limits import Limits
-from harness.integrations.attachment.reporting.history import History, with_a_loss
-from harness.integrations.attachment.resuming import PROGRESS, FindNewest, Resumption, conditions_of
+from harness.integrations.attachment.pause_exit import exit_for_a_pause
+from harness.integrations.attachment.reporting.report_log import ReportLog, with_a_loss
+from harness.integrations.attachment.resuming import FindNewest, Resumption, conditions_of
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.attachment.step_records import StepRecords
 from harness.integrations.core.train import in_jsons_types
@@ -77,7 +78,7 @@ class Attachment:
         self.limits = Limits.of(spec)
         groups = script_ranks.groups_of_the_script(spec)
         self.ranks = ranks = groups.runtime
-        log_to_stderr(logging.WARNING if ranks.rank else logging.INFO)
+        log_to_stderr(ranks.rank)
         self.backend, self.rng = SingleProcess(device, groups), GlobalRng(device)
         if spec.reseeds:  # A trainer seeds itself with a constant, which would make all repeats alike.
             self.rng.seed(derive_seed(torch.initial_seed(), "repeat", spec.seed))
@@ -89,7 +90,7 @@ class Attachment:
             Storage(spec.storage).check_writable()
         self.resumption = Resumption.find(folder, spec, self.stage, groups, find_newest)
         self._is_superseded = self.stage.is_superseded(folder, spec.checkpoints)
-        self.history = History(folder, spec, self.stage, attempt.emit, ranks.rank)
+        self.history = ReportLog(folder, spec, self.stage, attempt.emit, ranks.rank)
         self.history.owner = owner
         self.history.is_muted = self.resumption is not None or self._is_superseded
         self.own_progress: Callable[[], dict[str, Any]] = dict  # what the kind of loop adds to the part `loop`
@@ -108,8 +109,8 @@ class Attachment:
         self._undo.callback(self._determinism.close)
         self._undo.enter_context(self.attempt.pausing_on_signals())
         self._undo.callback(self.history.plots.close)
-        self._undo.callback(setattr, History, "current", None)
-        History.current = self.history
+        self._undo.callback(setattr, ReportLog, "current", None)
+        ReportLog.current = self.history
         start_workers_for_each_pass()
         atexit.register(end_leftover_workers)
         for mark in (Mark.STOPS_ITSELF, Mark.ATTACHED):
@@ -131,7 +132,7 @@ class Attachment:
         return self._is_superseded or resumption.progress["length"] == self._length
 
     def parts(self) -> dict[str, Part]:
-        return {"rng": RngState(self.rng), PROGRESS: ObjectState(self, per_rank=True, is_bookkeeping=True)}
+        return {"rng": RngState(self.rng), LOOP_PART: ObjectState(self, per_rank=True, is_bookkeeping=True)}
 
     def state_dict(self) -> dict[str, Any]:
         history, searcher = self.history, self.spec.config.searcher
@@ -296,7 +297,7 @@ class Attachment:
         """End the script before what follows its training. A launcher kills the other ranks, so wait for them."""
         self.ranks.allgather(None)
         self.close()
-        leave(self.attempt.folder, own_node(self.spec))
+        exit_for_a_pause(self.attempt.folder, own_node(self.spec))
 
     def finish(self, may_exit: bool = True) -> None:
         """Save the finished stage. If a pause is due by now, it comes first, so that what follows runs only once."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.lazy_tensor import References
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.restore.find_latest import locate
@@ -19,10 +20,9 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.training.backends.single import SingleProcess
 from harness.training.distributed.process_groups import ProcessGroups
-from harness.training.state.restorer import Restorer
-from harness.training.state.resume_point import ResumePoint
+from harness.training.state.restoring.restorer import Restorer
+from harness.training.state.restoring.resume_point import ResumePoint
 
-PROGRESS = "loop"  # the part with an attached loop's counters
 # Returns the newest intact checkpoint's folder and the part of it that is in our format, as a collective.
 FindNewest = Callable[[AttemptSpec, ProcessGroups], tuple[Path, ResumePoint] | None]
 
@@ -33,7 +33,7 @@ class Resumption:
     def __init__(self, folder: Path, point: ResumePoint) -> None:
         self.folder = folder
         self.point = point
-        self.progress: dict[str, Any] = point.saved.parts[PROGRESS]  # as rank 0 saved it
+        self.progress: dict[str, Any] = point.saved.parts[LOOP_PART]  # as rank 0 saved it
 
     @classmethod
     def find(
@@ -42,7 +42,7 @@ class Resumption:
         own = stage.checkpoints_among(attempt, spec.checkpoints)
         start = spec.start if spec.start and spec.start.keeps_position and not stage.number else None
         found = find_newest(spec.model_copy(update={"checkpoints": own, "start": start}), groups)
-        resumption = cls(*found) if found and found[1].is_exact and PROGRESS in found[1].saved.parts else None
+        resumption = cls(*found) if found and found[1].is_exact and LOOP_PART in found[1].saved.parts else None
         if own and resumption is None:
             raise CheckpointError(
                 f"{own[0]} was not saved by this kind of loop. Start anew with `harness run --fresh`."

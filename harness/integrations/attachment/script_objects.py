@@ -11,7 +11,7 @@ from harness.integrations.attachment.data.resumable_loader import DataSettings, 
 from harness.seeds import derive_seed
 from harness.training.attributes.part import AttributesPart, saved_with, secret_test
 from harness.training.attributes.tracker import AttributeTracker
-from harness.training.state.new_inputs import NewInputs
+from harness.training.state.restoring.new_inputs import NewInputs
 
 # These objects run the training, and set themselves up in each process.
 _MACHINERY = re.compile(r"(accelerate\.(accelerator|data_loader|optimizer|scheduler|state|tracking)|tqdm|rich)\b")

@@ -1,8 +1,10 @@
 """What the services of one Core context share: the attempt, if there is one, and where the script stands."""
 
+from typing import Any
+
 from harness.integrations.core.validations import ExperimentValidations
 from harness.protocol.attempt_folder import AttemptFolder, Mark
-from harness.protocol.events import Event, EventWriter, RungsReached
+from harness.protocol.events import Event, EventWriter, RungsReached, ScriptReported
 from harness.protocol.side_files.usage import Pace
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.verdicts import Verdicts
@@ -18,11 +20,18 @@ class AttemptClient:
         self.follows_operations = self.has_reported_its_metric = False
         self.pace = Pace(folder, times_its_data=False)
         self.validations = ExperimentValidations(folder, self.spec.config.searcher)
+        self._groups: set[str] = set()
         self._events = EventWriter(folder.events)
         self._verdicts = Verdicts(folder, self.emit, self.spec.rungs_cleared, on_wait=lambda: None)
 
     def emit(self, event: Event) -> None:
         self._events.emit(event)
+
+    def record(self, group: str, steps: int, values: dict[str, Any]) -> None:
+        is_first = group not in self._groups and self.folder.is_first_to(f"report {group}")
+        self._groups.add(group)
+        self.emit(ScriptReported(group, steps, values, is_first))
+        self.steps = max(self.steps, steps)
 
     def reach_rungs(self, count: int, metric: float, waits: bool) -> None:
         self.is_held = not self._verdicts.lets_pass(RungsReached(count, self.steps, metric), waits)

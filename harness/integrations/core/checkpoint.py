@@ -42,8 +42,8 @@ _SHARED = DownloadMode.LocalWorkersShareDownload
 
 
 class CheckpointContext:
-    def __init__(self, link: AttemptClient | None, ranks: Ranks, storage: Path) -> None:
-        self._link = link
+    def __init__(self, client: AttemptClient | None, ranks: Ranks, storage: Path) -> None:
+        self._client = client
         self._ranks = ranks
         self._storage = Storage(storage)
 
@@ -57,7 +57,7 @@ class CheckpointContext:
         ranks, name = self._ranks if shard else Ranks(), str(uuid.uuid4())
         if ranks.rank == 0:
             with self._storage.explaining():
-                if self._link is not None:
+                if self._client is not None:
                     self._storage.make()
                 make_folder_durably(self._storage.path_of(name))
         folder = uncached(self._storage.path_of(name := ranks.broadcast(name)))
@@ -73,22 +73,22 @@ class CheckpointContext:
         ranks.broadcast(None)
 
     def _commit(self, folder: Path, metadata: dict[str, Any]) -> None:
-        link = self._link
-        if link is not None and "steps_completed" not in metadata:
+        client = self._client
+        if client is not None and "steps_completed" not in metadata:
             raise ValueError('A checkpoint needs its position. Pass metadata={"steps_completed": n}.')
         steps = as_steps(metadata.get("steps_completed", 0))
         with self._storage.explaining():
             size = script_folder.seal(folder, metadata)
             sync(folder)
-        if link is None:
+        if client is None:
             _log.info("Checkpoint: %s", folder)
             return
-        Metadata(link.folder.path.parent).write(folder.name, metadata)
-        if link.spec.upload_to is not None:
-            link.emit(UploadBegun(folder.name))
-            object_store.upload(link.spec, folder, is_needed=True, on_progress=lambda: None)
-        link.emit(CheckpointSaved(folder.name, steps, size, BY_SCRIPT))
-        link.steps = max(link.steps, steps)
+        Metadata(client.folder.trial_folder).write(folder.name, metadata)
+        if client.spec.upload_to is not None:
+            client.emit(UploadBegun(folder.name))
+            object_store.upload(client.spec, folder, is_needed=True, on_progress=lambda: None)
+        client.emit(CheckpointSaved(folder.name, steps, size, BY_SCRIPT))
+        client.steps = max(client.steps, steps)
 
     def upload(
         self,
@@ -132,7 +132,7 @@ class CheckpointContext:
                 for entry in folder.iterdir():
                     Path(scratch, entry.name).symlink_to(entry)
                 add_determineds_files(
-                    Path(scratch), trust_pickle=is_trusted(folder, self._link.spec if self._link else None)
+                    Path(scratch), trust_pickle=is_trusted(folder, self._client.spec if self._client else None)
                 )
                 yield Path(scratch)
 
@@ -146,25 +146,31 @@ class CheckpointContext:
             )
 
     def get_metadata(self, storage_id: str) -> dict[str, Any]:
-        if self._link and is_uuid(storage_id) and (noted := Metadata(self._link.folder.path.parent).read(storage_id)):
+        if (
+            self._client
+            and is_uuid(storage_id)
+            and (noted := Metadata(self._client.folder.trial_folder).read(storage_id))
+        ):
             return noted
         with self.restore_path(storage_id) as folder:
             return script_folder.read_metadata(folder)
 
     def delete(self, storage_id: str) -> None:
         """Delete one of this trial's checkpoints."""
-        link = self._link
+        client = self._client
         is_known = is_uuid(storage_id) and uncached(self._storage.path_of(storage_id)).is_dir()
-        if not (is_known or (link and is_uuid(storage_id) and Metadata(link.folder.path.parent).read(storage_id))):
+        if not (is_known or (client and is_uuid(storage_id) and Metadata(client.folder.trial_folder).read(storage_id))):
             raise CheckpointNotFound(f"This trial has no checkpoint {storage_id}. Give a uuid that it has stored.")
-        if link is None:
+        if client is None:
             self._storage.delete(storage_id)
             return
-        link.emit(CheckpointDropped(storage_id, is_damaged=False))
+        client.emit(CheckpointDropped(storage_id, is_damaged=False))
         self._storage.discard(storage_id)  # The scheduler deletes whatever stays.
 
     def _found(self, storage_id: str) -> contextlib.AbstractContextManager[Path]:
-        return resolve_checkpoint(os.fspath(storage_id), self._link.spec if self._link else None, self._storage.folder)
+        return resolve_checkpoint(
+            os.fspath(storage_id), self._client.spec if self._client else None, self._storage.folder
+        )
 
 
 def _takes(selector: _Selector, name: str) -> bool:

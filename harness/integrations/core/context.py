@@ -48,19 +48,19 @@ class Context:
     def __init__(
         self, distributed: DistributedContext, storage: _Storage, preempt_mode: PreemptMode, plots_metrics: bool
     ) -> None:
-        log_to_stderr(logging.WARNING if distributed.rank else logging.INFO)
+        log_to_stderr(distributed.rank)
         folder = AttemptFolder.of_this_process()
-        self._link = link = AttemptClient(folder, distributed.rank) if folder else None
-        if link and storage:
+        self._client = client = AttemptClient(folder, distributed.rank) if folder else None
+        if client and storage:
             _log.warning("In an experiment, checkpoints go to its checkpoint_storage, and not to the one for init().")
-        checkpoints = link.spec.storage if link else _standalone_storage(storage)
-        tensorboard = link.spec.tensorboard if link else Home.open().standalone / "tensorboard"
+        checkpoints = client.spec.storage if client else _standalone_storage(storage)
+        tensorboard = client.spec.tensorboard if client else Home.open().standalone / "tensorboard"
         self.info = get_cluster_info()
         self.distributed = distributed
-        self.train = TrainContext(link, tensorboard, plots_metrics)
-        self.checkpoint = CheckpointContext(link, distributed, checkpoints)
-        self.preempt = PreemptContext(link, distributed, preempt_mode)
-        self.searcher = SearcherContext(link, distributed, self.train)
+        self.train = TrainContext(client, tensorboard, plots_metrics)
+        self.checkpoint = CheckpointContext(client, distributed, checkpoints)
+        self.preempt = PreemptContext(client, distributed, preempt_mode)
+        self.searcher = SearcherContext(client, distributed, self.train)
         self.profiler = ProfilerContext()
         self._stack = contextlib.ExitStack()
 
@@ -68,9 +68,9 @@ class Context:
         OPEN_CONTEXTS.append(self)
         self._stack.callback(OPEN_CONTEXTS.remove, self)
         self._stack.callback(self.train.close)
-        if (link := self._link) is not None and link.spec.config.entry.trial_class is None:
-            self._stack.enter_context(pausing_on_signals(lambda _: setattr(link, "was_signalled", True)))
-            link.folder.mark(Mark.STOPS_ITSELF)
+        if (client := self._client) is not None and client.spec.config.entry.is_a_command:
+            self._stack.enter_context(pausing_on_signals(lambda _: setattr(client, "was_signalled", True)))
+            client.folder.mark(Mark.STOPS_ITSELF)
 
     def close(self) -> None:
         self._stack.close()
@@ -85,8 +85,8 @@ class Context:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close()
         is_invalid = kind is not None and any(base.__name__ == "InvalidHP" for base in kind.__mro__)  # without torch
-        if is_invalid and self._link is not None:
-            self._link.own.write_ending(RankEnding("invalid", str(error)))
+        if is_invalid and self._client is not None:
+            self._client.own.write_ending(RankEnding("invalid", str(error)))
             raise SystemExit(0)
 
 

@@ -16,7 +16,7 @@ from typing import Any, Self, TypeVar
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.ranks import RankInfo, Ranks
 from harness.store.home import Home
-from harness.system.files import uncached
+from harness.system.files import replace_durably, uncached
 from harness.training.distributed.network import own_address
 
 _Value = TypeVar("_Value")
@@ -117,10 +117,7 @@ def _address_file() -> Path:
 def _accept_ranks(address_file: Path, host: str, callers: int) -> list[Connection]:
     key, peers = secrets.token_bytes(32), dict[int, Connection]()
     with Listener((host, 0), backlog=callers, authkey=key) as listener:
-        draft = address_file.with_suffix(".partial")
-        draft.touch(0o600)
-        draft.write_text(json.dumps([listener.address, key.hex()]))
-        draft.rename(address_file)
+        replace_durably(address_file, json.dumps([listener.address, key.hex()]))
         waiting = threading.Timer(_SECONDS_UNTIL_A_HINT, _log.warning, [_HINT])
         waiting.daemon = True
         waiting.start()

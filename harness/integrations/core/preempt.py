@@ -13,8 +13,8 @@ class PreemptMode(enum.Enum):
 
 
 class PreemptContext:
-    def __init__(self, link: AttemptClient | None, ranks: Ranks, mode: PreemptMode) -> None:
-        self._link = link
+    def __init__(self, client: AttemptClient | None, ranks: Ranks, mode: PreemptMode) -> None:
+        self._client = client
         self._ranks = ranks
         self._mode = PreemptMode(mode)
 
@@ -22,9 +22,9 @@ class PreemptContext:
         """Return whether the script should save and exit. Under WorkersAskChief, every rank must call this."""
         if self._mode is PreemptMode.ChiefOnly and self._ranks.rank:
             raise RuntimeError(f"Rank {self._ranks.rank} called should_preempt(). Under ChiefOnly, only rank 0 may.")
-        stops = self._link is not None and self._link.is_asked_to_stop()
-        if self._link is not None and self._link.was_signalled:
-            self._link.folder.request_stop()  # the other ranks may have had no signal
+        stops = self._client is not None and self._client.is_asked_to_stop()
+        if self._client is not None and self._client.was_signalled:
+            self._client.folder.request_stop()  # the other ranks may have had no signal
         if self._mode is PreemptMode.WorkersAskChief:
             stops = self._ranks.broadcast(stops)
         if stops and auto_ack:
@@ -33,5 +33,5 @@ class PreemptContext:
 
     def acknowledge_preemption_signal(self) -> None:
         """From now on, any exit is a pause, and not the trial's end."""
-        if self._link is not None:
-            self._link.note_pause()
+        if self._client is not None:
+            self._client.note_pause()

@@ -47,8 +47,8 @@ class SearcherOperation:
 
 
 class SearcherContext:
-    def __init__(self, link: AttemptClient | None, ranks: Ranks, train: TrainContext) -> None:
-        self._link = link
+    def __init__(self, client: AttemptClient | None, ranks: Ranks, train: TrainContext) -> None:
+        self._client = client
         self._ranks = ranks
         self._train = train
 
@@ -56,7 +56,11 @@ class SearcherContext:
         self, searcher_mode: SearcherMode = SearcherMode.WorkersAskChief, auto_ack: bool = True
     ) -> Iterator[SearcherOperation]:
         """Yield an operation for each rung that the trial may train to. Under WorkersAskChief, all ranks iterate."""
-        link, ranks, is_shared = self._link, self._ranks, SearcherMode(searcher_mode) is SearcherMode.WorkersAskChief
+        client, ranks, is_shared = (
+            self._client,
+            self._ranks,
+            SearcherMode(searcher_mode) is SearcherMode.WorkersAskChief,
+        )
         if ranks.rank and not is_shared:
             raise RuntimeError(f"Rank {ranks.rank} called operations(). Under ChiefOnly, only rank 0 may.")
         for length in self._lengths():
@@ -64,45 +68,45 @@ class SearcherContext:
             yield operation
             if ranks.rank == 0 and not operation._completed:
                 raise RuntimeError("An operation ended without a result. Call op.report_completed(metric) at its end.")
-            is_held = link is not None and link.is_held
-            if link is not None and (ranks.broadcast(is_held) if is_shared else is_held):
-                link.is_held = True
-                link.note_pause()
+            is_held = client is not None and client.is_held
+            if client is not None and (ranks.broadcast(is_held) if is_shared else is_held):
+                client.is_held = True
+                client.note_pause()
                 return
 
     def acknowledge_out_of_ops(self) -> None:
         """Do nothing, since the end of the operations is noted without this call."""
 
     def get_configured_units(self) -> Unit | None:
-        if self._link is None:
+        if self._client is None:
             return Unit.EPOCHS
-        searcher = self._link.spec.config.searcher
+        searcher = self._client.spec.config.searcher
         has_one = searcher.unit in UNITS and searcher.extent and not isinstance(searcher.max_length, int)
         return Unit(searcher.unit.upper()) if has_one else None
 
     def _lengths(self) -> list[int]:
-        if (link := self._link) is None:
+        if (client := self._client) is None:
             return [1]
-        searcher, link.follows_operations = link.spec.config.searcher, True
-        if link.spec.rungs and not searcher.time_metric:
-            return link.spec.rungs[link.spec.rungs_cleared :]
+        searcher, client.follows_operations = client.spec.config.searcher, True
+        if client.spec.rungs and not searcher.time_metric:
+            return client.spec.rungs[client.spec.rungs_cleared :]
         if not (length := searcher.length.amount if searcher.length else searcher.max_time):
             raise RuntimeError("searcher.operations() needs a length. Add searcher.max_length to the config.")
         return [length]
 
     def _note_progress(self, length: float) -> None:
-        if self._link is not None:
-            self._train.report_progress(min(max(length / (self._link.spec.config.searcher.extent or 1), 0), 1))
+        if self._client is not None:
+            self._train.report_progress(min(max(length / (self._client.spec.config.searcher.extent or 1), 0), 1))
 
     def _completion(self, length: int) -> Callable[[float], None]:
         def complete(metric: float) -> None:
-            if (link := self._link) is None:
+            if (client := self._client) is None:
                 return
-            searcher, rungs = link.spec.config.searcher, link.spec.rungs
-            if not link.has_reported_its_metric:  # trials are ranked by their validations
-                self._train.report_validation_metrics(link.steps, {searcher.metric: metric})
-            link.has_reported_its_metric = False
+            searcher, rungs = client.spec.config.searcher, client.spec.rungs
+            if not client.has_reported_its_metric:  # trials are ranked by their validations
+                self._train.report_validation_metrics(client.steps, {searcher.metric: metric})
+            client.has_reported_its_metric = False
             if length in rungs and not searcher.time_metric:
-                link.reach_rungs(rungs.index(length) + 1, metric, waits=length != rungs[-1])
+                client.reach_rungs(rungs.index(length) + 1, metric, waits=length != rungs[-1])
 
         return complete

@@ -10,7 +10,6 @@ from typing import Any
 
 from harness.config.sections.base import LARGEST_COUNT
 from harness.integrations.core.attempt_client import AttemptClient
-from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line, print_line
 from harness.protocol.side_files import batch_metrics as each_batch
 from harness.protocol.side_files.metadata import OF_THE_TRIAL, Metadata
@@ -43,11 +42,10 @@ def as_steps(value: Any) -> int:
 
 
 class TrainContext:
-    def __init__(self, link: AttemptClient | None, tensorboard: Path, writes_tensorboard: bool) -> None:
-        self._link = link
+    def __init__(self, client: AttemptClient | None, tensorboard: Path, writes_tensorboard: bool) -> None:
+        self._client = client
         self._tensorboard = tensorboard
         self._plots = Plots(tensorboard) if writes_tensorboard else None
-        self._groups: set[str] = set()
         self._metadata: dict[str, Any] | None = None
         self._said_no_time = False
 
@@ -55,10 +53,10 @@ class TrainContext:
         self, steps_completed: int, metrics: Mapping[str, Any], batch_metrics: Sequence[Mapping[str, Any]] | None = None
     ) -> None:
         self.report_metrics("training", steps_completed, metrics)
-        if batch_metrics and self._link:
+        if batch_metrics and self._client:
             names = dict.fromkeys(name for each in batch_metrics for name in each)
             columns = {name: [each.get(name) for each in batch_metrics] for name in names}
-            each_batch.append(self._link.folder, as_steps(steps_completed), in_jsons_types(columns))
+            each_batch.append(self._client.folder, as_steps(steps_completed), in_jsons_types(columns))
 
     def report_validation_metrics(self, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         self.report_metrics("validation", steps_completed, metrics)
@@ -66,29 +64,27 @@ class TrainContext:
     def report_metrics(self, group: str, steps_completed: int, metrics: Mapping[str, Any]) -> None:
         if not (isinstance(group, str) and group and isinstance(metrics, Mapping)):
             raise ValueError(f"A report takes a group's name and a dict of metrics, got {group!r} and {metrics!r}.")
-        steps, values, link = as_steps(steps_completed), in_jsons_types(metrics), self._link
+        steps, values, client = as_steps(steps_completed), in_jsons_types(metrics), self._client
         print_line(metrics_line(group, steps, None, values))
-        if link is None:
+        if client is None:
             return
-        is_first = group not in self._groups and link.folder.is_first_to(f"report {group}")
-        self._groups.add(group)
-        link.emit(ScriptReported(group, steps, values, is_first))
-        link.steps = max(link.steps, steps)
+        client.record(group, steps, values)
         if self._plots is not None:
             self._plots.add(group, steps, values)
-        link.pace.note(link.steps)
-        if group == "validation" and isinstance(value := values.get(link.spec.config.searcher.metric), int | float):
-            link.has_reported_its_metric = True
-            link.look_for_a_plateau()
-            self._tell_searcher(link, steps, values, value)
+        client.pace.note(client.steps)
+        if group == "validation" and isinstance(value := values.get(client.spec.config.searcher.metric), int | float):
+            client.has_reported_its_metric = True
+            client.look_for_a_plateau()
+            self._tell_searcher(client, steps, values, value)
 
-    def _tell_searcher(self, link: AttemptClient, steps: int, values: dict[str, Any], value: float) -> None:
-        searcher = link.spec.config.searcher
-        if not link.spec.rungs or (link.follows_operations and not searcher.time_metric):
+    def _tell_searcher(self, client: AttemptClient, steps: int, values: dict[str, Any], value: float) -> None:
+        searcher = client.spec.config.searcher
+        if not client.spec.rungs or (client.follows_operations and not searcher.time_metric):
             return
         now = values.get(searcher.unit, steps if searcher.unit == "batches" else None)
         if isinstance(now, int | float):
-            link.reach_rungs(sum(rung <= now for rung in link.spec.rungs), value, waits=True)
+            # A Core API script trains until it is told to stop, so it needs the last rung's verdict too.
+            client.reach_rungs(sum(rung <= now for rung in client.spec.rungs), value, waits=True)
         elif not self._said_no_time:
             self._said_no_time = True
             _log.warning("The searcher counts %s. Report it with each validation, or no trial stops.", searcher.unit)
@@ -96,26 +92,26 @@ class TrainContext:
     def report_progress(self, progress: float) -> None:
         if not 0 <= progress <= 1:
             raise ValueError(f"progress is {progress}. Give the share that is done, from 0 to 1.")
-        if self._link:
-            self._link.folder.write_share_done(float(progress))
+        if self._client:
+            self._client.folder.write_share_done(float(progress))
 
     def report_early_exit(self, reason: EarlyExitReason) -> None:
-        if self._link and reason is EarlyExitReason.INVALID_HP:
-            self._link.own.write_ending(RankEnding("invalid", "the script reported its hyperparameters as invalid"))
+        if self._client and reason is EarlyExitReason.INVALID_HP:
+            self._client.own.write_ending(RankEnding("invalid", "the script reported its hyperparameters as invalid"))
 
     def set_status(self, status: str) -> None:
         _log.debug("Status: %s", status)
 
     def set_metadata(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = in_jsons_types(metadata)
-        if self._link:
-            Metadata(self._link.folder.path.parent).write(OF_THE_TRIAL, self._metadata or {})
+        if self._client:
+            Metadata(self._client.folder.trial_folder).write(OF_THE_TRIAL, self._metadata or {})
 
     def get_metadata(self) -> dict[str, Any] | None:
-        return Metadata(self._link.folder.path.parent).read(OF_THE_TRIAL) if self._link else self._metadata
+        return Metadata(self._client.folder.trial_folder).read(OF_THE_TRIAL) if self._client else self._metadata
 
     def get_experiment_best_validation(self) -> float | None:
-        return self._link.validations.best() if self._link else None
+        return self._client.validations.best() if self._client else None
 
     def get_tensorboard_path(self) -> Path:
         self._tensorboard.mkdir(parents=True, exist_ok=True)
@@ -127,7 +123,7 @@ class TrainContext:
             self._plots.flush()
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.finish_pace()
+        if self._client is not None:
+            self._client.finish_pace()
         if self._plots is not None:
             self._plots.close()

@@ -28,9 +28,9 @@ class ExperimentValidations:
         return self._searcher.has_plateaued(value for _, value in sorted(self._by_trial[self._own_trial].items()))
 
     def _catch_up(self, trials: str) -> None:
-        attempts = self._experiment.glob(f"{trials}/attempt-*")
-        for path in sorted(attempts, key=lambda each: int(each.name.removeprefix("attempt-"))):
-            self._read_new_events(AttemptFolder(path), self._by_trial[path.parent.name])
+        attempts = map(AttemptFolder, self._experiment.glob(f"{trials}/attempt-*"))
+        for attempt in sorted(attempts, key=lambda each: each.number):
+            self._read_new_events(attempt, self._by_trial[attempt.trial_folder.name])
 
     def _read_new_events(self, attempt: AttemptFolder, by_batch: dict[int, float]) -> None:
         events, self._offsets[attempt] = attempt.read_events(self._offsets.get(attempt, 0))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness.integrations.attachment.attachment import data_seed
 from harness.integrations.attachment.data.resumable_loader import DataSettings, ResumableLoader
 from harness.integrations.attachment.script_objects import is_machinery
-from harness.integrations.loop.for_statements import unwrapped
+from harness.integrations.loop.for_statements import inside_progress_bars
 from harness.integrations.loop.named_state import NamedState
 from harness.ranks import RankInfo, Ranks
 from harness.seeds import derive_seed
@@ -63,7 +63,7 @@ class Driver:
 
     def _use(self, source: Iterable[Any], first_pass: int) -> ResumableLoader:
         # A loader resumes sooner than a progress bar around it, which could only be read again.
-        source = unwrapped(source) if type(source).__module__.startswith("tqdm") else source
+        source = inside_progress_bars(source) if type(source).__module__.startswith("tqdm") else source
         if self.loader is None or self.loader.source is not source:
             if self.loader is not None:
                 self.loader.close()

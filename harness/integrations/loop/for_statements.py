@@ -28,7 +28,7 @@ def iterates_directly(ours: object, may_enumerate: bool) -> bool:
         expression = expression.args[0]
     if isinstance(expression, ast.Call):
         return isinstance(expression.func, ast.Attribute) and expression.func.attr in _OURS
-    return unwrapped(_value_of(expression, frames[-1]), may_enumerate) is ours
+    return inside_progress_bars(_value_of(expression, frames[-1]), may_enumerate) is ours
 
 
 def is_left_on_purpose() -> bool:
@@ -61,7 +61,7 @@ def _value_of(expression: ast.expr, frame: FrameType) -> Any:
     return None
 
 
-def unwrapped(iterable: Any, may_enumerate: bool = False) -> Any:
+def inside_progress_bars(iterable: Any, may_enumerate: bool = False) -> Any:
     """Return what is inside any progress bars, and perhaps inside `enumerate`."""
     while True:
         if type(iterable).__module__.startswith("tqdm"):
@@ -79,7 +79,7 @@ def enumerating_from(position: int, kind: type, modules: Iterable[str]) -> Itera
     """Have `enumerate` in those modules count an object of that kind from the position, and not from 0."""
 
     def enumerate_from_there(iterable: Any, start: int = 0) -> Any:
-        return enumerate(iterable, start + position if isinstance(unwrapped(iterable), kind) else start)
+        return enumerate(iterable, start + position if isinstance(inside_progress_bars(iterable), kind) else start)
 
     namespaces = (vars(sys.modules[name]) for name in set(modules) if name in sys.modules)
     free = [namespace for namespace in namespaces if "enumerate" not in namespace]

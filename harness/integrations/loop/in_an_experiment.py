@@ -29,8 +29,8 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.training.attributes.part import ATTRIBUTES
 from harness.training.distributed.process_groups import ProcessGroups
-from harness.training.state.resume_point import ResumePoint, find_resume_point
-from harness.training.state.saver import Saver
+from harness.training.state.restoring.resume_point import ResumePoint, find_resume_point
+from harness.training.state.saving.saver import Saver
 
 _log = logging.getLogger("harness")
 
@@ -145,7 +145,8 @@ class ResumingDriver(Driver):
         self._parts.clear()
         self._parts |= attachment.parts() | self.state.parts(attachment.ranks.size)
         self._parts |= {"settings": self._settings, "epochs_rng": self._epochs_generators, ATTRIBUTES: self._attributes}
-        self._parts |= self.loader.parts("data") if self.loader is not None and with_data else {}
+        if self.loader is not None and with_data:
+            self._parts |= self.loader.parts("data")
         return self._parts
 
     def _restore(self, with_data: bool) -> None:

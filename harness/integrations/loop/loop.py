@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
-from harness.integrations.attachment.reporting.history import History
+from harness.integrations.attachment.reporting.report_log import ReportLog
 from harness.integrations.loop.driver import Driver
 from harness.integrations.loop.for_statements import is_left_on_purpose, iterates_directly
 from harness.integrations.loop.in_an_experiment import ResumingDriver
@@ -70,7 +70,7 @@ class Turns(Generic[_Item]):
 
     def __iter__(self) -> Iterator[_Item]:
         name = "epochs" if self._counts_epochs else "steps"
-        if self._loop._driver is not None or History.current is not None:
+        if self._loop._driver is not None or ReportLog.current is not None:
             raise TrialError(f"loop.{name}() was begun inside another training loop. Use range() for the inner one.")
         frames = script_frames()
         if frames and place_of(frames[-1]) and not iterates_directly(self, may_enumerate=False):
@@ -95,7 +95,7 @@ class Turns(Generic[_Item]):
 
 def _driver_for(state: NamedState, numbers: range, counts_epochs: bool) -> Driver:
     folder = AttemptFolder.of_this_process()
-    if folder is None or AttemptSpec.read(folder.spec).config.entry.trial_class is not None:
+    if folder is None or not AttemptSpec.read(folder.spec).config.entry.is_a_command:
         return Driver(state, numbers, counts_epochs)
     return ResumingDriver(state, numbers, counts_epochs, folder)
 

@@ -36,8 +36,8 @@ class Place:
         for block, index in self.steps:
             repeats = isinstance(block[index], ast.For | ast.While)
             names |= _read_first(block[index + 1 :]) | _read_first([block[index]] if repeats else [])
-            for later in _blocks_of(block[index]) if isinstance(block[index], ast.Try) else ():
-                names |= _read_first(later)
+            if isinstance(block[index], ast.Try):
+                names = names.union(*map(_read_first, _blocks_of(block[index])))
         inner = (node for node in ast.walk(self.scope) if isinstance(node, _Function | ast.Lambda))
         return names.union(*(_read_from_outside(function) for function in inner if function is not self.scope))
 

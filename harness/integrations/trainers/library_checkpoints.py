@@ -25,9 +25,9 @@ from harness.system.files import has_appeared, sync_tree, uncached, write_once
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.reporting.attempt import Attempt
 from harness.training.state import object_store
-from harness.training.state.resume_point import ResumePoint
-from harness.training.state.safety_timer import SafetyTimer, has_a_backlog
-from harness.training.state.saver import Saver
+from harness.training.state.restoring.resume_point import ResumePoint
+from harness.training.state.saving.safety_timer import SafetyTimer, has_a_backlog
+from harness.training.state.saving.saver import Saver
 
 _log = logging.getLogger("harness")
 
@@ -119,7 +119,7 @@ class LibrarySaver:
             self._timer.has_a_backlog = has_a_backlog(self._storage.folder)
 
     def _write_our_part(self, folder: Path, name: str, progress: Progress, reason: str) -> None:
-        """Give it the whole checkpoint's uuid, by which a copy under another name is still known."""
+        """Write our part of a library's checkpoint. It has that one's uuid, so a renamed copy is still known."""
         attachment = self._attachment
         spec = attachment.spec.model_copy(update={"storage": folder, "upload_to": None})
         attempt = _UnannouncedAttempt(attachment.attempt.folder, spec, attachment.ranks.rank, is_watched=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.errors import HarnessError
 from harness.integrations.attachment.endings import record_uncaught_errors
-from harness.integrations.attachment.reporting.history import History
+from harness.integrations.attachment.reporting.report_log import ReportLog
 from harness.integrations.core.context import OPEN_CONTEXTS
 from harness.protocol.attempt_folder import AttemptFolder
 
@@ -21,7 +21,7 @@ _ABSENT = object()
 
 def folder_to_attach_to(is_asked_for: bool = False) -> AttemptFolder | None:
     """Return the attempt's folder, unless something else already looks after this training."""
-    if History.current is not None:  # It runs inside another loop, as a probe that evaluates a model may.
+    if ReportLog.current is not None:  # It runs inside another loop, as a probe that evaluates a model may.
         return None
     if OPEN_CONTEXTS and not is_asked_for:
         _log.info("The script uses the Core API, so its trainer is left to report and save through that.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.system.files import has_appeared
+from harness.protocol.side_files.usage import read_lines
 
 
 def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]) -> None:
@@ -16,10 +16,8 @@ def append(folder: AttemptFolder, batches: int, columns: Mapping[str, list[Any]]
 
 def read(oldest_first: Iterable[AttemptFolder]) -> dict[int, list[dict[str, Any]]]:
     """Return a dict of metrics for each batch, grouped by the position of their report."""
-    found = {}
-    for folder in (folder for folder in oldest_first if has_appeared(folder.batch_metrics)):
-        for line in folder.batch_metrics.read_bytes().splitlines():
-            with contextlib.suppress(ValueError):  # torn by a kill
-                batches, columns = json.loads(line)
-                found[batches] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return found
+    reports = (line for folder in oldest_first for line in read_lines(folder.batch_metrics))
+    return {
+        batches: [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        for batches, columns in reports
+    }

@@ -26,10 +26,12 @@ def append(file: Path, **values: Any) -> None:
         print(json.dumps({"time": time.time(), **values}), file=lines)
 
 
-def read_lines(file: Path) -> list[dict[str, Any]]:
+def read_lines(file: Path) -> list[Any]:
+    if not has_appeared(file):
+        return []
     lines = []
     with contextlib.suppress(OSError):
-        for line in file.read_bytes().splitlines() if has_appeared(file) else ():
+        for line in file.read_bytes().splitlines():
             with contextlib.suppress(ValueError):  # It was torn by a kill, or is being written.
                 lines.append(json.loads(line))
     return lines

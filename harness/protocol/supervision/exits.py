@@ -1,10 +1,12 @@
-"""Words for a process that ended without leaving an outcome."""
+"""Exit codes, and words for a process that ended without leaving an outcome."""
 
+import os
 import re
 import signal
 
 from harness.system.memory import describe_use, oom_kills
 
+PAUSED_EXIT = os.EX_TEMPFAIL  # not 0, so that a shell does not go on to what follows `&&`
 ANOTHER_RANK_FAILED = "Another rank has failed."
 USE_LESS_MEMORY = "Lower the batch size or the loader's num_workers, or run fewer trials at once."
 _LOST_A_PEER = re.compile(
@@ -37,4 +39,6 @@ class ExitWatch:
         used = describe_use(peak_bytes)
         if self.memory_ran_out:
             return f"{subject} ran out of memory, and the kernel killed it. It had used {used}. {USE_LESS_MEMORY}"
-        return f"{subject} was killed by SIGKILL. It may have run out of memory, having used {used}."
+        return (
+            f"{subject} was killed by SIGKILL. Another process sent that, or it ran out of memory, having used {used}."
+        )

@@ -8,7 +8,7 @@ from harness.executors.base import Exit
 from harness.policy.lifecycle import Action
 from harness.policy.restarts import Evidence, NextStep, decide, ending_of
 from harness.protocol.attempt_folder import Mark
-from harness.protocol.events import Ended
+from harness.protocol.events import FAILURES, Ended
 from harness.protocol.side_files.usage import usage_of
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.version import VERSION
@@ -27,7 +27,7 @@ def end_attempt(store: Store, attempt: AttemptRecord, exit_: Exit) -> str | None
         spec = AttemptSpec.read(store.folder_of(attempt).spec)
     predates_upgrade, trunk_until = (spec.version < VERSION, spec.trunk_until) if spec else (False, None)
     # A job that has gone on by itself has already judged this attempt.
-    needs_an_excuse = attempt.outcome in (None, "failed", "broken") and not exit_.has_successor
+    needs_an_excuse = attempt.outcome in (None, *FAILURES) and not exit_.has_successor
     outage = outage_for(store, store.experiment_of(attempt.trial_id)) if needs_an_excuse else None
     with store.transaction():
         note = record_outcome(store, attempt, exit_.ending, trunk_until, predates_upgrade, outage)
@@ -94,7 +94,7 @@ def record_outcome(
 
 def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
     """Return why a search cannot rank a script without its metric. A trial class fails at its first validation."""
-    searcher, is_a_script = experiment.config.searcher, experiment.config.entry.trial_class is None
+    searcher, is_a_script = experiment.config.searcher, experiment.config.entry.is_a_command
     if not (searcher.is_a_search and is_a_script) or store.best_validation(trial.id, searcher):
         return None
     names = {
@@ -111,7 +111,7 @@ def _missing_metric(store: Store, experiment: ExperimentRecord, trial: TrialReco
 
 def _unread_hyperparameters(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> str | None:
     config = experiment.config
-    if not config.searcher.is_a_search or config.entry.trial_class is not None:
+    if not config.searcher.is_a_search or not config.entry.is_a_command:
         return None
     names = searched_but_not_passed(config.entrypoint, config.hyperparameters)
     folders = map(store.folder_of, store.attempts(trial.id))

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 
 from harness.protocol.attempt_folder import AttemptFolder
-from harness.protocol.events import CheckpointSaved
 from harness.records import AttemptRecord, CheckpointState
 from harness.snapshots.working_folder import WorkingFolder
 from harness.store.store import Store
@@ -16,14 +15,14 @@ def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder)
     trial = store.trial(attempt.trial_id)
     with contextlib.suppress(OSError):
         shutil.rmtree(uncached(store.home.staging(trial.experiment_id, trial.id)), ignore_errors=True)
-        WorkingFolder(folder.path.parent).drop_unchanged()
+        WorkingFolder(folder.trial_folder).drop_unchanged()
     if store.home.has_borrowed(attempt.storage):
         return
     with contextlib.suppress(OSError):  # storage that is out of reach must not stop other trials
         storage = store.storage_of(attempt)
         recorded = {each.uuid for each in store.checkpoints_of([trial.id], CheckpointState)}
         for path in storage.sweep(keep=recorded):
-            if any(_was_cut_off(AttemptFolder(each), path.name) for each in folder.path.parent.glob("attempt-*")):
+            if any(_was_cut_off(AttemptFolder(each), path.name) for each in folder.trial_folder.glob("attempt-*")):
                 storage.delete(path.name)
             else:
                 folder.note(
@@ -33,10 +32,10 @@ def clear_leftovers(store: Store, attempt: AttemptRecord, folder: AttemptFolder)
 
 
 def _was_cut_off(folder: AttemptFolder, uuid: str) -> bool:
-    """Return whether the attempt began that checkpoint and died before announcing it. Only the event commits a save.
+    """Return whether the attempt began that checkpoint and died before announcing it.
 
     Its manifest cannot tell: a home that was restored from a backup gives the same numbers to other attempts.
     """
     if not has_appeared(folder.begun_saves) or uuid not in folder.begun_saves.read_text().split():
         return False
-    return not any(isinstance(event, CheckpointSaved) and event.uuid == uuid for event in folder.read_events(0)[0])
+    return not folder.has_announced(uuid)

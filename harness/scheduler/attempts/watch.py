@@ -14,7 +14,7 @@ from harness.records import AttemptRecord, ExperimentRecord, TrialRecord
 from harness.scheduler.attempts.end import end_attempt
 from harness.scheduler.attempts.ingest import ingest
 from harness.scheduler.attempts.leftovers import clear_leftovers
-from harness.scheduler.experiment_storage import forget_shell_variables
+from harness.scheduler.launch_variables import forget_shell_variables
 from harness.scheduler.notifications import Notifier
 from harness.scheduler.outages import is_the_homes_trouble
 from harness.store.database import timestamp

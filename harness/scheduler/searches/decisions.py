@@ -11,7 +11,7 @@ from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.scheduler import forks
 from harness.scheduler.checkpoint_gc import apply_retention
-from harness.scheduler.searches.history import History
+from harness.scheduler.searches.history import SearchHistory
 from harness.store.database import timestamp
 from harness.store.store import Store
 
@@ -23,7 +23,8 @@ def create_trial(
     start = experiment.start or InitialCheckpoint()
     seed = trial_seed(experiment.config, number) if start.seed is None else start.seed
     columns: dict[str, Any] = {"seed": seed, "threads": start.threads, "parent_id": parent_of(store, start)}
-    columns |= forks.columns_of_a_trial(store, experiment.fork) if experiment.fork else {}
+    if experiment.fork:
+        columns |= forks.columns_of_a_trial(store, experiment.fork)
     if hparams is None:
         hparams = hyperparameters_of(store, experiment, number, columns["seed"])
     with store.transaction():
@@ -50,7 +51,7 @@ def parent_of(store: Store, start: InitialCheckpoint | None) -> int | None:
     return checkpoint.trial_id if checkpoint else None
 
 
-def decide(store: Store, experiment: ExperimentRecord, history: History) -> SearchProgress:
+def decide(store: Store, experiment: ExperimentRecord, history: SearchHistory) -> SearchProgress:
     """Record the searcher's verdicts, and complete each stopped trial once it has saved what it was judged on."""
     with store.transaction():
         while decisions := (progress := history.progress(experiment)).decisions():

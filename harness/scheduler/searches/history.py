@@ -36,7 +36,7 @@ class _Sample:
     entries: dict[RungEntry, list[RungEntry]]  # its entry at each rung, with its trials' own
 
 
-class History:
+class SearchHistory:
     """Remembers the samples that are at rest: all their trials have completed, or are saved at a rung and waiting.
 
     Only a verdict or a command changes such a trial. After any command, all trials are read again.

@@ -21,7 +21,7 @@ _SECONDS_WITH_SLOTS_KEPT = 5  # Lending the slots for less time would only start
 _MOST_SECONDS = 300
 
 
-class _Sample:
+class _SamplerProcess:
     """One run of a search method's `sampler_module`. It uses files, since a pipe could block the scheduler."""
 
     def __init__(self, experiment: ExperimentRecord, module: str, number: int, request: dict[str, Any]) -> None:
@@ -68,7 +68,7 @@ class _Sample:
 class Sampler:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._samples: dict[int, _Sample] = {}  # at most one for each experiment
+        self._samples: dict[int, _SamplerProcess] = {}  # at most one for each experiment
 
     def has_news(self) -> bool:
         news = [sample.has_news() for sample in self._samples.values()]
@@ -94,7 +94,7 @@ class Sampler:
         try:
             if sample is None:
                 request = self._request(experiment, number, guides)
-                self._samples[experiment.id] = _Sample(experiment, method.sampler_module, number, request)
+                self._samples[experiment.id] = _SamplerProcess(experiment, method.sampler_module, number, request)
                 return None
             return create_trial(self._store, experiment, number, sample.result())
         except (HarnessError, OSError, ValueError) as error:

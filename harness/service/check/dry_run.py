@@ -17,7 +17,7 @@ from harness.executors.local.executor import LocalExecutor
 from harness.protocol.spec import DryRun
 from harness.records import State
 from harness.scheduler.loop import Scheduler
-from harness.service.queries.logs import LogReader
+from harness.service.queries.logs.reader import LogReader
 from harness.service.submit import submission
 from harness.snapshots.mentions import text_of
 from harness.snapshots.trainers import may_attach

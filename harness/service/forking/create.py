@@ -19,7 +19,7 @@ from harness.protocol.forks import Fork, Inheritance
 from harness.protocol.initial_checkpoint import InitialCheckpoint
 from harness.records import CheckpointState, ExperimentRecord, Launch, State
 from harness.scheduler.experiment_storage import checked_root
-from harness.scheduler.forks import is_shared, shares_its_storage
+from harness.scheduler.forks import every_rank_can_read, shares_its_storage
 from harness.service.control import background_launch
 from harness.service.downloads import copy_out
 from harness.service.forking.plan import ForkPlan, plan_fork
@@ -49,7 +49,7 @@ def fork(
     parent, config, branch = plan.parent, plan.config, plan.fork
     launch = background_launch(parent, config)
     root = checked_root(config, Path(parent.config_path), launch)
-    place = Path(root) if root and is_shared(root, config) else store.home.experiments
+    place = Path(root) if root and every_rank_can_read(root, config) else store.home.experiments
     with _own_start(store, plan, place) as (start, copy), holding(store.home.submission_lock):
         incoming, too_new = copy_the_parents_files(store, store, parent, branch, config, launch)
         with store.transaction():

@@ -1,10 +1,12 @@
 """Queries about checkpoints. None is shown as good without a look at its files."""
 
 import functools
+import os
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from harness.checkpoint.stores.remote import is_url
 from harness.config.sections.searcher import Searcher
 from harness.errors import InputError, NotFound
 from harness.policy.retention import best_first
@@ -67,6 +69,18 @@ def kept_checkpoint(store: Store, uuid: str) -> CheckpointRecord:
     if (record := record_of(store, uuid)).state is not CheckpointState.COMPLETED:
         raise NotFound(f"Checkpoint {uuid} is no longer kept. Choose one from `harness checkpoint list`.")
     return record
+
+
+def uuid_at(store: Store, location: str) -> str:
+    """Return the uuid of the checkpoint at that path or URL. A copy is refused, lest its original be deleted."""
+
+    def resolved(text: str) -> str:
+        return text.rstrip("/") if is_url(text) else os.path.realpath(text)
+
+    record = store.checkpoint_in_any_state(PurePosixPath(location).name)
+    if record is None or resolved(store.location_of(record)) != resolved(location):
+        raise NotFound(f"This home has no checkpoint at {location}. Give a path from `harness checkpoint list`.")
+    return record.uuid
 
 
 def location_of(store: Store, uuid: str) -> str:

@@ -8,7 +8,8 @@ from harness.checkpoint.format.integrity import fault_in
 from harness.checkpoint.stores.remote import is_url, parent_location
 from harness.errors import HarnessError
 from harness.records import BUSY, CheckpointRecord, CheckpointState
-from harness.scheduler.experiment_storage import renewed, runner_for
+from harness.scheduler.experiment_storage import runner_for
+from harness.scheduler.launch_variables import renewed
 from harness.store.store import Store
 
 

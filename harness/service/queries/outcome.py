@@ -39,7 +39,7 @@ def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = Fals
 def _repeats_are_alike(store: Store, experiment_id: int) -> bool:
     """Return whether a script has ignored its seeds. A trial class is seeded for it, and may just draw nothing."""
     config = store.experiment(experiment_id).config
-    if config.searcher.repeats == 1 or config.entry.trial_class is not None:
+    if config.searcher.repeats == 1 or not config.entry.is_a_command:
         return False
     histories = [
         {repr([(each.kind, each.batches, each.metrics) for each in store.reports([trial.id], None)]) for trial in own}

@@ -34,11 +34,10 @@ def lacks_free_slots(store: Store, experiment_id: int) -> bool:
 
 def lost_in_a_pause(store: Store, experiment_id: int) -> list[str]:
     """Return a sentence for each running trial that has nothing to resume from, as far as the harness knows."""
-    own = (each for each in store.running_attempts() if store.trial(each.trial_id).experiment_id == experiment_id)
     return [
         f"Trial {each.trial_id} has never saved a checkpoint. It gets SIGTERM, and loses the {_time_run(each)} that "
         "it has run, unless its script resumes from its own files. Its working folder is kept."
-        for each in own
+        for each in store.running_attempts_of(experiment_id)
         if would_lose_its_work(store, each) and EXECUTORS[each.executor].has_started(store.folder_of(each))
     ]
 

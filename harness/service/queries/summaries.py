@@ -36,7 +36,7 @@ def cause_of_waiting(store: Store, experiment: ExperimentRecord) -> str | None:
     """Return which disk, GPU or batch job the experiment waits for, if any."""
     if experiment.state not in BUSY:
         return None
-    attempts = (each for each in store.running_attempts() if store.trial(each.trial_id).experiment_id == experiment.id)
+    attempts = store.running_attempts_of(experiment.id)
     return activity.waiting_for(store, experiment) or activity.job_waits_for(store, attempts)
 
 

@@ -22,7 +22,7 @@ def attempt_view(trial: TrialRecord, attempt: AttemptRecord, usage: Usage) -> At
         ended_at=attempt.ended_at,
         code_version=attempt.code_version,
         hosts=usage.hosts,
-        devices=usage.devices or ["CPU"] * bool(usage.hosts),
+        devices=usage.devices or (["CPU"] if usage.hosts else []),
         usage=view_of(trial, [usage]),
     )
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.stores.remote import parent_location
-from harness.scheduler.experiment_storage import forget_shell_variables, settle_folder
+from harness.scheduler.experiment_storage import settle_folder
+from harness.scheduler.launch_variables import forget_shell_variables
 from harness.service.recovery.identity import noted_identity, present_identity
 from harness.store.home import Home
 from harness.store.store import Store

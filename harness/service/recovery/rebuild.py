@@ -92,8 +92,8 @@ def _rebuild_experiment(store: Store, experiment_id: int, folder: Path) -> bool:
 
 
 def _lacks_some(store: Store, trial_id: int, attempts: list[AttemptFolder]) -> bool:
-    recorded, made = store.attempts(trial_id), int(attempts[-1].path.name.removeprefix("attempt-"))
-    return len(recorded) < made and not _goes_on_in_a_job(recorded, attempts)
+    recorded = store.attempts(trial_id)
+    return len(recorded) < attempts[-1].number and not _goes_on_in_a_job(recorded, attempts)
 
 
 def _goes_on_in_a_job(recorded: list[AttemptRecord], attempts: list[AttemptFolder]) -> bool:
@@ -174,7 +174,8 @@ def _record_trial(store: Store, experiment_id: int, folder: AttemptFolder, spec:
         store.reopen(in_database, **values)
         return
     lineage = {"seed": spec.seed, "parent_id": parent_of(store, spec.start)}
-    lineage |= forks.columns_of_a_trial(store, experiment.fork) if experiment.fork else {}
+    if experiment.fork:
+        lineage |= forks.columns_of_a_trial(store, experiment.fork)
     store.insert(
         TrialRecord,
         id=spec.trial_id,

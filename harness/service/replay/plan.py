@@ -96,7 +96,7 @@ def _failed_rank(failure: Ended | None) -> int:
 def stretches_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -> list[Stretch]:
     """Return the settings under which the trial's attempts have trained. Raise InputError if none has."""
     stretches: list[Stretch] = []
-    attempts, is_a_class = store.attempts(trial.id), experiment.config.entry.trial_class is not None
+    attempts, is_a_class = store.attempts(trial.id), not experiment.config.entry.is_a_command
     for attempt in attempts:
         folder = store.folder_of(attempt)
         start = next((event.batches for event in folder.read_events(0)[0] if isinstance(event, Started)), None)

@@ -23,11 +23,11 @@ from harness.protocol.spec import AttemptSpec, Replay
 from harness.protocol.supervision.exits import ExitWatch
 from harness.protocol.supervision.signals import PAUSE_SIGNALS
 from harness.protocol.version import VERSION
-from harness.protocol.worker_variables import worker_environment
+from harness.protocol.worker_variables import worker_command, worker_environment
 from harness.records import Launch
 from harness.scheduler.attempts.start import variables_for
-from harness.scheduler.experiment_storage import renewed
 from harness.scheduler.forks import start_after_the_trunk
+from harness.scheduler.launch_variables import renewed
 from harness.service.replay.plan import Plan, Stretch
 from harness.service.replay.verdict import Verdict, checkpoint_to_compare, judge
 from harness.service.submit.environment import with_its_own_python
@@ -161,7 +161,7 @@ def _run(folder: AttemptFolder, spec: AttemptSpec, python: str, variables: dict[
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, lock)
         worker = subprocess.Popen(
-            [python, "-P", "-m", "harness.worker.entry", str(folder.path), str(lock)],
+            worker_command(python, folder, lock),
             cwd=folder.path,
             env=worker_environment(variables, spec) | {ATTEMPT_VARIABLE: str(folder.path)},
             stdout=None if has_a_terminal else subprocess.PIPE,

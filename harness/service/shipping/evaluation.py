@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
+from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.script_folder import OUR_PART
 from harness.config.experiment import ExperimentConfig
+from harness.config.likely_mistakes import notes_on_new_keys
 from harness.config.loading import check_has_its_secrets, load_config, override_config
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.base import LARGEST_COUNT
@@ -26,9 +28,9 @@ from harness.records import CheckpointRecord
 from harness.scheduler.loop import Scheduler
 from harness.service.check.dry_run import can_be_checked
 from harness.service.forking.create import copy_the_parents_files, record_fork
-from harness.service.forking.plan import config_of_one_trial, notes_on_new_keys
-from harness.service.queries.logs import LogReader
-from harness.service.shipping.opening import given, open_copy
+from harness.service.forking.plan import config_of_one_trial
+from harness.service.queries.logs.reader import LogReader
+from harness.service.shipping.opening import checkpoint_files, open_copy
 from harness.service.submit import submission
 from harness.service.submit.environment import launch_to_go_on
 from harness.store.local_copy import LocalCopy
@@ -62,7 +64,7 @@ def evaluate(store: Store, request: Request, show: Callable[[str], object] = lam
     """Return the metrics, and record nothing in the home. `show` gets the trial's log as it comes."""
     if not request.split.isidentifier():
         raise InputError(f"--split is {request.split!r}. Give a name such as validation or test.")
-    with given(request.location) as copy, store.home.throwaway("evaluate") as home:
+    with checkpoint_files(request.location) as copy, store.home.throwaway("evaluate") as home:
         record = store.checkpoint(request.location.rstrip("/").rpartition("/")[2])
         if record is not None and record.reason == BY_SCRIPT:
             raise InputError(f"A script has saved {request.location} by itself, and {_OWN_LOOP}.")
@@ -118,7 +120,7 @@ class _Checkpoint:
             store.checkpoint_in_any_state(manifest.uuid) if manifest else None,
             position.count if position else None,
             manifest.hyperparameters if manifest else None,
-            is_of_a_loop="loop" in saved.parts,
+            is_of_a_loop=LOOP_PART in saved.parts,
         )
 
     def start_for(self, config: ExperimentConfig) -> InitialCheckpoint:
@@ -165,7 +167,7 @@ def _with_its_own_config(store: Store, scratch: Store, found: _Checkpoint, reque
     )
     incoming, _ = copy_the_parents_files(store, scratch, parent, branch, config, launch)
     record_fork(scratch, incoming, None, parent, config, launch, branch, found.start_for(config))
-    return notes_on_new_keys(spec.config, config)
+    return notes_on_new_keys(spec.config.as_dict(), config.as_dict())
 
 
 def _with_a_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> list[str]:

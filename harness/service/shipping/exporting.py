@@ -9,7 +9,7 @@ from typing import TypedDict
 
 from harness.checkpoint.stores.remote import is_url
 from harness.errors import InputError
-from harness.service.shipping.opening import given, open_copy
+from harness.service.shipping.opening import checkpoint_files, open_copy
 
 FORMATS = ("safetensors", "torch", "huggingface", "determined")
 _BY_SUFFIX = {".safetensors": "safetensors", ".pt": "torch", ".pth": "torch"}
@@ -49,7 +49,7 @@ def _write(
     from harness.checkpoint.tools import average, export
 
     with contextlib.ExitStack() as stack:
-        copies = [stack.enter_context(given(location)) for location in locations]
+        copies = [stack.enter_context(checkpoint_files(location)) for location in locations]
         checkpoints = [with_the_whole_adapter(open_copy(copy, trust_pickle)) for copy in copies]
         if any(each.path.is_dir() and out.resolve().is_relative_to(each.path) for each in checkpoints):
             raise InputError(f"{out} is inside the checkpoint, which is never modified. Choose a place outside it.")

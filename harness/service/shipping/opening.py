@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @contextlib.contextmanager
-def given(location: str) -> Iterator[LocalCopy]:
+def checkpoint_files(location: str) -> Iterator[LocalCopy]:
     """Yield the files. A fault in them is bad input, since exit code 1 is kept for a finding such as a difference."""
     try:
         with local_copy(location) as copy:

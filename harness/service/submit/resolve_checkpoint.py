@@ -71,7 +71,7 @@ def _opened(
     store: Store, config: ExperimentConfig, start: InitialCheckpoint, given: Path, say: Callable[[str], None]
 ) -> InitialCheckpoint:
     as_it_is = start.model_copy(update={"path": str(given.resolve())})
-    is_for_a_command = config.entry.trial_class is None
+    is_for_a_command = config.entry.is_a_command
     if is_for_a_command and is_sealed(given):
         if fault := fault_in(given):
             raise InputError(f"Cannot start from that checkpoint: {fault}.")

@@ -10,8 +10,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from harness.policy.retention import is_a_number
-
-POSITION_KEYS = ("batches", "epochs")  # A report has these beside its metrics.
+from harness.protocol.events import POSITION_KEYS
 
 Position = tuple[int, float | None, float | None]  # batches, seconds since the epoch, and epochs
 Point = tuple[float, Position]

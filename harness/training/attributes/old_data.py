@@ -13,7 +13,7 @@ from harness.training.attributes.kinds import attributes_of
 from harness.training.attributes.nodes.base import CONTENTS
 from harness.training.attributes.set_up import Entry, attribute_of, place_of
 from harness.training.attributes.tracker import AttributeTracker, Changes
-from harness.training.state.new_inputs import NewInputs
+from harness.training.state.restoring.new_inputs import NewInputs
 
 _log = logging.getLogger("harness")
 

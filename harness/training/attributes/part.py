@@ -21,8 +21,8 @@ from harness.training.attributes.old_data import without_old_data
 from harness.training.attributes.tracker import AttributeTracker, Changes
 from harness.training.attributes.watch import size_of
 from harness.training.callbacks import overrides
-from harness.training.state.new_inputs import NewInputs
-from harness.training.state.resume_point import ResumePoint
+from harness.training.state.restoring.new_inputs import NewInputs
+from harness.training.state.restoring.resume_point import ResumePoint
 from trial_api import PyTorchCallback, PyTorchTrial
 from trial_api._runtime import Run, parameters_of
 

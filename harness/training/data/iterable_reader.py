@@ -278,7 +278,7 @@ class _Pass:
         return header
 
     def _for_a_save(self, get: Callable[[], dict[str, Any]]) -> Callable[[], dict[str, Any]]:
-        """A worker reads ahead, so its state is copied now. This process does not, so it can wait for a save."""
+        """Return a getter of the state for a later save. A loader worker reads ahead, so there it is copied now."""
         return functools.partial(pickle.loads, pickle.dumps(get())) if self._in_worker else get
 
 

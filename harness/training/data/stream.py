@@ -1,4 +1,6 @@
 import abc
+import logging
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -11,6 +13,8 @@ from harness.training.data.loader_workers import iterate_keeping_workers
 from trial_api import TrialError
 from trial_api._runtime import torch_internals
 
+_log = logging.getLogger("harness")
+_PROGRESS_LINE_SECONDS = 5
 END = object()  # stands for the batch after a pass's last
 _COPIED_TO_WORKERS = (DATASET, COLLATE)
 
@@ -67,6 +71,15 @@ class TrainingStream(abc.ABC):
     @abc.abstractmethod
     def catch_up(self) -> Iterator[str]:
         """Move to the loaded position, and yield progress messages on the way."""
+
+    def catch_up_aloud(self) -> Iterator[None]:
+        """Catch up, and log the progress now and then. The caller may stop at each yield."""
+        next_line = 0.0
+        for progress in self.catch_up():
+            if time.monotonic() >= next_line:
+                _log.info("%s", progress)
+                next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+            yield
 
     @abc.abstractmethod
     def restores(self, root: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness.checkpoint.stores.remote import Action, NotInStore, Remote, Runner, StoreUnreachable
 from harness.protocol.spec import AttemptSpec
 from harness.ranks import Ranks
-from harness.training.state.storage_wait import patience_for, show_outage
+from harness.training.state.saving.storage_wait import patience_for, show_outage
 
 _log = logging.getLogger("harness")
 

@@ -23,7 +23,7 @@ from harness.training.backends.single import SingleProcess
 from harness.training.callbacks import overrides
 from harness.training.live_trial import LiveTrial
 from harness.training.state.rng import RngState
-from harness.training.state.saver import SaveHooks
+from harness.training.state.saving.saver import SaveHooks
 from trial_api import PyTorchCallback, PyTorchTrial, PyTorchTrialContext
 from trial_api._runtime import Run, has_state_dict, inner_optimizers, optimizers_inside, torch_internals
 

@@ -89,5 +89,5 @@ def list_markers(trial_id: Id, page: Paging) -> Listing[markers.Marker]:
 
 @router.get("/trials/{trial_id}/resources")
 def get_resource_curves(trial_id: Id, parts: _Parts = 400) -> list[resources.ResourceCurve]:
-    """Give its speed, and its use of the CPU, memory and GPUs, over its wall time."""
+    """Give a trial's speed, and its use of the CPU, memory and GPUs, over its wall time."""
     return look(resources.resource_curves, trial_id, parts)

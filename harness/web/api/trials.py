@@ -10,8 +10,10 @@ from harness.config.sections.base import LARGEST_COUNT
 from harness.service import control
 from harness.service.connection import command, look
 from harness.service.forking.create import Forked
-from harness.service.queries.lists import log_pages, media
-from harness.service.queries.overviews import comparison, lineage, trial
+from harness.service.queries.comparing import comparison
+from harness.service.queries.lists import media
+from harness.service.queries.logs import pages as log_pages
+from harness.service.queries.overviews import lineage, trial
 from harness.service.queries.views import FileChange, Listing
 from harness.service.steering import going_on, own_environment
 from harness.web.api.routing import MOST_IN_A_PAGE, Body, Id, Number, Paging, Search, router_for

@@ -11,13 +11,12 @@ from typing import Any, NoReturn
 from harness.errors import cause_of
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
+from harness.protocol.supervision.exits import PAUSED_EXIT
 from harness.protocol.supervision.rank_folder import RankEnding
 from harness.protocol.supervision.signals import PAUSE_SIGNALS
 from harness.training.distributed import network
 from harness.training.distributed.rendezvous import served_store
 from harness.worker.forking import ForkedRanks
-
-PAUSED_EXIT = os.EX_TEMPFAIL  # not 0, so that a shell does not go on to what follows `&&`
 
 
 def launch(folder: AttemptFolder, command: Sequence[str], with_horovod: bool) -> int:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 import os
 import re
 import shlex
@@ -15,28 +14,25 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from harness import determined_path
-from harness.checkpoint.errors import CheckpointError
-from harness.checkpoint.format import script_folder
 from harness.config.placeholders import fill_line, fill_words, values_for
-from harness.errors import HarnessError, cause_of
+from harness.errors import cause_of
 from harness.protocol.attempt_folder import AttemptFolder, Mark
-from harness.protocol.events import CheckpointDropped, CheckpointSaved, Ended, EventWriter
+from harness.protocol.events import CheckpointSaved, Ended
 from harness.protocol.log_lines import log_to_stderr
 from harness.protocol.spec import AttemptSpec
 from harness.protocol.supervision.exits import ExitWatch
 from harness.protocol.supervision.heartbeat import seconds_between_looks
 from harness.protocol.supervision.rank_folder import RankEnding
 from harness.protocol.supervision.signals import PAUSE_SIGNALS, pausing_on_signals
-from harness.ranks import Ranks
 from harness.snapshots.trainers import may_attach
 from harness.system.files import has_appeared
 from harness.system.memory import describe_use, peak_of_children
 from harness.training.distributed.network import own_node, places_on, ranks_by_node
-from harness.training.state import object_store
 from harness.worker.command import warm_script
 from harness.worker.command.device import check_device
 from harness.worker.command.endings import ending_of_command, explained
 from harness.worker.command.termination import Termination
+from harness.worker.preparation import skip_damaged_checkpoints
 
 _Command: TypeAlias = "subprocess.Popen[bytes] | warm_script.ForkedScript"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
@@ -49,7 +45,7 @@ _NOTE_SIGNALS = f"""trap 'printf "\\{signal.SIGTERM:o}" >> "$HARNESS_SIGNALS_FIL
 
 
 def run_command(folder: AttemptFolder, spec: AttemptSpec) -> Ended:
-    log_to_stderr(logging.INFO)
+    log_to_stderr()
     ended = skip_damaged_checkpoints(folder, spec) or explained(run_on_this_node(folder, spec), folder)
     if ended.has_failed and _REFUSED_MEMORY.search(ended.message or ""):
         used = describe_use(peak_of_children())
@@ -99,7 +95,7 @@ def run_on_this_node(folder: AttemptFolder, spec: AttemptSpec) -> RankEnding:
 def _is_always_signalled(folder: AttemptFolder, spec: AttemptSpec) -> bool:
     """Return whether the attempts just before this one all ended on a signal, without a checkpoint."""
     for number in range(spec.attempt - _MOST_SIGNALS_IN_A_ROW + 1, spec.attempt):
-        events = AttemptFolder(folder.path.with_name(f"attempt-{number}")).read_events(0)[0]
+        events = AttemptFolder.in_trial(folder.trial_folder, number).read_events(0)[0]
         if Ended("paused", _SIGNALLED) not in events or any(isinstance(event, CheckpointSaved) for event in events):
             return False
     return True
@@ -163,26 +159,6 @@ def _write_pythons(folder: Path) -> Path:
         program.write_text(f'#!/bin/sh\nPYTHONPATH={search_path} exec {shlex.quote(sys.executable)} "$@"\n')
         program.chmod(0o700)
     return folder
-
-
-def skip_damaged_checkpoints(folder: AttemptFolder, spec: AttemptSpec) -> Ended | None:
-    """Drop a script's newest checkpoints from the spec until one is intact. Return the outcome if none is."""
-    faults = {}
-    for path in spec.script_checkpoints:
-        try:
-            fault = object_store.download(spec, path, Ranks(), lambda: None) or script_folder.fault_in(path)
-        except HarnessError as error:
-            return Ended("failed", str(error))
-        if not fault:
-            break
-        faults[path] = fault
-    if faults and len(faults) == len(spec.script_checkpoints):
-        return Ended("broken", str(CheckpointError.for_all_damaged(faults.values())))
-    for path, fault in faults.items():
-        folder.note(f"Falling back to an earlier checkpoint, because {fault}.")
-        EventWriter(folder.events).emit(CheckpointDropped(path.name, is_damaged=True))
-    spec.model_copy(update={"script_checkpoints": spec.script_checkpoints[len(faults) :]}).write(folder.spec)
-    return None
 
 
 def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int, exit_watch: ExitWatch) -> RankEnding:

@@ -21,10 +21,10 @@ from harness.protocol.spec import AttemptSpec
 from harness.training.backends.single import SingleProcess
 from harness.training.distributed.process_groups import ProcessGroups
 from harness.training.reporting.attempt import Attempt
-from harness.training.state.restorer import Restorer
-from harness.training.state.resume_point import find_resume_point
+from harness.training.state.restoring.restorer import Restorer
+from harness.training.state.restoring.resume_point import find_resume_point
 from harness.training.state.rng import GlobalRng, RngState
-from harness.training.state.saver import Saver
+from harness.training.state.saving.saver import Saver
 from tests.checkpoint.test_format import exactly
 from tests.training.state.test_faults import flip
 
@@ -114,6 +114,7 @@ def test_a_checkpoint_that_does_not_fit_a_plain_loop_is_refused(train):
 
 
 def test_saving_and_restoring_import_nothing_of_a_trials_runtime():
-    code = "import sys, harness.training.state.restorer, harness.training.state.saver; print(*sys.modules)"
+    state = "harness.training.state"
+    code = f"import sys, {state}.restoring.restorer, {state}.saving.saver; print(*sys.modules)"
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {f"harness.training.{name}" for name in ("live_trial", "controller", "callbacks")} & set(imported)

@@ -6,7 +6,14 @@ import pytest
 
 from harness.config.loading import config_from
 from harness.protocol.faults import RestartState
-from harness.training.state.safety_timer import LASTING, QUICK, SLOW, SafetyTimer, automatic_period, has_a_backlog
+from harness.training.state.saving.safety_timer import (
+    LASTING,
+    QUICK,
+    SLOW,
+    SafetyTimer,
+    automatic_period,
+    has_a_backlog,
+)
 from tests.support.lab import make_config
 
 MB, GB = 10**6, 10**9

@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from harness.checkpoint.format.lazy_tensor import StoredTensor
-from harness.checkpoint.restore.report import Fault, Mismatch, RestoreReport
+from harness.checkpoint.restore.report import Mismatch, MismatchKind, RestoreReport
 from harness.checkpoint.state.copies.search import Holders, held_tensors, weights_of
 from harness.checkpoint.state.copies.sources import Sample, find_sources
 from harness.checkpoint.state.part import Apply, Part
@@ -78,7 +78,7 @@ class WeightCopies(Part):
         held = held_tensors(holders := self._holders(), others, restored, enters_modules=begins_anew)
         sources, undecided = find_sources(held, weights_of(restored), holders.optimizers, self._samples)
         for each in undecided:
-            report.mismatches.append(Mismatch(Fault.MISSING, each.path, "-", "a copy of a weight", _UNDECIDED))
+            report.mismatches.append(Mismatch(MismatchKind.MISSING, each.path, "-", "a copy of a weight", _UNDECIDED))
         if labels := dict.fromkeys(each.collection for each in sources):
             report.adapted.append(
                 "These are built as copies of weights, so they take the restored weights unless the checkpoint has "

@@ -11,7 +11,7 @@ from harness.service import control
 from harness.service.connection import command, connected, query
 from harness.service.queries import metrics, trials
 from harness.service.queries.checkpoints import Ranking
-from harness.service.queries.logs import LogLine, LogReader
+from harness.service.queries.logs.reader import LogLine, LogReader
 
 from .. import _absent
 from . import _checkpoint

@@ -29,8 +29,7 @@ from harness.system.disks import MARKER, outage_of
 from harness.system.garbage import collect_rarely
 from harness.text import abbreviate
 from harness.worker.command.endings import explained
-from harness.worker.command.runner import skip_damaged_checkpoints
-from harness.worker.preparation import prepare_working_folder
+from harness.worker.preparation import prepare_working_folder, skip_damaged_checkpoints
 
 _SECONDS_BETWEEN_TRIES = 5
 _SECONDS_BETWEEN_READINGS = 1
@@ -123,7 +122,7 @@ class Job:
             step.start(self._request.python, worker_environment(os.environ, spec))
             ended = step.watch()
         cause = step.first_cause
-        if cause and cause.is_silent and spec.config.entry.trial_class is None:
+        if cause and cause.is_silent and spec.config.entry.is_a_command:
             ended = explained(RankEnding(ended.outcome, ended.message, is_silent=True), attempt)
         self._state.catch_up()
         if ended.outcome == "failed" and (self._was_signalled or was_signalled(attempt)):

@@ -23,7 +23,7 @@ def is_claimed(attempt: AttemptFolder) -> bool:
 
 def successor(attempt: AttemptFolder) -> AttemptFolder:
     """Return where the trial's next attempt is, or will be."""
-    return AttemptFolder(attempt.path.with_name(f"attempt-{int(attempt.path.name.rpartition('-')[2]) + 1}"))
+    return AttemptFolder.in_trial(attempt.trial_folder, attempt.number + 1)
 
 
 def has_successor(attempt: AttemptFolder) -> bool:

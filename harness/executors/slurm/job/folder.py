@@ -14,7 +14,7 @@ from harness.system.files import exists_uncached, replace_durably, sync, uncache
 JOB = "job"
 SLURMS_SIGNALS = (*PAUSE_SIGNALS, signal.SIGUSR1)  # the last is the usual warning of a time limit
 
-Mark = Literal[
+JobMark = Literal[
     "dismissed",  # the scheduler wants no further attempt
     "closed",  # the job will make none
     "unrequeued",  # the job wants to go on, and Slurm has not yet agreed
@@ -77,11 +77,11 @@ class JobFolder:
             return uncached(self.path / "wait").read_text() or None
         return None
 
-    def mark(self, mark: Mark) -> None:
+    def mark(self, mark: JobMark) -> None:
         (self.path / mark).touch()
 
-    def unmark(self, mark: Mark) -> None:
+    def unmark(self, mark: JobMark) -> None:
         (self.path / mark).unlink(missing_ok=True)
 
-    def has(self, mark: Mark) -> bool:
+    def has(self, mark: JobMark) -> bool:
         return exists_uncached(self.path / mark)

@@ -52,7 +52,7 @@ class Step(Supervisor):
     def __init__(
         self, folder: AttemptFolder, spec: AttemptSpec, log: TextIO, on_tick: Callable[[], Ended | None]
     ) -> None:
-        self._is_a_command = spec.config.entry.trial_class is None
+        self._is_a_command = spec.config.entry.is_a_command
         self._hosts = [node.name for node in spec.nodes for _ in range(1 if self._is_a_command else node.ranks)]
         tasks = [Rank(task, outcome_folder(folder, spec, task)) for task in range(len(self._hosts))]
         self._output = _SrunOutput(log, tags_ranks=len(tasks) > 1 and not self._is_a_command)

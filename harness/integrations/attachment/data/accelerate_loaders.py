@@ -63,7 +63,7 @@ class _Replayed:
         yield from self._loader
 
 
-def opened(loader: Any) -> tuple[Any, dict[str, object], BatchPlacer]:
+def unwrap_loader(loader: Any) -> tuple[Any, dict[str, object], BatchPlacer]:
     """Return what a stream is to read, the objects behind that, and what is to be done with its batches."""
     if type(loader).__module__ != "accelerate.data_loader":
         return loader, roots_of(loader), BatchPlacer()

@@ -1,7 +1,6 @@
 """A script's training loader, read one pass at a time through the controller's data streams."""
 
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ import torch
 
 from harness.checkpoint.state.objects import ObjectState
 from harness.checkpoint.state.part import Part
-from harness.integrations.attachment.data.accelerate_loaders import opened
+from harness.integrations.attachment.data.accelerate_loaders import unwrap_loader
 from harness.protocol.side_files.usage import Pace
 from harness.ranks import Ranks
 from harness.seeds import derive_seed
@@ -22,10 +21,7 @@ from harness.training.data.indexed import IndexedStream
 from harness.training.data.iterated import IteratedStream
 from harness.training.data.private_generators import seed_the_unseeded
 from harness.training.data.stream import END, TrainingStream, has_indices, length_of
-from harness.training.state.new_inputs import NewInputs
-
-_log = logging.getLogger("harness")
-_PROGRESS_LINE_SECONDS = 5
+from harness.training.state.restoring.new_inputs import NewInputs
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class ResumableLoader:
     def __init__(self, source: Any, settings: DataSettings, first_pass: int = 0) -> None:
         self.source = source
         self._settings = settings
-        loader, roots, self._placer = opened(source)
+        loader, roots, self._placer = unwrap_loader(source)
         with settings.as_built():
             self.attributes = AttributeTracker(roots, settings.device, settings.is_secret, is_closed=settings.is_closed)
             seed_the_unseeded(self.attributes.inventory, derive_seed(settings.seed, first_pass), settings.ranks.rank)
@@ -125,11 +121,8 @@ class ResumableLoader:
         if saved["stream"] is not None:
             self._has_read = True
             self._stream.load_state_dict(saved["stream"])
-            next_line = 0.0
-            for progress in self._stream.catch_up():
-                if time.monotonic() >= next_line:
-                    _log.info("%s", progress)
-                    next_line = time.monotonic() + _PROGRESS_LINE_SECONDS
+            for _ in self._stream.catch_up_aloud():
+                pass
         return self._attributes_part.departure or self._stream.departure or self._stream.doubt
 
     def close(self) -> None:

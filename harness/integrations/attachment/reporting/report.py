@@ -9,20 +9,18 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from harness.integrations.attachment.leaving import leave
-from harness.integrations.attachment.reporting.history import History, position_in, with_a_loss
+from harness.integrations.attachment.pause_exit import exit_for_a_pause
 from harness.integrations.attachment.reporting.repeated_reports import is_a_repeat
+from harness.integrations.attachment.reporting.report_log import ReportLog, rung_position, with_a_loss
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.core.attempt_client import AttemptClient
 from harness.integrations.core.train import as_steps, in_jsons_types
 from harness.protocol.attempt_folder import AttemptFolder, Mark
-from harness.protocol.events import ScriptReported
 from harness.protocol.log_lines import metrics_line, print_line
 from harness.training.distributed.network import own_node
 from harness.training.reporting.plots import Plots
 
 _reports_made: collections.Counter[str] = collections.Counter()
-_groups_recorded: set[str] = set()
 
 
 def report(
@@ -35,8 +33,8 @@ def report(
     if not (isinstance(metrics, Mapping | None) and isinstance(group, str) and group):
         raise ValueError(f"report() was given {metrics!r} for {group!r}. Name the values, as in report(loss=0.3).")
     values = {**(metrics or {}), **named}
-    if History.current is not None:
-        History.current.add(group, values if step is None else values | {"step": step})
+    if ReportLog.current is not None:
+        ReportLog.current.add(group, values if step is None else values | {"step": step})
     elif values and _is_rank_0():
         steps = None if step is None else as_steps(step)
         steps = _record(group, values, steps)
@@ -74,10 +72,7 @@ def _record(group: str, metrics: Mapping[str, Any], steps: int | None) -> int:
     # A script that has caught its pause reports on an unfinished model.
     if client.folder.was_done(Mark.LEAVES) or is_a_repeat(client, stage, group, values):
         return steps
-    is_first = group not in _groups_recorded and client.folder.is_first_to(f"report {group}")
-    _groups_recorded.add(group)
-    client.emit(ScriptReported(group, steps, values, is_first))
-    client.steps = max(client.steps, steps)
+    client.record(group, steps, values)
     _plots(client).add(group, steps, values)  # The first one is slow, and so comes before the pace is timed.
     if not stage.number:  # After an attached loop, the time that it took is known better.
         client.pace.note(client.steps)
@@ -91,7 +86,7 @@ def _enter_rungs(client: AttemptClient, values: dict[str, Any]) -> None:
         os.environ.get("HARNESS_SEED") and searcher.unit not in values
     )
     if rungs and isinstance(value := values.get(searcher.metric), int | float) and not is_beside_a_loop:
-        now = position_in(searcher, values)
+        now = rung_position(searcher, values)
         # After the last rung the script has only to finish, as by saving its model.
         client.reach_rungs(sum(rung <= now for rung in rungs), value, waits=now < rungs[-1])
         if client.is_held:
@@ -101,7 +96,7 @@ def _enter_rungs(client: AttemptClient, values: dict[str, Any]) -> None:
 def _stop(client: AttemptClient) -> None:
     client.note_pause()
     if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        leave(client.folder, own_node(client.spec))
+        exit_for_a_pause(client.folder, own_node(client.spec))
     client.folder.request_stop()  # The worker then sends SIGTERM, on which the script may save.
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from harness.integrations.attachment.reporting.history import History
 from harness.integrations.attachment.reporting.report import report_outside_training
+from harness.integrations.attachment.reporting.report_log import ReportLog
 from harness.integrations.trainers.patching import check_support, folder_to_attach_to, wrap_for_good
 
 _FIRST_RELEASE, _BEYOND_THE_LAST = (2, 5), (3,)
@@ -53,9 +53,9 @@ def _fit(fit: Callable[..., Any], trainer: Any, *arguments: Any, **options: Any)
 
 def _log_evaluation(log: Callable[..., None], connector: Any, metrics: Mapping[str, Any]) -> None:
     trainer = connector.trainer
-    if History.current is not None and History.current.owner is trainer:
+    if ReportLog.current is not None and ReportLog.current.owner is trainer:
         if not trainer.sanity_checking:
-            History.current.add("validation", metrics)
+            ReportLog.current.add("validation", metrics)
     elif trainer.state.fn != "fit" and metrics and trainer.is_global_zero and folder_to_attach_to():
         report_outside_training(metrics, is_a_test=trainer.testing)
     log(connector, metrics)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from harness.integrations.attachment.reporting.history import History
 from harness.integrations.attachment.reporting.report import report_outside_training
+from harness.integrations.attachment.reporting.report_log import ReportLog
 from harness.integrations.trainers.patching import check_support, folder_to_attach_to, release_of, wrap_for_good
 
 _FIRST_RELEASE, _BEYOND_THE_LAST = (5, 3), (6,)
@@ -65,8 +65,8 @@ def _log(log: Callable[..., None], trainer: Any, logs: dict[str, Any], *argument
     det_callback = det_callback_of(trainer)
     metrics = without_times(det_callback.filtered(logs) if det_callback else logs)
     if trainer.is_in_train:
-        if History.current is not None and History.current.owner is trainer:
-            History.current.add("validation" if is_an_evaluation(logs) else "training", metrics)
+        if ReportLog.current is not None and ReportLog.current.owner is trainer:
+            ReportLog.current.add("validation" if is_an_evaluation(logs) else "training", metrics)
     elif is_an_evaluation(logs) and trainer.is_world_process_zero() and folder_to_attach_to(det_callback is not None):
         if det_callback is not None and _is_too_old():
             from harness.integrations.trainers.transformers.through_core import report_beside_training

@@ -15,8 +15,8 @@ import torch
 import transformers
 from transformers.trainer_utils import TrainOutput, get_last_checkpoint
 
-from harness.integrations.attachment.leaving import leave
 from harness.integrations.attachment.limits import Limits
+from harness.integrations.attachment.pause_exit import exit_for_a_pause
 from harness.integrations.trainers.transformers.det_callback import DetCallback
 from harness.integrations.trainers.transformers.hooks import is_an_evaluation, without_times
 from harness.protocol.attempt_folder import AttemptFolder
@@ -119,4 +119,4 @@ class _Reporter(transformers.TrainerCallback):  # type: ignore[misc]
         own = folder if ranks.local_rank == 0 else None
         self._core.checkpoint.upload(own, {"steps_completed": state.global_step}, shard=True)
         if self._pauses:
-            leave(self._attempt, own_node(self._spec))
+            exit_for_a_pause(self._attempt, own_node(self._spec))

@@ -75,13 +75,13 @@ def _with_numbers_padded(name: str) -> str:
 
 
 def _experiments_of(store: Store, trial_ids: Sequence[int]) -> dict[int, ExperimentRecord]:
-    """Trials of one experiment share its record, so that its secrets are worked out once."""
+    """Return each trial's experiment. Trials share one record, so that its secrets are worked out once."""
     experiment = functools.cache(store.experiment)
     return {trial_id: experiment(store.trial(trial_id).experiment_id) for trial_id in trial_ids}
 
 
 def _whole_curve(store: Store, trial_id: int, group: str) -> list[Span]:
-    """Return as few spans as will do."""
+    """Return the fewest spans that cover all of a group's reports."""
     return store.spans(trial_id, group, -NEVER, NEVER, at_least=1)
 
 

@@ -6,6 +6,7 @@ from typing import Literal
 
 from typing_extensions import TypedDict
 
+from harness.protocol.events import FAILURES
 from harness.records import AttemptRecord, ExperimentRecord, Page, State, TrialRecord
 from harness.service.queries.charts.curves import epoch_at, start_of
 from harness.service.queries.views import Listing
@@ -64,7 +65,7 @@ def _ending_of(store: Store, attempt: AttemptRecord, is_for_good: bool) -> _Even
     if attempt.fault and attempt.fault.batch is not None:
         batches = attempt.fault.batch
     cause = (attempt.message or "").partition("\n")[0]
-    if attempt.outcome in ("failed", "broken"):
+    if attempt.outcome in FAILURES:
         return "crash", batches, attempt.ended_at, f"Attempt {attempt.number} failed. {cause}".strip()
     if is_for_good or attempt.outcome is None:
         return "stop", batches, attempt.ended_at, f"Attempt {attempt.number} was stopped. {cause}".strip()

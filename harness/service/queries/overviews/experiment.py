@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 from harness.config.sections.hyperparameters import ranges
 from harness.config.yaml.writer import write_yaml
 from harness.policy.search.methods import method_of
+from harness.records import State
 from harness.service.queries import provenance
 from harness.service.queries.lists.experiments import ExperimentRow, row
 from harness.service.queries.views import ProvenanceView, SourceView
@@ -35,7 +36,7 @@ def overview(store: Store, experiment_id: int) -> ExperimentOverview:
         experiment, summary = store.experiment(experiment_id), row(store, experiment_id)
         config, unfinished = experiment.config, store.trials_not_at_rest(experiment_id)
         failed = [trial.id for trial in unfinished if trial.has_failed]
-        in_error = [trial.id for trial in unfinished if trial.state is experiment.state and trial.has_diverged]
+        diverged = [trial.id for trial in unfinished if experiment.state is State.ERROR and trial.has_diverged]
         return ExperimentOverview(
             **summary,
             repeats=config.searcher.repeats,
@@ -44,7 +45,7 @@ def overview(store: Store, experiment_id: int) -> ExperimentOverview:
             priority=config.resources.priority,
             source=provenance.source_of(experiment, store.trial(summary["first_trial_id"])),
             failed_trials=len(failed),
-            first_failed_trial_id=next(iter(failed or in_error), None),
+            first_failed_trial_id=next(iter(failed or diverged), None),
         )
 
 

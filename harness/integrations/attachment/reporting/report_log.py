@@ -18,10 +18,10 @@ from harness.protocol.verdicts import Verdicts
 from harness.training.reporting.plots import Plots
 
 
-class History:
+class ReportLog:
     """Records an attached loop's metrics on rank 0, with the reports of one step and group gathered into one."""
 
-    current: ClassVar["History | None"] = None  # that of the loop which is training in this process
+    current: ClassVar["ReportLog | None"] = None  # that of the loop which is training in this process
 
     def __init__(
         self, folder: AttemptFolder, spec: AttemptSpec, stage: Stage, emit: Callable[[Event], None], rank: int
@@ -82,7 +82,7 @@ class History:
             self.best = score
         self.wants_checkpoint |= config.checkpoint_policy == "all" or (config.checkpoint_policy == "best" and is_best)
         if self._spec.rungs:
-            now = position_in(searcher, {"batches": self.steps, "epochs": self.epochs()} | values)
+            now = rung_position(searcher, {"batches": self.steps, "epochs": self.epochs()} | values)
             reached = RungsReached(sum(rung <= now for rung in self._spec.rungs), self.steps, value)
             self.is_held |= not self._verdicts.lets_pass(reached, waits=may_be_held)
 
@@ -94,7 +94,7 @@ class History:
             raise HarnessError(unread_message(names))
 
 
-def position_in(searcher: Searcher, values: Mapping[str, Any]) -> float:
+def rung_position(searcher: Searcher, values: Mapping[str, Any]) -> float:
     """Return how far a validation with these values has come, in the unit of the searcher's rungs."""
     if not isinstance(now := values.get(searcher.unit), int | float):
         raise HarnessError(

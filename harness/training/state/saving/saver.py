@@ -30,11 +30,12 @@ from harness.system.memory import has_room_for
 from harness.text import abbreviate
 from harness.training.backends.single import SingleProcess
 from harness.training.reporting.attempt import Attempt
-from harness.training.state import object_store, state_size
-from harness.training.state.resume_point import ResumePoint
+from harness.training.state import object_store
+from harness.training.state.restoring.resume_point import ResumePoint
 from harness.training.state.rng import GlobalRng
-from harness.training.state.safety_timer import SafetyTimer, has_a_backlog
-from harness.training.state.storage_wait import patience_for, show_outage, write_patiently
+from harness.training.state.saving import state_size
+from harness.training.state.saving.safety_timer import SafetyTimer, has_a_backlog
+from harness.training.state.saving.storage_wait import patience_for, show_outage, write_patiently
 from trial_api._runtime import has_step_hooks
 
 _log = logging.getLogger("harness")

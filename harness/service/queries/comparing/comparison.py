@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 from harness.config.secrets import Secrets
 from harness.records import ExperimentRecord, State, TrialRecord
 from harness.service.queries import provenance
-from harness.service.queries.diff import changed_files, leaves
+from harness.service.queries.comparing.diff import changed_files, leaves
 from harness.service.queries.lists.leaderboard import TrialRow, trial_row
 from harness.service.queries.views import FileChange
 from harness.store.store import Store

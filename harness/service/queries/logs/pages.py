@@ -7,7 +7,7 @@ from typing import NamedTuple
 from typing_extensions import TypedDict
 
 from harness.protocol.log_lines import untagged
-from harness.service.queries.log_splitting import last_state_of, split_backwards
+from harness.service.queries.logs.splitting import last_state_of, split_backwards
 from harness.store.store import Store
 from harness.system.files import has_appeared
 from harness.text import printable, without_colour

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from harness.cli.checkpoint.names import uuid_or_path
 from harness.cli.common import options
 from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, notice, print_json
@@ -61,7 +62,7 @@ def download(
 @options.trial_id
 @click.option("--best", is_flag=True, help="The one with the best validation.")
 @click.option("--latest", is_flag=True, help="The newest.")
-@click.option("--uuid", help="This one.")
+@click.option("--uuid", type=uuid_or_path, help="This one.")
 @_sort_by
 @_direction
 @_folder
@@ -94,11 +95,11 @@ def of_trial(
 
 
 @click.command("download")
-@click.argument("uuid")
+@click.argument("uuid", type=uuid_or_path)
 @_folder
 @_quiet
 def of_checkpoint(uuid: str, output_dir: Path | None, quiet: bool) -> None:
-    """Copy the checkpoint with this uuid, with Determined's state_dict.pth beside our files."""
+    """Copy the checkpoint with this uuid or path, with Determined's state_dict.pth beside our files."""
     connection = connect()
     _copy_one(connection, connection.query(kept_checkpoint, uuid).uuid, output_dir, quiet)
 

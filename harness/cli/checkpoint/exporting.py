@@ -1,21 +1,11 @@
 """The commands under `harness checkpoint` that write one for other tools."""
 
-import os
-
 import click
 
-from harness.checkpoint.format.file_names import is_uuid
+from harness.cli.checkpoint.names import path_or_uuid
 from harness.cli.common import options
-from harness.cli.common.connecting import connect
 from harness.cli.render.output import echo, print_json
-from harness.service.queries.checkpoints import location_of
 from harness.service.shipping import exporting
-
-
-def path_or_uuid(given: str) -> str:
-    """Return a checkpoint's path or URL, for which the uuid of one in the home may stand."""
-    return connect().query(location_of, given) if is_uuid(given) and not os.path.lexists(given) else given
-
 
 _destination = click.argument("destination", metavar="OUT", type=options.PATH_OR_URL)
 _format = click.option(

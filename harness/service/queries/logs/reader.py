@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from harness.protocol.log_lines import untagged
-from harness.service.queries.log_splitting import last_state_of, split_forwards, stretches_backwards
+from harness.service.queries.logs.splitting import last_state_of, split_forwards, stretches_backwards
 from harness.store.store import Store
 from harness.system.files import has_appeared
 from harness.text import printable_in_colour

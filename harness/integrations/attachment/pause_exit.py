@@ -1,7 +1,6 @@
 """Ends a script that is to pause, and with it the rest of its command."""
 
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -9,6 +8,7 @@ import time
 from typing import NoReturn
 
 from harness.protocol.attempt_folder import AttemptFolder, Mark
+from harness.protocol.supervision.exits import PAUSED_EXIT
 
 _PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.01
@@ -28,10 +28,10 @@ class _Pause(SystemExit):
 
 
 def _raise_a_pause(*_: object) -> NoReturn:
-    raise _Pause(os.EX_TEMPFAIL)
+    raise _Pause(PAUSED_EXIT)
 
 
-def leave(folder: AttemptFolder, node: int) -> NoReturn:
+def exit_for_a_pause(folder: AttemptFolder, node: int) -> NoReturn:
     """Exit once the worker has signalled the command. A shell would otherwise go on to publish the unfinished model."""
     with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
         signal.signal(signal.SIGTERM, lambda *_: None)  # The script's own clean-up is still to run.
@@ -39,4 +39,4 @@ def leave(folder: AttemptFolder, node: int) -> NoReturn:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while not folder.was_done(f"{Mark.TERMINATED} {node}") and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    raise _Pause(os.EX_TEMPFAIL)
+    raise _Pause(PAUSED_EXIT)

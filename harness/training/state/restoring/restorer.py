@@ -19,8 +19,8 @@ from harness.checkpoint.state.state_map import Plan, StateMap
 from harness.checkpoint.state.validated_weights import as_validated
 from harness.protocol.spec import AttemptSpec
 from harness.training.backends.single import SingleProcess
-from harness.training.state.reshard import Resharder, split_off_before_closing
-from harness.training.state.resume_point import ResumePoint
+from harness.training.state.restoring.reshard import Resharder, split_off_before_closing
+from harness.training.state.restoring.resume_point import ResumePoint
 
 _log = logging.getLogger("harness")
 

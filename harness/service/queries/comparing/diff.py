@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.config.problems import dotted
 from harness.config.sections.hyperparameters import ranges
+from harness.protocol.events import POSITION_KEYS
 from harness.records import ExperimentRecord
 from harness.service.queries import provenance
 from harness.service.queries.views import Change, ExperimentDiff, FileChange
@@ -92,7 +93,7 @@ def _results_of(store: Store, experiment: ExperimentRecord, with_hyperparameters
     results["best"] = {searcher.metric: best.mean, "std": best.spread}
     results["hyperparameters"] = trial.hparams if with_hyperparameters else {}
     for group in store.metric_groups(trial.id):
-        if reports := store.metrics(trial.id, group):
-            last = {k: v for k, v in reports[-1].metrics.items() if k not in ("batches", "epochs")}
+        if report := store.last_report(trial.id, group):
+            last = {k: v for k, v in report.metrics.items() if k not in POSITION_KEYS}
             results |= experiment.secrets.hidden_in_metrics({f"last_{group}": last})
     return results

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.checkpoint.errors import CheckpointError
+from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.manifest import CODE_FILE, Manifest
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
 from harness.checkpoint.format.script_folder import checksum_of
@@ -23,9 +24,9 @@ from harness.training.sequencer import WorkloadSequencer
 from harness.training.settings.records import changes, plain
 from harness.training.settings.trial_settings import SETTINGS
 from harness.training.state.held_state import fill_averages, held_state
-from harness.training.state.reshard import Resharder
-from harness.training.state.restorer import Restorer
-from harness.training.state.resume_point import ResumePoint
+from harness.training.state.restoring.reshard import Resharder
+from harness.training.state.restoring.restorer import Restorer
+from harness.training.state.restoring.resume_point import ResumePoint
 from trial_api import LRScheduler
 from trial_api._runtime import Run
 
@@ -33,7 +34,7 @@ _MAY_DECIDE_THE_DATA = ("attributes", "data", "dataset")
 _READ_BY_TRIALS = ("data", "optimizations")
 
 
-def position_in(point: ResumePoint, run: Run) -> SavedPosition:
+def starting_position(point: ResumePoint, run: Run) -> SavedPosition:
     """Return where a built trial begins. Its schedulers tell what their saved counts mean."""
     modes = LRScheduler.StepMode
     per_step = {modes.STEP_EVERY_BATCH: 1, modes.STEP_EVERY_OPTIMIZER_STEP: run.aggregation_frequency}
@@ -62,7 +63,7 @@ class TrialRestorer(Restorer):
 
     def match(self, saved: SavedState, undoes_closing: bool = False) -> Plan:
         point, batches, total = self._point, self._run.initial_batch, self._sequencer.total_batches
-        if point.is_exact and "loop" in saved.parts:
+        if point.is_exact and LOOP_PART in saved.parts:
             raise CheckpointError(
                 f"{saved.path} was saved by a script's loop, whose place in the data a trial class cannot take. "
                 "Use --warm-start."

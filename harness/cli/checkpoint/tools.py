@@ -1,76 +1,22 @@
-"""`harness checkpoint`. The commands that open a checkpoint import torch, and only when they run."""
+"""The commands that open a checkpoint of any layout. They import torch, and only when they run."""
 
 import click
 
 from harness.checkpoint.errors import DamagedCheckpoint
-from harness.cli import download
+from harness.cli.checkpoint.names import path_or_uuid
 from harness.cli.common import options
-from harness.cli.common.connecting import connect
-from harness.cli.common.groups import Group
-from harness.cli.exporting import average, export, path_or_uuid
 from harness.cli.render.origins import git_text
 from harness.cli.render.output import (
-    confirmed,
     echo,
-    notice,
     print_json,
-    print_listing,
     print_table,
 )
 from harness.protocol.log_lines import format_value
-from harness.service import deleting
-from harness.service.queries import checkpoints, experiments, trials
-from harness.service.shipping.opening import given, open_copy
+from harness.service.shipping.opening import checkpoint_files, open_copy
 from harness.text import byte_size
 
 
-@click.group(cls=Group, commands=[download.of_checkpoint, export, average])
-def checkpoint() -> None:
-    """Find, examine and convert checkpoints. PATH is a checkpoint of any layout, a folder of them, a URL or a uuid."""
-
-
-@checkpoint.command("list")
-@click.argument("experiment_id", type=options.ID, required=False)
-@click.option("-a", "--all", "with_deleted", is_flag=True, help="Include those that retention has deleted.")
-@options.as_csv
-@options.as_json
-def list_(experiment_id: int | None, with_deleted: bool, as_csv: bool, as_json: bool) -> None:
-    """List the checkpoints of one experiment, or of all, oldest first."""
-    connection = connect()
-    experiment_ids = [experiment_id] if experiment_id else connection.query(experiments.ids)
-    trial_ids = [trial_id for each in experiment_ids for trial_id in connection.query(trials.ids, each)]
-    found = connection.query(checkpoints.of_trials, trial_ids, with_deleted)
-    keys = ("experiment_id", "trial_id", "batches", "searcher_metric", "state", "reason")
-    rows = [(*map(view.get, keys), byte_size(view["size"]), view["path"]) for view in found]
-    header = "Experiment", "Trial", "Batches", "Metric", "State", "Reason", "Size", "Path"
-    print_listing([header, *rows], found, as_csv, as_json)
-
-
-@checkpoint.command()
-@click.argument("uuid")
-@options.as_json
-def describe(uuid: str, as_json: bool) -> None:
-    """Show what the home has recorded of the checkpoint with this uuid."""
-    view = connect().query(checkpoints.report, uuid)
-    print_listing({**view, "git": git_text(view["git"])}.items(), view, False, as_json)
-
-
-@checkpoint.command()
-@click.argument("uuids", metavar="UUID[,UUID...]")
-@options.yes
-def delete(uuids: str, yes: bool) -> int:
-    """Delete checkpoints. Their records stay."""
-    listed = list(dict.fromkeys(map(str.strip, uuids.split(","))))
-    if not confirmed(f"Delete {', '.join(listed)}", yes):
-        return 1
-    notes = connect().command(deleting.delete_checkpoints, listed)
-    echo(f"Deleted {', '.join(listed)}")
-    for note in notes:
-        notice(note)
-    return 0
-
-
-@checkpoint.command()
+@click.command()
 @click.argument("path", type=path_or_uuid)
 @options.trust_pickle
 @options.as_json
@@ -78,7 +24,7 @@ def inspect(path: str, trust_pickle: bool, as_json: bool) -> None:
     """Show a checkpoint's layout, position and parts."""
     from harness.checkpoint.tools import inspection
 
-    with given(path) as copy:
+    with checkpoint_files(path) as copy:
         found = inspection.inspect(open_copy(copy, trust_pickle))
     found |= {"path": copy.with_url(found["path"]), "notes": list(map(copy.with_url, found["notes"]))}
     if as_json:
@@ -94,13 +40,13 @@ def inspect(path: str, trust_pickle: bool, as_json: bool) -> None:
         echo(note)
 
 
-@checkpoint.command()
+@click.command()
 @click.argument("path", type=path_or_uuid)
 @options.trust_pickle
 @options.as_json
 def verify(path: str, trust_pickle: bool, as_json: bool) -> int:
     """Read all of a checkpoint, and check it against any checksums that it has. Exits 1 if it is damaged."""
-    with given(path) as copy:
+    with checkpoint_files(path) as copy:
         try:
             saved = open_copy(copy, trust_pickle)
             saved.verify()
@@ -118,7 +64,7 @@ def verify(path: str, trust_pickle: bool, as_json: bool) -> int:
     return 0 if result["intact"] else 1
 
 
-@checkpoint.command()
+@click.command()
 @click.argument("a", type=path_or_uuid)
 @click.argument("b", type=path_or_uuid)
 @click.option("--part", "parts", multiple=True, metavar="NAME", help="Compare only this, such as `models`.")
@@ -128,7 +74,7 @@ def diff(a: str, b: str, parts: tuple[str, ...], trust_pickle: bool, as_json: bo
     """Show which tensors and settings differ, and by how much. Exits 1 if any do."""
     from harness.checkpoint.tools.difference import differences
 
-    with given(a) as copy_of_a, given(b) as copy_of_b:
+    with checkpoint_files(a) as copy_of_a, checkpoint_files(b) as copy_of_b:
         found = list(differences(open_copy(copy_of_a, trust_pickle), open_copy(copy_of_b, trust_pickle), parts))
     if as_json:
         print_json({"identical": not found, "differences": found})

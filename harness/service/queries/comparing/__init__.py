@@ -1,0 +1,1 @@
+"""What differs between two experiments, and between any number of trials."""

@@ -1,0 +1,1 @@
+"""Chooses the checkpoint that an attempt starts from, and restores it on this number of ranks."""
