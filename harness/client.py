@@ -59,6 +59,9 @@ class Checkpoint:
     validation_metrics: dict[str, Any] | None
     path: str  # or URL, for as long as retention keeps it
 
+    def __fspath__(self) -> str:
+        return self.path
+
     def download(self, path: _PathLike | None = None) -> Path:
         """Copy it to the folder `path`, by default `checkpoints/UUID`, which `harness.load_trial` takes."""
         return command(copy_out, self.uuid, Path("checkpoints", self.uuid) if path is None else Path(path))
@@ -74,6 +77,12 @@ class Checkpoint:
 
 def _checkpoint(view: CheckpointView) -> Checkpoint:
     return Checkpoint(view["uuid"], view["trial_id"], view["batches"], view["validation_metrics"], view["path"])
+
+
+def _location(checkpoint: _PathLike) -> str:
+    """Return a checkpoint's path or URL, for which the uuid of one in the home may stand."""
+    given = os.fspath(checkpoint)
+    return query(checkpoints.location_of, given) if checkpoints.is_a_bare_uuid(given) else given
 
 
 def _reports(trial_ids: list[int], group: str | None) -> Iterator[Metrics]:
@@ -149,9 +158,9 @@ class Experiment:
         """Train on after its end, as with a greater length or more trials."""
         _warn_of(command(control.continue_, self.id, _listed(overrides)))
 
-    def diff(self, other: "Experiment") -> dict[str, Any]:
+    def diff(self, other: "Experiment | int") -> dict[str, Any]:
         """Return what `harness experiment diff --json` prints."""
-        return dict(query(diff.diff, self.id, other.id))
+        return dict(query(diff.diff, self.id, other.id if isinstance(other, Experiment) else other))
 
     def cancel(self) -> None:
         command(control.cancel, self.id)
@@ -215,7 +224,7 @@ def evaluate(
     """Return a checkpoint's metrics, as `harness evaluate` does. Only one of this home's needs no config."""
     file, code = (None if each is None else Path(each).expanduser() for each in (config, model_dir))
     request = evaluation.Request(
-        os.fspath(checkpoint), file, code, _listed(overrides), split, weights_only, trust_pickle
+        _location(checkpoint), file, code, _listed(overrides), split, weights_only, trust_pickle
     )
     return query(evaluation.evaluate, request)["metrics"]
 
@@ -229,11 +238,11 @@ def export_checkpoint(
     trust_pickle: bool = False,
 ) -> Path:
     """Write a checkpoint of any layout in another format, and return its path. Its notes are logged as warnings."""
-    return _written(exporting.export(os.fspath(checkpoint), os.fspath(path), format, model, trust_pickle))
+    return _written(exporting.export(_location(checkpoint), os.fspath(path), format, model, trust_pickle))
 
 
 def average_checkpoints(
-    checkpoints: Sequence[Checkpoint | _PathLike],
+    checkpoints: Sequence[_PathLike],
     path: _PathLike,
     format: str | None = None,  # noqa: A002
     *,
@@ -241,7 +250,7 @@ def average_checkpoints(
     trust_pickle: bool = False,
 ) -> Path:
     """Write the mean of the checkpoints' weights, and return its path."""
-    locations = [each.path if isinstance(each, Checkpoint) else os.fspath(each) for each in checkpoints]
+    locations = list(map(_location, checkpoints))
     return _written(exporting.average(locations, os.fspath(path), format, model, trust_pickle))
 
 

@@ -1,10 +1,12 @@
 """Notes on what is valid in a config, and probably not what its writer meant."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.base import section_of
+from harness.config.sections.hyperparameters import LogRange, ranges
 from harness.errors import nearest
 
 FREE_SECTIONS = ("hyperparameters", "data")
@@ -25,7 +27,20 @@ def _new_keys(known: dict[str, Any], section: dict[str, Any], path: KeyPath) -> 
             yield from _new_keys(known[key], value, (*path, key))
 
 
-def notes_on_untyped_ranges(section: Mapping[str, Any], path: KeyPath = ("hyperparameters",)) -> Iterator[str]:
+def notes_on_ranges(hyperparameters: Mapping[str, Any]) -> Iterator[str]:
+    """Name the ranges of a valid section that lack their type, or have values in place of exponents."""
+    yield from _untyped_ranges(hyperparameters, ("hyperparameters",))
+    for path, leaf in ranges(hyperparameters).items():
+        if isinstance(leaf, LogRange) and leaf.base > 1 and 0 < 10 * leaf.minval <= leaf.maxval <= 1:
+            drawn = f"from {leaf.base**leaf.minval:.4g} to {leaf.base**leaf.maxval:.4g}"
+            meant = f"minval: {math.log(leaf.minval, leaf.base):.3g}, maxval: {math.log(leaf.maxval, leaf.base):.3g}"
+            yield (
+                f"{dotted(('hyperparameters', *path))} goes {drawn}, since the bounds are exponents. "
+                f"For {leaf.minval:g} to {leaf.maxval:g}, write {meant}."
+            )
+
+
+def _untyped_ranges(section: Mapping[str, Any], path: KeyPath) -> Iterator[str]:
     for key, value in section.items():
         if not _is_a_group(value):
             continue
@@ -33,7 +48,7 @@ def notes_on_untyped_ranges(section: Mapping[str, Any], path: KeyPath = ("hyperp
             kinds = "categorical" if "vals" in value else "int, double or log"
             yield f"{dotted((*path, key))} has no `type`, so it is a constant mapping. To search it, add one: {kinds}."
         else:
-            yield from notes_on_untyped_ranges(value, (*path, key))
+            yield from _untyped_ranges(value, (*path, key))
 
 
 def _is_a_group(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.config.diagnostics import validate
 from harness.config.experiment import ExperimentConfig
-from harness.config.likely_mistakes import FREE_SECTIONS, notes_on_new_keys, notes_on_untyped_ranges
+from harness.config.likely_mistakes import FREE_SECTIONS, notes_on_new_keys, notes_on_ranges
 from harness.config.metric_direction import choose_direction, is_named_as_a_score
 from harness.config.old_spellings import replace_old_spellings, upgrade
 from harness.config.problems import ConfigError, Problem, SourceLocation, dotted, shortened
@@ -39,7 +39,7 @@ def load_config(
     """Read and validate an experiment file, and pass each notice about it to `say`. A command is its entrypoint."""
     document = read_yaml(read_text(path), str(path))
     if command and isinstance(document.value, dict):
-        document.value["entrypoint"] = _as_entrypoint(command)
+        document.value["entrypoint"] = as_entrypoint(command)
         document.locations[("entrypoint",)] = _THE_COMMAND
     as_written = copy.deepcopy(document.value)
     config = _to_config(document, overrides, say)
@@ -50,13 +50,13 @@ def load_config(
 
 def config_for(command: Sequence[str], overrides: Sequence[str], say: Say) -> ExperimentConfig:
     """Return the config of a command that has no experiment file. It has a slot for each rank that it launches."""
-    values: dict[str, Any] = {"entrypoint": _as_entrypoint(command), "searcher": {"name": "single", "metric": "loss"}}
+    values: dict[str, Any] = {"entrypoint": as_entrypoint(command), "searcher": {"name": "single", "metric": "loss"}}
     if ranks := _LAUNCHED_RANKS.match(" ".join(command)):
         values["resources"] = {"slots_per_trial": int(ranks["count"])}
     return _to_config(Document(values, {(): _THE_COMMAND}), overrides, say)
 
 
-def _as_entrypoint(command: Sequence[str]) -> str | list[str]:
+def as_entrypoint(command: Sequence[str]) -> str | list[str]:
     """Return the words. One word alone was quoted as a whole, and so is a line for the shell."""
     return command[0] if len(command) == 1 else list(command)
 
@@ -72,12 +72,20 @@ def upgraded_values(path: Path, overrides: Sequence[str], say: Say) -> dict[str,
 
 
 def config_from(values: Mapping[str, Any], overrides: Sequence[str] = (), say: Say = _say_nothing) -> ExperimentConfig:
-    """Validate a config that a program gives as a dict. Its paths and tuples become text and lists."""
+    """Validate a config that a program gives as a dict. Its paths, tuples and arrays become plain values."""
     try:
-        plain = json.loads(json.dumps(dict(values), default=os.fspath))
+        plain = json.loads(json.dumps(dict(values), default=_as_plain))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The config holds what YAML could not: {error}. Use plain values.") from None
     return _to_config(Document(plain, {(): SourceLocation("the config")}), overrides, say)
+
+
+def _as_plain(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and tensors
+        return value.tolist()
+    raise TypeError(f"an object of the class {type(value).__name__}")
 
 
 def config_of_document(document: Document, say: Say) -> ExperimentConfig:
@@ -130,7 +138,7 @@ def _to_config(document: Document, overrides: Sequence[str], say: Say) -> Experi
         upgrade(document)
         choose_direction(document)
     config = validate(document)
-    for notice in (*document.notices, *notes_on_untyped_ranges(config.hyperparameters)):
+    for notice in (*document.notices, *notes_on_ranges(config.hyperparameters)):
         say(notice)
     return config
 

@@ -4,6 +4,7 @@ import json
 import math
 
 from harness.config.experiment import ExperimentConfig
+from harness.config.likely_mistakes import notes_on_new_keys
 from harness.config.sections.brackets import stops_once, with_the_brackets_of
 from harness.config.sections.length import UNITS
 from harness.errors import InputError
@@ -71,6 +72,19 @@ def check_can_continue(store: Store, experiment: ExperimentRecord, config: Exper
         if not progress.method.stops_early:
             levers.append("its length")
         raise InputError(f"Every trial of experiment {experiment.id} has completed. Raise {' or '.join(levers)}.")
+
+
+def notes_on_continuing(store: Store, before: ExperimentRecord, config: ExperimentConfig) -> list[str]:
+    notes = notes_on_new_keys(before.config.as_dict(), config.as_dict())
+    runs_alike = all(getattr(config, key) == getattr(before.config, key) for key in ("entrypoint", "hyperparameters"))
+    if _extent(config) != _extent(before.config) and runs_alike:
+        attempts = (attempt for trial in store.trials(before.id) for attempt in store.attempts(trial.id)[-1:])
+        if store.was_attached(list(attempts)):
+            notes.append(
+                "The script decides how long it trains, and the config's length can only end it sooner. To train past "
+                f"its own end, give it other arguments: harness experiment continue {before.id} -- COMMAND"
+            )
+    return notes
 
 
 def check_has_patience_left(

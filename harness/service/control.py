@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.likely_mistakes import notes_on_new_keys
 from harness.config.loading import check_has_its_secrets, override_config
 from harness.config.sections.brackets import with_the_brackets_of
 from harness.config.yaml.writer import write_yaml
@@ -16,7 +15,7 @@ from harness.protocol.side_files.metadata import Metadata
 from harness.records import BUSY, ENDED, ExperimentRecord, Launch, State
 from harness.scheduler.checkpoint_gc import apply_retention, collect_now
 from harness.scheduler.experiment_storage import checked_root, settle_folder
-from harness.service.continuing import check_can_continue, reopen_rungs, reopen_trials
+from harness.service.continuing import check_can_continue, notes_on_continuing, reopen_rungs, reopen_trials
 from harness.service.steering.edited_config import with_secrets
 from harness.service.submit.environment import launch_to_go_on
 from harness.service.submit.new_version import NewCode, drafting
@@ -92,7 +91,7 @@ def continue_(
         store.transition(experiment, Action.CONTINUE, in_foreground=False, config=config, launch=launch)
         if draft is not None:
             draft.adopt(store, experiment)
-    return notes_on_new_keys(stored.config.as_dict(), config.as_dict())
+    return notes_on_continuing(store, stored, config)
 
 
 def set_resource(store: Store, experiment_id: int, key: str, value: int | None) -> None:

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from harness.config.loading import config_from, load_config, override_config
 from harness.config.problems import ConfigError
+from harness.errors import InputError
 from harness.service import control
 from tests.support.lab import make_config
 
@@ -49,6 +51,23 @@ def test_the_chosen_direction_and_a_range_without_a_type_are_told(tmp_path):
         "hyperparameters.net.lr has no `type`, so it is a constant mapping. To search it, add one: int, double or log.",
         "hyperparameters.width has no `type`, so it is a constant mapping. To search it, add one: categorical.",
     ]
+
+
+def test_a_log_range_of_values_is_told_its_exponents(tmp_path):
+    def notes(minval, maxval):
+        return said(tmp_path, hparams={"lr": {"type": "log", "base": 10, "minval": minval, "maxval": maxval}})
+
+    assert notes(-4, -1) == notes(0, 1) == notes(0.5, 1) == []
+    assert notes(1e-4, 0.1) == [
+        "hyperparameters.lr goes from 1 to 1.259, since the bounds are exponents. "
+        "For 0.0001 to 0.1, write minval: -4, maxval: -1."
+    ]
+
+
+def test_numpys_numbers_are_plain_and_another_object_is_named():
+    assert config_from(make_config(hparams={"n": np.int64(3), "xs": np.ones(1)})).hyperparameters["xs"] == [1.0]
+    with pytest.raises(InputError, match="an object of the class range"):
+        config_from(make_config(hparams={"n": range(3)}))
 
 
 def test_an_override_that_adds_a_hyperparameter_is_told(tmp_path, lab):

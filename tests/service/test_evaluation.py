@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from harness import client, load_trial
 from harness.errors import HarnessError, InputError
 from harness.service.shipping import evaluation, exporting
 from tests.support.lab import make_config
@@ -154,3 +155,13 @@ def test_what_a_lightning_module_has_loaded_follows_its_scripts_options(lab, war
 def test_a_plain_loop_is_refused(scripts, score):
     with pytest.raises(HarnessError, match="validates in code of its own"):
         score(scripts.run("script_loop", metric="loss").final)
+
+
+def test_the_client_takes_a_checkpoint_as_an_object_or_a_uuid(lab):
+    checkpoint = client.get_experiment(lab.run(batches=2).id).top_checkpoint()
+    exports = [
+        client.export_checkpoint(each, lab.folder / f"{index}.safetensors").read_bytes()
+        for index, each in enumerate((checkpoint.path, checkpoint, checkpoint.uuid))
+    ]
+    assert exports == [exports[0]] * 3
+    assert type(load_trial(checkpoint)).__name__ == lab.store.experiment(1).config.entrypoint.partition(":")[2]

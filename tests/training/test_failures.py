@@ -79,7 +79,7 @@ def test_the_kernels_own_count_tells_that_it_has_killed_for_memory(tmp_path, mon
         (tmp_path / f"memory.{name}").write_text(text)
     monkeypatch.setattr(memory.psutil, "virtual_memory", lambda: type("Machine", (), {"total": 2**40, "available": 1}))
     watch = ExitWatch()
-    assert "may have" in watch.describe("It", -signal.SIGKILL, 3_900_000_000)
+    assert "Another process sent that, or" in watch.describe("It", -signal.SIGKILL, 3_900_000_000)
     (tmp_path / "memory.events").write_text("oom 3\noom_kill 3")
     named = "It ran out of memory, and the kernel killed it. It had used 3.9 GB of the 4 GB that it could have."
     assert watch.describe("It", -signal.SIGKILL, 3_900_000_000).startswith(named)

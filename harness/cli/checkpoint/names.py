@@ -1,15 +1,12 @@
 """Lets a checkpoint's uuid stand for its path, and its path for its uuid."""
 
-import os
-
-from harness.checkpoint.format.file_names import is_uuid
 from harness.cli.common.connecting import connect
-from harness.service.queries.checkpoints import location_of, uuid_at
+from harness.service.queries.checkpoints import is_a_bare_uuid, location_of, uuid_at
 
 
 def path_or_uuid(given: str) -> str:
     """Return a checkpoint's path or URL, for which the uuid of one in the home may stand."""
-    return connect().query(location_of, given) if is_uuid(given) and not os.path.lexists(given) else given
+    return connect().query(location_of, given) if is_a_bare_uuid(given) else given
 
 
 def uuid_or_path(given: str) -> str:

@@ -11,7 +11,7 @@ from harness.cli.common.submit_options import TakesACommand, read_submission, st
 from harness.cli.render.logs import LogFilter, print_logs
 from harness.cli.render.output import DASHBOARD_HINT, echo, notice, print_json
 from harness.cli.render.trials import outcome_lines
-from harness.config.loading import overrides_in
+from harness.config.loading import as_entrypoint, overrides_in
 from harness.config.sections.base import LARGEST_COUNT
 from harness.config.yaml.writer import write_yaml
 from harness.errors import InputError
@@ -105,9 +105,7 @@ def fork(
     if follow and (paused or as_json):
         raise InputError(f"--follow and {'--paused' if paused else '--json'} cannot be combined. Keep one.")
     connection = connect()
-    overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
-    if command:
-        overrides += (f"entrypoint={write_yaml(command)}",)
+    overrides = _all_overrides(config_file, overrides, command)
     forked = connection.command(forking.fork, trial_id, at_batch, overrides, paused)
     if as_json:
         print_json(forked)
@@ -120,7 +118,7 @@ def fork(
     return _follow_first_trial(connection, forked["experiment_id"]) if follow else 0
 
 
-@click.command("continue")
+@click.command("continue", cls=TakesACommand)
 @options.experiment_id
 @options.overrides
 @options.config_overlay
@@ -130,6 +128,7 @@ def fork(
 @_follow
 def continue_(
     experiment_id: int,
+    command: list[str],
     overrides: tuple[str, ...],
     config_file: Path | None,
     code: Path | None,
@@ -141,7 +140,7 @@ def continue_(
     if includes and code is None:
         raise InputError("--include adds to new code. Give its folder with --code.")
     connection = connect()
-    overrides = (*(overrides_in(config_file) if config_file else ()), *overrides)
+    overrides = _all_overrides(config_file, overrides, command)
     new_code = None if code is None else NewCode(code.expanduser(), includes)
     for note in connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code):
         notice(note)
@@ -149,6 +148,12 @@ def continue_(
     if code is not None:
         echo(f"It runs version {connection.query(experiments.summary, experiment_id)['code_version']} of its code.")
     return _follow_first_trial(connection, experiment_id) if follow else 0
+
+
+def _all_overrides(config_file: Path | None, overrides: tuple[str, ...], command: list[str]) -> tuple[str, ...]:
+    from_the_file = overrides_in(config_file) if config_file else []
+    entrypoint = [f"entrypoint={write_yaml(as_entrypoint(command))}"] if command else []
+    return *from_the_file, *overrides, *entrypoint
 
 
 def _follow_first_trial(connection: Connection, experiment_id: int) -> int:

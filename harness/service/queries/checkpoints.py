@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from harness.checkpoint.format.file_names import is_uuid
 from harness.checkpoint.stores.remote import is_url
 from harness.config.sections.searcher import Searcher
 from harness.errors import InputError, NotFound
@@ -69,6 +70,11 @@ def kept_checkpoint(store: Store, uuid: str) -> CheckpointRecord:
     if (record := record_of(store, uuid)).state is not CheckpointState.COMPLETED:
         raise NotFound(f"Checkpoint {uuid} is no longer kept. Choose one from `harness checkpoint list`.")
     return record
+
+
+def is_a_bare_uuid(given: str) -> bool:
+    """Return whether a user means a checkpoint of the home by this, and not a folder that has such a name."""
+    return is_uuid(given) and not os.path.lexists(given)
 
 
 def uuid_at(store: Store, location: str) -> str:
