@@ -151,7 +151,8 @@ def _print_result(connection: Connection, experiment: ForegroundRun, state: Stat
 def _trial_result(connection: Connection, number: int, state: State) -> list[str]:
     (trial,) = connection.query(trials.of_experiment, number)
     if state is State.COMPLETED:
-        return [f"Experiment {number} completed after {trial['batches']} batches.", *result_lines(trial)]
+        length = f" after {trial['batches']} batches" if trial["batches"] else ""  # A command may report none.
+        return [f"Experiment {number} completed{length}.", *result_lines(trial)]
     latest = trial["latest_checkpoint"]
     message = f"Experiment {number} failed. {trial['message']}"
     if latest and not trial["diverged"] and connection.query(trials.status, trial["id"]).last_outcome == "failed":

@@ -16,3 +16,4 @@ def test_a_greater_length_is_told_to_be_the_scripts_and_a_new_command_trains_on(
     assert ("The script decides how long it trains" in said, harness.trial()["batches"]) == (True, 2)
     said = harness("experiment", "continue", 1, "-f", "--", "python", "train.py", 6)
     assert ("The script decides" in said, harness.trial()["batches"]) == (False, 6)
+    assert said.count("Resuming at") == 1  # The earlier log is left out.

@@ -6,10 +6,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness.errors import InputError
+from harness.records import ALL
 from harness.service import control, deleting
 from harness.service.forking.create import fork
 from harness.service.forking.plan import plan_fork
 from harness.service.queries import experiments
+from harness.service.queries.charts import markers
 from harness.service.queries.logs.reader import LogReader
 from harness.service.recovery.rebuild import rebuild
 from harness.service.replay import plan, rerun
@@ -57,6 +59,7 @@ def test_with_no_change_it_ends_on_its_parents_bits_from_any_batch_and_outlives_
             True,
         )
         assert batches_of_each_attempt(lab, child) == wanted[batch]
+        assert "pause" not in [each["kind"] for each in markers.markers(lab.store, child.trial["id"], ALL)["items"]]
         assert child.trial["source"] | {"checkpoint": 0} == {
             "kind": "fork",
             "trial_id": 1,

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from programs.bare import EPOCH, BareLoop
-from programs.notes import timed
+from programs.bare import EPOCH
 from table import HARNESS, HERE, Row, config, ratio, run, script_config
 
-ROUNDS, TRIALS = 2, 64
+ROUNDS, TRIALS = 3, 64
+_EPOCHS_TIMED = 100
 
 
 def cold_start() -> float:
@@ -41,6 +41,10 @@ def _side_by_side(*commands: list[Any]) -> float:
     return time.perf_counter() - began
 
 
+def _bare(epochs: int) -> float:
+    return _side_by_side(*[[sys.executable, "-m", "programs.bare", epochs]] * 2)
+
+
 def _ours(search: dict[str, Any]) -> float:
     (file := Path(os.environ["HARNESS_HOME"], "search.yaml")).write_text(json.dumps(search))
     return _side_by_side([HARNESS, "run", file, HERE, "--fresh"])
@@ -60,11 +64,11 @@ def rows() -> Iterator[Row]:
     measure = "From one trial's last hook to the next one's first batch"
     yield Row(measure, f"a cold start, {cold:.1f} s", statistics.median(gaps) / cold, 0.1)
 
-    loop, searcher = BareLoop(), {"name": "random", "max_trials": TRIALS}
-    epochs = round(1 / statistics.median(timed(loop.epoch) for _ in range(9)))
+    searcher = {"name": "random", "max_trials": TRIALS}
+    epochs = round(_EPOCHS_TIMED / (_bare(_EPOCHS_TIMED) - _bare(0)))  # as many as take a second on busy cores
     contestants: dict[str, Callable[[], float]] = {
         "class": lambda: _ours(config("tiny:Tiny", epochs * EPOCH, searcher=searcher)),
-        "floor": lambda: _side_by_side(*[[sys.executable, "-m", "programs.bare", TRIALS // 2 * epochs]] * 2),
+        "floor": lambda: _bare(TRIALS // 2 * epochs),
         "script": lambda: _ours(script_config(f"tiny_script.py {epochs}", searcher=searcher)),
         "Ray Tune": lambda: _tuner("Ray Tune", 1, epochs),
         "Optuna": lambda: _tuner("Optuna", 2, epochs),

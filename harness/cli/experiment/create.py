@@ -142,12 +142,13 @@ def continue_(
     connection = connect()
     overrides = _all_overrides(config_file, overrides, command)
     new_code = None if code is None else NewCode(code.expanduser(), includes)
+    (first,) = connection.query(trials.of_experiment, experiment_id, page=Page(limit=1))
     for note in connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code):
         notice(note)
     echo(f"Continued experiment {experiment_id}")
     if code is not None:
         echo(f"It runs version {connection.query(experiments.summary, experiment_id)['code_version']} of its code.")
-    return _follow_first_trial(connection, experiment_id) if follow else 0
+    return _follow_first_trial(connection, experiment_id, first["attempts"]) if follow else 0
 
 
 def _all_overrides(config_file: Path | None, overrides: tuple[str, ...], command: list[str]) -> tuple[str, ...]:
@@ -156,9 +157,9 @@ def _all_overrides(config_file: Path | None, overrides: tuple[str, ...], command
     return *from_the_file, *overrides, *entrypoint
 
 
-def _follow_first_trial(connection: Connection, experiment_id: int) -> int:
+def _follow_first_trial(connection: Connection, experiment_id: int, after_attempt: int = 0) -> int:
     (first,) = connection.query(trials.ids, experiment_id, Page(limit=1))
-    print_logs(connection, experiment_id, first, LogFilter(), follow=True, as_json=False)
+    print_logs(connection, experiment_id, first, LogFilter(after_attempt=after_attempt), follow=True, as_json=False)
     if not connection.query(experiments.config, experiment_id).searcher.is_a_search:
         state = connection.query(experiments.summary, experiment_id)["state"]
         echo("\n".join([f"Experiment {experiment_id} is {state}", *outcome_lines(connection, experiment_id)]))

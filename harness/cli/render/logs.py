@@ -17,6 +17,7 @@ class LogFilter:
     rank: int | None = None
     head: int | None = None  # how many more lines to take
     tail: int | None = None  # applies only to the lines that are there at first
+    after_attempt: int = 0
 
     def new_lines(self, reader: LogReader) -> "itertools.islice[LogLine]":
         tail, self.tail = self.tail, None
@@ -26,7 +27,7 @@ class LogFilter:
         return itertools.islice(lines, self.head)
 
     def _is_wanted(self, line: LogLine) -> bool:
-        return self.rank in (None, line.rank or 0)
+        return self.rank in (None, line.rank or 0) and line.attempt > self.after_attempt
 
 
 def print_logs(

@@ -21,7 +21,7 @@ from harness.integrations.attachment.finite_weights import FiniteWeights
 from harness.integrations.attachment.limits import Limits
 from harness.integrations.attachment.pause_exit import exit_for_a_pause
 from harness.integrations.attachment.reporting.report_log import ReportLog, with_a_loss
-from harness.integrations.attachment.resuming import FindNewest, Resumption, conditions_of
+from harness.integrations.attachment.resuming import FindNewest, Resumption
 from harness.integrations.attachment.stages import Stage
 from harness.integrations.attachment.step_records import StepRecords
 from harness.integrations.core.train import in_jsons_types
@@ -147,7 +147,7 @@ class Attachment:
             "length": self._length,
             "is_finished": self._is_finished,
             "data_seeds": self._data_seeds,
-            "conditions": conditions_of(self.backend),
+            "conditions": self.backend.conditions(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -207,7 +207,7 @@ class Attachment:
             history.plots.supersede(history.steps + 1 if uuid or (self.spec.branch and self.resumption) else 0)
 
     def _change_of_conditions(self) -> str | None:
-        before, now = self.resumption.progress["conditions"] if self.resumption else {}, conditions_of(self.backend)
+        before, now = self.resumption.progress["conditions"] if self.resumption else {}, self.backend.conditions()
         changed = (name for name in before if before[name] != now.get(name, before[name]))
         return next((f"the {name} was {before[name]} and is now {now[name]}" for name in changed), None)
 

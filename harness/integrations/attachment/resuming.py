@@ -5,8 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.lazy_tensor import References
@@ -94,14 +92,3 @@ def start_from_elsewhere(
     start = spec.start.model_copy(update={"weights_only": weights_only or spec.start.weights_only})
     point = ResumePoint(open_checkpoint(locate(Path(start.path))[0], start.trust_pickle), start)
     Restorer(StateMap(parts, references), spec, backend, point).restore(SavedPosition(0, "a warm start"))
-
-
-def conditions_of(backend: SingleProcess) -> dict[str, Any]:
-    """Return what an exact resume depends on, apart from the script."""
-    return {
-        "number of ranks": backend.distributed.size,
-        "device": backend.device.type,
-        "thread count": torch.get_num_threads(),
-        "torch version": str(torch.__version__),
-        **backend.device_conditions,
-    }

@@ -91,6 +91,16 @@ class SingleProcess:
 
     # For checkpoints
 
+    def conditions(self) -> dict[str, Any]:
+        """Return what an exact resume depends on, apart from the user's code, by the names that a resume reports."""
+        return {
+            "number of ranks": self.distributed.size,
+            "device": self.device.type,
+            "thread count": torch.get_num_threads(),
+            "torch version": str(torch.__version__),
+            **self.device_conditions,
+        }
+
     def optimizer_part(self, optimizer: torch.optim.Optimizer, parameters: NamedTensors) -> OptimizerState:
         return OptimizerState(optimizer, parameters)
 

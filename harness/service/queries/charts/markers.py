@@ -57,7 +57,9 @@ def _events_of(store: Store, experiment: ExperimentRecord, trial: TrialRecord) -
             checkpoint = saved.pop()
             yield "checkpoint", checkpoint.batches, checkpoint.created_at, f"Checkpoint {checkpoint.uuid}"
         if not attempt.is_running and attempt.outcome not in ("completed", "invalid"):
-            yield _ending_of(store, attempt, is_for_good=attempt is attempts[-1] and trial.state is State.CANCELED)
+            ending = _ending_of(store, attempt, is_for_good=attempt is attempts[-1] and trial.state is State.CANCELED)
+            if ending[:2] != ("pause", trial.forked_at):  # A fork pauses by itself at the end of its trunk.
+                yield ending
 
 
 def _ending_of(store: Store, attempt: AttemptRecord, is_for_good: bool) -> _Event:

@@ -5,8 +5,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from harness.checkpoint.format.lazy_tensor import Loader
 from harness.checkpoint.format.manifest import Manifest
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
@@ -102,14 +100,15 @@ class Restorer:
     def _conditions(self, manifest: Manifest) -> dict[str, tuple[Any, Any]]:
         """Return what an exact resume depends on, each as it was saved and as it is now."""
         before, backend = manifest.runtime, self._backend
-        conditions: dict[str, tuple[Any, Any]] = {
-            "number of ranks": (before.ranks, backend.distributed.size),
-            "device": (before.device, backend.device.type),
-            "thread count": (before.threads, torch.get_num_threads()),
-            "torch version": (before.torch, str(torch.__version__)),
+        saved = {
+            "number of ranks": before.ranks,
+            "device": before.device,
+            "thread count": before.threads,
+            "torch version": before.torch,
+            **before.conditions,
         }
-        now = backend.device_conditions
-        conditions |= {name: (value, now[name]) for name, value in before.conditions.items() if name in now}
+        now = backend.conditions()
+        conditions: dict[str, tuple[Any, Any]] = {name: (saved[name], now[name]) for name in saved if name in now}
         if before.ranks > 1 and backend.distributed.size > 1:
             conditions["backend"] = before.backend, backend.name
         if before.backend == backend.name:
