@@ -1,6 +1,7 @@
 """Runs people's own scripts, calmly and with interruptions."""
 
 import json
+import re
 
 import pytest
 
@@ -36,6 +37,7 @@ class Scripts:
         assert json.dumps(rough.trial["metrics"]) == json.dumps(calm.trial["metrics"])
         assert rough.trial["exact"], rough.log
         assert "Traceback" not in rough.log or (kills and "resources" in keys)  # The other ranks lose their peer.
+        assert not re.search(r"Attempt \d+ failed.*Connection (closed|reset)", rough.log)
         return calm, rough
 
 

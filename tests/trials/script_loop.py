@@ -5,7 +5,7 @@ import itertools
 from pathlib import Path
 
 import torch
-from script_parts import RATE, Points, Stream, ValidationPoints, during_step, end_with, has, network, workers
+from script_parts import RATE, Points, Stream, ValidationPoints, during_step, end_with, has, network, rank, workers
 from torch.utils.data import DataLoader, DistributedSampler
 from tqdm import tqdm
 
@@ -98,6 +98,34 @@ def by_steps():
     end_with(model, hidden=hidden.item())
 
 
+def validating_first():
+    """Validate at the top of a step, and keep the weights that were validated in a file."""
+    model = network()
+    if has("ddp"):
+        torch.distributed.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer, inner = torch.optim.SGD(model.parameters(), RATE), getattr(model, "module", model)
+    for step in harness.Loop(model, optimizer).steps(8):
+        if step % 3 == 0 and rank() == 0:
+            torch.save(inner.state_dict(), f"validated-{step + 1}.pt")
+            harness.report(eval_loss=abs(step - 3))
+        optimizer.zero_grad()
+        model(torch.randn(4, 4)).pow(2).mean().backward()
+        optimizer.step()
+        during_step(step + 1)
+    end_with(model)
+
+
+def in_one_statement():
+    model, history = network(), []
+    optimizer = torch.optim.SGD(model.parameters(), RATE)
+    loop, loader = harness.Loop(model, optimizer), DataLoader(training, 4)
+    for epoch in loop.epochs(3):
+        history.append((model[0].weight.sum().item(), train_one_epoch(model, loop.batches(loader), optimizer, epoch)))
+        harness.report(eval_loss=evaluate(model))
+    end_with(model, history=history)
+
+
 def one_fold(number):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), RATE)
@@ -165,6 +193,10 @@ def with_accelerate():
 training, validation = Points(20), DataLoader(ValidationPoints(8), 4, **workers())
 if has("functions"):
     in_functions()
+elif has("validates first"):
+    validating_first()
+elif has("one statement"):
+    in_one_statement()
 elif has("folds"):
     in_folds()
 elif has("swallows"):

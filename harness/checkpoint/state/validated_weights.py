@@ -1,4 +1,4 @@
-"""The weights that a validation saw, for an optimizer that keeps other weights in the model while it trains."""
+"""The weights that a validation saw, where the checkpoint that belongs to it has other weights to train on."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -39,7 +39,7 @@ def export(saved: SavedState, out: Path, format_name: str, trust_pickle: bool, m
         saved = dataclasses.replace(saved, parts=as_validated(saved.parts))
     elif saved.parts.get(VALIDATED_WEIGHTS):
         saved.notes.append(
-            "The weights are those of the optimizer's train mode, which go with its state. "
+            "The weights are those that training goes on with, as the optimizer's state needs. "
             "For those that were validated, export as safetensors."
         )
     parts = {name: part for name, part in tidy_parts(saved).items() if part or name not in _OFTEN_EMPTY}

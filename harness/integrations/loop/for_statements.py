@@ -31,6 +31,19 @@ def iterates_directly(ours: object, may_enumerate: bool) -> bool:
     return inside_progress_bars(_value_of(expression, frames[-1]), may_enumerate) is ours
 
 
+def holds_a_result(frame: FrameType) -> bool:
+    """Return whether the frame's statement has called something else before the call that is under way.
+
+    That result, as in `log(validate(), train())`, is in no variable. A resume would compute it from later weights.
+    """
+    place, running = place_of(frame), inspect.getframeinfo(frame, context=0).positions
+    if place is None or running is None or running.lineno is None:
+        return False
+    header = (each for each in ast.iter_child_nodes(place.statements[-1]) if not isinstance(each, ast.stmt))
+    calls = (node for each in header for node in ast.walk(each) if isinstance(node, ast.Call))
+    return any((call.end_lineno, call.end_col_offset) <= (running.lineno, running.col_offset or 0) for call in calls)
+
+
 def is_left_on_purpose() -> bool:
     """Return whether the script is leaving its `for` by a `break` or a `return`, and not by an exception."""
     frames = script_frames()

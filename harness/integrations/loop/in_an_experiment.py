@@ -15,6 +15,7 @@ from harness.checkpoint.format.lazy_tensor import Loader
 from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.part import Apply, Part
 from harness.checkpoint.state.state_map import StateMap
+from harness.checkpoint.state.validated_weights import VALIDATED_WEIGHTS
 from harness.errors import HarnessError
 from harness.integrations.attachment.attachment import Attachment
 from harness.integrations.attachment.data.resumable_loader import ResumableLoader
@@ -22,8 +23,14 @@ from harness.integrations.attachment.optimizer_settings import OptimizerSettings
 from harness.integrations.attachment.resuming import start_from_elsewhere
 from harness.integrations.attachment.script_objects import ScriptObjects
 from harness.integrations.loop.driver import Driver, Pass
-from harness.integrations.loop.for_statements import can_be_passed_over, enumerating_from, iterates_directly
+from harness.integrations.loop.for_statements import (
+    can_be_passed_over,
+    enumerating_from,
+    holds_a_result,
+    iterates_directly,
+)
 from harness.integrations.loop.named_state import NamedState, is_an_accelerator
+from harness.integrations.loop.reported_weights import ReportedWeights
 from harness.integrations.loop.variables import Variables, locals_of, script_frames
 from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
@@ -101,12 +108,15 @@ class ResumingDriver(Driver):
         self._objects = ScriptObjects(attachment, roots, state.models, closed, state.optimizers, others)
         self._attributes = _VariablesPart(self._objects, variables)
         self._epochs_generators = _EpochsGenerators()
+        self._reported = ReportedWeights(state)
+        self._depth = len(script_frames())  # of the script's frame that has the loop's `for`
         self._parts: dict[str, Part] = {}  # The saver's map, whose loader may be another in each epoch.
         self._until_restored = contextlib.ExitStack()
         self._may_stop_in_the_pass = self._is_at_the_start = self._has_explained = self._is_in_a_step = False
         self._departure: str | None = None
         self._saved = attachment.resumption.progress if attachment.resumption else None
         attachment.history.epochs, attachment.own_progress = self._epochs, self._progress
+        attachment.history.on_validation = self._note_validation
         has_nothing_left = attachment.has_nothing_left([numbers.start, numbers.stop, numbers.step])
         if self._saved is not None:
             self._go_to_the_saved_turn(self._saved, has_nothing_left)
@@ -145,6 +155,7 @@ class ResumingDriver(Driver):
         self._parts.clear()
         self._parts |= attachment.parts() | self.state.parts(attachment.ranks.size)
         self._parts |= {"settings": self._settings, "epochs_rng": self._epochs_generators, ATTRIBUTES: self._attributes}
+        self._parts[VALIDATED_WEIGHTS] = self._reported
         if self.loader is not None and with_data:
             self._parts |= self.loader.parts("data")
         return self._parts
@@ -216,7 +227,9 @@ class ResumingDriver(Driver):
         if batches is None or loader is None:
             self._attachment.at_point()
         elif self._is_at_the_start:
-            self._is_at_the_start, self._may_stop_in_the_pass = False, iterates_directly(batches, may_enumerate=True)
+            self._is_at_the_start, callers = False, script_frames()[self._depth - 1 : -1]
+            is_direct = iterates_directly(batches, may_enumerate=True)
+            self._may_stop_in_the_pass = is_direct and not any(map(holds_a_result, callers))
             self._explain_if_it_cannot_stop()
             if not self._attachment.has_begun:
                 self._begin()
@@ -229,13 +242,18 @@ class ResumingDriver(Driver):
             _log.warning(
                 "Checkpoints and pauses wait for the start of an epoch, since a resume could not put the code that "
                 "takes the batches back where it was. To allow them at every batch, write `for batch in "
-                "loop.batches(loader):`, with nothing around it but enumerate or a progress bar."
+                "loop.batches(loader):`, with nothing around it but enumerate or a progress bar. Call a function that "
+                "does so before any other call in its statement."
             )
 
     def begin_step(self, batch: Any) -> None:
         self._attachment.count_step()
         self._attachment.note_batch(batch)
+        self._reported.begin_step()
         self._is_in_a_step = True
+
+    def _note_validation(self, may_be_saved: bool) -> None:
+        self._reported.note_validation(may_be_saved and self._is_in_a_step)
 
     def end_step(self) -> None:
         if not self._is_in_a_step:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from harness.integrations.attachment.script_objects import is_machinery
 from harness.integrations.loop.source import assigned_globals, place_of
+from harness.training.attributes.inventory import SCRIPTS_VARIABLES
 from harness.training.attributes.kinds import EXCLUSIONS, Kind, is_of_the_runtime, is_own, kind_of
 
 # An epoch's code makes these again before it comes to its batches.
@@ -83,7 +84,7 @@ class Variables:
     """Mirrors the variables of the running frames in `mirror`, where the tracker of attributes sees them."""
 
     def __init__(self) -> None:
-        self.mirror: Any = type("the script's", (), {"__module__": "__main__"})()
+        self.mirror: Any = type(SCRIPTS_VARIABLES, (), {"__module__": "__main__"})()
         self.modules = [sys.modules[frame.f_globals["__name__"]] for frame in script_frames()]
         self._built = {
             namespace.prefix + name: value

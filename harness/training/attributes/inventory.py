@@ -2,6 +2,7 @@
 
 import array
 import inspect
+import re
 import sys
 import types
 from collections import deque
@@ -27,6 +28,7 @@ from harness.training.attributes.watch import size_of
 
 SAMPLER, DATASET, COLLATE, VALIDATION, GLOBALS = "sampler", "dataset", "collate_fn", "validation", "globals"
 TRAINING_DATA = (SAMPLER, DATASET, COLLATE, GLOBALS)  # the roots from which the order and the records may draw
+SCRIPTS_VARIABLES = "the variable"  # the name of the class whose attributes stand for a script's variables
 
 IsClosed = Callable[[object], bool]
 _Place = tuple[str, Any, Node | None, Any]  # an object's path, the object, its parent, and its key there
@@ -240,6 +242,8 @@ def label_of(node: Node, key: Any) -> str:
     owner = owner_of(node)
     is_code = isinstance(owner, ClosureNode | NamespaceNode)
     name = (owner.thing if is_code else type(owner.thing)).__name__ + node.path.removeprefix(owner.path)
-    if isinstance(key, Marker):
-        return f"{name}'s set of hooks" if key is HOOKS else name
-    return f"{name}.{key}" if not isinstance(node, DictNode) else name
+    if key is HOOKS:
+        name += "'s set of hooks"
+    elif not isinstance(key, Marker) and not isinstance(node, DictNode):
+        name += f".{key}"
+    return re.sub(rf"^{SCRIPTS_VARIABLES}\.(__main__\.)?", f"{SCRIPTS_VARIABLES} ", name)

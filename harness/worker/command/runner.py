@@ -38,6 +38,7 @@ _Command: TypeAlias = "subprocess.Popen[bytes] | warm_script.ForkedScript"
 _CANNOT_RUN = (126, 127)  # the shell's exit codes
 _MOST_SIGNALS_IN_A_ROW = 10
 _REFUSED_MEMORY = re.compile(r"(\b|Array)MemoryError|can't allocate memory")
+_A_RANK_IS_GONE = "The ranks lost one of their peers, which was killed or cut off. The log has what its launcher saw."
 _SIGNALLED = "The command ended after a signal told it to stop, which spends no restart."
 _TERMINATED = "The command was sent SIGTERM, and has ended. It will start again in the same working folder."
 # A trap waits for the running command, and so lets it save. Exiting then keeps the shell from the next one.
@@ -167,7 +168,8 @@ def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int, exit_watch: Exi
     noted = [ending_of_command(rank, code) for rank in (folder.launcher, *ranks)]
     for outcome in ("invalid", "held", "paused", "broken", "failed", "completed"):
         if alike := [ending for ending in noted if ending and ending.outcome == outcome]:
-            return min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
+            first = min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
+            return dataclasses.replace(first, message=_A_RANK_IS_GONE) if first.lost_a_peer else first
     if code in _CANNOT_RUN:
         return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
     code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
 import harness
+from harness import client
 from tests.support.lab import resume_from, warm_start
 from tests.support.scripts import cases, ends_of, on_ranks
 from trial_api import TrialError
@@ -40,6 +42,28 @@ def test_a_pause_waits_for_the_epoch_if_the_script_counts_batches_in_another_way
     _, paused = scripts.check_exact(SCRIPT, "sliced", pauses=[2])
     assert "Checkpoints and pauses wait for the start of an epoch" in paused.log
     assert min(paused.saved_at()) == 4
+
+
+@pytest.mark.slow
+def test_a_pause_waits_for_the_epoch_if_a_statement_holds_a_result_while_it_trains(scripts):
+    _, paused = scripts.check_exact(SCRIPT, "one statement", pauses=[7])
+    assert "before any other call in its statement" in paused.log
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_best_checkpoint_has_the_weights_that_were_validated_at_the_top_of_a_step(scripts, lab, ranks):
+    variant, keys = (("ddp",), on_ranks(ranks)) if ranks > 1 else ((), {})
+    for result in scripts.check_exact(SCRIPT, "validates first", *variant, pauses=[4], kills=[6], **keys):
+        best = result.trial["best_checkpoint"]
+        exported = load_file(client.export_checkpoint(best["path"], lab.folder / f"{result.id}.safetensors"))
+        torch.testing.assert_close(exported, torch.load(result.working_folder / "validated-4.pt"), rtol=0, atol=0)
+        assert best["batches"] == 4
+
+
+def test_a_variable_that_cannot_be_saved_is_named_as_the_script_has_it(lab):
+    lines = "import torch, harness", "it = (each for each in range(9))", "loop = harness.Loop(torch.nn.Linear(1, 1))"
+    lab.write("train.py", "\n".join([*lines, "for step in loop.steps(2):", "    harness.report(loss=next(it))"]))
+    assert "the variable it changes during training" in lab.run("python train.py").log
 
 
 @pytest.mark.slow

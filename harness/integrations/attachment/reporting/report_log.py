@@ -39,12 +39,23 @@ class ReportLog:
         self.validated: list[float] = []  # the stage's values of the searcher's metric, if that has a patience
         self.total_steps: int | None = None
         self.epochs: Callable[[], float] = lambda: 0
+        self.on_validation: Callable[[bool], None] = lambda may_be_saved: None  # It runs as the script reports one.
         self.is_muted = False  # A resumed script repeats some of what it did before the checkpoint.
         self.wants_checkpoint = self.is_held = False
 
     def add(self, group: str, metrics: Mapping[str, Any]) -> None:
         if self._is_chief and metrics and not self.is_muted:
-            self._pending.setdefault(group, {}).update(in_jsons_types(metrics))
+            self._pending.setdefault(group, {}).update(values := in_jsons_types(metrics))
+            if group == "validation" and (value := self._metric_in(values)) is not None:
+                self.on_validation(self._spec.config.checkpoint_policy == "all" or self._is_best(value))
+
+    def _metric_in(self, values: dict[str, Any]) -> float | None:
+        searcher = self._spec.config.searcher
+        return value if isinstance(value := with_a_loss(values, searcher).get(searcher.metric), int | float) else None
+
+    def _is_best(self, value: float) -> bool:
+        score = self._spec.config.searcher.score(value)
+        return not math.isnan(score) and (self.best is None or score < self.best)
 
     def flush(self, may_be_held: bool) -> None:
         """Record what has been gathered. If that reaches a rung and `may_be_held`, wait for the searcher's verdict."""
@@ -66,9 +77,8 @@ class ReportLog:
 
     def has_plateaued(self) -> bool:
         """Return whether the patience is used up, counting a validation that is yet to be recorded."""
-        searcher = self._spec.config.searcher
-        latest = with_a_loss(self._pending.get("validation", {}), searcher).get(searcher.metric)
-        return searcher.has_plateaued([*self.validated, latest] if isinstance(latest, int | float) else self.validated)
+        latest = self._metric_in(self._pending.get("validation", {}))
+        return self._spec.config.searcher.has_plateaued(self.validated if latest is None else [*self.validated, latest])
 
     def _judge(self, values: dict[str, Any], may_be_held: bool) -> None:
         config, self.has_validated = self._spec.config, True
@@ -77,9 +87,8 @@ class ReportLog:
             self.wants_checkpoint |= config.checkpoint_policy == "all"
             return
         self._check_has_read_its_sample()
-        score = searcher.score(value)
-        if is_best := not math.isnan(score) and (self.best is None or score < self.best):
-            self.best = score
+        if is_best := self._is_best(value):
+            self.best = searcher.score(value)
         self.wants_checkpoint |= config.checkpoint_policy == "all" or (config.checkpoint_policy == "best" and is_best)
         if self._spec.rungs:
             now = rung_position(searcher, {"batches": self.steps, "epochs": self.epochs()} | values)
