@@ -152,7 +152,7 @@ def _trial_result(connection: Connection, number: int, state: State) -> list[str
     (trial,) = connection.query(trials.of_experiment, number)
     if state is State.COMPLETED:
         length = f" after {trial['batches']} batches" if trial["batches"] else ""  # A command may report none.
-        return [f"Experiment {number} completed{length}.", *result_lines(trial)]
+        return [f"Experiment {number} completed{length}.", *result_lines(connection, trial)]
     latest = trial["latest_checkpoint"]
     message = f"Experiment {number} failed. {trial['message']}"
     if latest and not trial["diverged"] and connection.query(trials.status, trial["id"]).last_outcome == "failed":

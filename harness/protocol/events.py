@@ -88,6 +88,7 @@ class CheckpointSaved(Event):
     batches: int
     size: int
     reason: str
+    takes_validation: bool = True  # It is false if the weights have changed since the validation of that batch.
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import inspect
+import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,8 @@ from harness.training.state.optimizer_modes import OptimizerModes
 from harness.training.state.rng import GlobalRng
 from trial_api import PyTorchTrial, PyTorchTrialContext, TrialError
 from trial_api._runtime import Precision, Run, allow_uneven_shares, has_step_hooks
+
+_log = logging.getLogger("harness")
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,16 @@ def name_of_class(trial_class: type, code: Path) -> str:
     return f"{folder / name}:{trial_class.__qualname__}"
 
 
+def _warn_of_an_early_step(run: Run) -> None:
+    """Warn, in a process's first batch, if the trial steps an optimizer in the middle of an accumulation."""
+    if run.batch_idx == run.initial_batch and not run.ends_accumulation(run.initial_batch):
+        _log.warning(
+            "The trial calls optimizer.step() itself, so aggregation_frequency %d accumulates nothing. "
+            "Call context.step_optimizer(optimizer) instead.",
+            run.aggregation_frequency,
+        )
+
+
 def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: SingleProcess) -> LiveTrial:
     name, run = type(trial).__name__, context._run
     if not run.models or not run.optimizers:
@@ -124,10 +137,11 @@ def checked_trial(trial: PyTorchTrial, context: PyTorchTrialContext, backend: Si
         raise TrialError(f"{name} wraps no {kind}. Call context.wrap_{kind}(...) in its __init__.")
     if overrides(trial, PyTorchTrial, "evaluate_batch") == overrides(trial, PyTorchTrial, "evaluate_full_dataset"):
         raise TrialError(f"{name} must define exactly one of evaluate_batch and evaluate_full_dataset.")
-    if run.precision.scales_automatically:
-        for optimizer in run.optimizers:
-            if has_step_hooks(optimizer):
-                optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
+    for optimizer in filter(has_step_hooks, run.optimizers):
+        if run.precision.scales_automatically:
+            optimizer.register_step_pre_hook(run.precision.refuse_direct_step)
+        if run.aggregation_frequency > 1:
+            optimizer.register_step_pre_hook(lambda *_: _warn_of_an_early_step(run))
     gpu_feed = GpuFeed(backend.device) if backend.device.type == "cuda" else None
     callbacks = Callbacks(trial.build_callbacks())
     if backend.distributed.size > 1:

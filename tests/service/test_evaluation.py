@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -165,3 +166,10 @@ def test_the_client_takes_a_checkpoint_as_an_object_or_a_uuid(lab):
     ]
     assert exports == [exports[0]] * 3
     assert type(load_trial(checkpoint)).__name__ == lab.store.experiment(1).config.entrypoint.partition(":")[2]
+
+
+def test_a_zipped_checkpoint_is_told_to_be_unpacked_and_not_to_be_damaged(lab):
+    final = lab.run(batches=1).final
+    archive = shutil.make_archive(str(lab.folder / "download"), "zip", final.parent, final.name)
+    with pytest.raises(InputError, match=r"is a zip of other files\. If it holds a checkpoint, unpack it first"):
+        client.export_checkpoint(archive, lab.folder / "weights.safetensors")

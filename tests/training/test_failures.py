@@ -7,6 +7,7 @@ import pytest
 
 from harness.protocol.supervision.exits import ExitWatch
 from harness.system import memory
+from tests.support.lab import make_config
 from tests.support.layouts import on, slow
 
 TRIAL = "unattended:FailsInValidation"
@@ -83,3 +84,14 @@ def test_the_kernels_own_count_tells_that_it_has_killed_for_memory(tmp_path, mon
     (tmp_path / "memory.events").write_text("oom 3\noom_kill 3")
     named = "It ran out of memory, and the kernel killed it. It had used 3.9 GB of the 4 GB that it could have."
     assert watch.describe("It", -signal.SIGKILL, 3_900_000_000).startswith(named)
+
+
+@pytest.mark.parametrize(
+    ("step", "is_told"), [("self.optimizer.step()", True), ("self.context.step_optimizer(self.optimizer)", False)]
+)
+def test_a_direct_step_that_defeats_accumulation_is_told(lab, step, is_told):
+    module, _, name = make_config()["entrypoint"].partition(":")
+    body = f"    def train_batch(self, batch, epoch_idx, batch_idx):\n        {step}\n        return {{}}"
+    lab.write("direct.py", f"from {module} import {name}\nclass Direct({name}):\n{body}")
+    log = lab.run("direct:Direct", 4, optimizations={"aggregation_frequency": 2}).log
+    assert log.count("accumulates nothing") == is_told

@@ -105,6 +105,8 @@ model = Model()
 length = {"max_steps": 8} if has("max_steps") else {"max_epochs": 9 if has("stops early") else 3}
 stopping = [EarlyStopping("eval_loss", min_delta=9, patience=2)] if has("stops early") else []
 averaging = [StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=3)] if has("averages") else []
+if has("no batch norm"):  # With one, averaging ends in a further epoch, which validates the average.
+    model.net[1] = torch.nn.Identity()
 finding = [LearningRateFinder(num_training_steps=3, update_attr=False)] if has("finds a rate") else []
 trainer = fit(callbacks=[checkpoints, *stopping, *averaging, *finding], **length)
 if has("twice"):

@@ -11,6 +11,7 @@ from harness.protocol.log_lines import format_value, metrics_text
 from harness.records import State
 from harness.service.connection import Reader
 from harness.service.queries import checkpoints, experiments
+from harness.service.queries.outcome import notes_on_the_metric
 from harness.service.queries.views import CheckpointView, ExperimentView, TrialView
 from harness.snapshots.working_folder import holds_output
 from harness.text import abbreviate
@@ -39,7 +40,7 @@ def _output_lines(trial: TrialView) -> list[str]:
     return [f"Files that it wrote: {trial['working_folder']}"] if has_output else []
 
 
-def result_lines(trial: TrialView) -> list[str]:
+def result_lines(reader: Reader, trial: TrialView) -> list[str]:
     lines = _output_lines(trial)
     if skipped := trial["skipped_batches"]:
         lines.append(
@@ -51,6 +52,8 @@ def result_lines(trial: TrialView) -> list[str]:
         lines.append(f"Exact: {exactness_text(trial)}.")
     if trial["best_validation"]:
         lines.append(f"Best validation: {best_text(trial)}")
+    else:
+        lines += reader.query(notes_on_the_metric, trial["id"])
     if checkpoint := trial["best_checkpoint"] or trial["latest_checkpoint"]:
         lines.append(f"Checkpoint at batch {checkpoint['batches']}: {checkpoint['path']}")
     return lines
@@ -83,7 +86,7 @@ def outcome_lines(reader: Reader, experiment_id: int) -> list[str]:
     if reader.query(experiments.config, experiment_id).searcher.is_a_search:
         return search_result_lines(details, reader.query(checkpoints.best, experiment_id, 1))
     (trial,) = details["trials"]
-    return [trial["message"]] if trial["message"] else result_lines(trial)
+    return [trial["message"]] if trial["message"] else result_lines(reader, trial)
 
 
 def print_trial(trial: TrialView, metric: str, with_metrics: bool) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -57,10 +58,12 @@ class Saves(Protocol):
 class _StagesAttempt(Attempt):
     stage = Stage()
     is_resumable = True  # whether the stage could go on from the checkpoints that it saves from now on
+    has_validated_weights = True  # whether a validation at this step was of the weights that it saves from now on
 
     def emit(self, event: Event) -> None:
         if isinstance(event, CheckpointSaved) and self.rank == 0:
             self.stage.claim(self.folder, event.uuid, self.is_resumable)
+            event = dataclasses.replace(event, takes_validation=self.has_validated_weights)
         super().emit(event)
 
 

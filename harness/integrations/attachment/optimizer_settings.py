@@ -1,62 +1,55 @@
-"""Lets a setting that a resumed script builds differently, such as a new learning rate, replace the saved one."""
+"""Lets a setting that a resumed script builds differently, such as a rate or a schedule's length, replace the saved."""
 
-import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import torch
 
 from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.part import Apply, Part
+from harness.integrations.attachment.attachment import Attachment
+from harness.training.settings.schedules import with_their_schedulers
+from trial_api._runtime import has_state_dict
 
-_log = logging.getLogger("harness")
-_RATES = ("lr", "initial_lr")
+
+def unwrap_accelerates(thing: Any) -> Any:
+    """Return the optimizer or the scheduler inside Accelerate's wrapper, and anything else as it is."""
+    is_wrapped = type(thing).__module__ in ("accelerate.optimizer", "accelerate.scheduler")
+    return (getattr(thing, "scheduler", None) or thing.optimizer) if is_wrapped else thing
+
+
+def _outermost(schedulers: Sequence[Any]) -> list[Any]:
+    """Return each scheduler once, without those that another one holds and steps, as a SequentialLR does."""
+    attributes = [value for each in schedulers for value in vars(each).values()]
+    held = {id(item) for value in attributes for item in (value if isinstance(value, list | tuple) else [value])}
+    return list({id(each): each for each in schedulers if id(each) not in held}.values())
 
 
 class OptimizerSettings(Part):
-    """Holds the settings of each parameter group as they were built. Make it before any state is loaded."""
+    """Holds how the script has built its optimizers and schedulers. Make it before any state is loaded."""
 
     is_bookkeeping = applies_last = True
 
-    def __init__(self, optimizers: Sequence[torch.optim.Optimizer], schedulers: Sequence[Any]) -> None:
-        self._optimizers = optimizers
-        self._schedulers = schedulers
-        self._built = [list(map(_settings_of, optimizer.param_groups)) for optimizer in optimizers]
+    def __init__(
+        self, attachment: Attachment, optimizers: Sequence[Any], schedulers: Sequence[Any], shared: Sequence[object]
+    ) -> None:
+        """`shared` has the live objects that a scheduler's state may point to, and that must not be copied."""
+        self._attachment = attachment
+        stateful = _outermost(list(filter(has_state_dict, map(unwrap_accelerates, schedulers))))
+        self._optimizers = with_their_schedulers(
+            {f"optimizers/{index}": unwrap_accelerates(each) for index, each in enumerate(optimizers)},
+            {f"lr_schedulers/{index}": each for index, each in enumerate(stateful)},
+            shared,
+        )
 
-    def capture(self) -> list[list[dict[str, Any]]]:
-        return self._built
+    def capture(self) -> dict[str, Any]:
+        return {each.name: each.state_dict() for each in self._optimizers}
 
-    def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
+    def match(self, name: str, saved: Mapping[str, Any], report: RestoreReport) -> Apply:
+        resumption = self._attachment.resumption
+        may_differ = resumption is not None and not resumption.ran_as(self._attachment.spec)
+
         def apply() -> None:
-            for optimizer, before, now in zip(self._optimizers, saved, self._built, strict=False):
-                for index, (old, new) in enumerate(zip(before, now, strict=False)):
-                    for key in (key for key in new if key in old and old[key] != new[key]):
-                        _log.warning("The optimizer's %s was built as %s and is now %s.", key, old[key], new[key])
-                        self._change(optimizer, index, key, old[key], new[key])
+            for optimizer in (each for each in self._optimizers if each.name in saved):
+                built_before = optimizer.load_record(saved[optimizer.name])
+                report.adapted += optimizer.reconcile(built_before, lambda name: None, may_differ)
 
         return apply
-
-    def _change(self, optimizer: torch.optim.Optimizer, index: int, key: str, old: Any, new: Any) -> None:
-        group = optimizer.param_groups[index]
-        if key != "lr":
-            group[key] = new
-            return
-        # A schedule goes on where it is, scaled to the new rate.
-        for name in filter(group.__contains__, _RATES):
-            group[name] = group[name] * new / old if old else new
-        pending = [each for each in self._schedulers if _inner(getattr(each, "optimizer", None)) is _inner(optimizer)]
-        while pending:
-            attributes = vars(pending.pop())
-            pending += attributes.get("_schedulers", ())
-            for rates in filter(None, map(attributes.get, ("base_lrs", "_last_lr"))):
-                rates[index] = rates[index] * new / old if old else new
-
-
-def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    """Return a group's plain settings. Its rate is the one before any schedule, whose start may be 0."""
-    settings = {key: value for key, value in group.items() if isinstance(value, int | float | tuple)}
-    return settings | {"lr": settings.pop("initial_lr")} if "initial_lr" in settings else settings
-
-
-def _inner(optimizer: Any) -> Any:
-    return getattr(optimizer, "optimizer", optimizer)

@@ -8,7 +8,9 @@ from typing import Any
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.lazy_tensor import References
+from harness.checkpoint.format.manifest import CODE_FILE
 from harness.checkpoint.format.saved_state import SavedPosition, SavedState
+from harness.checkpoint.format.script_folder import checksum_of
 from harness.checkpoint.restore.find_latest import locate
 from harness.checkpoint.restore.opening import open_checkpoint
 from harness.checkpoint.state.part import Part
@@ -18,6 +20,7 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.training.backends.single import SingleProcess
 from harness.training.distributed.process_groups import ProcessGroups
+from harness.training.state.restoring.new_inputs import NewInputs
 from harness.training.state.restoring.restorer import Restorer
 from harness.training.state.restoring.resume_point import ResumePoint
 
@@ -48,6 +51,13 @@ class Resumption:
         if resumption and resumption.progress["stage"] != stage.number:
             raise CheckpointError(f"{resumption.folder} is not of its script's first training. Use --warm-start.")
         return resumption
+
+    def ran_as(self, spec: AttemptSpec) -> bool:
+        """Return whether the script that saved this had the same code, arguments, hyperparameters and data."""
+        manifest = self.point.saved.manifest
+        code = manifest.files.get(CODE_FILE) if manifest else None
+        has_other_code = code is not None and code.head_xxh3 != checksum_of(spec.code_archive)
+        return not (has_other_code or NewInputs.since(manifest, spec).may_validate_otherwise)
 
     def restore(
         self,

@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.format.lazy_tensor import Loader
 from harness.checkpoint.restore.report import RestoreReport
@@ -102,7 +104,9 @@ class ResumingDriver(Driver):
             state.add(accelerator)
         if attachment.starts_from_elsewhere:
             self._start_from_elsewhere()
-        self._settings = OptimizerSettings(state.optimizers, state.schedulers)
+        unnamed = (each for each in variables.built_values() if isinstance(each, LRScheduler))
+        shared = list(state.by_name().values())
+        self._settings = OptimizerSettings(attachment, state.optimizers, [*state.schedulers, *unnamed], shared)
         others, closed = [*state.schedulers, *state.objects], [*variables.modules, *state.scalers]
         roots = {**state.by_name(), "variables": variables.mirror}
         self._objects = ScriptObjects(attachment, roots, state.models, closed, state.optimizers, others)
@@ -116,7 +120,7 @@ class ResumingDriver(Driver):
         self._departure: str | None = None
         self._saved = attachment.resumption.progress if attachment.resumption else None
         attachment.history.epochs, attachment.own_progress = self._epochs, self._progress
-        attachment.history.on_validation = self._note_validation
+        attachment.history.on_validation = self._reported.note_validation
         has_nothing_left = attachment.has_nothing_left([numbers.start, numbers.stop, numbers.step])
         if self._saved is not None:
             self._go_to_the_saved_turn(self._saved, has_nothing_left)
@@ -251,9 +255,6 @@ class ResumingDriver(Driver):
         self._attachment.note_batch(batch)
         self._reported.begin_step()
         self._is_in_a_step = True
-
-    def _note_validation(self, may_be_saved: bool) -> None:
-        self._reported.note_validation(may_be_saved and self._is_in_a_step)
 
     def end_step(self) -> None:
         if not self._is_in_a_step:

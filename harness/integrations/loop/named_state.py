@@ -13,6 +13,7 @@ from harness.checkpoint.state.names import loose_parameters, named_parameters
 from harness.checkpoint.state.objects import ObjectState, ScalerState, SchedulerState
 from harness.checkpoint.state.optimizers import OptimizerState, ZeroRedundancyState
 from harness.checkpoint.state.part import Part
+from harness.integrations.attachment.optimizer_settings import unwrap_accelerates
 from harness.training.backends.ddp import is_torchs_zero
 from trial_api import TrialError
 from trial_api._runtime import is_optimizer, is_stateful
@@ -47,8 +48,7 @@ class NamedState:
             self.add(thing)
 
     def add(self, thing: Any) -> None:
-        if type(thing).__module__ in ("accelerate.optimizer", "accelerate.scheduler"):
-            thing = getattr(thing, "scheduler", None) or thing.optimizer
+        thing = unwrap_accelerates(thing)
         if thing is None or id(thing) in self._seen:
             return
         self._seen[id(thing)] = thing

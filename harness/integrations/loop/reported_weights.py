@@ -1,4 +1,4 @@
-"""Keeps the weights that a script validates at the top of a step, since their checkpoint has to follow that step."""
+"""Keeps the weights that a script has validated, which it may change again before it comes to a checkpoint."""
 
 import torch
 
@@ -7,33 +7,26 @@ from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.names import bare_name, named_parameters
 from harness.checkpoint.state.part import Apply, Part
 from harness.integrations.loop.named_state import NamedState
-from trial_api._runtime import parameters_of, torch_internals
+from harness.system.memory import has_room_for
 
 
 class ReportedWeights(Part):
-    """Holds the weights as they were at this step's validation, where the rest of the step has changed them."""
+    """Holds the weights as they were at this step's validation, where the script has changed them since."""
 
     per_rank = is_bookkeeping = loads_its_own_tensors = True  # Only rank 0 has to report.
 
     def __init__(self, state: NamedState) -> None:
         self._state = state
         self._copies: dict[str, torch.Tensor] = {}
-        # One weight of each optimizer tells whether that has stepped, which spares a copy after the step.
-        trained = (parameters_of(optimizer) for optimizer in state.optimizers)
-        self._probes = [next((each for each in own if each.requires_grad), own[0]) for own in trained if own]
-        self._writes: list[int] = []
 
     def begin_step(self) -> None:
-        self._copies, self._writes = {}, list(map(torch_internals.write_count, self._probes))
+        self._copies = {}
 
     def note_validation(self, may_be_saved: bool) -> None:
-        self._copies = {}
-        writes = zip(map(torch_internals.write_count, self._probes), self._writes, strict=False)
-        has_stepped = bool(self._probes) and all(now != before for now, before in writes)
-        if may_be_saved and not has_stepped:
-            live = self._live()
-            if not any(map(shards.is_sharded, live.values())):  # This rank would have only its own shards.
-                self._copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in live.items()}
+        live = self._live() if may_be_saved else {}
+        is_whole = not any(map(shards.is_sharded, live.values()))  # Otherwise this rank has only its own shards.
+        can_copy = live and is_whole and has_room_for(sum(each.numel() * each.itemsize for each in live.values()))
+        self._copies = {name: each.detach().to("cpu", copy=True) for name, each in live.items()} if can_copy else {}
 
     def _live(self) -> dict[str, torch.Tensor]:
         models = self._state.models

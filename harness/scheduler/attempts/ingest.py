@@ -95,6 +95,8 @@ def _supersede(store: Store, trial_id: int, start: Started) -> None:
 
 
 def _add_checkpoint(store: Store, attempt: AttemptRecord, event: CheckpointSaved) -> None:
+    # One on a fork's trunk has its parent's result, which must not rank among the fork's.
+    is_validated = event.takes_validation and event.reason != ON_THE_TRUNK
     store.insert(
         CheckpointRecord,
         uuid=event.uuid,
@@ -105,8 +107,7 @@ def _add_checkpoint(store: Store, attempt: AttemptRecord, event: CheckpointSaved
         size=event.size,
         reason=event.reason,
         # The checkpoint keeps a copy of the metrics, since `continue` drops a closing validation from the history.
-        # One on a fork's trunk has its parent's result, which must not rank among the fork's.
-        metrics=None if event.reason == ON_THE_TRUNK else store.validation_at(attempt.trial_id, event.batches),
+        metrics=store.validation_at(attempt.trial_id, event.batches) if is_validated else None,
         created_at=timestamp(event.time),
     )
     store.forget_upload(event.uuid)

@@ -1,8 +1,10 @@
-"""Whether an experiment that has completed did all that it was asked, which decides a command's exit code."""
+"""Whether an experiment that has completed did all that it was asked."""
 
 import math
 
+from harness.errors import nearest
 from harness.policy.search.samples import by_sample
+from harness.protocol.events import POSITION_KEYS
 from harness.records import CheckpointState
 from harness.service.queries.checkpoints import ranked_records
 from harness.service.queries.health import CheckpointHealth
@@ -34,6 +36,21 @@ def shortfall_of(store: Store, experiment_id: int, reads_everything: bool = Fals
         damaged = (each for trial in trials for each in store.checkpoints(trial.id, CheckpointState.DAMAGED))
         fault = next((f"{store.location_of(each)} is damaged" for each in damaged), None)
     return fault and f"Its checkpoint is lost: {fault}. Put it back, or train again with `harness run --fresh`."
+
+
+def notes_on_the_metric(store: Store, trial_id: int) -> list[str]:
+    """Say so if a script has validated, and never reported the metric that would rank its checkpoints."""
+    experiment, last = store.experiment_of(trial_id), store.last_report(trial_id, "validation")
+    if last is None or store.recorded_best(trial_id) is not None:
+        return []
+    metric, values = experiment.config.searcher.metric, experiment.secrets.hidden_in_metrics(last.metrics) or {}
+    names = [name for name, value in values.items() if isinstance(value, int | float) and name not in POSITION_KEYS]
+    if not names or metric in names:
+        return []
+    return [
+        f"No validation has {one_line(metric)}, so no checkpoint was kept as the best. To rank them, add "
+        f"--config searcher.metric={one_line(nearest(metric, names) or names[0])}."
+    ]
 
 
 def _repeats_are_alike(store: Store, experiment_id: int) -> bool:

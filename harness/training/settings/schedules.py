@@ -151,8 +151,11 @@ class ScheduledOptimizer:
         holds_a_function = _holds_a_function(list(self.schedulers.values()))  # the saver's may have differed
         if not (steps and is_the_same_kind and "first_rates" in built_before) or was_overruled or holds_a_function:
             return []
-        groups = [group | {"lr": rate} for group, rate in zip(saved.groups, built_before["first_rates"], strict=False)]
         records = built_before["schedulers"], self._built["schedulers"]
+        still_old = {each.name for each in changes(plain(saved.schedulers), records[1])}
+        if any(each.name not in still_old for each in changes(*records)):
+            return []  # A scheduler that is saved as a plain variable has its new settings already.
+        groups = [group | {"lr": rate} for group, rate in zip(saved.groups, built_before["first_rates"], strict=False)]
         self._load(_State(groups, merged(self._fresh.schedulers, saved.schedulers, *records)))
         self._step(steps)
         replayed = _rates(self._capture())
@@ -224,6 +227,23 @@ class ScheduledOptimizer:
     @staticmethod
     def _record_of(state: _State) -> dict[str, Any]:
         return {"groups": list(map(group_record, state.groups)), "schedulers": plain(state.schedulers)}
+
+
+def with_their_schedulers(
+    optimizers: Mapping[str, Any], schedulers: Mapping[str, Any], shared: Sequence[object]
+) -> list[ScheduledOptimizer]:
+    scheduled = []
+    for name, optimizer in optimizers.items():
+        own = {key: each for key, each in schedulers.items() if _drives(each, optimizer)}
+        schedulers = {key: each for key, each in schedulers.items() if key not in own}
+        scheduled.append(ScheduledOptimizer(name, optimizer, own, shared))
+    return scheduled
+
+
+def _drives(scheduler: Any, optimizer: Any) -> bool:
+    """Return whether the scheduler sets this optimizer's rates. One that names no optimizer drives the first."""
+    driven = getattr(getattr(scheduler, "optimizer", optimizer), "param_groups", None)
+    return driven is optimizer.param_groups
 
 
 def _step_times(name: str, count: int) -> Iterator[tuple[float, str]]:

@@ -8,7 +8,7 @@ import torch
 from harness.training.live_trial import LiveTrial
 from harness.training.settings.constants import Constants
 from harness.training.settings.records import Change
-from harness.training.settings.schedules import ScheduledOptimizer
+from harness.training.settings.schedules import with_their_schedulers
 from trial_api import LRScheduler
 from trial_api._runtime import has_state_dict, inner_optimizers
 
@@ -26,11 +26,7 @@ class TrialSettings:
         self._holders["scaler"] = run.precision.scaler
         self._constants = Constants(self._holders, run.models)
         schedulers, shared = self._find_schedulers(), [live.trial, live.context, *run.models, *run.optimizers]
-        self._optimizers = []
-        for name, optimizer in self._find_optimizers().items():
-            own = {key: each for key, each in schedulers.items() if _drives(each, optimizer)}
-            schedulers = {key: each for key, each in schedulers.items() if key not in own}
-            self._optimizers.append(ScheduledOptimizer(name, optimizer, own, shared))
+        self._optimizers = with_their_schedulers(self._find_optimizers(), schedulers, shared)
 
     def _find_optimizers(self) -> dict[str, Any]:
         found: dict[str, Any] = {f"optimizers/{index}": each for index, each in enumerate(self._run.optimizers)}
@@ -108,9 +104,3 @@ def _is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
         return False
     state = thing.state_dict()
     return isinstance(state, Mapping) and not any(isinstance(each, torch.Tensor | Mapping) for each in state.values())
-
-
-def _drives(scheduler: Any, optimizer: Any) -> bool:
-    """Return whether the scheduler sets this optimizer's rates. One that names no optimizer drives the first."""
-    driven = getattr(getattr(scheduler, "optimizer", optimizer), "param_groups", None)
-    return driven is optimizer.param_groups

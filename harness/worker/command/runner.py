@@ -171,6 +171,8 @@ def _ending(folder: AttemptFolder, spec: AttemptSpec, code: int, exit_watch: Exi
             first = min(alike, key=lambda ending: (ending.lost_a_peer, ending.at))
             return dataclasses.replace(first, message=_A_RANK_IS_GONE) if first.lost_a_peer else first
     if code in _CANNOT_RUN:
-        return RankEnding("broken", "The shell cannot run the entrypoint. Give a command, or a class as module:Class.")
+        return RankEnding(
+            "broken", "The shell cannot run the entrypoint. Give a command, such as python train.py, or module:Class."
+        )
     code = 128 - code if 128 < code < 160 else code  # a shell reports the signal that killed its command
     return RankEnding("failed", exit_watch.describe("The command", code, peak_of_children()), is_silent=True)

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 import harness
 from harness import client
+from harness.service.queries.outcome import notes_on_the_metric
 from tests.support.lab import resume_from, warm_start
 from tests.support.scripts import cases, ends_of, on_ranks
 from trial_api import TrialError
@@ -159,3 +160,16 @@ def with_a_generator(loop):
 def test_what_could_not_resume_is_refused_at_once(loop, misuse, message):
     with pytest.raises(TrialError, match=message):
         misuse(loop)
+
+
+def test_a_loss_that_is_reported_after_the_loop_does_not_stand_for_the_validations(lab):
+    lines = "import torch, harness", "for step in harness.Loop(torch.nn.Linear(1, 1)).steps(2):"
+    lab.write("train.py", "\n".join([*lines, "    harness.report(val_loss=2 + step)", "harness.report(test_loss=1)"]))
+    assert lab.run("python train.py").trial["best_validation"] == {"metric": "loss", "value": 2, "batches": 1}
+
+
+def test_a_metric_that_no_validation_has_is_told_with_one_that_they_have(lab):
+    lab.write("train.py", "import harness\nharness.report(seen=3, val_acc=0.5)")
+    lab.run("python train.py", searcher={"metric": "val_ac"})
+    (note,) = notes_on_the_metric(lab.store, 1)
+    assert note.endswith("add --config searcher.metric=val_acc.")

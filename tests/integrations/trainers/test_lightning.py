@@ -46,3 +46,10 @@ def test_a_longer_length_goes_on_from_the_end(scripts, lab):
     assert [end["steps"] for end in ends_of(short)] == [3]
     longer = lab.resume(short, "searcher.max_length.epochs=3")
     assert ends_of(longer)[1]["weights"] == ends_of(scripts.run(SCRIPT))[0]["weights"]
+
+
+def test_weights_that_are_averaged_after_the_last_validation_do_not_take_its_metrics(scripts):
+    result = scripts.run(SCRIPT, "averages", "no batch norm")
+    assert result.history("eval_loss", "validation")[-1][0] == result.trial["latest_checkpoint"]["batches"]
+    assert result.trial["latest_checkpoint"]["validation_metrics"] is None
+    assert scripts.run(SCRIPT, "no batch norm").trial["latest_checkpoint"]["validation_metrics"] is not None

@@ -153,6 +153,8 @@ class _Contents:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "constants.pkl" in entries:
             raise CheckpointError(f"{self._path} is a TorchScript program. Save its state_dict() instead.")
+        if "data.pkl" not in entries and not any(name.startswith("data/") for name in entries):
+            raise CheckpointError(f"{self._path} is a zip of other files. If it holds a checkpoint, unpack it first.")
         if any(entry.compress_size > size for entry in entries.values()):
             raise ValueError("an entry is larger than the file")
         if "byteorder" in entries and _bytes_of(archive, entries["byteorder"]) != b"little":

@@ -74,7 +74,8 @@ class JobState:
                 self.has_saved = True
                 created_at = datetime.fromtimestamp(event.time or 0, UTC).isoformat()
                 details = event.uuid, self._first.trial_id, event.batches, event.reason, event.size, created_at
-                self._saved.append(_Saved(*details, self.folder, self._offset, self._validations.get(event.batches)))
+                metrics = self._validations.get(event.batches) if event.takes_validation else None
+                self._saved.append(_Saved(*details, self.folder, self._offset, metrics))
             case MetricsReported(group="validation"):
                 self._validations[event.batches] = event.metrics
                 for each in self._saved:  # A checkpoint may have been saved before the validation of its batch.

@@ -68,7 +68,8 @@ def _record(group: str, metrics: Mapping[str, Any], steps: int | None) -> int:
     print_line(metrics_line(group, steps, None, values))
     if client is None:
         return steps
-    values = with_a_loss(values, client.spec.config.searcher) if group == "validation" else values
+    if group == "validation" and not stage.has_validated:  # After a training's own, this may be a test's loss.
+        values = with_a_loss(values, client.spec.config.searcher)
     # A script that has caught its pause reports on an unfinished model.
     if client.folder.was_done(Mark.LEAVES) or is_a_repeat(client, stage, group, values):
         return steps

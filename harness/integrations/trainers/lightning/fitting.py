@@ -7,6 +7,7 @@ taken or restored just before one is fetched, where validation and the callbacks
 import contextlib
 import functools
 import inspect
+import logging
 import math
 import os
 import time
@@ -15,6 +16,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, Self
+
+import torch
 
 from harness.checkpoint.errors import UntrustedPickle
 from harness.checkpoint.format import shards
@@ -36,6 +39,7 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.seeds import derive_seed
 from harness.training.attributes.part import ATTRIBUTES
 
+_log = logging.getLogger("harness")
 CHECKPOINT_FILE = "last.ckpt"
 _Method = Callable[..., Any]
 
@@ -51,6 +55,7 @@ class AttachedFit:
         self._fetcher = FetcherState(trainer.fit_loop)
         self._loss: Any = None
         self._is_mid_step = False
+        self._validated: tuple[int, list[torch.Tensor]] | None = None  # the last validation's step and sums of weights
         self._put_off: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
@@ -117,9 +122,9 @@ class AttachedFit:
     def _restore_training_state(self, restore: _Method) -> None:
         trainer = self._trainer
         self._undo.enter_context(replaced(trainer._checkpoint_connector, "restore_training_state", restore))
-        self._settings = OptimizerSettings(
-            trainer.optimizers, [each.scheduler for each in trainer.lr_scheduler_configs]
-        )
+        schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
+        shared = trainer, trainer.lightning_module
+        self._settings = OptimizerSettings(self._attachment, trainer.optimizers, schedulers, shared)
         restore()
 
     def _run_stage(self, run: _Method) -> Any:
@@ -164,7 +169,21 @@ class AttachedFit:
         if not self._attachment.has_begun:
             self._begin()
         if self._attachment.spec.split_to_score is None:
+            self._check_ends_as_validated()
             self._attachment.finish()
+
+    def _check_ends_as_validated(self) -> None:
+        """Keep the last validation from the last checkpoint if that has other weights, as after weight averaging."""
+        attachment = self._attachment
+        if self._validated is None or self._validated[0] != attachment.history.steps:
+            return
+        if not all(map(torch.equal, self._validated[1], self._sums_of_weights())):
+            attachment.attempt.has_validated_weights = False
+            _log.info("The weights changed after the last validation. `harness evaluate` scores the final checkpoint.")
+
+    def _sums_of_weights(self) -> list[torch.Tensor]:
+        trained = (each for each in self._trainer.lightning_module.parameters() if each.requires_grad)
+        return [each.detach().sum(dtype=torch.float32) for each in trained if not torch.nn.parameter.is_lazy(each)]
 
     def score_if_asked(self, model: Any, validation: Any, datamodule: Any) -> None:
         """Call this after `fit`, which has only restored the checkpoint if it is to be scored."""
@@ -339,6 +358,8 @@ class AttachedFit:
     def _on_batch_start(self, call: _Method, batch: Any, *arguments: Any, **options: Any) -> None:
         if self._trainer.training:
             self._attachment.note_batch(batch)
+        elif self._trainer.validating and self._validated is None and not self._is_sharded():
+            self._validated = self._attachment.history.steps, self._sums_of_weights()
         call(batch, *arguments, **options)
 
     def _optimize(self, run: _Method, *arguments: Any, **options: Any) -> Any:
@@ -366,6 +387,7 @@ class AttachedFit:
         log(metrics, *arguments, **options)
 
     def _validate(self, run: _Method) -> Any:
+        self._validated = None
         with self._objects.part.validating():
             results = run()
         if self._attachment.has_plateaued():

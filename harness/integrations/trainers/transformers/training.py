@@ -102,7 +102,9 @@ class AttachedTraining:
     def _create_scheduler(self, create: _Method, *arguments: Any, **options: Any) -> Any:
         scheduler = create(*arguments, **options)
         if not self._has_begun:  # A second try at a smaller batch size keeps the optimizer, as the first has left it.
-            self._settings = OptimizerSettings([self._trainer.optimizer], [self._trainer.lr_scheduler])
+            trainer = self._trainer
+            shared = trainer, trainer.model
+            self._settings = OptimizerSettings(self._attachment, [trainer.optimizer], [trainer.lr_scheduler], shared)
         return scheduler
 
     def _prepare_for_training(self, prepare: _Method, *arguments: Any, **options: Any) -> tuple[Any, Any]:
