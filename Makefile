@@ -83,7 +83,7 @@ test-gpu: $(READY)
 test-slurm: $(READY)
 	$(BIN)/pytest -n 4 -m 'slurm and not horovod'
 
-# Takes about forty minutes, and wants the machine to itself. PARTS chooses among the files in benchmarks/speed/parts.
+# Takes about fifty minutes, and wants the machine to itself. PARTS chooses among the files in benchmarks/speed/parts.
 # Ray looks for other hosts, so all runs in a network namespace with only loopback.
 bench: setup-determined $(PEERS)/ready $(SEAWEEDFS)/ready $(S3_CLIENTS)/ready
 	$(call layer,$(PEERS))
