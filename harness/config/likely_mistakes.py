@@ -4,12 +4,22 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from harness.config.experiment import ExperimentConfig
+from harness.config.metric_direction import note_on_direction
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.base import section_of
 from harness.config.sections.hyperparameters import LogRange, ranges
 from harness.errors import nearest
 
 FREE_SECTIONS = ("hyperparameters", "data")
+
+
+def notes_on_overrides(before: ExperimentConfig, after: ExperimentConfig) -> list[str]:
+    """Return the notes on what overrides have changed in a stored config."""
+    notes = notes_on_new_keys(before.as_dict(), after.as_dict())
+    if after.searcher.metric != before.searcher.metric:
+        notes.append(note_on_direction(after.searcher.metric, after.searcher.smaller_is_better))
+    return notes
 
 
 def notes_on_new_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any
 from harness.config.diagnostics import validate
 from harness.config.experiment import ExperimentConfig
 from harness.config.likely_mistakes import FREE_SECTIONS, notes_on_new_keys, notes_on_ranges
-from harness.config.metric_direction import choose_direction, is_named_as_a_score
+from harness.config.metric_direction import choose_direction, is_smaller_better
 from harness.config.old_spellings import replace_old_spellings, upgrade
 from harness.config.problems import ConfigError, Problem, SourceLocation, dotted, shortened
 from harness.config.secrets import hidden_values_in, override_as_shown, without_secrets
@@ -116,9 +116,13 @@ def _as_overrides(section: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 def override_config(config: ExperimentConfig, overrides: Sequence[str]) -> ExperimentConfig:
     values, location = config.as_dict(), SourceLocation("the stored config")
-    if config.searcher.smaller_is_better and not is_named_as_a_score(config.searcher.metric):
-        del values["searcher"]["smaller_is_better"]  # It is the default, which follows a corrected metric.
-    return _to_config(Document(values, {(): location}, ignored=values.pop("ignored")), overrides, _say_nothing)
+    changed = _to_config(Document(values, {(): location}, ignored=values.pop("ignored")), overrides, _say_nothing)
+    direction = is_smaller_better(changed.searcher.metric)
+    is_given = any("smaller_is_better" in override for override in overrides)
+    if changed.searcher.metric == config.searcher.metric or direction is None or is_given:
+        return changed
+    # The stored direction was that of another metric.
+    return changed.model_copy(update={"searcher": changed.searcher.model_copy(update={"smaller_is_better": direction})})
 
 
 def check_has_its_secrets(config: ExperimentConfig) -> None:

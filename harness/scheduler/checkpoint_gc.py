@@ -132,5 +132,5 @@ def collect_now(store: Store, trial_ids: Iterable[int]) -> None:
         others = f" and {len(left) - 1} more" if left[1:] else ""
         raise HarnessError(
             f"Cannot delete {store.location_of(left[0])}{others}: {cause}. Check that the storage is there and "
-            "writable, and repeat the command. The scheduler also tries again whenever it runs."
+            "writable, and repeat the command. If it is gone for good, delete the experiment."
         )

@@ -4,7 +4,7 @@ import json
 import math
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.likely_mistakes import notes_on_new_keys
+from harness.config.likely_mistakes import notes_on_overrides
 from harness.config.sections.brackets import stops_once, with_the_brackets_of
 from harness.config.sections.length import UNITS
 from harness.errors import InputError
@@ -75,7 +75,7 @@ def check_can_continue(store: Store, experiment: ExperimentRecord, config: Exper
 
 
 def notes_on_continuing(store: Store, before: ExperimentRecord, config: ExperimentConfig) -> list[str]:
-    notes = notes_on_new_keys(before.config.as_dict(), config.as_dict())
+    notes = notes_on_overrides(before.config, config)
     runs_alike = all(getattr(config, key) == getattr(before.config, key) for key in ("entrypoint", "hyperparameters"))
     if _extent(config) != _extent(before.config) and runs_alike:
         attempts = (attempt for trial in store.trials(before.id) for attempt in store.attempts(trial.id)[-1:])

@@ -22,25 +22,29 @@ def said(tmp_path, *overrides, **keys):
     return notes
 
 
-@pytest.mark.parametrize("metric", ["acc", "val_acc", "eval/F1_macro", "top1_accuracy", "acc@5", "acc/val", "rougeL"])
+@pytest.mark.parametrize(
+    "metric", ["acc", "val_acc", "eval/F1_macro", "top1_accuracy", "acc@5", "acc/val", "rougeL", "terrain_iou"]
+)
 def test_a_score_is_ranked_from_its_largest_value_unless_the_config_says(metric):
     assert not ranked_by(metric).searcher.smaller_is_better
     assert ranked_by(metric, smaller_is_better=True).searcher.smaller_is_better
 
 
 @pytest.mark.parametrize(
-    "metric", ["loss", "acc_loss", "neg_accuracy", "1-acc", "err2", "accel", "reward_mse", "layer2"]
+    "metric", ["loss", "acc_loss", "neg_accuracy", "val/1-acc", "time_to_acc", "err2", "accel", "reward_mse", "layer2"]
 )
 def test_any_other_metric_is_ranked_from_its_smallest(metric):
     assert ranked_by(metric).searcher.smaller_is_better
 
 
-def test_a_stored_direction_follows_a_corrected_metric_only_if_it_was_the_default():
+def test_a_stored_direction_follows_another_metric_whose_name_tells_one():
     def after(config, *overrides):
         return override_config(config, overrides).searcher.smaller_is_better
 
     assert not after(ranked_by("loss"), "searcher.metric=accuracy")
     assert not after(ranked_by("accuracy"), "searcher.metric=hits")
+    assert after(ranked_by("accuracy"), "searcher.metric=val_loss")
+    assert after(ranked_by("loss"), "searcher.metric=acc", "searcher.smaller_is_better=true")
     assert after(ranked_by("accuracy", smaller_is_better=True), "max_restarts=1")
 
 

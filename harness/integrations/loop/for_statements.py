@@ -39,7 +39,10 @@ def holds_a_result(frame: FrameType) -> bool:
     place, running = place_of(frame), inspect.getframeinfo(frame, context=0).positions
     if place is None or running is None or running.lineno is None:
         return False
-    header = (each for each in ast.iter_child_nodes(place.statements[-1]) if not isinstance(each, ast.stmt))
+    statement = place.statements[-1]
+    header = [each for each in ast.iter_child_nodes(statement) if not isinstance(each, ast.stmt)]
+    if isinstance(statement, ast.Assign):  # Its targets are evaluated last.
+        header = [statement.value]
     calls = (node for each in header for node in ast.walk(each) if isinstance(node, ast.Call))
     return any((call.end_lineno, call.end_col_offset) <= (running.lineno, running.col_offset or 0) for call in calls)
 

@@ -38,6 +38,7 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.protocol.spec import AttemptSpec
 from harness.training.attributes.part import ATTRIBUTES
 from harness.training.distributed.process_groups import ProcessGroups
+from harness.training.settings.schedules import is_a_scheduler
 from harness.training.state.restoring.resume_point import ResumePoint, find_resume_point
 from harness.training.state.saving.saver import Saver
 
@@ -105,8 +106,10 @@ class ResumingDriver(Driver):
         if attachment.starts_from_elsewhere:
             self._start_from_elsewhere()
         unnamed = (each for each in variables.built_values() if isinstance(each, LRScheduler))
+        hand_written = (each for each in state.objects if is_a_scheduler(each, state.optimizers))
+        schedulers = [*state.schedulers, *hand_written, *unnamed]
         shared = list(state.by_name().values())
-        self._settings = OptimizerSettings(attachment, state.optimizers, [*state.schedulers, *unnamed], shared)
+        self._settings = OptimizerSettings(attachment, state.optimizers, schedulers, shared)
         others, closed = [*state.schedulers, *state.objects], [*variables.modules, *state.scalers]
         roots = {**state.by_name(), "variables": variables.mirror}
         self._objects = ScriptObjects(attachment, roots, state.models, closed, state.optimizers, others)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.config.experiment import ExperimentConfig
-from harness.config.likely_mistakes import notes_on_new_keys
+from harness.config.likely_mistakes import notes_on_overrides
 from harness.config.loading import check_has_its_secrets, override_config
 from harness.config.sections.hyperparameters import as_constants
 from harness.config.sections.length import Length
@@ -64,7 +64,7 @@ def plan_fork(store: Store, trial_id: int, at_batch: int | None, overrides: Sequ
     intact = _checkpoints_of(store, parent, trial)
     batch = _checked_batch(store, trial, stretches[0].start, at_batch, intact)
     before, now = (each.model_dump(exclude=_CARE) for each in (base, config))
-    notes = notes_on_new_keys(before, now)
+    notes = notes_on_overrides(base, config)
     if is_changed := not are_alike(before, now):
         check_has_patience_left(store, trial, config, batch)
     elif batch < stretches[-1].start:

@@ -11,7 +11,7 @@ from typing import Any, TypedDict
 from harness.checkpoint.format.file_names import LOOP_PART
 from harness.checkpoint.format.script_folder import OUR_PART
 from harness.config.experiment import ExperimentConfig
-from harness.config.likely_mistakes import notes_on_new_keys
+from harness.config.likely_mistakes import notes_on_overrides
 from harness.config.loading import check_has_its_secrets, load_config, override_config
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.base import LARGEST_COUNT
@@ -167,7 +167,7 @@ def _with_its_own_config(store: Store, scratch: Store, found: _Checkpoint, reque
     )
     incoming, _ = copy_the_parents_files(store, scratch, parent, branch, config, launch)
     record_fork(scratch, incoming, None, parent, config, launch, branch, found.start_for(config))
-    return notes_on_new_keys(spec.config.as_dict(), config.as_dict())
+    return notes_on_overrides(spec.config, config)
 
 
 def _with_a_config(store: Store, scratch: Store, found: _Checkpoint, request: Request) -> list[str]:

@@ -1,5 +1,6 @@
 """An optimizer's settings and its schedulers, which are reset and replayed together."""
 
+import contextlib
 import copy
 import heapq
 import inspect
@@ -11,10 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader, Dataset
 
 from harness.checkpoint.errors import CheckpointError
 from harness.checkpoint.state.optimizers import SCHEDULER_KEYS
 from harness.training.settings.records import Change, changes, group_record, inferred_record, merged, plain
+from trial_api._runtime import has_state_dict
 
 _StepCounter = Callable[[str], int | None]
 # torch's optimizers make these slots at their first step, and only if the setting is on by then.
@@ -135,11 +138,26 @@ class ScheduledOptimizer:
             has_counted = isinstance(first, int) and isinstance(last, int)
             if _needs_an_argument(scheduler.step):
                 continue
-            count = last - first if has_counted else steps_by_runtime(name)
+            count = last - first + self._steps_handed_on(name, saved) if has_counted else steps_by_runtime(name)
             if count is None:
                 return None
             steps[name] = count
+        # The user's code may step several by turns or one after the other. A function leaves no record to tell by.
+        has_an_order = len(steps) < 2 or None not in map(steps_by_runtime, steps)
+        if not has_an_order and _holds_a_function(list(self.schedulers.values())):
+            return None
         return steps if len(saved.groups) == len(self._fresh.groups) else None
+
+    def _steps_handed_on(self, name: str, saved: _State) -> int:
+        """Return the steps that a warm-up has not counted itself, since it has handed them to a scheduler inside it."""
+        first, last = (_inner_steps(state.schedulers[name]) for state in (self._fresh, saved))
+        if last == first:
+            return 0
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):  # It may be at its end.
+            self.schedulers[name].step()
+        has_stopped = self.schedulers[name].state_dict()["last_epoch"] == saved.schedulers[name]["last_epoch"]
+        self._load(saved)
+        return last - first if has_stopped else 0
 
     def _factors_by_training(self, saved: _State, built_before: Any, steps: Mapping[str, int] | None) -> list[float]:
         """Return each saved rate over what the saver's schedule alone gives, or nothing if that cannot be replayed.
@@ -155,6 +173,8 @@ class ScheduledOptimizer:
         still_old = {each.name for each in changes(plain(saved.schedulers), records[1])}
         if any(each.name not in still_old for each in changes(*records)):
             return []  # A scheduler that is saved as a plain variable has its new settings already.
+        if any(_inner_steps(state) > 0 for state in saved.schedulers.values()):
+            return []  # A scheduler that is held as an object cannot be taken back to how the saver built it.
         groups = [group | {"lr": rate} for group, rate in zip(saved.groups, built_before["first_rates"], strict=False)]
         self._load(_State(groups, merged(self._fresh.schedulers, saved.schedulers, *records)))
         self._step(steps)
@@ -206,8 +226,14 @@ class ScheduledOptimizer:
                 if like in state.get(parameter, ()) and slot not in state[parameter]:
                     state[parameter][slot] = torch.zeros_like(state[parameter][like])
 
-    def _copy(self, value: Any) -> Any:
-        return copy.deepcopy(value, {id(thing): thing for thing in self._shared})
+    def _copy(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """Copy a scheduler's state, except for the data and the handles that a hand-written one may hold."""
+        copied, memo = dict(state), {id(thing): thing for thing in self._shared}
+        for key, value in state.items():
+            if not isinstance(value, DataLoader | Dataset):
+                with contextlib.suppress(TypeError):
+                    copied[key] = copy.deepcopy(value, memo)
+        return copied
 
     def _capture(self) -> _State:
         groups = [
@@ -216,7 +242,7 @@ class ScheduledOptimizer:
         ]
         for group in groups:
             del group["params"]
-        return _State(groups, {name: self._copy(dict(each.state_dict())) for name, each in self.schedulers.items()})
+        return _State(groups, {name: self._copy(each.state_dict()) for name, each in self.schedulers.items()})
 
     def _load(self, state: _State) -> None:
         for name, scheduler in self.schedulers.items():
@@ -227,6 +253,17 @@ class ScheduledOptimizer:
     @staticmethod
     def _record_of(state: _State) -> dict[str, Any]:
         return {"groups": list(map(group_record, state.groups)), "schedulers": plain(state.schedulers)}
+
+
+def is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
+    """Return whether it is a scheduler. A hand-written one holds an optimizer and steps, but saves no tensors."""
+    if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
+        return True
+    steps = has_state_dict(thing) and callable(getattr(thing, "step", None)) and not hasattr(thing, "param_groups")
+    if not (steps and any(getattr(thing, "optimizer", None) is each for each in optimizers)):
+        return False
+    state = thing.state_dict()
+    return isinstance(state, Mapping) and not any(isinstance(each, torch.Tensor | Mapping) for each in state.values())
 
 
 def with_their_schedulers(
@@ -244,6 +281,10 @@ def _drives(scheduler: Any, optimizer: Any) -> bool:
     """Return whether the scheduler sets this optimizer's rates. One that names no optimizer drives the first."""
     driven = getattr(getattr(scheduler, "optimizer", optimizer), "param_groups", None)
     return driven is optimizer.param_groups
+
+
+def _inner_steps(state: Mapping[str, Any]) -> int:
+    return sum(each.last_epoch for each in state.values() if isinstance(each, torch.optim.lr_scheduler.LRScheduler))
 
 
 def _step_times(name: str, count: int) -> Iterator[tuple[float, str]]:

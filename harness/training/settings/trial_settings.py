@@ -3,14 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from harness.training.live_trial import LiveTrial
 from harness.training.settings.constants import Constants
 from harness.training.settings.records import Change
-from harness.training.settings.schedules import with_their_schedulers
+from harness.training.settings.schedules import is_a_scheduler, with_their_schedulers
 from trial_api import LRScheduler
-from trial_api._runtime import has_state_dict, inner_optimizers
+from trial_api._runtime import inner_optimizers
 
 SETTINGS = "settings"  # the name of its part of the state
 _CONSTANTS = "constants"
@@ -44,7 +42,7 @@ class TrialSettings:
             attributes = {f"{name}/{key}": value for key, value in getattr(holder, "__dict__", {}).items()}
             for key, each in ({name: holder} | attributes).items():
                 is_new = not any(each is known for known in found.values())
-                if is_new and _is_a_scheduler(each, self._run.optimizers):
+                if is_new and is_a_scheduler(each, self._run.optimizers):
                     found[key] = each
         return found
 
@@ -93,14 +91,3 @@ class TrialSettings:
                 batches = range(step - 1, run.initial_batch, step)
                 return sum(wrapper._steps_due(batch, step, run.epochs) for batch in batches)
         return None
-
-
-def _is_a_scheduler(thing: Any, optimizers: Sequence[Any]) -> bool:
-    """Return whether it is a scheduler. A hand-written one holds an optimizer and steps, but saves no tensors."""
-    if isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
-        return True
-    steps = has_state_dict(thing) and callable(getattr(thing, "step", None)) and not hasattr(thing, "param_groups")
-    if not (steps and any(getattr(thing, "optimizer", None) is each for each in optimizers)):
-        return False
-    state = thing.state_dict()
-    return isinstance(state, Mapping) and not any(isinstance(each, torch.Tensor | Mapping) for each in state.values())
