@@ -8,7 +8,7 @@ from harness.config.experiment import ExperimentConfig
 from harness.config.metric_direction import note_on_direction
 from harness.config.problems import KeyPath, dotted
 from harness.config.sections.base import section_of
-from harness.config.sections.hyperparameters import LogRange, ranges
+from harness.config.sections.hyperparameters import LogRange, is_a_group, ranges
 from harness.errors import nearest
 
 FREE_SECTIONS = ("hyperparameters", "data")
@@ -33,7 +33,7 @@ def _new_keys(known: dict[str, Any], section: dict[str, Any], path: KeyPath) -> 
         if key not in known:
             guess = f" Did you mean {dotted((*path, near))}?" if (near := nearest(key, known)) else ""
             yield f"{dotted((*path, key))} is new, and has an effect only if the trial's code reads it.{guess}"
-        elif _is_a_group(value) and _is_a_group(known[key]):
+        elif is_a_group(value) and is_a_group(known[key]):
             yield from _new_keys(known[key], value, (*path, key))
 
 
@@ -52,14 +52,10 @@ def notes_on_ranges(hyperparameters: Mapping[str, Any]) -> Iterator[str]:
 
 def _untyped_ranges(section: Mapping[str, Any], path: KeyPath) -> Iterator[str]:
     for key, value in section.items():
-        if not _is_a_group(value):
+        if not is_a_group(value):
             continue
         if {"minval", "maxval"} <= value.keys() or value.keys() == {"vals"}:
             kinds = "categorical" if "vals" in value else "int, double or log"
             yield f"{dotted((*path, key))} has no `type`, so it is a constant mapping. To search it, add one: {kinds}."
         else:
             yield from _untyped_ranges(value, (*path, key))
-
-
-def _is_a_group(value: Any) -> bool:
-    return isinstance(value, dict) and "type" not in value

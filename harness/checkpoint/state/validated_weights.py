@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint.format import shards
 from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.models import NamedTensors, loaded_like
 from harness.checkpoint.state.part import Apply, Part
@@ -34,6 +35,11 @@ class ValidatedWeights(Part):
     def match(self, name: str, saved: Any, report: RestoreReport) -> Apply:
         live = self._parameters()
         return lambda: self.keep({key: loaded_like(live[key], saved[key]) for key in saved if key in live})
+
+
+def are_equal(copy: torch.Tensor, live: torch.Tensor) -> bool:
+    """Return whether a tensor still has the values of its copy, which may be on the host."""
+    return torch.equal(*(shards.local(each.detach()).cpu().to_dense() for each in (copy, live)))
 
 
 def as_validated(parts: Mapping[str, Any]) -> dict[str, Any]:

@@ -142,13 +142,14 @@ def continue_(
     connection = connect()
     overrides = _all_overrides(config_file, overrides, command)
     new_code = None if code is None else NewCode(code.expanduser(), includes)
-    (first,) = connection.query(trials.of_experiment, experiment_id, page=Page(limit=1))
+    (first,) = connection.query(trials.ids, experiment_id, Page(limit=1))
+    earlier_attempts = connection.query(trials.status, first).attempts
     for note in connection.command(control.continue_, experiment_id, overrides, accept_changed_files, new_code):
         notice(note)
     echo(f"Continued experiment {experiment_id}")
     if code is not None:
         echo(f"It runs version {connection.query(experiments.summary, experiment_id)['code_version']} of its code.")
-    return _follow_first_trial(connection, experiment_id, first["attempts"]) if follow else 0
+    return _follow_first_trial(connection, experiment_id, earlier_attempts) if follow else 0
 
 
 def _all_overrides(config_file: Path | None, overrides: tuple[str, ...], command: list[str]) -> tuple[str, ...]:

@@ -79,14 +79,14 @@ KINDS: dict[str, type[Hyperparameter]] = {
 }
 
 
-def _nests(raw: Any) -> bool:
+def is_a_group(raw: Any) -> bool:
     return isinstance(raw, dict) and "type" not in raw
 
 
 def leaves(section: Mapping[str, Any], path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     """Yield the path of each hyperparameter, and its value as it was written."""
     for name, raw in section.items():
-        if _nests(raw):
+        if is_a_group(raw):
             yield from leaves(raw, (*path, name))
         else:
             yield (*path, name), raw
@@ -98,7 +98,7 @@ def map_leaves(
     """Return a copy of a valid section with the same nesting and each hyperparameter converted."""
     converted = {}
     for name, raw in section.items():
-        if _nests(raw):
+        if is_a_group(raw):
             converted[name] = map_leaves(raw, convert, (*path, name))
         else:
             typed = raw if isinstance(raw, dict) else {"type": "const", "val": raw}
@@ -125,6 +125,6 @@ def as_constants(hparams: Mapping[str, Any]) -> dict[str, Any]:
     def constant(value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        return as_constants(value) if _nests(value) else {"type": "const", "val": value}
+        return as_constants(value) if is_a_group(value) else {"type": "const", "val": value}
 
     return {name: constant(value) for name, value in hparams.items()}

@@ -6,6 +6,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.restore.report import RestoreReport
 from harness.checkpoint.state.names import bare_name, named_parameters
 from harness.checkpoint.state.part import Apply, Part
+from harness.checkpoint.state.validated_weights import are_equal
 from harness.integrations.loop.named_state import NamedState
 from harness.system.memory import has_room_for
 
@@ -39,11 +40,7 @@ class ReportedWeights(Part):
 
     def capture(self) -> dict[str, torch.Tensor]:
         live = self._live() if self._copies else {}
-        return {n: copy for n, copy in self._copies.items() if n in live and not _are_equal(copy, live[n])}
+        return {n: copy for n, copy in self._copies.items() if n in live and not are_equal(copy, live[n])}
 
     def match(self, name: str, saved: object, report: RestoreReport) -> Apply:
         return lambda: None  # Training goes on from the weights after the step.
-
-
-def _are_equal(copy: torch.Tensor, live: torch.Tensor) -> bool:
-    return torch.equal(copy.to_dense(), live.detach().cpu().to_dense())

@@ -30,6 +30,7 @@ class TrialStatus(NamedTuple):
     batches: int
     total_batches: int | None
     last_outcome: Outcome | None
+    attempts: int
 
 
 def ids(store: Store, experiment_id: int, page: Page = ALL) -> list[int]:
@@ -41,7 +42,9 @@ def status(store: Store, trial_id: int) -> TrialStatus:
     state = shown_state(store, store.experiment(trial.experiment_id), [trial])
     position = batches_trained(store, trial), trial.total_batches
     last_outcome = attempts[-1].outcome if attempts else None
-    return TrialStatus(trial.experiment_id, state, trial.state is not State.ACTIVE, *position, last_outcome)
+    return TrialStatus(
+        trial.experiment_id, state, trial.state is not State.ACTIVE, *position, last_outcome, len(attempts)
+    )
 
 
 def hyperparameters(store: Store, trial_id: int) -> dict[str, Any]:

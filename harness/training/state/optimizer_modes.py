@@ -15,7 +15,7 @@ from harness.checkpoint.format import shards
 from harness.checkpoint.state.mode_flags import ModeFlags
 from harness.checkpoint.state.names import named_parameters
 from harness.checkpoint.state.part import Part
-from harness.checkpoint.state.validated_weights import VALIDATED_WEIGHTS, ValidatedWeights
+from harness.checkpoint.state.validated_weights import VALIDATED_WEIGHTS, ValidatedWeights, are_equal
 from harness.ranks import Ranks
 from trial_api import TrialError
 from trial_api._runtime import Run, has_modes, optimizers_inside, parameters_of
@@ -102,7 +102,7 @@ class OptimizerModes:
         def first_switch(index: int, mode: str) -> Iterator[None]:
             earlier = self._copy_of_trained()
             yield
-            has_moved = not all(_are_equal(earlier[name], each) for name, each in self._trained().items())
+            has_moved = not all(are_equal(earlier[name], each) for name, each in self._trained().items())
             if has_moved:
                 began_in[index] = _OPPOSITE[mode]
                 before.update(earlier | before)
@@ -145,7 +145,3 @@ class OptimizerModes:
                         stack.callback(attributes.pop, mode)
                     attributes[mode] = functools.partial(switch, getattr(optimizer, mode), index, mode)
             yield
-
-
-def _are_equal(copy: torch.Tensor, live: torch.Tensor) -> bool:
-    return torch.equal(shards.local(copy).cpu(), shards.local(live).cpu())
