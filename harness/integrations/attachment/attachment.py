@@ -58,12 +58,12 @@ class Saves(Protocol):
 class _StagesAttempt(Attempt):
     stage = Stage()
     is_resumable = True  # whether the stage could go on from the checkpoints that it saves from now on
-    has_validated_weights = True  # whether a validation at this step was of the weights that it saves from now on
+    unvalidated: frozenset[int] = frozenset()  # the steps whose validation was of other weights than their checkpoint's
 
     def emit(self, event: Event) -> None:
         if isinstance(event, CheckpointSaved) and self.rank == 0:
             self.stage.claim(self.folder, event.uuid, self.is_resumable)
-            event = dataclasses.replace(event, takes_validation=self.has_validated_weights)
+            event = dataclasses.replace(event, takes_validation=event.batches not in self.unvalidated)
         super().emit(event)
 
 
@@ -270,6 +270,13 @@ class Attachment:
         elif has_news and not is_mid_step and (has_passed_a_period or is_due):
             self._save("period" if has_passed_a_period else "safety")
         self._determinism.before_batch(self.rng)
+
+    def disown_validation(self) -> None:
+        """Keep this step's validation from its checkpoint, which will not have the weights that were validated."""
+        self.attempt.unvalidated |= {self.history.steps}
+        _log.info(
+            "The weights changed after the validation at step %d, so its checkpoint has no metrics.", self.history.steps
+        )
 
     def _has_news(self) -> bool:
         return self._saved_at != (self.history.steps, self.history.reports)

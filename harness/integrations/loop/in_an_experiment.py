@@ -115,7 +115,7 @@ class ResumingDriver(Driver):
         self._objects = ScriptObjects(attachment, roots, state.models, closed, state.optimizers, others)
         self._attributes = _VariablesPart(self._objects, variables)
         self._epochs_generators = _EpochsGenerators()
-        self._reported = ReportedWeights(state)
+        self._reported = ReportedWeights(state, attachment.disown_validation)
         self._depth = len(script_frames())  # of the script's frame that has the loop's `for`
         self._parts: dict[str, Part] = {}  # The saver's map, whose loader may be another in each epoch.
         self._until_restored = contextlib.ExitStack()

@@ -61,6 +61,15 @@ def test_the_best_checkpoint_has_the_weights_that_were_validated_at_the_top_of_a
         assert best["batches"] == 4
 
 
+def test_without_room_for_a_copy_only_a_checkpoint_of_changed_weights_loses_its_metrics(scripts, lab):
+    module = "harness.integrations.loop.reported_weights"
+    lab.write("tight.py", f"import {module} as kept\nkept.has_room_for = lambda size: False\nimport script_loop")
+    changed = scripts.run("tight", "validates first")
+    assert changed.saved_at("validation") == [1, 4]
+    assert changed.trial["best_checkpoint"] is None
+    assert scripts.run("tight", "steps").trial["best_checkpoint"] is not None
+
+
 def test_a_variable_that_cannot_be_saved_is_named_as_the_script_has_it(lab):
     lines = "import torch, harness", "it = (each for each in range(9))", "loop = harness.Loop(torch.nn.Linear(1, 1))"
     lab.write("train.py", "\n".join([*lines, "for step in loop.steps(2):", "    harness.report(loss=next(it))"]))

@@ -7,7 +7,6 @@ taken or restored just before one is fetched, where validation and the callbacks
 import contextlib
 import functools
 import inspect
-import logging
 import math
 import os
 import time
@@ -16,8 +15,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import Any, Self
-
-import torch
 
 from harness.checkpoint.errors import UntrustedPickle
 from harness.checkpoint.format import shards
@@ -29,6 +26,7 @@ from harness.errors import HarnessError
 from harness.integrations.attachment.attachment import Attachment
 from harness.integrations.attachment.optimizer_settings import OptimizerSettings
 from harness.integrations.attachment.resuming import start_from_elsewhere
+from harness.integrations.attachment.weight_sums import WeightSums
 from harness.integrations.trainers.library_checkpoints import LibrarySaver, find_newest, path_to_resume_from
 from harness.integrations.trainers.lightning import own_checkpoints
 from harness.integrations.trainers.lightning.fetching import FetcherState, LoaderStandIn
@@ -39,7 +37,6 @@ from harness.protocol.attempt_folder import AttemptFolder
 from harness.seeds import derive_seed
 from harness.training.attributes.part import ATTRIBUTES
 
-_log = logging.getLogger("harness")
 CHECKPOINT_FILE = "last.ckpt"
 _Method = Callable[..., Any]
 
@@ -55,7 +52,7 @@ class AttachedFit:
         self._fetcher = FetcherState(trainer.fit_loop)
         self._loss: Any = None
         self._is_mid_step = False
-        self._validated: tuple[int, list[torch.Tensor]] | None = None  # the last validation's step and sums of weights
+        self._validated: tuple[int, WeightSums] | None = None  # the last validation's step and sums of weights
         self._put_off: Callable[[], None] | None = None
 
     def __enter__(self) -> Self:
@@ -174,16 +171,11 @@ class AttachedFit:
 
     def _check_ends_as_validated(self) -> None:
         """Keep the last validation from the last checkpoint if that has other weights, as after weight averaging."""
-        attachment = self._attachment
-        if self._validated is None or self._validated[0] != attachment.history.steps:
+        if self._validated is None:
             return
-        if not all(map(torch.equal, self._validated[1], self._sums_of_weights())):
-            attachment.attempt.has_validated_weights = False
-            _log.info("The weights changed after the last validation. `harness evaluate` scores the final checkpoint.")
-
-    def _sums_of_weights(self) -> list[torch.Tensor]:
-        trained = (each for each in self._trainer.lightning_module.parameters() if each.requires_grad)
-        return [each.detach().sum(dtype=torch.float32) for each in trained if not torch.nn.parameter.is_lazy(each)]
+        step, sums = self._validated
+        if step == self._attachment.history.steps and sums.have_changed():
+            self._attachment.disown_validation()
 
     def score_if_asked(self, model: Any, validation: Any, datamodule: Any) -> None:
         """Call this after `fit`, which has only restored the checkpoint if it is to be scored."""
@@ -359,7 +351,8 @@ class AttachedFit:
         if self._trainer.training:
             self._attachment.note_batch(batch)
         elif self._trainer.validating and self._validated is None and not self._is_sharded():
-            self._validated = self._attachment.history.steps, self._sums_of_weights()
+            trained = (each for each in self._trainer.lightning_module.parameters() if each.requires_grad)
+            self._validated = self._attachment.history.steps, WeightSums(trained)
         call(batch, *arguments, **options)
 
     def _optimize(self, run: _Method, *arguments: Any, **options: Any) -> Any:
